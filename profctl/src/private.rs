@@ -1,0 +1,57 @@
+//! A daemon of our own, for when none is running.
+
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::client::{Client, Server};
+
+/// It exits when its standard input closes, so it cannot outlive us however we end.
+pub(crate) struct PrivateDaemon(Child);
+
+/// The `profilerd` beside this program, or else the one on the PATH.
+pub(crate) fn program() -> Option<PathBuf> {
+    let beside = std::env::current_exe().ok().and_then(|path| Some(path.parent()?.to_owned()));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders =
+        beside.into_iter().chain(std::env::split_paths(&path).filter(|folder| folder.is_absolute()));
+    folders.map(|folder| folder.join("profilerd")).find(|program| program.is_file())
+}
+
+pub(crate) const NO_PROGRAM: &str =
+    "profilerd is neither beside profctl nor on the PATH: install it in either place";
+
+impl PrivateDaemon {
+    pub(crate) async fn start() -> Result<(Self, Client)> {
+        profiler_host::require()?;
+        // Removed as soon as we are connected, so that nothing is left behind and nobody else connects.
+        let mut folder = tempfile::Builder::new();
+        let folder =
+            folder.prefix("profctl-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let folder = folder.tempdir().context("cannot create a temporary folder")?;
+        let server = Server { socket: folder.path().join("socket") };
+
+        let mut command = Command::new(program().context(NO_PROGRAM)?);
+        command
+            .args(["--private", "--socket"])
+            .arg(&server.socket)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
+        // In a group of its own, Ctrl-C leaves it running until it has handed over the profile.
+        command.arg("--log=off").stderr(Stdio::piped()).process_group(0);
+        let mut daemon = Self(command.spawn().context("cannot start profilerd")?);
+        while !server.is_listening() {
+            if daemon.0.try_wait()?.is_some() {
+                let mut complaint = String::new();
+                daemon.0.stderr.take().context("profilerd exited")?.read_to_string(&mut complaint)?;
+                bail!("{}", complaint.trim());
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok((daemon, server.connect().await?))
+    }
+}

@@ -1,0 +1,152 @@
+//! `profctl query`
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTableRequest};
+use profiler_report::chunks::Joiner;
+use profiler_report::format::pprof;
+use profiler_report::text::{local_time, printable};
+use profiler_report::{FrameView, GroupBy, Profile, Selector, SortBy, Table};
+
+use crate::client::{Client, Server, explain};
+use crate::output::{Format, Mode, Options};
+use crate::time::unix_ns;
+
+/// How many processes the note on an empty result names.
+const PROCESSES_NAMED: usize = 8;
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Read a saved profile instead of asking the daemon; several are added up
+    #[arg(short, long = "input", value_name = "FILE", conflicts_with_all = ["since", "until"])]
+    inputs: Vec<PathBuf>,
+    /// From this long ago (90s, 2h) or this date and time [default: 5 minutes before the end]
+    #[arg(long, value_name = "T", value_parser = unix_ns)]
+    since: Option<i64>,
+    /// Up to this long ago or this date and time [default: now]
+    #[arg(long, value_name = "T", value_parser = unix_ns)]
+    until: Option<i64>,
+    /// What time to show
+    #[arg(long, value_enum, default_value_t)]
+    mode: Mode,
+    #[command(flatten)]
+    output: Options,
+    /// Only this process; may be repeated
+    #[arg(short, long = "pid", value_name = "PID", help_heading = "Filters")]
+    pids: Vec<u32>,
+    /// Only processes of this name; may be repeated
+    #[arg(long = "comm", value_name = "NAME", help_heading = "Filters")]
+    comms: Vec<String>,
+    /// Only threads of this name or id; may be repeated
+    #[arg(long = "thread", value_name = "NAME", help_heading = "Filters")]
+    threads: Vec<String>,
+    /// Only stacks with a function whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = pattern, help_heading = "Filters")]
+    focus: Option<String>,
+    /// No stacks with a function whose name matches
+    #[arg(long, value_name = "REGEX", value_parser = pattern, help_heading = "Filters")]
+    ignore: Option<String>,
+}
+
+fn pattern(text: &str) -> Result<String, String> {
+    Selector::new(Filter { focus: text.into(), ..Filter::default() })
+        .map(|_| text.into())
+        .map_err(|error| error.cause)
+}
+
+pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode> {
+    let filter = Filter {
+        pids: arguments.pids,
+        comms: arguments.comms,
+        threads: arguments.threads,
+        focus: arguments.focus.unwrap_or_default(),
+        ignore: arguments.ignore.unwrap_or_default(),
+    };
+    let output = arguments.output.open(Format::Table)?;
+    let profile = if arguments.inputs.is_empty() {
+        let (since_unix_ns, until_unix_ns) = (arguments.since.unwrap_or(0), arguments.until.unwrap_or(0));
+        from_daemon(
+            &mut server.connect().await?,
+            GetProfileRequest { since_unix_ns, until_unix_ns, filter: Some(filter) },
+        )
+        .await?
+    } else {
+        from_files(&arguments.inputs, filter)?
+    };
+    output.write(&profile, FrameView::Mixed)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn from_files(paths: &[PathBuf], filter: Filter) -> Result<Profile> {
+    let mut all = Profile::default();
+    for path in paths {
+        all.merge(&read(path)?);
+    }
+    let selected = Selector::new(filter.clone())?.select(&all);
+    if selected.total().samples == 0 {
+        explain_empty(&filter, "The input", &profiler_report::table(&all, GroupBy::Process, SortBy::Self_));
+    }
+    Ok(selected)
+}
+
+fn read(path: &Path) -> Result<Profile> {
+    let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    ensure!(!file.metadata()?.is_dir(), "{} is a folder, not a profile", path.display());
+    pprof::read(file).with_context(|| format!("cannot read the profile {}", path.display()))
+}
+
+async fn from_daemon(client: &mut Client, request: GetProfileRequest) -> Result<Profile> {
+    let mut chunks = client.get_profile(request.clone()).await.map_err(explain)?.into_inner();
+    let mut joiner = Joiner::default();
+    while let Some(chunk) = chunks.message().await.map_err(explain)? {
+        joiner.add(chunk).context("the daemon sent a corrupt profile")?;
+    }
+    let profile = joiner.finish();
+    if profile.total().samples == 0 {
+        let unfiltered = Some(GetProfileRequest { filter: None, ..request });
+        let processes = GetTableRequest {
+            profile: unfiltered,
+            by: GroupBy::Process.into(),
+            ..GetTableRequest::default()
+        };
+        let processes = client.get_table(processes).await.map_err(explain)?.into_inner();
+        explain_empty(&request.filter.unwrap_or_default(), "That span of time", &processes);
+        let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
+        eprintln!("The daemon's history begins at {}.", local_time(status.history_start_unix_ns));
+    }
+    Ok(profile)
+}
+
+fn explain_empty(filter: &Filter, source: &str, processes: &Table) {
+    if processes.samples == 0 {
+        return eprintln!("{source} has no samples.");
+    }
+    let mut asked = BTreeSet::new();
+    asked.extend(filter.pids.iter().map(|pid| format!("--pid {pid}")));
+    asked.extend(filter.comms.iter().map(|name| format!("--comm {name}")));
+    asked.extend(filter.threads.iter().map(|name| format!("--thread {name}")));
+    let patterns = [("--focus", &filter.focus), ("--ignore", &filter.ignore)];
+    asked.extend(
+        patterns
+            .iter()
+            .filter(|(_, pattern)| !pattern.is_empty())
+            .map(|(flag, pattern)| format!("{flag} {pattern}")),
+    );
+    let busiest: Vec<String> = processes
+        .rows
+        .iter()
+        .take(PROCESSES_NAMED)
+        .map(|row| format!("{} (pid {})", printable(&row.name), row.pid))
+        .collect();
+    let asked = Vec::from_iter(asked).join(" ");
+    eprintln!(
+        "No samples match {asked}. {source} has {}, mostly of {}.",
+        processes.samples,
+        busiest.join(", ")
+    );
+}

@@ -1,0 +1,176 @@
+//! `profctl record`
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::{ArgGroup, Args};
+use profiler_proto::MAX_FREQUENCY_HZ;
+use profiler_proto::v1::record_event::Event;
+use profiler_proto::v1::record_request::Target;
+use profiler_proto::v1::{GetStatusRequest, RecordEvent, RecordRequest, StopRecordingRequest};
+use profiler_report::chunks::Joiner;
+use profiler_report::text::{printable, total};
+use profiler_report::{FrameView, Profile};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::process::Child;
+use tokio::signal::unix::{self, SignalKind};
+use tonic::Streaming;
+
+use crate::client::{Client, Server, explain};
+use crate::command::{Caller, exit_code};
+use crate::output::{Format, Mode, Options};
+use crate::private::PrivateDaemon;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("target").required(true))]
+pub(crate) struct Arguments {
+    /// Samples a second on each CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 997,
+          value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_FREQUENCY_HZ)))]
+    frequency: u32,
+    /// Stop after this long, such as 30s [default: at Ctrl-C, or when the target exits]
+    #[arg(short, long, value_parser = crate::time::duration)]
+    duration: Option<Duration>,
+    /// What time to measure
+    #[arg(long, value_enum, default_value_t)]
+    mode: Mode,
+    /// Profile this process, with its threads and descendants
+    #[arg(short, long, group = "target")]
+    pid: Option<u32>,
+    /// Profile every process
+    #[arg(short, long, group = "target")]
+    all: bool,
+    #[command(flatten)]
+    output: Options,
+    /// Run this command and profile it, with its threads and descendants
+    #[arg(group = "target", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<ExitCode> {
+    let target = match arguments.pid {
+        Some(pid) => Target::Pid(pid),
+        None if arguments.all => Target::All(true),
+        None => Target::FutureChildrenOf(std::process::id()),
+    };
+    let running = server.or_else(|| Some(Server::default()).filter(Server::is_listening));
+    let (private, mut client) = match running.filter(|_| arguments.command.is_empty()) {
+        Some(server) => (None, server.connect().await?),
+        None => PrivateDaemon::start().await.map(|(daemon, client)| (Some(daemon), client))?,
+    };
+    let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
+    // Opened first, so that a bad path does not cost a finished recording.
+    let output = arguments.output.open(Format::Pprof)?;
+    let mut signals = Signals {
+        interrupt: unix::signal(SignalKind::interrupt())?,
+        terminate: unix::signal(SignalKind::terminate())?,
+    };
+
+    let duration_ns =
+        arguments.duration.map_or(0, |duration| duration.as_nanos().try_into().unwrap_or(u64::MAX));
+    let request = RecordRequest { frequency_hz: arguments.frequency, duration_ns, target: Some(target) };
+    let mut events = client.record(request).await.map_err(explain)?.into_inner();
+    let Some(Event::Started(id)) = next(&mut events).await? else {
+        bail!("the daemon did not start the recording")
+    };
+
+    let mut child = match (caller, arguments.command.split_first()) {
+        (Some(caller), Some((program, rest))) => Some(caller.spawn(program, rest)?),
+        _ => {
+            eprintln!("Recording at {} Hz. Ctrl-C stops.", arguments.frequency);
+            None
+        }
+    };
+    let profile = receive(events);
+    tokio::pin!(profile);
+    let profile = tokio::select! {
+        profile = &mut profile => profile,
+        () = signals.until_exit(child.as_mut()) => {
+            // It fails only if the recording has just ended, and then the profile is on its way.
+            let _ = client.stop_recording(StopRecordingRequest { id }).await;
+            tokio::select! {
+                profile = profile => profile,
+                () = signals.until_exit(None) => bail!("interrupted before the profile had arrived"),
+            }
+        }
+    }?;
+
+    if private.is_some() {
+        note_problems(&mut client).await;
+    }
+    drop((client, private));
+    if profile.total().samples == 0 {
+        eprintln!("No samples: the target did not run on a CPU while it was recorded.");
+    }
+    let saved_in = output.path().map(|path| path.display().to_string());
+    // A saved profile hides nothing, so that any view can be had from it later.
+    let view = if output.format == Format::Pprof { FrameView::All } else { FrameView::Mixed };
+    output.write(&profile, view)?;
+    if let Some(path) = saved_in {
+        let (samples, lost, incomplete) =
+            (profile.total().samples, total(&profile.coverage.lost), profile.incomplete());
+        eprintln!("Wrote {samples} samples to {path} ({lost} lost, {incomplete} incomplete).");
+    }
+
+    let Some(mut child) = child else { return Ok(ExitCode::SUCCESS) };
+    signals.until_exit(Some(&mut child)).await;
+    Ok(exit_code(child.wait().await?))
+}
+
+async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {
+    Ok(events.message().await.map_err(explain)?.and_then(|message| message.event))
+}
+
+async fn receive(mut events: Streaming<RecordEvent>) -> Result<Profile> {
+    let mut joiner = Joiner::default();
+    while let Some(Event::Chunk(chunk)) = next(&mut events).await? {
+        joiner.add(chunk).context("the daemon sent a corrupt profile")?;
+    }
+    Ok(joiner.finish())
+}
+
+/// Nobody can ask a private daemon for its status afterwards.
+async fn note_problems(client: &mut Client) {
+    let status = client.get_status(GetStatusRequest {}).await;
+    for problem in status.map(|status| status.into_inner().problems).unwrap_or_default() {
+        eprintln!("Note: {}.", printable(&problem));
+    }
+}
+
+struct Signals {
+    interrupt: unix::Signal,
+    terminate: unix::Signal,
+}
+
+impl Signals {
+    /// Waits until the command exits, or without one, for a signal.
+    async fn until_exit(&mut self, child: Option<&mut Child>) {
+        let Some(child) = child else {
+            return tokio::select! {
+                _ = self.interrupt.recv() => {}
+                _ = self.terminate.recv() => {}
+            };
+        };
+        loop {
+            let signal = tokio::select! {
+                _ = child.wait() => return,
+                _ = self.terminate.recv() => Signal::TERM,
+                _ = self.interrupt.recv() => Signal::INT,
+            };
+            // A terminal sends Ctrl-C to the command as well, and a second one could cut its clean-up short.
+            let came_from_terminal = signal == Signal::INT && is_in_foreground();
+            if let Some(pid) =
+                child.id().and_then(|id| Pid::from_raw(id as i32)).filter(|_| !came_from_terminal)
+            {
+                let _ = kill_process(pid, signal);
+            }
+        }
+    }
+}
+
+fn is_in_foreground() -> bool {
+    let terminal = std::fs::File::open("/dev/tty");
+    terminal.is_ok_and(|terminal| rustix::termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp()))
+}

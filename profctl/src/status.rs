@@ -1,0 +1,58 @@
+//! `profctl status`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use profiler_proto::v1::{GetStatusRequest, Status};
+use profiler_report::text::{local_time, printable, total_with_reasons};
+
+use crate::client::{Server, explain};
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    #[arg(short, long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode> {
+    let status = server.connect().await?.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
+    crate::print(|out| match arguments.format {
+        Format::Table => write_table(out, &status),
+        Format::Json => writeln!(out, "{}", serde_json::to_string(&status)?),
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
+    let mebibytes = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
+    let rows = [
+        ("version", printable(&status.version).into()),
+        ("started", local_time(status.started_unix_ns)),
+        ("sampling", format!("{} Hz on {} CPUs", status.frequency_hz, status.cpus)),
+        ("processes", status.processes.to_string()),
+        ("recordings", status.recordings.to_string()),
+        ("taken", status.taken.to_string()),
+        ("stored", status.stored.to_string()),
+        ("in flight", status.in_flight.to_string()),
+        ("lost", total_with_reasons(&status.lost)),
+        ("incomplete", total_with_reasons(&status.incomplete)),
+        ("throttled", format!("{} times", status.throttled)),
+        (
+            "history",
+            format!("{} since {}", mebibytes(status.history_bytes), local_time(status.history_start_unix_ns)),
+        ),
+        ("unwind tables", mebibytes(status.unwind_table_bytes)),
+    ];
+    let problems = status.problems.iter().map(|problem| ("problem", printable(problem).into()));
+    rows.into_iter()
+        .chain(problems)
+        .try_for_each(|(name, value): (_, String)| writeln!(out, "{name:<14} {value}"))
+}

@@ -1,0 +1,13 @@
+//! What the kernel programs and the daemon share: records, map layouts and the stack walkers.
+//!
+//! A walker is a panic-free `step` over state that the caller keeps, and the caller owns the loop.
+//! That shape is for the verifier: state in map memory is opaque to it, so it checks one step once.
+
+#![cfg_attr(not(test), no_std)]
+
+pub mod maps;
+pub mod memory;
+pub mod native;
+pub mod python;
+pub mod record;
+pub mod walk;

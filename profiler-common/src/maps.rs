@@ -1,0 +1,105 @@
+//! The layouts of the BPF maps and globals through which the daemon steers the kernel programs.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::python::Interpreter;
+
+/// Timers that can run at once: the always-on one and the recordings.
+pub const SESSION_SLOTS: u32 = 8;
+pub const MAX_PROCESSES: u32 = 32 * 1024;
+pub const MAX_PROCESS_MAPPINGS: u32 = 4096;
+pub const MAX_TABLES: u32 = 16 * 1024;
+pub const PYTHON_LAYOUTS: u32 = 64;
+/// Slots in the direct-mapped set of code objects whose names the daemon holds.
+pub const KNOWN_CODE_SLOTS: u32 = 64 * 1024;
+
+/// One timer's identity, attached to its perf events as their BPF cookie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Session(pub u64);
+
+impl Session {
+    const EVERYTHING: u64 = 1 << 8;
+
+    pub fn new(slot: u32, serial: u32, samples_everything: bool) -> Self {
+        Self(u64::from(serial) << 32 | u64::from(slot) | (Self::EVERYTHING * u64::from(samples_everything)))
+    }
+
+    #[inline(always)]
+    pub fn slot(self) -> u32 {
+        self.0 as u32 % SESSION_SLOTS
+    }
+
+    #[inline(always)]
+    pub fn samples_everything(self) -> bool {
+        self.0 & Self::EVERYTHING != 0
+    }
+
+    /// The value in the map of chosen processes for one whose children, but not itself, are sampled.
+    /// For one that is sampled, the value is the session itself.
+    #[inline(always)]
+    pub fn children_only(self) -> u64 {
+        self.0 | Self::CHILDREN_ONLY
+    }
+
+    pub const CHILDREN_ONLY: u64 = 1 << 9;
+}
+
+/// The key in the map of chosen processes.
+#[inline(always)]
+pub fn choice_key(pid: u32, slot: u32) -> u64 {
+    u64::from(pid) << 32 | u64::from(slot)
+}
+
+/// Present in the map of chosen processes while some session samples everything.
+pub const EVERYTHING_KEY: u64 = SESSION_SLOTS as u64;
+
+/// Kept for each CPU and session slot, at `cpu * SESSION_SLOTS + slot`.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub taken: u64,
+    pub ring_full: u64,
+}
+
+/// What the daemon has told the kernel about one process.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct View {
+    /// The view reflects every event until this time, so a later exec voids it.
+    pub as_of_ns: u64,
+    /// Never zero, and new whenever the mappings change: it keys the cache of rules.
+    pub serial: u32,
+    pub first_mapping: u32,
+    pub mapping_count: u32,
+    pub python_layout: u32,
+    /// All zero in a process without one.
+    pub python: Interpreter,
+}
+
+/// Executable memory. A process's mappings lie sorted and side by side in one shared array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    /// The index of the file's [`crate::native::Table`].
+    pub table: u64,
+}
+
+/// Byte offsets in the running kernel's structures, from its BTF.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct KernelLayout {
+    pub task_group_leader: u32,
+    pub task_thread_pid: u32,
+    pub task_mm: u32,
+    pub task_fsbase: u32,
+    pub mm_end_code: u32,
+    pub mm_start_stack: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub upid_size: u32,
+    pub upid_ns: u32,
+    pub pid_namespace_inode: u32,
+}

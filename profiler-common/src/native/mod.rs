@@ -1,0 +1,54 @@
+//! The native stack walker, which follows rules compiled from `.eh_frame`.
+
+mod table;
+#[cfg(test)]
+mod tests;
+mod x86_64;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use self::table::{Row, RuleCache, Table, find_mapping};
+pub use self::x86_64::{Cfa, RED_ZONE_BYTES, Registers, Rule, Saved};
+use crate::memory::{Memory, PageCache};
+use crate::record::Words;
+use crate::walk::{MAX_FRAMES, Step, WalkEnd};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct NativeWalk {
+    pub registers: Registers,
+    /// The stack pointer with which the process began. The loader's entry code has no unwind info,
+    /// and is known by running there.
+    pub first_sp: u64,
+    pub frames: u64,
+}
+
+impl NativeWalk {
+    /// The address whose rule the next step needs.
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        self.registers.address()
+    }
+
+    /// Records the current frame and moves to its caller.
+    #[inline(always)]
+    pub fn step(&mut self, rule: Rule, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
+        if self.frames >= u64::from(MAX_FRAMES) {
+            return Step::End(WalkEnd::Truncated);
+        }
+        if rule == Rule::NEEDS_TABLE {
+            return Step::End(WalkEnd::NeedsTable);
+        }
+        // A signal handler "returns" to the trampoline's first byte, which follows no call.
+        let address = if rule == Rule::SIGNAL { self.registers.pc } else { self.address() };
+        out.push([address, self.registers.sp]);
+        self.frames += 1;
+        if rule == Rule::NO_INFO && self.first_sp.wrapping_sub(self.registers.sp) <= 16 {
+            return Step::End(WalkEnd::Root);
+        }
+        match rule.apply(&mut self.registers, memory, pages) {
+            Ok(()) => Step::Continue,
+            Err(end) => Step::End(end),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Code objects: an id that tells each from a successor at its address, and where its names lie.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Interpreter, Layout, at};
+use crate::memory::{Memory, PAGE_BYTES};
+use crate::record::CodePart;
+
+const HEAD_WORDS: usize = 32;
+const RECENT_CODES: usize = 64;
+
+/// The first bytes of an object.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Head([u64; HEAD_WORDS]);
+
+impl Head {
+    /// Returns how many bytes it holds: a small object may end just before an unmapped page.
+    #[inline(always)]
+    fn read(&mut self, memory: &impl Memory, object: u64) -> Option<u64> {
+        let bytes: &mut [u8] = bytemuck::must_cast_slice_mut(&mut self.0);
+        if memory.read(object, bytes) {
+            return Some(bytes.len() as u64);
+        }
+        let in_page = (PAGE_BYTES - object % PAGE_BYTES) as usize;
+        let bytes = bytes.get_mut(..in_page)?;
+        memory.read(object, bytes).then_some(in_page as u64)
+    }
+
+    #[inline(always)]
+    fn field(&self, offset: u32) -> u64 {
+        self.0[offset as usize / 8 % HEAD_WORDS] >> (offset % 8 * 8)
+    }
+}
+
+/// The contents of a `str` or `bytes`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Text {
+    pub address: u64,
+    pub bytes: u64,
+    pub char_width: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Recent {
+    address: u64,
+    walk: u64,
+    id: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct CodeReader {
+    code: Head,
+    text: Head,
+    recent: [Recent; RECENT_CODES],
+    /// Counts walks, so that starting one empties `recent`.
+    walk: u64,
+    process: u64,
+    just_read: u64,
+    /// Neighbouring frames mostly share a file.
+    last_file: u64,
+    last_file_digest: u64,
+}
+
+impl CodeReader {
+    #[inline(always)]
+    pub(super) fn start(&mut self, process: u64) {
+        self.walk += 1;
+        self.process = process;
+        self.last_file = 0;
+    }
+
+    #[inline(always)]
+    pub(super) fn forget_last(&mut self) {
+        self.just_read = 0;
+    }
+
+    /// The id of the code object that the last step read, unless this walk had met it already.
+    #[inline(always)]
+    pub fn just_read(&self) -> Option<u64> {
+        (self.just_read != 0).then_some(self.just_read)
+    }
+
+    /// The first line of the code object just read.
+    #[inline(always)]
+    pub fn first_line(&self, layout: &Layout) -> u32 {
+        self.code.field(layout.code_first_line) as u32
+    }
+
+    /// Where a part of the code object just read lies.
+    #[inline(always)]
+    pub fn locate(&mut self, layout: &Layout, memory: &impl Memory, part: CodePart) -> Option<Text> {
+        let object = self.object(layout, part);
+        self.text.read(memory, object)?;
+        self.contents(layout, object, part)
+    }
+
+    /// The id of the code object at `address`, which is never zero; `None` if none lies there.
+    #[inline(always)]
+    pub(super) fn identify(
+        &mut self,
+        layout: &Layout,
+        interpreter: &Interpreter,
+        memory: &impl Memory,
+        address: u64,
+    ) -> Option<u64> {
+        let slot = (address >> 4 ^ address >> 10) as usize % RECENT_CODES;
+        if self.recent[slot].address == address && self.recent[slot].walk == self.walk {
+            return Some(self.recent[slot].id);
+        }
+        self.code.read(memory, address)?;
+        if self.code.field(layout.object_type) != interpreter.code_type {
+            return None;
+        }
+        let mut id = mix(mix(self.process, address), u64::from(self.first_line(layout)));
+        id = mix(id, self.object(layout, CodePart::Name));
+        id = mix(id, self.object(layout, CodePart::LineTable));
+        let version = if layout.code_version == 0 { 0 } else { self.code.field(layout.code_version) as u32 };
+        if version != 0 {
+            id = mix(id, u64::from(version));
+        } else {
+            // With no serial number only contents will do: a successor's strings reuse addresses too.
+            let file = self.object(layout, CodePart::File);
+            if file != self.last_file {
+                self.last_file_digest = self.digest(layout, memory, CodePart::File);
+                self.last_file = file;
+            }
+            id = mix(id, self.last_file_digest);
+            id = mix(id, self.digest(layout, memory, CodePart::Name));
+            id = mix(id, self.digest(layout, memory, CodePart::LineTable));
+        }
+        id |= 1 << 63;
+        self.recent[slot] = Recent { address, walk: self.walk, id };
+        self.just_read = id;
+        Some(id)
+    }
+
+    #[inline(always)]
+    fn object(&self, layout: &Layout, part: CodePart) -> u64 {
+        self.code.field(match part {
+            CodePart::Name => layout.code_name,
+            CodePart::File => layout.code_file,
+            CodePart::LineTable => layout.code_line_table,
+        })
+    }
+
+    /// Decodes the head in `text`.
+    #[inline(always)]
+    fn contents(&self, layout: &Layout, object: u64, part: CodePart) -> Option<Text> {
+        const COMPACT: u64 = 1 << 5;
+        const ASCII: u64 = 1 << 6;
+        let length = self.text.field(layout.object_length);
+        if part == CodePart::LineTable {
+            return Some(Text { address: at(object, layout.bytes_data), bytes: length, char_width: 1 });
+        }
+        let state = self.text.field(layout.str_state);
+        let char_width = state >> 2 & 7;
+        let data = if state & ASCII != 0 { layout.str_ascii_data } else { layout.str_wide_data };
+        (state & COMPACT != 0).then_some(Text {
+            address: at(object, data),
+            bytes: length.wrapping_mul(char_width),
+            char_width: char_width as u32,
+        })
+    }
+
+    /// Hashes a part's length and as much of it as its head holds; zero if it is unreadable.
+    #[inline(always)]
+    fn digest(&mut self, layout: &Layout, memory: &impl Memory, part: CodePart) -> u64 {
+        let object = self.object(layout, part);
+        let Some(held) = self.text.read(memory, object) else { return 0 };
+        let Some(text) = self.contents(layout, object, part) else { return 0 };
+        let mut offset = text.address.wrapping_sub(object);
+        let end = offset.wrapping_add(text.bytes).min(held);
+        let mut digest = text.bytes;
+        for _ in 0..HEAD_WORDS {
+            if offset.wrapping_add(8) > end {
+                break;
+            }
+            digest = mix(digest, self.text.0[offset as usize / 8 % HEAD_WORDS]);
+            offset += 8;
+        }
+        // What follows the last byte belongs to another object, and changes.
+        let tail_mask = (1u64 << (end % 8 * 8)) - 1;
+        mix(digest, self.text.0[end as usize / 8 % HEAD_WORDS] & tail_mask)
+    }
+}
+
+#[inline(always)]
+fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
+}

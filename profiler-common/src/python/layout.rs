@@ -1,0 +1,66 @@
+//! Where things lie in one build of CPython.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Addresses of an interpreter's globals in one process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Interpreter {
+    /// `_PyRuntime`
+    pub runtime: u64,
+    /// `PyCode_Type`
+    pub code_type: u64,
+}
+
+/// How a thread leads to its frames, and how the frames of one evaluator call end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FrameStyle(u32);
+
+impl FrameStyle {
+    /// 3.11: through a `_PyCFrame`, down to a frame flagged `is_entry`.
+    pub const ENTRY_FLAGS: Self = Self(1);
+    /// 3.12: through a `_PyCFrame`, down to a shim on the C stack.
+    pub const C_FRAME_AND_SHIMS: Self = Self(2);
+    /// 3.13: directly, down to a shim on the C stack.
+    pub const SHIMS: Self = Self(3);
+}
+
+/// Byte offsets, each named for its structure and field. An optional one is zero where absent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C, align(8))]
+pub struct Layout {
+    pub frame_style: FrameStyle,
+    /// `autoTSSkey`. Optional.
+    pub runtime_thread_key: u32,
+    pub runtime_interpreters: u32,
+    pub interpreter_next: u32,
+    pub interpreter_threads: u32,
+    pub thread_next: u32,
+    pub thread_id: u32,
+    /// `cframe` or `current_frame`
+    pub thread_frame: u32,
+    /// `datastack_top`, which `datastack_limit` follows. Optional.
+    pub thread_free_frames: u32,
+    pub c_frame_current: u32,
+    pub c_frame_previous: u32,
+    pub frame_previous: u32,
+    pub frame_code: u32,
+    pub frame_instruction: u32,
+    pub frame_owner: u32,
+    pub frame_is_entry: u32,
+    pub object_type: u32,
+    /// The length of a `str` or `bytes`.
+    pub object_length: u32,
+    pub code_name: u32,
+    pub code_file: u32,
+    pub code_line_table: u32,
+    pub code_first_line: u32,
+    /// `co_version`. Optional.
+    pub code_version: u32,
+    pub code_bytecode: u32,
+    pub bytes_data: u32,
+    pub str_state: u32,
+    pub str_ascii_data: u32,
+    pub str_wide_data: u32,
+}

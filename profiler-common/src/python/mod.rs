@@ -1,0 +1,139 @@
+//! The CPython stack walker.
+
+mod code;
+mod layout;
+#[cfg(test)]
+mod tests;
+mod thread;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use self::code::{CodeReader, Text};
+pub use self::layout::{FrameStyle, Interpreter, Layout};
+use self::thread::{Found, ThreadSearch};
+use crate::memory::{Memory, PageCache};
+use crate::record::Words;
+use crate::walk::{MAX_FRAMES, Step, WalkEnd};
+
+/// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
+pub const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
+
+const OWNED_BY_GENERATOR: u8 = 1;
+/// Owners from this value up mark the shim that an evaluator puts below its frames.
+const OWNED_BY_EVALUATOR: u8 = 3;
+const IN_TRANSITION: Step = Step::End(WalkEnd::InterpreterInTransition);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonWalk {
+    pub layout: Layout,
+    pub interpreter: Interpreter,
+    pub code: CodeReader,
+    search: ThreadSearch,
+    /// The next frame to read; zero while the thread is still being searched for.
+    frame: u64,
+    /// The `_PyCFrame` of the evaluator that runs `frame`.
+    c_frame: u64,
+    /// The free part of the thread's frame stack.
+    free_start: u64,
+    free_end: u64,
+    frames: u64,
+}
+
+impl PythonWalk {
+    /// Begins a walk, once `layout` and `interpreter` are set. `process` tells apart the code of
+    /// different programs.
+    #[inline(always)]
+    pub fn start(&mut self, thread_pointer: u64, process: u64) {
+        self.search.start(thread_pointer);
+        self.code.start(process);
+        self.frame = 0;
+        self.frames = 0;
+    }
+
+    /// Takes one frame. Afterwards `code.just_read()` tells whether it met a code object.
+    #[inline(always)]
+    pub fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
+        self.code.forget_last();
+        let step = if self.frame == 0 { self.find_leaf(memory) } else { self.take_frame(memory, pages, out) };
+        step.unwrap_or(IN_TRANSITION)
+    }
+
+    #[inline(always)]
+    fn find_leaf(&mut self, memory: &impl Memory) -> Option<Step> {
+        let layout = &self.layout;
+        let thread = match self.search.step(layout, self.interpreter.runtime, memory)? {
+            Found::NotYet => return Some(Step::Continue),
+            Found::NoThreadState => return Some(Step::End(WalkEnd::Root)),
+            Found::ThreadState(thread) => thread,
+        };
+        let mut frame = memory.word(at(thread, layout.thread_frame))?;
+        if layout.frame_style != FrameStyle::SHIMS {
+            self.c_frame = frame;
+            frame = memory.word(at(frame, layout.c_frame_current))?;
+        }
+        let mut free = [0u64; 2];
+        if layout.thread_free_frames != 0 {
+            memory.read(at(thread, layout.thread_free_frames), bytemuck::bytes_of_mut(&mut free));
+        }
+        [self.free_start, self.free_end] = free;
+        self.frame = frame;
+        Some(if frame == 0 { Step::End(WalkEnd::Root) } else { Step::Continue })
+    }
+
+    #[inline(always)]
+    fn take_frame(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Option<Step> {
+        let frame = self.frame;
+        if frame & 7 != 0 {
+            return None;
+        }
+        let previous = pages.word(memory, at(frame, self.layout.frame_previous))?;
+        let owner = pages.field(memory, at(frame, self.layout.frame_owner))? as u8;
+        self.frame = previous;
+
+        if owner >= OWNED_BY_EVALUATOR {
+            if self.layout.frame_style == FrameStyle::ENTRY_FLAGS {
+                return None;
+            }
+            out.push([0, frame]);
+            return Some(if previous == 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+        }
+        if self.frames >= u64::from(MAX_FRAMES) {
+            return Some(Step::End(WalkEnd::Truncated));
+        }
+        if self.free_start <= frame && frame < self.free_end {
+            // The leaf has returned, and the thread does not say so yet. No caller can have.
+            if self.frames != 0 {
+                return None;
+            }
+        } else {
+            let code = pages.word(memory, at(frame, self.layout.frame_code))?;
+            let instruction = pages.word(memory, at(frame, self.layout.frame_instruction))?;
+            let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
+            out.push([id, instruction.wrapping_sub(at(code, self.layout.code_bytecode))]);
+        }
+        self.frames += 1;
+
+        if self.layout.frame_style == FrameStyle::ENTRY_FLAGS
+            && pages.field(memory, at(frame, self.layout.frame_is_entry))? as u8 != 0
+        {
+            let outer = pages.word(memory, at(self.c_frame, self.layout.c_frame_previous))?;
+            if pages.word(memory, at(outer, self.layout.c_frame_current))? == previous {
+                out.push([0, self.c_frame]);
+                self.c_frame = outer;
+                return Some(if previous == 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+            }
+            // `throw` links a delegating generator in, with the flag left over from its last run.
+            if owner != OWNED_BY_GENERATOR {
+                return None;
+            }
+        }
+        // A chain that does not end at an evaluator was caught half built.
+        (previous != 0).then_some(Step::Continue)
+    }
+}
+
+#[inline(always)]
+fn at(object: u64, offset: u32) -> u64 {
+    object.wrapping_add(u64::from(offset))
+}

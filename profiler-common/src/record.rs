@@ -1,0 +1,109 @@
+//! The records that the kernel sends through the ring buffer. Each starts with its tag.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::memory::PAGE_WORDS;
+use crate::native::Registers;
+use crate::walk::MAX_FRAMES;
+
+pub const SAMPLE_TAG: u32 = 1;
+pub const CODE_PART_TAG: u32 = 2;
+
+/// The default of `kernel.perf_event_max_stack`, which bounds the kernel's own walk.
+pub const MAX_KERNEL_FRAMES: usize = 127;
+/// Room for the kernel's frames and for three lists of pairs: native frames, Python frames, anchors.
+pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
+/// The longest name, path or line table that is copied out of a code object.
+pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
+
+/// Followed by words: kernel addresses, Python entries, native frames, then copied stack pages.
+/// Each `*_end` is the index at which its part ends, and stacks run from the leaf to the root.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SampleHeader {
+    pub tag: u32,
+    pub pid: u32,
+    pub tid: u32,
+    pub kernel_end: u32,
+    pub python_end: u32,
+    pub native_end: u32,
+    /// A [`crate::walk::WalkEnd`] each.
+    pub python_outcome: u32,
+    pub native_outcome: u32,
+    /// The [`crate::maps::Session`] whose timer fired.
+    pub session: u64,
+    /// `CLOCK_MONOTONIC`, as are all times here.
+    pub time_ns: u64,
+    /// The `as_of_ns` of the view that the walk used, or zero.
+    pub view_ns: u64,
+    /// The stack pointer with which the process began; zero if the sample has no user stack.
+    pub first_sp: u64,
+    pub copy_address: u64,
+    /// Where the native walk stopped.
+    pub registers: Registers,
+    pub thread_name: [u8; 16],
+}
+
+/// The words that follow a [`SampleHeader`], as the walkers gather them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Words {
+    pub words: [u64; SAMPLE_WORDS],
+    pub len: u64,
+}
+
+impl Words {
+    #[inline(always)]
+    pub fn push(&mut self, [first, second]: [u64; 2]) {
+        let len = self.len as usize;
+        if len < SAMPLE_WORDS - 1 {
+            self.words[len] = first;
+            self.words[len + 1] = second;
+            self.len = len as u64 + 2;
+        }
+    }
+
+    pub fn as_slice(&self) -> &[u64] {
+        &self.words[..self.len as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct NativeFrame {
+    /// An address inside the running instruction: a return address less one.
+    pub address: u64,
+    pub sp: u64,
+}
+
+/// A Python frame, or an anchor: a stack address inside the native frame of the evaluator that
+/// runs the frames since the last anchor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonEntry {
+    /// The id of the frame's code object; zero in an anchor.
+    pub code: u64,
+    /// The frame's signed offset into its bytecode, in bytes; or the anchor's address.
+    pub position: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Contiguous)]
+#[repr(u32)]
+pub enum CodePart {
+    Name,
+    File,
+    LineTable,
+}
+
+/// Followed by the part's bytes. Sent when a code object is first seen, so that its names outlive it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CodePartHeader {
+    pub tag: u32,
+    /// A [`CodePart`].
+    pub part: u32,
+    pub code: u64,
+    pub first_line: u32,
+    /// Bytes to a character: 1, 2 or 4.
+    pub char_width: u32,
+}

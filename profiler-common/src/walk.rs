@@ -1,0 +1,53 @@
+//! How a walk goes on and how it ends.
+
+use bytemuck::Contiguous;
+
+/// The most frames that one walker takes in one sample.
+pub const MAX_FRAMES: u32 = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Continue,
+    End(WalkEnd),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Contiguous)]
+#[repr(u32)]
+pub enum WalkEnd {
+    /// The walk reached the thread's first frame, or there was nothing to walk.
+    Root,
+    Truncated,
+    UnreadableStack,
+    NoUnwindInfo,
+    UnsupportedRule,
+    /// The kernel lacks the mapping or its table. The daemon goes on from a copy of the stack.
+    NeedsTable,
+    TablesFull,
+    CopyExhausted,
+    UnknownCode,
+    CodeReplaced,
+    Not64Bit,
+    InterpreterInTransition,
+    /// The sample came before the daemon had recognised the process's interpreter.
+    InterpreterNotKnown,
+}
+
+impl WalkEnd {
+    /// The words of the root frame that marks a stack ending this way.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Root => "root",
+            Self::Truncated => "truncated",
+            Self::UnreadableStack => "unreadable stack",
+            Self::NoUnwindInfo => "no unwind info",
+            Self::UnsupportedRule => "unsupported unwind rule",
+            Self::NeedsTable | Self::CopyExhausted => "unwind table not ready",
+            Self::TablesFull => "unwind tables full",
+            Self::UnknownCode => "unknown code",
+            Self::CodeReplaced => "code replaced",
+            Self::Not64Bit => "32-bit process",
+            Self::InterpreterInTransition => "interpreter in transition",
+            Self::InterpreterNotKnown => "interpreter not yet known",
+        }
+    }
+}

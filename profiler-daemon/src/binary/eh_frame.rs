@@ -1,0 +1,266 @@
+//! Compiles `.eh_frame` into the sorted rows that the native walker reads. This runs in a worker.
+
+use std::fs::File;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Operation,
+    Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
+};
+use object::{Object, ObjectSection};
+use profiler_common::native::{Cfa, Row, Rule, Saved, Table};
+
+use super::elf::{Elf, Segments, with_elf};
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+type Fde<'a> = FrameDescriptionEntry<Bytes<'a>>;
+
+const PLT_ENTRY_BYTES: u64 = 16;
+
+pub(crate) fn compile_table(file: &File) -> Result<Vec<Row>> {
+    with_elf(file, |elf| {
+        let segments = Segments::of(elf);
+        Section::of(elf)?.rows(|address| segments.file_offset(address))
+    })
+}
+
+/// The addresses of each function that has unwind info, sorted.
+pub(crate) fn function_ranges(elf: &Elf) -> Result<Vec<Range<u64>>> {
+    Ok(Section::of(elf)?.functions()?.iter().map(|fde| fde.initial_address()..fde.end_address()).collect())
+}
+
+struct Section<'a> {
+    frames: EhFrame<Bytes<'a>>,
+    bases: BaseAddresses,
+}
+
+impl<'a> Section<'a> {
+    fn of(elf: &Elf<'a>) -> Result<Self> {
+        let Some(section) = elf.section_by_name(".eh_frame") else { return Ok(Self::new(&[], 0)) };
+        Ok(Self::new(section.data().context("its .eh_frame lies outside it")?, section.address()))
+    }
+
+    fn new(bytes: &'a [u8], address: u64) -> Self {
+        Self {
+            frames: EhFrame::new(bytes, LittleEndian),
+            bases: BaseAddresses::default().set_eh_frame(address),
+        }
+    }
+
+    fn functions(&self) -> Result<Vec<Fde<'a>>> {
+        let mut functions = Vec::new();
+        let mut entries = self.frames.entries(&self.bases);
+        while let Some(entry) = entries.next().context("its .eh_frame is malformed")? {
+            if let CieOrFde::Fde(partial) = entry {
+                functions
+                    .push(partial.parse(EhFrame::cie_from_offset).context("its .eh_frame is malformed")?);
+            }
+        }
+        functions.retain(|fde| fde.initial_address() < fde.end_address());
+        functions.sort_by_key(Fde::initial_address);
+        Ok(functions)
+    }
+
+    fn rows(&self, file_offset: impl Fn(u64) -> Option<u64>) -> Result<Vec<Row>> {
+        let mut placed: Vec<(u32, Fde)> = (self.functions()?.into_iter())
+            .filter_map(|fde| {
+                let start = file_offset(fde.initial_address())?;
+                u32::try_from(start.checked_add(fde.len())?).ok().map(|_| (start as u32, fde))
+            })
+            .collect();
+        placed.sort_by_key(|(start, _)| *start);
+
+        let mut rows: Vec<Row> = Vec::new();
+        let mut context = UnwindContext::new();
+        for (start, fde) in placed {
+            let mut add = |address: u64, rule: Rule| {
+                let file_offset = start + address.wrapping_sub(fde.initial_address()).min(fde.len()) as u32;
+                // Where entries overlap, the later one wins.
+                while rows.pop_if(|last| last.file_offset >= file_offset).is_some() {}
+                if rows.last().is_none_or(|last| last.rule != rule) {
+                    rows.push(Row { file_offset, rule });
+                }
+            };
+            if fde.is_signal_trampoline() {
+                add(fde.initial_address(), Rule::SIGNAL);
+            } else if self.add_function(&fde, &mut context, &mut add).is_err() {
+                add(fde.initial_address(), Rule::UNSUPPORTED);
+            }
+            add(fde.end_address(), Rule::NO_INFO);
+            ensure!(
+                rows.len() <= Table::MAX_ROWS as usize,
+                "its unwind table has over {} rows",
+                Table::MAX_ROWS
+            );
+        }
+        Ok(rows)
+    }
+
+    fn add_function(
+        &self,
+        fde: &Fde<'a>,
+        context: &mut UnwindContext<usize>,
+        add: &mut impl FnMut(u64, Rule),
+    ) -> gimli::Result<()> {
+        let mut table = fde.rows(&self.frames, &self.bases, context)?;
+        while let Some(row) = table.next_row()? {
+            let operations = match row.cfa() {
+                CfaRule::Expression(expression) => self.operations(expression, fde)?,
+                CfaRule::RegisterAndOffset { .. } => Vec::new(),
+            };
+            if let Some(pushed_at) = plt_push_offset(&operations) {
+                let stub = |bytes| Rule::new(Cfa::Sp, bytes, Saved::Unchanged, Saved::Unchanged);
+                let entries = (row.start_address()..row.end_address()).step_by(PLT_ENTRY_BYTES as usize);
+                for entry in entries.take(Table::MAX_ROWS as usize / 2) {
+                    add(entry, stub(8));
+                    add(entry.saturating_add(pushed_at), stub(16));
+                }
+            } else {
+                add(row.start_address(), rule(row, &operations));
+            }
+        }
+        Ok(())
+    }
+
+    fn operations(
+        &self,
+        expression: &UnwindExpression<usize>,
+        fde: &Fde,
+    ) -> gimli::Result<Vec<Operation<Bytes<'a>>>> {
+        let mut iterator = expression.get(&self.frames)?.operations(fde.cie().encoding());
+        std::iter::from_fn(|| iterator.next().transpose()).take(16).collect()
+    }
+}
+
+/// The linker's expression for a PLT is `sp + 8 + ((pc & 15) >= N) * 8`. Returns N.
+fn plt_push_offset(operations: &[Operation<Bytes>]) -> Option<u64> {
+    use Operation::{And, Ge, Plus, RegisterOffset, Shl, UnsignedConstant};
+    match *operations {
+        [
+            RegisterOffset { register: X86_64::RSP, offset: 8, .. },
+            RegisterOffset { register: X86_64::RA, offset: 0, .. },
+            UnsignedConstant { value: 15 },
+            And,
+            UnsignedConstant { value: pushed_at @ 1..PLT_ENTRY_BYTES },
+            Ge,
+            UnsignedConstant { value: 3 },
+            Shl,
+            Plus,
+        ] => Some(pushed_at),
+        _ => None,
+    }
+}
+
+fn rule(row: &UnwindTableRow<usize>, cfa_operations: &[Operation<Bytes>]) -> Rule {
+    use Operation::{Deref, PlusConstant, RegisterOffset};
+    let saved = |register: Register| match row.register(register) {
+        None | Some(RegisterRule::SameValue) => Saved::Unchanged,
+        Some(RegisterRule::Offset(offset @ ..0)) => Saved::BelowCfa(offset.unsigned_abs()),
+        Some(_) => Saved::Lost,
+    };
+    match (row.register(X86_64::RA), row.cfa()) {
+        (Some(RegisterRule::Offset(-8)), _) => {}
+        (Some(RegisterRule::Undefined), _) => return Rule::ROOT,
+        (
+            Some(RegisterRule::Register(X86_64::RDI)),
+            CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 0 },
+        ) => {
+            return Rule::VFORK;
+        }
+        _ => return Rule::UNSUPPORTED,
+    }
+    let mut bp = saved(X86_64::RBP);
+    let (cfa, offset) = match (row.cfa(), cfa_operations) {
+        (&CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: offset @ 8.. }, _) => (Cfa::Sp, offset),
+        (&CfaRule::RegisterAndOffset { register: X86_64::RBP, offset: offset @ 0.. }, _) => (Cfa::Bp, offset),
+        (&CfaRule::RegisterAndOffset { register: X86_64::RBX, offset: offset @ 0.. }, _) => (Cfa::Bx, offset),
+        (_, &[RegisterOffset { register: X86_64::RBP, offset: offset @ ..=0, .. }, Deref { .. }]) => {
+            bp = Saved::Unchanged;
+            (Cfa::BelowBp, offset)
+        }
+        (
+            _,
+            &[
+                RegisterOffset { register: X86_64::RSP, offset: offset @ 0.., .. },
+                Deref { .. },
+                PlusConstant { value: 8 },
+            ],
+        ) => (Cfa::AboveSp, offset),
+        _ => return Rule::UNSUPPORTED,
+    };
+    Rule::new(cfa, offset.unsigned_abs(), bp, saved(X86_64::RBX))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{damaged, seeded};
+
+    /// A section with absolute addresses: the usual CIE, and an FDE for each `(start, len, program)`.
+    fn section(functions: &[(u64, u64, &[u8])]) -> Vec<u8> {
+        let entry = |body: Vec<u8>| [&(body.len() as u32).to_le_bytes()[..], &body].concat();
+        let mut bytes = entry(vec![0, 0, 0, 0, 1, 0, 1, 0x78, 16, 0x0c, 7, 8, 0x90, 1]);
+        for (start, len, program) in functions {
+            let to_cie = (bytes.len() as u32 + 4).to_le_bytes();
+            bytes.extend(entry([&to_cie[..], &start.to_le_bytes(), &len.to_le_bytes(), program].concat()));
+        }
+        bytes
+    }
+
+    fn rows(bytes: &[u8]) -> Result<Vec<(u32, Rule)>> {
+        Ok(Section::new(bytes, 0).rows(Some)?.into_iter().map(|row| (row.file_offset, row.rule)).collect())
+    }
+
+    fn plain(cfa: Cfa, offset: u64) -> Rule {
+        Rule::new(cfa, offset, Saved::Unchanged, Saved::Unchanged)
+    }
+
+    const PUSH_BP_THEN_FRAME: &[u8] = &[0x41, 0x0e, 16, 0x86, 2, 0x43, 0x0d, 6];
+    const PLT: &[u8] = &[0x0f, 11, 0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x3b, 0x2a, 0x33, 0x24, 0x22];
+    const REALIGNED: &[u8] = &[0x0f, 3, 0x76, 0x78, 0x06];
+    const FIRST_FRAME: &[u8] = &[0x07, 16];
+
+    fn sample() -> Vec<u8> {
+        section(&[
+            (0x200, 0x20, PLT),
+            (0x100, 0x10, PUSH_BP_THEN_FRAME),
+            (0x110, 4, REALIGNED),
+            (0x120, 4, FIRST_FRAME),
+        ])
+    }
+
+    #[test]
+    fn compiles_each_shape_of_frame() {
+        let with_bp = |cfa| Rule::new(cfa, 16, Saved::BelowCfa(16), Saved::Unchanged);
+        let expected = [
+            (0x100, plain(Cfa::Sp, 8)),
+            (0x101, with_bp(Cfa::Sp)),
+            (0x104, with_bp(Cfa::Bp)),
+            (0x110, plain(Cfa::BelowBp, 8)),
+            (0x114, Rule::NO_INFO),
+            (0x120, Rule::ROOT),
+            (0x124, Rule::NO_INFO),
+            (0x200, plain(Cfa::Sp, 8)),
+            (0x20b, plain(Cfa::Sp, 16)),
+            (0x210, plain(Cfa::Sp, 8)),
+            (0x21b, plain(Cfa::Sp, 16)),
+            (0x220, Rule::NO_INFO),
+        ];
+        assert_eq!(rows(&sample()).unwrap(), expected);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_damaged_section_is_refused_or_stays_sorted(bytes in damaged(sample())) {
+            if let Ok(rows) = rows(&bytes) {
+                prop_assert!(rows.is_sorted_by(|a, b| a.0 < b.0));
+                prop_assert!(rows.last().is_none_or(|last| last.1 == Rule::NO_INFO));
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The few facts that are read from every ELF file. This runs in a worker.
+
+use std::fs::File;
+
+use anyhow::{Context, Result, ensure};
+use object::read::elf::ElfFile64;
+use object::{Architecture, LittleEndian, Object, ObjectSegment, ReadCache};
+use serde::{Deserialize, Serialize};
+
+use crate::runtime::python;
+
+/// Read rather than mapped, so that a file cut short meanwhile gives an error and no SIGBUS.
+pub(crate) type Elf<'a> = ElfFile64<'a, LittleEndian, &'a ReadCache<Positioned<'a>>>;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub(crate) segments: Segments,
+    pub(crate) python: Option<python::Build>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Segment {
+    file_offset: u64,
+    address: u64,
+    size: u64,
+}
+
+/// Translates between offsets in the file and the addresses that the linker gave them.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Segments(Vec<Segment>);
+
+impl Segments {
+    pub(crate) fn of(elf: &Elf) -> Self {
+        let segments = elf.segments().map(|segment| {
+            let (file_offset, size) = segment.file_range();
+            Segment { file_offset, address: segment.address(), size }
+        });
+        Self(segments.collect())
+    }
+
+    pub(crate) fn address(&self, file_offset: u64) -> Option<u64> {
+        let segment =
+            self.0.iter().find(|segment| file_offset.wrapping_sub(segment.file_offset) < segment.size)?;
+        Some(file_offset.wrapping_sub(segment.file_offset).wrapping_add(segment.address))
+    }
+
+    pub(crate) fn file_offset(&self, address: u64) -> Option<u64> {
+        let segment = self.0.iter().find(|segment| address.wrapping_sub(segment.address) < segment.size)?;
+        Some(address.wrapping_sub(segment.address).wrapping_add(segment.file_offset))
+    }
+}
+
+/// A reader with a position of its own: several workers share the descriptor's.
+pub(crate) struct Positioned<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl object::ReadCacheOps for Positioned<'_> {
+    fn len(&mut self) -> Result<u64, ()> {
+        Ok(self.file.metadata().map_err(drop)?.len())
+    }
+
+    fn seek(&mut self, position: u64) -> Result<u64, ()> {
+        self.position = position;
+        Ok(position)
+    }
+
+    fn read(&mut self, into: &mut [u8]) -> Result<usize, ()> {
+        let read = std::os::unix::fs::FileExt::read_at(self.file, into, self.position).map_err(drop)?;
+        self.position += read as u64;
+        Ok(read)
+    }
+
+    fn read_exact(&mut self, into: &mut [u8]) -> Result<(), ()> {
+        std::os::unix::fs::FileExt::read_exact_at(self.file, into, self.position).map_err(drop)?;
+        self.position += into.len() as u64;
+        Ok(())
+    }
+}
+
+pub(crate) fn with_elf<T>(file: &File, read: impl FnOnce(&Elf) -> Result<T>) -> Result<T> {
+    let cache = ReadCache::new(Positioned { file, position: 0 });
+    let elf = Elf::parse(&cache).context("it is not a well-formed 64-bit ELF file")?;
+    ensure!(elf.architecture() == Architecture::X86_64, "it is not built for x86-64");
+    read(&elf)
+}
+
+pub(crate) fn inspect(file: &File) -> Result<Facts> {
+    with_elf(file, |elf| Ok(Facts { segments: Segments::of(elf), python: python::recognise(elf) }))
+}

@@ -1,0 +1,216 @@
+//! The files that processes run: one record for each, shared by all who map it.
+
+mod eh_frame;
+mod elf;
+mod open;
+mod tables;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use profiler_common::maps::MAX_TABLES;
+use profiler_common::native::{Row, Table};
+use profiler_common::python::Layout;
+use profiler_report::text::printable;
+
+pub(crate) use self::eh_frame::{compile_table, function_ranges};
+pub(crate) use self::elf::{Elf, Facts, Segments, inspect, with_elf};
+use self::tables::Residence;
+pub(crate) use self::tables::Tables;
+use crate::bpf::TableMaps;
+use crate::clock::SECOND;
+use crate::engine::{Inbox, Message};
+use crate::process::Mapped;
+use crate::runtime::python;
+use crate::symbolize::SiteCache;
+use crate::worker::{Lane, Request, Worker};
+
+/// The slot of the table for code that has no file.
+pub(crate) const NO_TABLE_SLOT: u32 = 0;
+/// An open file pins its mount and its disk space, so one that nobody maps is not kept for long.
+const KEEP_UNUSED_NS: u64 = 60 * SECOND;
+const MAX_UNUSED: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FileKey {
+    device: u64,
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+pub(crate) struct Known {
+    pub(crate) segments: Segments,
+    python: Option<(python::Build, Layout)>,
+}
+
+pub(crate) struct Binary {
+    /// Never reused.
+    pub(crate) id: u64,
+    key: FileKey,
+    pub(crate) file: Arc<File>,
+    /// As the first process to map it saw it.
+    pub(crate) path: String,
+    /// Its index in the kernel's array of tables.
+    pub(crate) slot: u32,
+    /// Unset until a worker has inspected the file.
+    pub(crate) facts: OnceCell<Known>,
+    pub(crate) sites: RefCell<SiteCache>,
+    /// When a sample last had a frame in it.
+    pub(crate) sampled_ns: Cell<u64>,
+    mapped_ns: Cell<u64>,
+    residence: RefCell<Residence>,
+    problem: OnceCell<String>,
+}
+
+impl Binary {
+    /// The interpreter in it, if that is one whose frames can be walked.
+    pub(crate) fn python(&self) -> Option<&(python::Build, Layout)> {
+        self.facts.get()?.python.as_ref()
+    }
+
+    /// Notes why the file cannot be fully profiled. `cause` completes a sentence about it.
+    pub(crate) fn report(&self, cause: &str) {
+        let problem = printable(&format!("{} cannot be fully profiled: {cause}", self.path)).into_owned();
+        if self.problem.set(problem.clone()).is_ok() {
+            tracing::warn!("{problem}");
+        }
+    }
+}
+
+pub(crate) struct Binaries {
+    by_key: HashMap<FileKey, Rc<Binary>>,
+    free_slots: Vec<u32>,
+    last_id: u64,
+    vdso: Option<Rc<Binary>>,
+    inspector: Lane<Worker>,
+    inbox: Inbox,
+    pub(crate) tables: Tables,
+}
+
+impl Binaries {
+    pub(crate) fn new(maps: TableMaps, inbox: Inbox) -> io::Result<Self> {
+        maps.tables.set(NO_TABLE_SLOT, Table::NONE);
+        let mut binaries = Self {
+            by_key: HashMap::default(),
+            free_slots: (NO_TABLE_SLOT + 1..MAX_TABLES).rev().collect(),
+            last_id: 0,
+            vdso: None,
+            inspector: Lane::spawn("inspect")?,
+            tables: Tables::new(maps, inbox.clone())?,
+            inbox,
+        };
+        binaries.vdso = open::vdso().and_then(|file| binaries.register(file, open::VDSO)).ok();
+        Ok(binaries)
+    }
+
+    /// The file behind a mapping of thread `tid`'s process.
+    pub(crate) fn open(&mut self, tid: u32, mapped: &Mapped, now_ns: u64) -> Option<Rc<Binary>> {
+        // A 32-bit process has another vDSO, at a low address.
+        if mapped.path.as_os_str() == open::VDSO && mapped.range.start > u64::from(u32::MAX) {
+            return self.vdso.clone();
+        }
+        if mapped.inode == 0 {
+            return None;
+        }
+        let path = mapped.path.to_string_lossy();
+        let binary = open::mapped_file(tid, mapped)
+            .and_then(|file| self.register(file, path.trim_end_matches(" (deleted)")))
+            .inspect_err(|error| tracing::debug!("cannot open {path:?} of {tid}: {error}"))
+            .ok()?;
+        binary.mapped_ns.set(now_ns);
+        Some(binary)
+    }
+
+    fn register(&mut self, file: File, path: &str) -> io::Result<Rc<Binary>> {
+        let stat = file.metadata()?;
+        let key = FileKey {
+            device: stat.dev(),
+            inode: stat.ino(),
+            size: stat.len(),
+            changed: (stat.ctime(), stat.ctime_nsec()),
+        };
+        if let Some(known) = self.by_key.get(&key) {
+            return Ok(known.clone());
+        }
+        self.last_id += 1;
+        let binary = Rc::new(Binary {
+            id: self.last_id,
+            key,
+            file: Arc::new(file),
+            path: path.into(),
+            slot: self.free_slots.pop().ok_or_else(|| io::Error::other("too many files are mapped"))?,
+            facts: OnceCell::new(),
+            sites: RefCell::default(),
+            sampled_ns: Cell::new(0),
+            mapped_ns: Cell::new(0),
+            residence: RefCell::default(),
+            problem: OnceCell::new(),
+        });
+        let (file, inbox) = (binary.file.clone(), self.inbox.clone());
+        self.inspector
+            .run(move |worker| inbox.send(Message::Inspected(key, worker.call(&Request::Inspect, &file))));
+        self.by_key.insert(key, binary.clone());
+        Ok(binary)
+    }
+
+    /// Blocks, for a short while at most, until the answers about the files opened so far are in the inbox.
+    pub(crate) fn await_inspections(&self) {
+        let (done, wait) = std::sync::mpsc::channel::<()>();
+        self.inspector.run(|_| drop(done));
+        let _ = wait.recv_timeout(std::time::Duration::from_secs(2));
+    }
+
+    pub(crate) fn inspected(&self, key: FileKey, facts: Result<Facts, String>) -> Option<&Rc<Binary>> {
+        let binary = self.by_key.get(&key)?;
+        let facts = facts.inspect_err(|cause| binary.report(cause)).unwrap_or_default();
+        let python = facts.python.and_then(|build| {
+            let layout = build.layout().inspect_err(|cause| binary.report(cause)).ok()?;
+            Some((build, layout))
+        });
+        binary.facts.set(Known { segments: facts.segments, python }).ok().map(|()| binary)
+    }
+
+    pub(crate) fn compiled(&self, key: FileKey, rows: Result<Vec<Row>, String>, now_ns: u64) {
+        if let Some(binary) = self.by_key.get(&key) {
+            self.tables.install(binary, rows, self.by_key.values(), now_ns);
+        }
+    }
+
+    pub(crate) fn report(&self, id: u64, cause: &str) {
+        self.by_key.values().filter(|binary| binary.id == id).for_each(|binary| binary.report(cause));
+    }
+
+    pub(crate) fn problems(&self) -> Vec<String> {
+        let mut problems: Vec<String> =
+            self.by_key.values().filter_map(|binary| binary.problem.get().cloned()).collect();
+        problems.sort();
+        problems.dedup();
+        problems
+    }
+
+    /// Closes files that nobody has mapped for a while.
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
+        let mut unused = Vec::new();
+        for binary in self.by_key.values() {
+            self.tables.retry_if_refused(binary, now_ns);
+            binary.sites.borrow_mut().sweep(now_ns);
+            if Rc::strong_count(binary) == 1 {
+                unused.push((now_ns.saturating_sub(binary.mapped_ns.get()), binary.key));
+            } else {
+                binary.mapped_ns.set(now_ns);
+            }
+        }
+        unused.sort_by_key(|(unused_ns, _)| *unused_ns);
+        let kept = unused.partition_point(|(unused_ns, _)| *unused_ns < KEEP_UNUSED_NS).min(MAX_UNUSED);
+        for binary in unused[kept..].iter().filter_map(|(_, key)| self.by_key.remove(key)) {
+            self.tables.unload(&binary);
+            self.free_slots.push(binary.slot);
+        }
+    }
+}

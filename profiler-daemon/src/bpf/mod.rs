@@ -1,0 +1,176 @@
+//! The kernel side: loading the programs, their maps, and the perf events that drive them.
+
+#![expect(unsafe_code, reason = "raw system calls and memory shared with the kernel")]
+
+mod btf;
+mod perf;
+mod shared;
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::maps::{HashMap, Map, MapData, RingBuf};
+use aya::programs::{PerfEvent, ProgramFd, RawTracePoint};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use profiler_common::maps::{Counters, Mapping, SESSION_SLOTS, Session, View};
+use profiler_common::native::{Row, Table};
+use profiler_common::python::Layout;
+use profiler_host::BTF_PATH;
+
+use self::perf::EventRing;
+pub(crate) use self::perf::Timer;
+pub(crate) use self::shared::{Arena, Lease, SharedArray};
+
+const PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
+const RING_BYTES_PER_CPU: u32 = 2 << 20;
+const RING_BYTES: std::ops::RangeInclusive<u32> = 8 << 20..=64 << 20;
+const MAPPING_ENTRIES: u32 = 128 * 1024;
+
+/// Gives aya a value that is plain data by bytemuck's rules.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Plain<T>(T);
+
+// SAFETY: `bytemuck::Pod` promises all that `aya::Pod` asks.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+/// A hash map whose failures are not errors: a missing entry only makes the kernel do less.
+pub(crate) struct PidMap<K, V>(HashMap<MapData, Plain<K>, Plain<V>>);
+
+impl<K: bytemuck::Pod, V: bytemuck::Pod> PidMap<K, V> {
+    pub(crate) fn insert(&mut self, key: K, value: V) -> bool {
+        self.0.insert(Plain(key), Plain(value), 0).is_ok()
+    }
+
+    pub(crate) fn remove(&mut self, key: K) {
+        let _ = self.0.remove(&Plain(key));
+    }
+}
+
+/// The maps that describe processes.
+pub(crate) struct ProcessMaps {
+    pub(crate) chosen: PidMap<u64, u64>,
+    pub(crate) views: PidMap<u32, View>,
+    pub(crate) starts: PidMap<u32, u64>,
+    pub(crate) mappings: Arena<Mapping>,
+    pub(crate) layouts: SharedArray<Layout>,
+}
+
+/// The maps that hold unwind tables.
+pub(crate) struct TableMaps {
+    pub(crate) tables: SharedArray<Table>,
+    pub(crate) rows: Arena<Row>,
+}
+
+pub(crate) struct Loaded {
+    pub(crate) kernel: Kernel,
+    pub(crate) processes: ProcessMaps,
+    pub(crate) tables: TableMaps,
+    pub(crate) known_code: SharedArray<u64>,
+}
+
+/// The loaded programs and what they send. Dropping it detaches them.
+pub(crate) struct Kernel {
+    _programs: Ebpf,
+    on_tick: ProgramFd,
+    records: RingBuf<MapData>,
+    log: EbpfLogger<&'static dyn log::Log>,
+    counters: SharedArray<Counters>,
+    events: Vec<EventRing>,
+}
+
+pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
+    let btf = std::fs::read(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
+    let layout = Plain(btf::kernel_layout(&btf)?);
+    let namespace =
+        std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc/self/ns/pid")?.ino() as u32;
+    let possible_cpus =
+        aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))? as u32;
+    let online_cpus =
+        aya::util::online_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+    let ring_bytes = (online_cpus.len() as u32).min(1024).next_power_of_two() * RING_BYTES_PER_CPU;
+
+    let mut programs = EbpfLoader::new()
+        .override_global("KERNEL_LAYOUT", &layout, true)
+        .override_global("PID_NAMESPACE", &namespace, true)
+        .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
+        .map_max_entries("SCRATCH", possible_cpus)
+        .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
+        .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
+        .map_max_entries("ROWS", unwind_rows)
+        .load(PROGRAMS)
+        .context("the kernel refused the BPF maps")?;
+
+    for (name, tracepoint) in [("on_fork", "sched_process_fork"), ("on_exec", "sched_process_exec")] {
+        let program: &mut RawTracePoint = programs.program_mut(name).context(name)?.try_into()?;
+        program.load().with_context(|| format!("the kernel refused the program {name}"))?;
+        program.attach(tracepoint).with_context(|| format!("cannot attach to {tracepoint}"))?;
+    }
+    let on_tick: &mut PerfEvent = programs.program_mut("on_tick").context("on_tick")?.try_into()?;
+    on_tick.load().context("the kernel refused the sampler")?;
+    let on_tick = on_tick.fd()?.try_clone()?;
+    let log = EbpfLogger::init(&mut programs)?;
+
+    let mut take = |name: &'static str| -> Result<Map> { programs.take_map(name).context(name) };
+    let processes = ProcessMaps {
+        chosen: PidMap(take("CHOSEN")?.try_into()?),
+        views: PidMap(take("VIEWS")?.try_into()?),
+        starts: PidMap(take("STARTS")?.try_into()?),
+        mappings: Arena::new(take("MAPPINGS")?)?,
+        layouts: SharedArray::new(take("LAYOUTS")?)?,
+    };
+    let tables = TableMaps { tables: SharedArray::new(take("TABLES")?)?, rows: Arena::new(take("ROWS")?)? };
+    let known_code = SharedArray::new(take("KNOWN_CODE")?)?;
+    let (records, counters) = (take("RECORDS")?.try_into()?, SharedArray::new(take("COUNTERS")?)?);
+    let open = |cpu| EventRing::open(cpu).with_context(|| format!("cannot open a perf event on CPU {cpu}"));
+    let events = online_cpus.into_iter().map(open).collect::<Result<_>>()?;
+    let kernel = Kernel { _programs: programs, on_tick, records, log, counters, events };
+    Ok(Loaded { kernel, processes, tables, known_code })
+}
+
+impl Kernel {
+    pub(crate) fn cpus(&self) -> usize {
+        self.events.len()
+    }
+
+    pub(crate) fn start_timer(&self, session: Session, period_ns: u64) -> Result<Timer> {
+        let limit = "/proc/sys/kernel/perf_event_max_sample_rate";
+        let most_hz: u64 = std::fs::read_to_string(limit).context(limit)?.trim().parse()?;
+        ensure!(
+            1_000_000_000 / period_ns <= most_hz,
+            "the kernel allows at most {most_hz} samples a second: lower the frequency or raise {limit}"
+        );
+        Timer::start(&self.events, self.on_tick.as_fd(), session, period_ns).context("cannot start the timer")
+    }
+
+    /// The descriptors that become readable when there is something to drain.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        // SAFETY: the ring buffer owns the descriptor for as long as `self` is borrowed.
+        let records = unsafe { BorrowedFd::borrow_raw(self.records.as_raw_fd()) };
+        self.events.iter().map(AsFd::as_fd).chain([records])
+    }
+
+    /// Passes on what the programs have sent, and their log messages to our log.
+    pub(crate) fn drain_records(&mut self, mut receive: impl FnMut(&[u8])) {
+        while let Some(record) = self.records.next() {
+            receive(&record);
+        }
+        self.log.flush();
+    }
+
+    /// Passes on perf's records of mappings, forks, execs and exits.
+    pub(crate) fn drain_events(&mut self, mut receive: impl FnMut(&[u8])) {
+        self.events.iter_mut().for_each(|ring| ring.drain(&mut receive));
+    }
+
+    /// A slot's counters over all CPUs, since the programs were loaded.
+    pub(crate) fn counters(&self, slot: u32) -> Counters {
+        let of_cpus = (slot..self.counters.len()).step_by(SESSION_SLOTS as usize);
+        of_cpus.filter_map(|index| self.counters.get(index)).fold(Counters::default(), |sum, cpu| Counters {
+            taken: sum.taken + cpu.taken,
+            ring_full: sum.ring_full + cpu.ring_full,
+        })
+    }
+}

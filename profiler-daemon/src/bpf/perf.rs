@@ -1,0 +1,145 @@
+//! Perf events, opened directly: aya offers no side-band records, choice of clock or cookie.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+use perf_event_open_sys::{bindings as sys, ioctls, perf_event_open};
+use profiler_common::maps::Session;
+
+const RING_BYTES: usize = 256 * 1024;
+
+fn checked(result: i64) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}
+
+/// Opens a software event on one CPU. Each of its records ends with its `CLOCK_MONOTONIC` time.
+fn open(config: u32, cpu: u32, configure: impl FnOnce(&mut sys::perf_event_attr)) -> io::Result<OwnedFd> {
+    let mut attr = sys::perf_event_attr::default();
+    attr.size = size_of_val(&attr) as u32;
+    attr.type_ = sys::PERF_TYPE_SOFTWARE;
+    attr.config = config.into();
+    attr.sample_type = sys::PERF_SAMPLE_TIME.into();
+    attr.set_sample_id_all(1);
+    attr.clockid = libc::CLOCK_MONOTONIC;
+    attr.set_use_clockid(1);
+    configure(&mut attr);
+    // SAFETY: `attr` is whole and states its size, and the new descriptor is ours alone.
+    unsafe {
+        let fd = perf_event_open(&mut attr, -1, cpu as i32, -1, sys::PERF_FLAG_FD_CLOEXEC.into());
+        Ok(OwnedFd::from_raw_fd(checked(fd.into())?))
+    }
+}
+
+/// One CPU's records of mappings, forks, execs and exits.
+pub(super) struct EventRing {
+    cpu: u32,
+    event: OwnedFd,
+    memory: MmapRaw,
+    unread: Vec<u8>,
+}
+
+impl AsFd for EventRing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}
+
+impl EventRing {
+    pub(super) fn open(cpu: u32) -> io::Result<Self> {
+        let event = open(sys::PERF_COUNT_SW_DUMMY, cpu, |attr| {
+            attr.set_mmap(1);
+            attr.set_mmap2(1);
+            attr.set_comm(1);
+            attr.set_comm_exec(1);
+            attr.set_task(1);
+            // Wake at the first byte: a new program's stacks depend on its mappings being known.
+            attr.set_watermark(1);
+            attr.__bindgen_anon_2.wakeup_watermark = 1;
+        })?;
+        let memory = MmapOptions::new().len(rustix::param::page_size() + RING_BYTES).map_raw(&event)?;
+        Ok(Self { cpu, event, memory, unread: Vec::new() })
+    }
+
+    pub(super) fn drain(&mut self, mut receive: impl FnMut(&[u8])) {
+        let control = self.memory.as_mut_ptr().cast::<sys::perf_event_mmap_page>();
+        self.unread.clear();
+        // SAFETY: the mapping is a control page and then the ring. The kernel leaves the bytes from
+        // tail to head alone until the tail moves past them.
+        unsafe {
+            let head = AtomicU64::from_ptr(&raw mut (*control).data_head).load(Ordering::Acquire);
+            let tail = AtomicU64::from_ptr(&raw mut (*control).data_tail);
+            let ring = self.memory.as_ptr().add(self.memory.len() - RING_BYTES);
+            let start = tail.load(Ordering::Relaxed);
+            let (offset, len) = (start as usize % RING_BYTES, (head - start) as usize);
+            let before_wrap = len.min(RING_BYTES - offset);
+            self.unread.extend_from_slice(std::slice::from_raw_parts(ring.add(offset), before_wrap));
+            self.unread.extend_from_slice(std::slice::from_raw_parts(ring, len - before_wrap));
+            tail.store(head, Ordering::Release);
+        }
+        let mut rest = &self.unread[..];
+        while let Some(&[.., low, high]) = rest.first_chunk::<8>() {
+            let (record, after) = rest.split_at(u16::from_ne_bytes([low, high]).into());
+            receive(record);
+            rest = after;
+        }
+    }
+}
+
+/// A clock on every CPU that runs the sampler. Once it is dropped, all its samples have been sent.
+pub(crate) struct Timer {
+    _links: Vec<OwnedFd>,
+}
+
+impl Timer {
+    pub(super) fn start(
+        rings: &[EventRing],
+        program: BorrowedFd,
+        session: Session,
+        period_ns: u64,
+    ) -> io::Result<Self> {
+        let start = |ring: &EventRing| {
+            let event = open(sys::PERF_COUNT_SW_CPU_CLOCK, ring.cpu, |attr| {
+                attr.__bindgen_anon_1.sample_period = period_ns;
+                attr.set_disabled(1);
+                attr.set_exclude_idle(1);
+            })?;
+            let link = link(program, event.as_fd(), session.0)?;
+            // SAFETY: both descriptors are perf events.
+            unsafe {
+                // The program lets no sample through, so only notices of throttling reach the ring.
+                checked(ioctls::SET_OUTPUT(event.as_raw_fd(), ring.event.as_raw_fd()).into())?;
+                checked(ioctls::ENABLE(event.as_raw_fd(), 0).into())?;
+            }
+            Ok(link)
+        };
+        Ok(Self { _links: rings.iter().map(start).collect::<io::Result<_>>()? })
+    }
+}
+
+/// Attaches a program to an event, which then lives as long as the link.
+fn link(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
+    const BPF_LINK_CREATE: libc::c_long = 28;
+    const BPF_PERF_EVENT: u32 = 41;
+    #[repr(C)]
+    struct LinkCreate {
+        program: i32,
+        target: i32,
+        attach_type: u32,
+        flags: u32,
+        cookie: u64,
+    }
+    let attr = LinkCreate {
+        program: program.as_raw_fd(),
+        target: event.as_raw_fd(),
+        attach_type: BPF_PERF_EVENT,
+        flags: 0,
+        cookie,
+    };
+    // SAFETY: `attr` is a prefix of `bpf_attr`'s `link_create`, and the new descriptor is ours alone.
+    unsafe {
+        let fd = libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &raw const attr, size_of_val(&attr));
+        Ok(OwnedFd::from_raw_fd(checked(fd)?))
+    }
+}

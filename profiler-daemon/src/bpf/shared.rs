@@ -1,0 +1,103 @@
+//! BPF arrays that are mapped into the daemon, so that writing to them takes no system call.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Result, bail, ensure};
+use aya::maps::Map;
+use bytemuck::Pod;
+use memmap2::{MmapOptions, MmapRaw};
+use range_alloc::RangeAllocator;
+
+/// Each word of an entry is read and written atomically. `T` must be made of whole, aligned words.
+pub(crate) struct SharedArray<T> {
+    memory: MmapRaw,
+    len: u32,
+    entry: PhantomData<T>,
+}
+
+impl<T: Pod> SharedArray<T> {
+    pub(super) fn new(map: Map) -> Result<Self> {
+        let Map::Array(map) = map else { bail!("a shared map is not an array") };
+        let info = map.info()?;
+        ensure!(info.value_size() as usize == size_of::<T>(), "a shared map has entries of another size");
+        let len = info.max_entries();
+        let memory =
+            MmapOptions::new().len(len as usize * size_of::<T>()).map_raw(map.fd().as_fd().as_raw_fd())?;
+        Ok(Self { memory, len, entry: PhantomData })
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.len
+    }
+
+    fn words(&self, index: u32) -> Option<&[AtomicU64]> {
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is only used as atomics.
+        let all: &[AtomicU64] =
+            unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) };
+        all.chunks_exact(size_of::<T>() / 8).nth(index as usize)
+    }
+
+    pub(crate) fn get(&self, index: u32) -> Option<T> {
+        let mut entry = [T::zeroed()];
+        for (word, shared) in
+            bytemuck::must_cast_slice_mut::<T, u64>(&mut entry).iter_mut().zip(self.words(index)?)
+        {
+            *word = shared.load(Ordering::Acquire);
+        }
+        Some(entry[0])
+    }
+
+    pub(crate) fn set(&self, index: u32, entry: T) {
+        let shared = self.words(index).expect("the index came from this array's allocator");
+        for (word, shared) in bytemuck::must_cast_slice::<T, u64>(&[entry]).iter().zip(shared) {
+            shared.store(*word, Ordering::Release);
+        }
+    }
+}
+
+/// A shared array that is handed out in runs.
+pub(crate) struct Arena<T> {
+    pub(crate) array: SharedArray<T>,
+    free: Rc<RefCell<RangeAllocator<u32>>>,
+}
+
+/// A run of an [`Arena`], which is free again when this is dropped.
+pub(crate) struct Lease {
+    pub(crate) range: Range<u32>,
+    free: Rc<RefCell<RangeAllocator<u32>>>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.free.borrow_mut().free_range(self.range.clone());
+    }
+}
+
+impl<T: Pod> Arena<T> {
+    pub(super) fn new(map: Map) -> Result<Self> {
+        let array = SharedArray::new(map)?;
+        Ok(Self { free: Rc::new(RefCell::new(RangeAllocator::new(0..array.len))), array })
+    }
+
+    /// `None` if there is no room, or nothing to store.
+    pub(crate) fn store(&self, entries: &[T]) -> Option<Lease> {
+        let len = u32::try_from(entries.len()).ok().filter(|len| *len > 0)?;
+        let range = self.free.borrow_mut().allocate_range(len).ok()?;
+        range.clone().zip(entries).for_each(|(index, entry)| self.array.set(index, *entry));
+        Some(Lease { range, free: self.free.clone() })
+    }
+
+    pub(crate) fn has_room(&self, len: u32) -> bool {
+        let mut free = self.free.borrow_mut();
+        free.allocate_range(len).map(|range| free.free_range(range)).is_ok()
+    }
+
+    pub(crate) fn used_bytes(&self) -> u64 {
+        u64::from(self.array.len - self.free.borrow().total_available()) * size_of::<T>() as u64
+    }
+}

@@ -1,0 +1,73 @@
+//! How the service and the workers reach the engine's thread.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
+
+use profiler_common::native::Row;
+use profiler_proto::v1::Status;
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::oneshot;
+
+use crate::binary::{Facts, FileKey};
+use crate::process::Targets;
+use crate::store::Snapshot;
+
+pub(crate) enum Message {
+    /// Answered once every sample taken until now is stored and named.
+    Ask(Question),
+    Record(RecordingRequest),
+    /// Answers whether there was such a recording.
+    StopRecording(u32, oneshot::Sender<bool>),
+    StopRecordings,
+    Inspected(FileKey, Result<Facts, String>),
+    Compiled(FileKey, Result<Vec<Row>, String>),
+    Unnameable(u64, String),
+}
+
+pub(crate) enum Question {
+    /// Of a span of Unix time. `None` if the daemon keeps no history.
+    History(Range<i64>, oneshot::Sender<Option<Snapshot>>),
+    Status(oneshot::Sender<Status>),
+}
+
+pub(crate) struct RecordingRequest {
+    pub(crate) targets: Targets,
+    pub(crate) frequency_hz: u32,
+    pub(crate) duration_ns: Option<u64>,
+    /// Gets the recording's id.
+    pub(crate) started: oneshot::Sender<Result<u32, Refusal>>,
+    /// Dropping its receiver cancels the recording.
+    pub(crate) finished: oneshot::Sender<Snapshot>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("there is no process {0} in the daemon's PID namespace")]
+    NoSuchProcess(u32),
+    #[error("the daemon already runs {0} recordings, which is its limit; try again when one has ended")]
+    TooMany(usize),
+    #[error("{0:#}")]
+    Kernel(anyhow::Error),
+}
+
+#[derive(Clone)]
+pub(crate) struct Inbox {
+    messages: mpsc::Sender<Message>,
+    pub(super) bell: Arc<OwnedFd>,
+}
+
+impl Inbox {
+    pub(crate) fn new() -> io::Result<(Self, mpsc::Receiver<Message>)> {
+        let (messages, received) = mpsc::channel();
+        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        Ok((Self { messages, bell }, received))
+    }
+
+    /// If the engine has gone, the sender learns it from its dropped reply channel.
+    pub(crate) fn send(&self, message: Message) {
+        let _ = self.messages.send(message);
+        let _ = rustix::io::write(&*self.bell, &1u64.to_ne_bytes());
+    }
+}

@@ -1,0 +1,252 @@
+//! The one thread that owns the kernel's rings and all that is learnt from them.
+//!
+//! It works in rounds: note the time, drain every ring, and apply in order what happened before
+//! that time. The rings are not ordered with each other, so what is later waits for the next round.
+//! It never parses a file or builds a profile, so that nothing slow keeps it from the rings.
+
+mod inbox;
+mod questions;
+mod recording;
+mod sampling;
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use anyhow::Result;
+use profiler_common::maps::Session;
+use profiler_common::native::Row;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+pub(crate) use self::inbox::{Inbox, Message, Question, RecordingRequest, Refusal};
+use self::recording::Recording;
+use self::sampling::Sampling;
+use crate::Config;
+use crate::binary::Binaries;
+use crate::bpf::{self, Kernel};
+use crate::clock::{self, MILLISECOND, Now, SECOND};
+use crate::process::{Event, Processes, Targets};
+use crate::runtime::python::CodeCatalog;
+use crate::stack::{Assembler, RawSample, Record, Sample};
+use crate::store::Store;
+use crate::symbolize::Symbolizer;
+
+const ALWAYS_ON_SLOT: u32 = 0;
+/// A storm of wake-ups becomes rounds this far apart.
+const SHORTEST_ROUND: Duration = Duration::from_micros(500);
+const BURY_EVERY_NS: u64 = 250 * MILLISECOND;
+const SWEEP_EVERY_NS: u64 = 2 * SECOND;
+/// Past either limit, a sample that waits for a table is stored with the frames that it has.
+const MAX_WAITING_BYTES: usize = 128 << 20;
+const MAX_WAIT_NS: u64 = 10 * SECOND;
+
+enum Happening {
+    Event(Event),
+    Sample(RawSample),
+}
+
+pub(crate) struct Engine {
+    kernel: Kernel,
+    inbox: Inbox,
+    messages: Receiver<Message>,
+    processes: Processes,
+    codes: CodeCatalog,
+    assembler: Assembler,
+    /// Drained, but later than the round's time.
+    early: Vec<(u64, Happening)>,
+    /// Samples that wait for a worker, oldest first.
+    waiting: VecDeque<Sample>,
+    waiting_bytes: usize,
+    always_on: Option<Sampling>,
+    recordings: Vec<Recording>,
+    last_recording: u32,
+    questions: VecDeque<(u64, Question)>,
+    started_unix_ns: i64,
+    next_burial_ns: u64,
+    next_sweep_ns: u64,
+}
+
+impl Engine {
+    pub(crate) fn start(config: &Config, inbox: Inbox, messages: Receiver<Message>) -> Result<Self> {
+        let loaded = bpf::load((config.unwind_bytes / size_of::<Row>() as u64) as u32)?;
+        let now = Now::read();
+        let mut engine = Self {
+            kernel: loaded.kernel,
+            processes: Processes::new(loaded.processes, Binaries::new(loaded.tables, inbox.clone())?),
+            codes: CodeCatalog::new(loaded.known_code),
+            assembler: Assembler::new(Symbolizer::new(inbox.clone())?),
+            inbox,
+            messages,
+            early: Vec::new(),
+            waiting: VecDeque::new(),
+            waiting_bytes: 0,
+            always_on: None,
+            recordings: Vec::new(),
+            last_recording: 0,
+            questions: VecDeque::new(),
+            started_unix_ns: now.unix_ns,
+            next_burial_ns: now.ns,
+            next_sweep_ns: now.ns,
+        };
+        if let Some(targets) = &config.always_on {
+            let session = Session::new(ALWAYS_ON_SLOT, 0, matches!(targets, Targets::Everything));
+            engine.processes.choose(session, targets, now.ns).map_err(Refusal::NoSuchProcess)?;
+            engine.processes.prepare(session);
+            engine.processes.binaries.await_inspections();
+            engine.round();
+            let store = Store::history(config.history_bytes as usize, now.unix_ns);
+            let mut sampling = Sampling::new(session, config.frequency_hz, store, &engine.kernel);
+            sampling.start(&engine.kernel)?;
+            engine.always_on = Some(sampling);
+        }
+        Ok(engine)
+    }
+
+    pub(crate) fn run(mut self) -> ! {
+        loop {
+            self.round();
+            std::thread::sleep(SHORTEST_ROUND);
+            self.wait();
+        }
+    }
+
+    fn wait(&self) {
+        let deadlines = self
+            .recordings
+            .iter()
+            .map(Recording::deadline_ns)
+            .chain(self.questions.front().map(|(ns, _)| *ns));
+        let deadline_ns =
+            deadlines.chain(self.early.first().map(|(ns, _)| *ns)).fold(self.next_burial_ns, u64::min);
+        let timeout =
+            Timespec { tv_sec: 0, tv_nsec: deadline_ns.saturating_sub(clock::monotonic_ns()) as i64 };
+        let descriptors = self.kernel.descriptors().chain([self.inbox.bell.as_fd()]);
+        let mut descriptors: Vec<_> =
+            descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        // Being interrupted only starts the next round early.
+        let _ = poll(&mut descriptors, Some(&timeout));
+        let _ = rustix::io::read(&*self.inbox.bell, &mut [0; 8]);
+    }
+
+    fn round(&mut self) {
+        let now = Now::read();
+        let mut workers_delivered = false;
+        while let Ok(message) = self.messages.try_recv() {
+            workers_delivered |= matches!(message, Message::Inspected(..) | Message::Compiled(..));
+            self.receive(message, now);
+        }
+
+        // Mappings are published before samples are stored, since the kernel is waiting for them.
+        let samples: Vec<Sample> = self
+            .drain(now)
+            .into_iter()
+            .filter_map(|(ns, happening)| self.apply(happening, ns, now))
+            .collect();
+        self.processes.publish(now.ns);
+        let is_overdue = |sample: &Sample| sample.raw.header.time_ns + MAX_WAIT_NS < now.ns;
+        if workers_delivered || self.waiting.front().is_some_and(is_overdue) {
+            self.waiting_bytes = 0;
+            std::mem::take(&mut self.waiting).into_iter().for_each(|sample| self.store(sample, now));
+        }
+        samples.into_iter().for_each(|sample| self.store(sample, now));
+        samplings(&mut self.always_on, &mut self.recordings)
+            .for_each(|sampling| sampling.read_counters(&self.kernel, now));
+
+        self.tidy(now);
+        self.advance_recordings(now);
+        self.answer_questions(now);
+    }
+
+    fn receive(&mut self, message: Message, now: Now) {
+        match message {
+            Message::Ask(question) => self.questions.push_back((clock::monotonic_ns(), question)),
+            Message::Record(request) => self.begin_recording(request, now),
+            Message::StopRecording(id, reply) => drop(reply.send(self.stop_recording(id))),
+            Message::StopRecordings => self.recordings.iter_mut().for_each(Recording::stop),
+            Message::Inspected(key, facts) => {
+                if let Some(binary) = self.processes.binaries.inspected(key, facts).cloned() {
+                    self.processes.inspected(&binary);
+                }
+            }
+            Message::Compiled(key, rows) => self.processes.binaries.compiled(key, rows, now.ns),
+            Message::Unnameable(id, cause) => self.processes.binaries.report(id, &cause),
+        }
+    }
+
+    /// What happened up to `now`, in order.
+    fn drain(&mut self, now: Now) -> Vec<(u64, Happening)> {
+        let mut happenings = std::mem::take(&mut self.early);
+        self.kernel.drain_records(|bytes| match Record::parse(bytes) {
+            Some(Record::Sample(sample)) => {
+                happenings.push((sample.header.time_ns, Happening::Sample(sample)))
+            }
+            Some(Record::CodePart(header, part, bytes)) => self.codes.learn(&header, part, bytes, now.ns),
+            None => tracing::error!("the kernel programs sent a malformed record"),
+        });
+        self.kernel.drain_events(|bytes| {
+            happenings.extend(Event::parse(bytes).map(|(time_ns, event)| (time_ns, Happening::Event(event))));
+        });
+        happenings.sort_by_key(|(time_ns, _)| *time_ns);
+        self.early = happenings.split_off(happenings.partition_point(|(time_ns, _)| *time_ns <= now.ns));
+        happenings
+    }
+
+    fn apply(&mut self, happening: Happening, time_ns: u64, now: Now) -> Option<Sample> {
+        match happening {
+            Happening::Sample(raw) => {
+                let header = &raw.header;
+                let has_view = header.view_ns != 0 || header.first_sp == 0;
+                let process = self.processes.sampled(header.pid, Session(header.session), has_view, now.ns);
+                return Some(Sample::new(raw, process, &mut self.codes));
+            }
+            // The record does not say whose timer it was, and the cause is common to them all.
+            Happening::Event(Event::Throttled) => {
+                samplings(&mut self.always_on, &mut self.recordings)
+                    .for_each(|sampling| sampling.throttled(now.to_unix_ns(time_ns)));
+            }
+            Happening::Event(event) => self.processes.apply(event, time_ns),
+        }
+        None
+    }
+
+    fn store(&mut self, sample: Sample, now: Now) {
+        let time_ns = sample.raw.header.time_ns;
+        let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && now.ns <= time_ns + MAX_WAIT_NS;
+        let Some(stack) = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait) else {
+            self.waiting_bytes += sample.raw.bytes();
+            return self.waiting.push_back(sample);
+        };
+        let mut samplings = samplings(&mut self.always_on, &mut self.recordings);
+        if let Some(sampling) = samplings.find(|sampling| sampling.session == sample.session()) {
+            sampling.add(now.to_unix_ns(time_ns), sample.thread, stack);
+        }
+    }
+
+    /// Whether every sample taken until `time_ns` has left the rings and the queue.
+    fn has_stored_until(&self, time_ns: u64, now: Now) -> bool {
+        time_ns < now.ns && self.waiting.front().is_none_or(|sample| sample.raw.header.time_ns > time_ns)
+    }
+
+    fn tidy(&mut self, now: Now) {
+        if self.next_burial_ns <= now.ns {
+            self.next_burial_ns = now.ns + BURY_EVERY_NS;
+            self.processes.bury(now.ns);
+        }
+        if self.next_sweep_ns <= now.ns {
+            self.next_sweep_ns = now.ns + SWEEP_EVERY_NS;
+            self.assembler.symbolizer.name_new_sites();
+            self.assembler.symbolizer.sweep(now.ns);
+            self.processes.binaries.sweep(now.ns);
+            self.codes.sweep(now.ns);
+            self.always_on.iter_mut().for_each(|sampling| sampling.store.sweep(now.unix_ns));
+        }
+    }
+}
+
+fn samplings<'a>(
+    always_on: &'a mut Option<Sampling>,
+    recordings: &'a mut [Recording],
+) -> impl Iterator<Item = &'a mut Sampling> {
+    always_on.iter_mut().chain(recordings.iter_mut().map(|recording| &mut recording.sampling))
+}

@@ -1,0 +1,290 @@
+//! The processes being profiled, followed through fork, exec, mmap and exit.
+
+mod event;
+mod publish;
+mod scan;
+mod space;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use profiler_common::maps::{EVERYTHING_KEY, Session, choice_key};
+
+pub(crate) use self::event::{Event, Mapped};
+use self::publish::Publisher;
+pub(crate) use self::space::{AddressSpace, Region};
+use crate::binary::{Binaries, Binary};
+use crate::bpf::ProcessMaps;
+
+/// Which processes a session samples.
+#[derive(Clone, Debug)]
+pub enum Targets {
+    Everything,
+    /// These and their descendants, present and future.
+    Trees(Vec<u32>),
+    FutureChildrenOf(u32),
+}
+
+pub(crate) struct Process {
+    pub(crate) name: Arc<str>,
+    pub(crate) space: Rc<AddressSpace>,
+    /// The sessions that sample it by choice, and those that sample only its children.
+    chosen_by: Vec<Session>,
+    children_chosen_by: Vec<Session>,
+    /// Set once it has been seen dead. It stays until the samples before that time are in.
+    dead_ns: Option<u64>,
+}
+
+impl Process {
+    fn sessions(&self) -> impl Iterator<Item = Session> {
+        self.chosen_by.iter().chain(&self.children_chosen_by).copied()
+    }
+}
+
+pub(crate) struct Processes {
+    all: HashMap<u32, Process>,
+    sampling_everything: Vec<Session>,
+    /// Those whose view in the kernel is out of date.
+    changed: HashSet<u32>,
+    /// Those that have lost a thread since they were last seen alive.
+    exiting: HashSet<u32>,
+    publisher: Publisher,
+    pub(crate) binaries: Binaries,
+}
+
+impl Processes {
+    pub(crate) fn new(maps: ProcessMaps, binaries: Binaries) -> Self {
+        Self {
+            all: HashMap::default(),
+            sampling_everything: Vec::new(),
+            changed: HashSet::default(),
+            exiting: HashSet::default(),
+            publisher: Publisher::new(maps),
+            binaries,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    /// The error is a pid that does not exist.
+    pub(crate) fn choose(&mut self, session: Session, targets: &Targets, now_ns: u64) -> Result<(), u32> {
+        let leader =
+            |pid: &u32| scan::leader(*pid).filter(|pid| scan::life(*pid) != scan::Life::Dead).ok_or(*pid);
+        match targets {
+            Targets::Everything => {
+                self.sampling_everything.push(session);
+                self.publisher.maps.chosen.insert(EVERYTHING_KEY, 0);
+                for pid in scan::pids() {
+                    self.adopt(pid, now_ns);
+                }
+            }
+            Targets::FutureChildrenOf(pid) => {
+                let pid = leader(pid)?;
+                self.publisher.maps.chosen.insert(choice_key(pid, session.slot()), session.children_only());
+                self.adopt(pid, now_ns).children_chosen_by.push(session);
+            }
+            Targets::Trees(pids) => {
+                let mut generation: HashSet<u32> = pids.iter().map(leader).collect::<Result<_, _>>()?;
+                // A generation is marked before its children are listed, so that no fork falls between.
+                while !generation.is_empty() {
+                    generation.retain(|pid| self.mark_chosen(*pid, session, now_ns));
+                    let is_child =
+                        |pid: &u32| scan::parent(*pid).is_some_and(|parent| generation.contains(&parent));
+                    generation = scan::pids().filter(is_child).collect();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// False if it was chosen already.
+    fn mark_chosen(&mut self, pid: u32, session: Session, now_ns: u64) -> bool {
+        self.publisher.maps.chosen.insert(choice_key(pid, session.slot()), session.0);
+        let chosen_by = &mut self.adopt(pid, now_ns).chosen_by;
+        !chosen_by.contains(&session) && {
+            chosen_by.push(session);
+            true
+        }
+    }
+
+    pub(crate) fn release(&mut self, session: Session) {
+        self.sampling_everything.retain(|other| *other != session);
+        for (pid, process) in
+            self.all.iter_mut().filter(|(_, process)| process.sessions().any(|other| other == session))
+        {
+            self.publisher.maps.chosen.remove(choice_key(*pid, session.slot()));
+            process.chosen_by.retain(|other| *other != session);
+            process.children_chosen_by.retain(|other| *other != session);
+        }
+        if self.sampling_everything.is_empty() {
+            self.publisher.maps.chosen.remove(EVERYTHING_KEY);
+            self.forget(|process| process.sessions().next().is_none());
+        }
+    }
+
+    /// Whether a process that the session chose, or whose children it chose, may still run.
+    pub(crate) fn any_alive(&self, session: Session) -> bool {
+        session.samples_everything() || self.of(session).any(|process| process.dead_ns.is_none())
+    }
+
+    /// Starts loading the tables of what a session chose. True once there is nothing to wait for.
+    pub(crate) fn prepare(&self, session: Session) -> bool {
+        let binaries = self.of(session).flat_map(|process| process.space.binaries());
+        binaries
+            .filter(|binary| !self.binaries.tables.prepare(binary) || binary.facts.get().is_none())
+            .count()
+            == 0
+    }
+
+    fn of(&self, session: Session) -> impl Iterator<Item = &Process> {
+        self.all.values().filter(move |process| process.sessions().any(|other| other == session))
+    }
+
+    /// The process in which the kernel took a sample, even if its events were missed.
+    pub(crate) fn sampled(&mut self, pid: u32, session: Session, has_view: bool, now_ns: u64) -> &Process {
+        if !has_view {
+            self.changed.insert(pid);
+        }
+        if !session.samples_everything() && !self.all.contains_key(&pid) {
+            self.mark_chosen(pid, session, now_ns);
+        }
+        self.adopt(pid, now_ns)
+    }
+
+    fn adopt(&mut self, pid: u32, now_ns: u64) -> &mut Process {
+        if !self.all.contains_key(&pid) {
+            self.insert(pid, "[unknown]".into(), Rc::default(), Vec::new());
+            self.rescan(pid, now_ns);
+        }
+        self.all.get_mut(&pid).expect("just inserted")
+    }
+
+    fn insert(&mut self, pid: u32, name: Arc<str>, space: Rc<AddressSpace>, chosen_by: Vec<Session>) {
+        let process = Process { name, space, chosen_by, children_chosen_by: Vec::new(), dead_ns: None };
+        if let Some(old) = self.all.insert(pid, process) {
+            self.publisher.retire(old.space);
+        }
+        self.changed.insert(pid);
+    }
+
+    fn rescan(&mut self, pid: u32, now_ns: u64) {
+        self.exiting.insert(pid);
+        let (Some(scanned), Some(process)) = (scan::process(pid), self.all.get_mut(&pid)) else { return };
+        (process.name, process.dead_ns) = (scanned.name.into(), None);
+        if !scanned.mappings.is_empty() {
+            self.replace_space(pid, |_| AddressSpace::default());
+        }
+        for mapped in scanned.mappings {
+            self.map(pid, scanned.tid, mapped, now_ns);
+        }
+    }
+
+    pub(crate) fn apply(&mut self, event: Event, time_ns: u64) {
+        match event {
+            Event::Fork { parent, child } => self.fork(parent, child, time_ns),
+            Event::Exec { pid, name } => {
+                self.replace_space(pid, |_| AddressSpace::default());
+                self.apply(Event::Rename { pid, name }, time_ns);
+            }
+            Event::Rename { pid, name } => {
+                self.all.entry(pid).and_modify(|process| process.name = name.into());
+            }
+            Event::Map { pid, tid, mapped } if self.all.contains_key(&pid) => {
+                self.map(pid, tid, mapped, time_ns)
+            }
+            Event::ThreadExit { pid } if self.all.contains_key(&pid) => {
+                self.exiting.insert(pid);
+            }
+            Event::Lost => {
+                tracing::warn!("process events were lost; reading /proc again");
+                for pid in self.all.keys().copied().collect::<Vec<_>>() {
+                    self.rescan(pid, time_ns);
+                }
+            }
+            Event::Map { .. } | Event::ThreadExit { .. } | Event::Throttled => {}
+        }
+    }
+
+    fn fork(&mut self, parent: u32, child: u32, time_ns: u64) {
+        match self.all.get(&parent) {
+            _ if child == 0 => {}
+            Some(parent) => {
+                let sessions: Vec<Session> = parent.sessions().collect();
+                self.insert(child, parent.name.clone(), parent.space.clone(), sessions.clone());
+                // The kernel has done this, but burying the pid's last owner may have undone it.
+                for session in sessions {
+                    self.publisher.maps.chosen.insert(choice_key(child, session.slot()), session.0);
+                }
+            }
+            None => {
+                if let Some(previous_owner) = self.all.remove(&child) {
+                    self.publisher.retire(previous_owner.space);
+                }
+                if !self.sampling_everything.is_empty() {
+                    self.adopt(child, time_ns);
+                }
+            }
+        }
+    }
+
+    fn map(&mut self, pid: u32, tid: u32, mapped: Mapped, time_ns: u64) {
+        let binary = self.binaries.open(tid, &mapped, time_ns);
+        // A chosen process will be sampled soon, so its tables are not left until a sample asks.
+        if let Some(binary) = &binary
+            && self.all.get(&pid).is_some_and(|process| !process.chosen_by.is_empty())
+        {
+            self.binaries.tables.prepare(binary);
+        }
+        let region = Region { range: mapped.range, file_offset: mapped.file_offset, binary, replaced_ns: 0 };
+        self.replace_space(pid, |space| space.with(region, time_ns));
+    }
+
+    fn replace_space(&mut self, pid: u32, new: impl FnOnce(&AddressSpace) -> AddressSpace) {
+        if let Some(process) = self.all.get_mut(&pid) {
+            let new = Rc::new(new(&process.space));
+            self.publisher.retire(std::mem::replace(&mut process.space, new));
+            self.changed.insert(pid);
+        }
+    }
+
+    /// Has the views republished that a newly inspected binary changes.
+    pub(crate) fn inspected(&mut self, binary: &Rc<Binary>) {
+        if binary.python().is_some() {
+            let maps_it = |process: &Process| process.space.binaries().any(|other| Rc::ptr_eq(other, binary));
+            self.changed.extend(self.all.iter().filter(|(_, process)| maps_it(process)).map(|(pid, _)| *pid));
+        }
+    }
+
+    /// Every event up to `now_ns` must have been applied.
+    pub(crate) fn publish(&mut self, now_ns: u64) {
+        for pid in self.changed.drain() {
+            if let Some(process) = self.all.get(&pid) {
+                self.publisher.publish(pid, &process.space, now_ns);
+            }
+        }
+        self.publisher.free_retired(now_ns);
+    }
+
+    /// Looks for deaths, and forgets the dead whose samples are in. As for `publish`.
+    pub(crate) fn bury(&mut self, now_ns: u64) {
+        self.forget(|process| process.dead_ns.is_some_and(|dead_ns| dead_ns < now_ns));
+        self.exiting.retain(|pid| {
+            let Some(process) = self.all.get_mut(pid) else { return false };
+            let state = scan::life(*pid);
+            if state == scan::Life::Dead {
+                process.dead_ns = Some(crate::clock::monotonic_ns());
+            }
+            state == scan::Life::Dying
+        });
+    }
+
+    fn forget(&mut self, is_done: impl Fn(&Process) -> bool) {
+        for (pid, process) in self.all.extract_if(|_, process| is_done(process)) {
+            self.publisher.withdraw(pid);
+            self.publisher.retire(process.space);
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Telling the kernel about processes: which are chosen, and what they have mapped.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use profiler_common::maps::{MAX_PROCESS_MAPPINGS, Mapping, SESSION_SLOTS, View, choice_key};
+use profiler_common::python::Layout;
+
+use super::AddressSpace;
+use crate::binary::NO_TABLE_SLOT;
+use crate::bpf::ProcessMaps;
+use crate::clock::MILLISECOND;
+
+/// How long a replaced view's mappings stay: a walk may be under way, or a fork have copied it.
+const GRACE_NS: u64 = 200 * MILLISECOND;
+
+pub(super) struct Publisher {
+    pub(super) maps: ProcessMaps,
+    last_serial: u32,
+    layouts: Vec<Layout>,
+    retired: VecDeque<(u64, Rc<AddressSpace>)>,
+}
+
+impl Publisher {
+    pub(super) fn new(maps: ProcessMaps) -> Self {
+        Self { maps, last_serial: 0, layouts: Vec::new(), retired: VecDeque::new() }
+    }
+
+    /// Without room for the view, the kernel sends the process's stacks as copies.
+    pub(super) fn publish(&mut self, pid: u32, space: &AddressSpace, as_of_ns: u64) {
+        if space.placed.get().is_none() {
+            let mappings = space.regions.iter().take(MAX_PROCESS_MAPPINGS as usize).map(|region| Mapping {
+                start: region.range.start,
+                end: region.range.end,
+                file_offset: region.file_offset,
+                table: region.binary.as_ref().map_or(NO_TABLE_SLOT, |binary| binary.slot).into(),
+            });
+            if let Some(lease) = self.maps.mappings.store(&mappings.collect::<Vec<_>>()) {
+                self.last_serial = self.last_serial.wrapping_add(1).max(1);
+                let _ = space.placed.set((self.last_serial, lease));
+            }
+        }
+        let (serial, mappings) =
+            space.placed.get().map_or((0, 0..0), |(serial, lease)| (*serial, lease.range.clone()));
+        let (python, python_layout) = space
+            .python()
+            .and_then(|(python, layout)| Some((python, self.layout_index(layout)?)))
+            .unwrap_or_default();
+        let view = View {
+            as_of_ns,
+            serial,
+            first_mapping: mappings.start,
+            mapping_count: mappings.len() as u32,
+            python_layout,
+            python,
+        };
+        self.maps.views.insert(pid, view);
+    }
+
+    fn layout_index(&mut self, layout: &Layout) -> Option<u32> {
+        let index = self.layouts.iter().position(|known| known == layout).unwrap_or(self.layouts.len());
+        if index == self.layouts.len() {
+            self.maps.layouts.get(index as u32)?;
+            self.maps.layouts.set(index as u32, *layout);
+            self.layouts.push(*layout);
+        }
+        Some(index as u32)
+    }
+
+    pub(super) fn retire(&mut self, space: Rc<AddressSpace>) {
+        if space.placed.get().is_some() {
+            self.retired.push_back((crate::clock::monotonic_ns(), space));
+        }
+    }
+
+    /// `now_ns` is a time up to which every event has been applied and published.
+    pub(super) fn free_retired(&mut self, now_ns: u64) {
+        while self.retired.pop_front_if(|(retired_ns, _)| *retired_ns + GRACE_NS < now_ns).is_some() {}
+    }
+
+    pub(super) fn withdraw(&mut self, pid: u32) {
+        self.maps.views.remove(pid);
+        self.maps.starts.remove(pid);
+        (0..SESSION_SLOTS).for_each(|slot| self.maps.chosen.remove(choice_key(pid, slot)));
+    }
+}

@@ -1,0 +1,103 @@
+//! A process's executable memory at one moment.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::rc::Rc;
+
+use profiler_common::python::{Interpreter, Layout};
+
+use crate::binary::Binary;
+use crate::bpf::Lease;
+
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub(crate) range: Range<u64>,
+    pub(crate) file_offset: u64,
+    /// `None` for generated code, and for a file that could not be opened.
+    pub(crate) binary: Option<Rc<Binary>>,
+    /// When it took the place of other code, or zero.
+    pub(crate) replaced_ns: u64,
+}
+
+impl Region {
+    pub(crate) fn file_offset_of(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.range.start).wrapping_add(self.file_offset)
+    }
+
+    /// Whether an address would mean the same in both.
+    fn agrees_with(&self, other: &Self) -> bool {
+        match (&self.binary, &other.binary) {
+            (None, None) => true,
+            (Some(ours), Some(theirs)) => {
+                Rc::ptr_eq(ours, theirs) && self.file_offset_of(0) == other.file_offset_of(0)
+            }
+            _ => false,
+        }
+    }
+
+    fn part(&self, range: Range<u64>) -> Self {
+        Self { file_offset: self.file_offset_of(range.start), range, ..self.clone() }
+    }
+}
+
+/// Immutable, so that forks share one and a waiting sample keeps the one that it was taken in.
+#[derive(Default)]
+pub(crate) struct AddressSpace {
+    /// Sorted and disjoint.
+    pub(crate) regions: Vec<Region>,
+    /// Its serial number and its copy in the kernel, once it has been published.
+    pub(super) placed: OnceCell<(u32, Lease)>,
+}
+
+impl AddressSpace {
+    pub(crate) fn find(&self, address: u64) -> Option<&Region> {
+        let index = self.regions.partition_point(|region| region.range.end <= address);
+        self.regions.get(index).filter(|region| region.range.start <= address)
+    }
+
+    pub(crate) fn binaries(&self) -> impl Iterator<Item = &Rc<Binary>> {
+        self.regions.iter().filter_map(|region| region.binary.as_ref())
+    }
+
+    /// perf reports no unmapping, so a region lasts until another is mapped over it.
+    pub(super) fn with(&self, mut new: Region, time_ns: u64) -> Self {
+        let first = self.regions.partition_point(|old| old.range.end < new.range.start);
+        let end = self.regions.partition_point(|old| old.range.start <= new.range.end);
+        let mapped = new.range.clone();
+        let (mut before, mut after) = (None, None);
+        for old in &self.regions[first..end] {
+            // Joining neighbours keeps a JIT's thousands of small mappings to a few regions.
+            if old.agrees_with(&new) {
+                new = new.part(old.range.start.min(new.range.start)..old.range.end.max(new.range.end));
+                new.replaced_ns = new.replaced_ns.max(old.replaced_ns);
+                continue;
+            }
+            if old.range.start < mapped.end && mapped.start < old.range.end {
+                new.replaced_ns = time_ns;
+            }
+            if old.range.start < mapped.start {
+                before = Some(old.part(old.range.start..mapped.start));
+            }
+            if mapped.end < old.range.end {
+                after = Some(old.part(mapped.end..old.range.end));
+            }
+        }
+        let middle = before.into_iter().chain([new]).chain(after);
+        let regions =
+            self.regions[..first].iter().cloned().chain(middle).chain(self.regions[end..].iter().cloned());
+        Self { regions: regions.collect(), placed: OnceCell::new() }
+    }
+
+    pub(crate) fn python(&self) -> Option<(Interpreter, &Layout)> {
+        self.regions.iter().find_map(|region| {
+            let binary = region.binary.as_ref()?;
+            let (build, layout) = binary.python()?;
+            let offset = binary.facts.get()?.segments.file_offset(build.evaluator)?;
+            let address = offset.wrapping_sub(region.file_offset).wrapping_add(region.range.start);
+            region
+                .range
+                .contains(&address)
+                .then(|| (build.loaded_at(address.wrapping_sub(build.evaluator)), layout))
+        })
+    }
+}

@@ -1,0 +1,144 @@
+//! The names and lines of the code objects that the kernel has met.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use profiler_common::maps::KNOWN_CODE_SLOTS;
+use profiler_common::record::{CodePart, CodePartHeader};
+use profiler_report::{Function, Kind};
+
+use super::line_table::LineTable;
+use super::module_name;
+use crate::bpf::SharedArray;
+use crate::clock::SECOND;
+use crate::symbolize::Site;
+
+const KEEP_UNUSED_NS: u64 = 120 * SECOND;
+const BUDGET_BYTES: usize = 32 << 20;
+/// What an entry costs beyond its names and lines.
+const ENTRY_BYTES: usize = 400;
+
+#[derive(Default)]
+struct Code {
+    name: Option<String>,
+    file: Option<String>,
+    first_line: u32,
+    lines: LineTable,
+    function: Option<Arc<Function>>,
+    sites: HashMap<u32, Arc<Site>>,
+    used_ns: u64,
+    /// The kernel has been told to send it again, but samples on their way may still use it.
+    forgotten: bool,
+}
+
+impl Code {
+    fn bytes(&self) -> usize {
+        let texts = [&self.name, &self.file].into_iter().flatten().map(String::len).sum::<usize>();
+        ENTRY_BYTES + 2 * texts + self.lines.bytes()
+    }
+}
+
+pub(crate) struct CodeCatalog {
+    codes: HashMap<u64, Code>,
+    known_to_kernel: SharedArray<u64>,
+}
+
+impl CodeCatalog {
+    pub(crate) fn new(known_to_kernel: SharedArray<u64>) -> Self {
+        Self { codes: HashMap::default(), known_to_kernel }
+    }
+
+    pub(crate) fn learn(&mut self, header: &CodePartHeader, part: CodePart, bytes: &[u8], now_ns: u64) {
+        let code = self.codes.entry(header.code).or_default();
+        (code.first_line, code.used_ns, code.forgotten) = (header.first_line, now_ns, false);
+        let slot = match part {
+            CodePart::LineTable => return code.lines = LineTable::decode(bytes, header.first_line),
+            CodePart::Name => &mut code.name,
+            CodePart::File => &mut code.file,
+        };
+        if slot.is_none() {
+            *slot = decode_str(bytes, header.char_width);
+            code.function = None;
+            code.sites.clear();
+        }
+    }
+
+    /// `None` for a frame that the interpreter made for its own use.
+    pub(crate) fn site(&mut self, id: u64, offset: i64, now_ns: u64) -> Option<Arc<Site>> {
+        let code = self.codes.entry(id).or_default();
+        code.used_ns = now_ns;
+        // The trampoline below an inlined constructor would look like a recursion.
+        if code.name.as_deref() == Some("__init__") && code.file == code.name {
+            return None;
+        }
+        // A frame that has not started points just before its bytecode.
+        let line = if offset == -2 {
+            code.first_line
+        } else {
+            u32::try_from(offset).map_or(0, |at| code.lines.line(at))
+        };
+        let function = code.function.get_or_insert_with(|| {
+            let file = code.file.clone().unwrap_or_default();
+            Arc::new(Function {
+                name: code.name.clone().unwrap_or_else(|| "[unknown Python function]".into()),
+                module: module_name::of_file(&file),
+                file,
+                line: code.first_line,
+                kind: Kind::Python.into(),
+                plumbing: false,
+            })
+        });
+        Some(code.sites.entry(line).or_insert_with(|| Site::at_line(function.clone(), line)).clone())
+    }
+
+    /// Forgets the code that has gone longest unused. Every sample up to the last sweep must be in.
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
+        let known = &self.known_to_kernel;
+        let slot = |id: u64| id as u32 % KNOWN_CODE_SLOTS;
+        self.codes.retain(|id, code| !code.forgotten || known.get(slot(*id)) == Some(*id));
+        let mut newest_first: Vec<_> = self.codes.iter_mut().collect();
+        newest_first.sort_unstable_by_key(|(_, code)| std::cmp::Reverse(code.used_ns));
+        let mut bytes = 0;
+        for (id, code) in newest_first {
+            bytes += code.bytes();
+            code.forgotten = bytes > BUDGET_BYTES || code.used_ns + KEEP_UNUSED_NS < now_ns;
+            if code.forgotten && known.get(slot(*id)) == Some(*id) {
+                known.set(slot(*id), 0);
+            }
+        }
+    }
+}
+
+/// A `str` holds code points of one width. Lone surrogates, which UTF-8 lacks, become U+FFFD.
+fn decode_str(bytes: &[u8], char_width: u32) -> Option<String> {
+    let width = [1, 2, 4].contains(&char_width).then_some(char_width as usize)?;
+    let point = |unit: &[u8]| unit.iter().rev().fold(0, |point, byte| point << 8 | u32::from(*byte));
+    Some(
+        bytes
+            .chunks_exact(width)
+            .map(|unit| char::from_u32(point(unit)).unwrap_or(char::REPLACEMENT_CHARACTER))
+            .collect(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn decodes_every_width(text in prop_oneof!["[ -ÿ]*", "[ -я]*", "\\PC*"]) {
+            let width = match text.chars().max().map_or(0, u32::from) {
+                ..0x100 => 1,
+                0x100..0x1_0000 => 2,
+                _ => 4,
+            };
+            let bytes: Vec<u8> = text.chars().flat_map(|c| u32::from(c).to_le_bytes().into_iter().take(width)).collect();
+            prop_assert_eq!(decode_str(&bytes, width as u32), Some(text));
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The gRPC API.
+
+mod socket;
+
+use std::sync::Arc;
+
+use profiler_proto::v1::profiler_server::{Profiler, ProfilerServer};
+use profiler_proto::v1::record_event::Event;
+use profiler_proto::v1::record_request::Target;
+use profiler_proto::v1::{
+    self, Filter, GetProfileRequest, GetStatusRequest, GetTableRequest, ProfileChunk, RecordEvent,
+    RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
+};
+use profiler_proto::{DESCRIPTOR, MAX_FREQUENCY_HZ};
+use profiler_report::{DEFAULT_ROWS, Profile, Selector, chunks};
+use tokio::net::UnixListener;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
+use tonic::{Request, Response, Status};
+
+pub(crate) use self::socket::Socket;
+use crate::clock::{self, SECOND};
+use crate::engine::{Inbox, Message, Question, RecordingRequest, Refusal};
+use crate::process::Targets;
+use crate::store::Snapshot;
+
+const DEFAULT_SPAN_NS: i64 = 300 * SECOND as i64;
+const DEFAULT_RECORD_HZ: u32 = 997;
+/// Queries that build a profile at once. More wait their turn.
+const CONCURRENT_QUERIES: usize = 2;
+
+type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+pub(crate) async fn serve(
+    listener: UnixListener,
+    engine: Inbox,
+    shutdown: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    health.set_serving::<ProfilerServer<Service>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTOR)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let service = Service { engine, builders: Arc::new(Semaphore::new(CONCURRENT_QUERIES)) };
+    Ok(tonic::transport::Server::builder()
+        .add_service(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(ProfilerServer::new(service))
+        .serve_with_incoming_shutdown(UnixListenerStream::new(listener), shutdown)
+        .await?)
+}
+
+#[derive(Clone)]
+struct Service {
+    engine: Inbox,
+    builders: Arc<Semaphore>,
+}
+
+fn stopping(_: impl std::error::Error) -> Status {
+    Status::unavailable("the daemon is stopping")
+}
+
+impl Service {
+    async fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T, Status> {
+        let (reply, answer) = oneshot::channel();
+        self.engine.send(message(reply));
+        answer.await.map_err(stopping)
+    }
+
+    async fn history<T: Send + 'static>(
+        &self,
+        request: GetProfileRequest,
+        finish: impl FnOnce(Profile) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let selector = selector(request.filter.unwrap_or_default())?;
+        let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
+        let since = if request.since_unix_ns == 0 {
+            until.saturating_sub(DEFAULT_SPAN_NS)
+        } else {
+            request.since_unix_ns
+        };
+        if since >= until {
+            return Err(Status::invalid_argument("the span of time ends before it begins"));
+        }
+        let snapshot = self.ask(|reply| Message::Ask(Question::History(since..until, reply))).await?;
+        let snapshot = snapshot
+            .ok_or_else(|| Status::failed_precondition("this daemon only records, and keeps no history"))?;
+        self.build(snapshot, selector, finish).await
+    }
+
+    async fn build<T: Send + 'static>(
+        &self,
+        snapshot: Snapshot,
+        selector: Selector,
+        finish: impl FnOnce(Profile) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let turn = self.builders.clone().acquire_owned().await.map_err(stopping)?;
+        let built = tokio::task::spawn_blocking(move || (finish(snapshot.into_profile(&selector)), turn));
+        Ok(built.await.map_err(stopping)?.0)
+    }
+}
+
+fn selector(filter: Filter) -> Result<Selector, Status> {
+    Selector::new(filter).map_err(|error| Status::invalid_argument(error.to_string()))
+}
+
+async fn send_chunks<T>(
+    profile: Profile,
+    client: mpsc::Sender<Result<T, Status>>,
+    wrap: fn(ProfileChunk) -> T,
+) {
+    for chunk in chunks::split(&profile) {
+        if client.send(Ok(wrap(chunk))).await.is_err() {
+            return;
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Profiler for Service {
+    type GetProfileStream = Stream<ProfileChunk>;
+    type RecordStream = Stream<RecordEvent>;
+
+    async fn get_profile(
+        &self,
+        request: Request<GetProfileRequest>,
+    ) -> Result<Response<Self::GetProfileStream>, Status> {
+        let profile = self.history(request.into_inner(), |profile| profile).await?;
+        let (client, stream) = mpsc::channel(2);
+        tokio::spawn(send_chunks(profile, client, |chunk| chunk));
+        Ok(Response::new(stream.into()))
+    }
+
+    async fn get_table(&self, request: Request<GetTableRequest>) -> Result<Response<Table>, Status> {
+        let request = request.into_inner();
+        let unknown = |error: prost::UnknownEnumValue| Status::invalid_argument(error.to_string());
+        let by = request.by.try_into().map_err(unknown)?;
+        let view = request.frames.try_into().map_err(unknown)?;
+        let sort = request.sort.try_into().map_err(unknown)?;
+        let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
+        let rank = move |profile: Profile| profiler_report::table(&profile.view(view), by, sort);
+        let mut table = self.history(request.profile.unwrap_or_default(), rank).await?;
+        table.rows.truncate(limit);
+        Ok(Response::new(table))
+    }
+
+    async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Self::RecordStream>, Status> {
+        let request = request.into_inner();
+        let targets = match request.target {
+            Some(Target::Pid(pid)) => Targets::Trees(vec![pid]),
+            Some(Target::FutureChildrenOf(pid)) => Targets::FutureChildrenOf(pid),
+            Some(Target::All(true)) => Targets::Everything,
+            Some(Target::All(false)) | None => {
+                return Err(Status::invalid_argument("the request names no target"));
+            }
+        };
+        let frequency_hz = match request.frequency_hz {
+            0 => DEFAULT_RECORD_HZ,
+            hz @ ..=MAX_FREQUENCY_HZ => hz,
+            _ => {
+                return Err(Status::invalid_argument(format!("the frequency is above {MAX_FREQUENCY_HZ} Hz")));
+            }
+        };
+        let duration_ns = (request.duration_ns != 0).then_some(request.duration_ns);
+        let (finished, result) = oneshot::channel();
+        let begin = |started| {
+            Message::Record(RecordingRequest { targets, frequency_hz, duration_ns, started, finished })
+        };
+        let id = self.ask(begin).await?.map_err(|refusal| match refusal {
+            Refusal::NoSuchProcess(_) => Status::not_found(refusal.to_string()),
+            Refusal::TooMany(_) => Status::resource_exhausted(refusal.to_string()),
+            Refusal::Kernel(_) => Status::failed_precondition(refusal.to_string()),
+        })?;
+
+        let (client, stream) = mpsc::channel(2);
+        let service = self.clone();
+        tokio::spawn(async move {
+            let _ = client.send(Ok(RecordEvent { event: Some(Event::Started(id)) })).await;
+            let profile = async {
+                service
+                    .build(result.await.map_err(stopping)?, selector(Filter::default())?, |profile| profile)
+                    .await
+            };
+            let profile = tokio::select! {
+                profile = profile => profile,
+                () = client.closed() => return,
+            };
+            match profile {
+                Ok(profile) => {
+                    send_chunks(profile, client, |chunk| RecordEvent { event: Some(Event::Chunk(chunk)) })
+                        .await
+                }
+                Err(status) => drop(client.send(Err(status)).await),
+            }
+        });
+        Ok(Response::new(stream.into()))
+    }
+
+    async fn stop_recording(
+        &self,
+        request: Request<StopRecordingRequest>,
+    ) -> Result<Response<StopRecordingResponse>, Status> {
+        let id = request.into_inner().id;
+        if self.ask(|reply| Message::StopRecording(id, reply)).await? {
+            Ok(Response::new(StopRecordingResponse {}))
+        } else {
+            Err(Status::not_found(format!("no recording {id} is running")))
+        }
+    }
+
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<v1::Status>, Status> {
+        Ok(Response::new(self.ask(|reply| Message::Ask(Question::Status(reply))).await?))
+    }
+}

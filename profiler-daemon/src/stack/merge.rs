@@ -1,0 +1,141 @@
+//! Merges native and Python frames into one stack, by where on the C stack each evaluator lies.
+
+use profiler_common::walk::WalkEnd;
+
+pub(super) enum Managed<T> {
+    Frame(T),
+    /// A stack address inside the native frame that runs the frames since the last anchor.
+    Anchor(u64),
+}
+
+pub(super) struct Native<T> {
+    pub(super) frame: T,
+    pub(super) sp: u64,
+    pub(super) in_interpreter: bool,
+}
+
+/// Appends the frames to `out`. All lists run from the leaf. Returns how the whole ends.
+pub(super) fn merge<T: Clone>(
+    (native, native_end): (&[Native<T>], WalkEnd),
+    (managed, managed_end): (&[Managed<T>], WalkEnd),
+    out: &mut Vec<T>,
+) -> WalkEnd {
+    let leaf = out.len();
+    let interpreted = native.iter().any(|native| native.in_interpreter);
+    let end = match managed_end {
+        WalkEnd::Root | WalkEnd::Truncated => interleave((native, native_end), (managed, managed_end), out),
+        // No Python function is running, or the interpreter's own frames would be here.
+        _ if !interpreted && (native_end == WalkEnd::Root || managed_end == WalkEnd::InterpreterNotKnown) => {
+            interleave((native, native_end), (&[], WalkEnd::Root), out)
+        }
+        _ => managed_end,
+    };
+    if matches!(end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown) {
+        // Keep only what certainly lies above the missing frames. Native callers below them would
+        // be charged with their time.
+        let called = native.iter().take_while(|native| !native.in_interpreter).count();
+        let innermost = native[called..].iter().take_while(|native| native.in_interpreter).count();
+        out.truncate(leaf);
+        out.extend(native[..called + innermost].iter().map(|native| native.frame.clone()));
+    }
+    end
+}
+
+fn interleave<T: Clone>(
+    (native, native_end): (&[Native<T>], WalkEnd),
+    (managed, managed_end): (&[Managed<T>], WalkEnd),
+    out: &mut Vec<T>,
+) -> WalkEnd {
+    let mut runs = managed.split_inclusive(|entry| matches!(entry, Managed::Anchor(_))).peekable();
+    let append = |run: &[Managed<T>], out: &mut Vec<T>| {
+        out.extend(run.iter().filter_map(|entry| match entry {
+            Managed::Frame(frame) => Some(frame.clone()),
+            Managed::Anchor(_) => None,
+        }));
+    };
+    for (index, frame) in native.iter().enumerate() {
+        // An evaluator that has no frame yet, or an anchor that was never on the stack.
+        while runs.next_if(|run| matches!(run, [Managed::Anchor(_)])).is_some() {}
+        let extent = frame.sp..native.get(index + 1).map_or(frame.sp, |caller| caller.sp);
+        match runs.peek().and_then(|run| run.last()) {
+            Some(Managed::Anchor(anchor)) if extent.contains(anchor) => {
+                runs.next().into_iter().for_each(|run| append(run, out))
+            }
+            // The walk was cut in this run, so it has no anchor, and its callers are unknown.
+            Some(Managed::Frame(_)) if frame.in_interpreter => break,
+            None if managed_end == WalkEnd::Truncated => break,
+            _ => {}
+        }
+        out.push(frame.frame.clone());
+    }
+    let placed = out.len();
+    runs.for_each(|run| append(run, out));
+    match (native_end, managed_end) {
+        (_, WalkEnd::Truncated) => WalkEnd::Truncated,
+        // A whole native stack has no evaluator for these frames: the thread is switching stacks.
+        (WalkEnd::Root, _) if out.len() > placed => WalkEnd::InterpreterInTransition,
+        _ => native_end,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Native frames are 100 bytes each from address 100, and capitals are the interpreter's.
+    /// Among managed entries, numbers are anchors.
+    fn merged(native: &str, native_end: WalkEnd, managed: &str, managed_end: WalkEnd) -> (String, WalkEnd) {
+        let native: Vec<_> = (native.split_whitespace().zip(1..))
+            .map(|(frame, index)| Native {
+                frame,
+                sp: index * 100,
+                in_interpreter: frame == frame.to_uppercase(),
+            })
+            .collect();
+        let managed: Vec<_> = managed
+            .split_whitespace()
+            .map(|entry| entry.parse().map_or(Managed::Frame(entry), Managed::Anchor))
+            .collect();
+        let mut out = Vec::new();
+        let end = merge((&native, native_end), (&managed, managed_end), &mut out);
+        (out.join(" "), end)
+    }
+
+    use WalkEnd::{InterpreterInTransition, InterpreterNotKnown, NoUnwindInfo, Root, Truncated};
+    const NATIVE: &str = "read EVAL qsort EVAL MAIN start";
+
+    #[test]
+    fn each_run_goes_above_its_evaluator() {
+        let expected = "read key EVAL qsort inner outer EVAL MAIN start";
+        assert_eq!(merged(NATIVE, Root, "key 250 inner outer 400 9999", Root), (expected.into(), Root));
+    }
+
+    #[test]
+    fn python_frames_survive_a_failed_native_walk() {
+        assert_eq!(merged("jit", NoUnwindInfo, "a 250 b 400", Root), ("jit a b".into(), NoUnwindInfo));
+    }
+
+    #[test]
+    fn nothing_lies_below_a_cut() {
+        assert_eq!(
+            merged(NATIVE, Root, "key 250 f f", Truncated),
+            ("read key EVAL qsort f f".into(), Truncated)
+        );
+    }
+
+    #[test]
+    fn missing_python_frames_are_marked_and_charged_to_no_caller() {
+        for end in [InterpreterInTransition, InterpreterNotKnown] {
+            assert_eq!(merged(NATIVE, Root, "garbage", end), ("read EVAL".into(), end));
+        }
+        assert_eq!(
+            merged(NATIVE, Root, "elsewhere 9999", Root),
+            ("read EVAL".into(), InterpreterInTransition)
+        );
+    }
+
+    #[test]
+    fn a_program_without_an_interpreter_is_whole() {
+        assert_eq!(merged("f main", Root, "", InterpreterNotKnown), ("f main".into(), Root));
+    }
+}

@@ -1,0 +1,152 @@
+//! From the kernel's record of a sample to one whole stack.
+
+mod merge;
+mod record;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytemuck::Contiguous;
+use profiler_common::maps::Session;
+use profiler_common::memory::{PageCache, Snapshot};
+use profiler_common::native::{NativeWalk, Rule};
+use profiler_common::record::{NativeFrame, Words};
+use profiler_common::walk::{Step, WalkEnd};
+
+use self::merge::{Managed, Native, merge};
+pub(crate) use self::record::{RawSample, Record};
+use crate::binary::Tables;
+use crate::process::{AddressSpace, Process};
+use crate::runtime::python::CodeCatalog;
+use crate::store::ThreadLabel;
+use crate::symbolize::{Site, Symbolizer};
+
+/// A sample with all that it needs of its process, so that it can wait for a table.
+pub(crate) struct Sample {
+    pub(crate) raw: RawSample,
+    pub(crate) thread: ThreadLabel,
+    space: Rc<AddressSpace>,
+    python: Vec<Managed<Arc<Site>>>,
+}
+
+impl Sample {
+    pub(crate) fn new(raw: RawSample, process: &Process, codes: &mut CodeCatalog) -> Self {
+        let header = &raw.header;
+        let python = raw.python().iter().filter_map(|entry| match entry.code {
+            0 => Some(Managed::Anchor(entry.position)),
+            code => codes.site(code, entry.position as i64, header.time_ns).map(Managed::Frame),
+        });
+        let thread = ThreadLabel {
+            pid: header.pid,
+            tid: header.tid,
+            process_name: process.name.clone(),
+            name: header.thread_name,
+        };
+        Self { python: python.collect(), thread, space: process.space.clone(), raw }
+    }
+
+    pub(crate) fn session(&self) -> Session {
+        Session(self.raw.header.session)
+    }
+}
+
+pub(crate) struct Stack {
+    /// From the leaf.
+    pub(crate) sites: Vec<Arc<Site>>,
+    pub(crate) end: WalkEnd,
+}
+
+pub(crate) struct Assembler {
+    pages: Box<PageCache>,
+    words: Box<Words>,
+    pub(crate) symbolizer: Symbolizer,
+}
+
+fn outcome(number: u32) -> WalkEnd {
+    WalkEnd::from_integer(number).unwrap_or(WalkEnd::UnreadableStack)
+}
+
+impl Assembler {
+    pub(crate) fn new(symbolizer: Symbolizer) -> Self {
+        Self { pages: bytemuck::zeroed_box(), words: bytemuck::zeroed_box(), symbolizer }
+    }
+
+    /// `None` if a worker has yet to deliver something and the sample `may_wait`.
+    pub(crate) fn assemble(&mut self, sample: &Sample, tables: &Tables, may_wait: bool) -> Option<Stack> {
+        let (header, space) = (&sample.raw.header, &*sample.space);
+        let mut walked = sample.raw.native();
+        let mut native_end = outcome(header.native_outcome);
+        self.words.len = 0;
+        let is_stale = |frame: &NativeFrame| {
+            space.find(frame.address).is_some_and(|region| region.replaced_ns > header.view_ns)
+        };
+        if let Some(index) = walked.iter().position(is_stale) {
+            (walked, native_end) = (&walked[..=index], WalkEnd::CodeReplaced);
+        } else if native_end == WalkEnd::NeedsTable {
+            native_end = self.finish_walk(sample, tables);
+        }
+        let frames = || walked.iter().chain(bytemuck::cast_slice::<_, NativeFrame>(self.words.as_slice()));
+        let binary_of = |frame: &NativeFrame| {
+            space.find(frame.address).and_then(|region| Some((region, region.binary.as_ref()?)))
+        };
+        let uninspected = || frames().filter_map(binary_of).any(|(_, binary)| binary.facts.get().is_none());
+        if may_wait && (native_end == WalkEnd::NeedsTable || uninspected()) {
+            return None;
+        }
+
+        let symbolizer = &mut self.symbolizer;
+        let native: Vec<_> = frames()
+            .map(|frame| match binary_of(frame) {
+                Some((region, binary)) => {
+                    binary.sampled_ns.set(header.time_ns);
+                    let site = symbolizer.native_site(binary, region.file_offset_of(frame.address));
+                    Native { frame: site, sp: frame.sp, in_interpreter: binary.python().is_some() }
+                }
+                None => Native { frame: symbolizer.no_file.clone(), sp: frame.sp, in_interpreter: false },
+            })
+            .collect();
+        // All but the first are return addresses.
+        let kernel = sample
+            .raw
+            .kernel()
+            .iter()
+            .enumerate()
+            .map(|(index, address)| address.wrapping_sub(u64::from(index > 0)));
+        let mut sites: Vec<_> = kernel.map(|address| symbolizer.kernel_site(address)).collect();
+        let end = merge((&native, native_end), (&sample.python, outcome(header.python_outcome)), &mut sites);
+        if end != WalkEnd::Root {
+            sites.push(symbolizer.marker(end));
+        }
+        Some(Stack { sites, end })
+    }
+
+    /// Goes on from where the kernel stopped, over its copy of the stack, into `self.words`.
+    fn finish_walk(&mut self, sample: &Sample, tables: &Tables) -> WalkEnd {
+        let header = &sample.raw.header;
+        let copy = Snapshot { address: header.copy_address, bytes: sample.raw.copy() };
+        let mut walk = NativeWalk {
+            registers: header.registers,
+            first_sp: header.first_sp,
+            frames: sample.raw.native().len() as u64,
+        };
+        self.pages.clear();
+        loop {
+            let Some(region) = sample.space.find(walk.address()) else { return WalkEnd::UnknownCode };
+            let rule = region.binary.as_ref().map_or(Rule::FRAME_POINTER, |binary| {
+                // In use from now on, so that its table is not evicted before this sample has had it.
+                binary.sampled_ns.set(crate::clock::monotonic_ns());
+                tables.prepare(binary);
+                tables.rule(binary, region.file_offset_of(walk.address()))
+            });
+            match walk.step(rule, &copy, &mut self.pages, &mut self.words) {
+                Step::Continue => {}
+                Step::End(WalkEnd::UnreadableStack) => return WalkEnd::CopyExhausted,
+                Step::End(WalkEnd::NeedsTable) => {
+                    self.words.push([walk.address(), walk.registers.sp]);
+                    return WalkEnd::NeedsTable;
+                }
+                Step::End(end) => return end,
+            }
+        }
+    }
+}

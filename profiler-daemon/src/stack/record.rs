@@ -1,0 +1,98 @@
+//! The kernel programs' records.
+
+use bytemuck::Contiguous;
+use profiler_common::record::{CODE_PART_TAG, CodePart, CodePartHeader, SAMPLE_TAG, SampleHeader};
+
+use crate::cursor::Cursor;
+
+pub(crate) enum Record<'a> {
+    Sample(RawSample),
+    CodePart(CodePartHeader, CodePart, &'a [u8]),
+}
+
+pub(crate) struct RawSample {
+    pub(crate) header: SampleHeader,
+    words: Vec<u64>,
+}
+
+impl<'a> Record<'a> {
+    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let mut rest = Cursor(bytes);
+        match Cursor(bytes).read()? {
+            SAMPLE_TAG => {
+                let header: SampleHeader = rest.read()?;
+                let words: Vec<u64> = bytemuck::pod_collect_to_vec(rest.0);
+                let ends = [header.kernel_end, header.python_end, header.native_end];
+                let in_pairs = ends.iter().all(|end| end % 2 == header.kernel_end % 2);
+                (ends.is_sorted() && in_pairs && header.native_end as usize <= words.len())
+                    .then_some(Self::Sample(RawSample { header, words }))
+            }
+            CODE_PART_TAG => {
+                let header: CodePartHeader = rest.read()?;
+                Some(Self::CodePart(header, CodePart::from_integer(header.part)?, rest.0))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl RawSample {
+    pub(super) fn kernel(&self) -> &[u64] {
+        &self.words[..self.header.kernel_end as usize]
+    }
+
+    pub(super) fn python(&self) -> &[profiler_common::record::PythonEntry] {
+        bytemuck::cast_slice(&self.words[self.header.kernel_end as usize..self.header.python_end as usize])
+    }
+
+    pub(super) fn native(&self) -> &[profiler_common::record::NativeFrame] {
+        bytemuck::cast_slice(&self.words[self.header.python_end as usize..self.header.native_end as usize])
+    }
+
+    pub(super) fn copy(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.words[self.header.native_end as usize..])
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&self.words[..])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{damaged, seeded};
+
+    fn record() -> Vec<u8> {
+        let header = SampleHeader {
+            tag: SAMPLE_TAG,
+            kernel_end: 1,
+            python_end: 3,
+            native_end: 7,
+            ..bytemuck::zeroed()
+        };
+        [bytemuck::bytes_of(&header), bytemuck::cast_slice(&[1u64, 2, 3, 4, 5, 6, 7, 8])].concat()
+    }
+
+    #[test]
+    fn splits_a_sample_into_its_parts() {
+        let record = record();
+        let Some(Record::Sample(sample)) = Record::parse(&record) else { panic!("not a sample") };
+        assert_eq!((sample.kernel(), sample.python()[0].code, sample.native()[1].sp), (&[1][..], 2, 7));
+        assert_eq!(sample.copy(), 8u64.to_ne_bytes());
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_parts_of_whatever_parses_cover_it(bytes in damaged(record())) {
+            if let Some(Record::Sample(sample)) = Record::parse(&bytes) {
+                let pairs = sample.python().len() + sample.native().len();
+                prop_assert_eq!(sample.kernel().len() + 2 * pairs + sample.copy().len() / 8, sample.words.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Naming addresses. Samples are stored by address at once, and named in batches off the hot path.
+
+mod demangle;
+mod kernel;
+mod native;
+mod site;
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use profiler_common::walk::WalkEnd;
+use profiler_report::{Function, Kind};
+
+use self::kernel::KernelSymbols;
+pub(crate) use self::native::{Names, NativeSymbols};
+pub(crate) use self::site::{Site, SiteCache, SiteFrame};
+use crate::binary::Binary;
+use crate::engine::{Inbox, Message};
+use crate::worker::{Lane, Request, Worker};
+
+/// Keeps each request to a worker within its time limit.
+const BATCH: usize = 4096;
+
+#[derive(Default)]
+struct Tools {
+    worker: Worker,
+    kernel: KernelSymbols,
+}
+
+pub(crate) struct Symbolizer {
+    lane: Lane<Tools>,
+    inbox: Inbox,
+    kernel: SiteCache,
+    /// The binaries that have sites without names.
+    waiting: Vec<Rc<Binary>>,
+    markers: HashMap<WalkEnd, Arc<Site>>,
+    pub(crate) no_file: Arc<Site>,
+}
+
+impl Symbolizer {
+    pub(crate) fn new(inbox: Inbox) -> io::Result<Self> {
+        Ok(Self {
+            lane: Lane::spawn("symbolize")?,
+            inbox,
+            kernel: SiteCache::default(),
+            waiting: Vec::new(),
+            markers: HashMap::default(),
+            no_file: Site::named("[code without a file]", Kind::Native),
+        })
+    }
+
+    pub(crate) fn marker(&mut self, end: WalkEnd) -> Arc<Site> {
+        self.markers
+            .entry(end)
+            .or_insert_with(|| Site::named(&format!("[{}]", end.reason()), Kind::Marker))
+            .clone()
+    }
+
+    pub(crate) fn kernel_site(&mut self, address: u64) -> Arc<Site> {
+        self.kernel.site(address)
+    }
+
+    pub(crate) fn native_site(&mut self, binary: &Rc<Binary>, file_offset: u64) -> Arc<Site> {
+        let mut sites = binary.sites.borrow_mut();
+        let was_waiting = !sites.unnamed.is_empty();
+        let site = sites.site(file_offset);
+        if !was_waiting && !sites.unnamed.is_empty() {
+            self.waiting.push(binary.clone());
+        }
+        site
+    }
+
+    /// Starts naming the sites that are new.
+    pub(crate) fn name_new_sites(&mut self) {
+        for binary in self.waiting.drain(..) {
+            let unnamed = std::mem::take(&mut binary.sites.borrow_mut().unnamed);
+            let module = binary.path.rsplit('/').next().unwrap_or_default().to_owned();
+            let plumbing = binary.python().is_some();
+            let (id, file, inbox) = (binary.id, binary.file.clone(), self.inbox.clone());
+            self.lane.run(move |tools| {
+                for batch in unnamed.chunks(BATCH) {
+                    let file_offsets = batch.iter().map(|(offset, _)| *offset).collect();
+                    let names = tools.worker.call(&Request::Symbolize { binary: id, file_offsets }, &file);
+                    let names = names.unwrap_or_else(|cause| {
+                        inbox.send(Message::Unnameable(id, cause));
+                        Names::default()
+                    });
+                    give_names(batch, names, &module, plumbing);
+                }
+            });
+        }
+        let unnamed = std::mem::take(&mut self.kernel.unnamed);
+        if !unnamed.is_empty() {
+            self.lane.run(move |tools| tools.kernel.give_names(&unnamed));
+        }
+    }
+
+    /// Calls `then`, on another thread, once every site made so far has its names.
+    pub(crate) fn when_named(&mut self, then: impl FnOnce() + Send + 'static) {
+        self.name_new_sites();
+        self.lane.run(|_| then());
+    }
+
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
+        self.kernel.sweep(now_ns);
+    }
+}
+
+fn give_names(sites: &[(u64, Arc<Site>)], names: Names, module: &str, plumbing: bool) {
+    let function = |name: String, file: String| {
+        Arc::new(Function { name, module: module.into(), file, line: 0, kind: Kind::Native.into(), plumbing })
+    };
+    let by_offset = |offset: u64| function(format!("{module}+{offset:#x}"), String::new());
+    let functions: Vec<Arc<Function>> = (names.functions.into_iter())
+        .map(|found| match found {
+            native::Found::Named { name, file } => function(name, file),
+            native::Found::Unnamed { file_offset } => by_offset(file_offset),
+        })
+        .collect();
+    let mut places = names.places.into_iter();
+    for (offset, site) in sites {
+        let mut frames: Vec<SiteFrame> = (places.next().unwrap_or_default().into_iter())
+            .filter_map(|place| {
+                Some(SiteFrame {
+                    function: functions.get(place.function)?.clone(),
+                    file: place.file.into(),
+                    line: place.line,
+                })
+            })
+            .collect();
+        if frames.is_empty() {
+            frames.push(SiteFrame::new(by_offset(*offset), 0));
+        }
+        site.set(frames);
+    }
+}

@@ -1,0 +1,73 @@
+//! A place in a program, which stacks refer to before and after it has a name.
+
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use profiler_report::{Function, Kind};
+
+use crate::clock::SECOND;
+
+const SWEEP_EVERY_NS: u64 = 60 * SECOND;
+
+pub(crate) struct SiteFrame {
+    pub(crate) function: Arc<Function>,
+    /// Empty if it is the function's.
+    pub(crate) file: Box<str>,
+    pub(crate) line: u32,
+}
+
+impl SiteFrame {
+    pub(crate) fn new(function: Arc<Function>, line: u32) -> Self {
+        Self { function, file: Box::default(), line }
+    }
+}
+
+/// It holds its own names, so they outlive the process and the file that they came from.
+#[derive(Default)]
+pub(crate) struct Site(OnceLock<Box<[SiteFrame]>>);
+
+impl Site {
+    pub(crate) fn at_line(function: Arc<Function>, line: u32) -> Arc<Self> {
+        Arc::new(Self(OnceLock::from(Box::from([SiteFrame::new(function, line)]))))
+    }
+
+    pub(crate) fn named(name: &str, kind: Kind) -> Arc<Self> {
+        Self::at_line(Arc::new(Function { name: name.into(), kind: kind.into(), ..Function::default() }), 0)
+    }
+
+    pub(crate) fn set(&self, frames: Vec<SiteFrame>) {
+        let _ = self.0.set(frames.into());
+    }
+
+    /// The function and then the calls inlined into it. Empty until the site is named.
+    pub(crate) fn frames(&self) -> &[SiteFrame] {
+        self.0.get().map_or(&[], |frames| frames)
+    }
+}
+
+/// The sites of one file or of the kernel, so that each address is named once.
+#[derive(Default)]
+pub(crate) struct SiteCache {
+    sites: HashMap<u64, Arc<Site>>,
+    pub(super) unnamed: Vec<(u64, Arc<Site>)>,
+    swept_ns: u64,
+}
+
+impl SiteCache {
+    pub(super) fn site(&mut self, address: u64) -> Arc<Site> {
+        let site = self.sites.entry(address).or_insert_with(|| {
+            let site = Arc::<Site>::default();
+            self.unnamed.push((address, site.clone()));
+            site
+        });
+        site.clone()
+    }
+
+    /// Now and then drops the sites that no stored stack uses.
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
+        if self.swept_ns + SWEEP_EVERY_NS < now_ns {
+            self.swept_ns = now_ns;
+            self.sites.retain(|_, site| Arc::strong_count(site) > 1);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The worker's side: give up every privilege, then answer requests until the daemon goes.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use serde::Serialize;
+
+use super::{Request, wire};
+use crate::binary::{compile_table, inspect};
+use crate::symbolize::NativeSymbols;
+
+const NOBODY: u32 = 65534;
+const MEMORY_LIMIT_BYTES: u64 = 4 << 30;
+
+pub fn serve() -> io::Result<()> {
+    confine()?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut symbols = NativeSymbols::default();
+    while let Some(file) = wire::receive_file(&socket)? {
+        match wire::receive(&socket)? {
+            Request::Inspect => answer(&socket, inspect(&file)),
+            Request::CompileTable => answer(&socket, compile_table(&file).map(bytemuck::cast_vec::<_, u64>)),
+            Request::Symbolize { binary, file_offsets } => {
+                answer(&socket, symbols.name(binary, file, &file_offsets))
+            }
+        }?;
+    }
+    Ok(())
+}
+
+fn answer(socket: &UnixStream, result: anyhow::Result<impl Serialize>) -> io::Result<()> {
+    wire::send(socket, &result.map_err(|error| format!("{error:#}")))
+}
+
+/// These calls act on one thread, which is all that a worker has.
+fn confine() -> io::Result<()> {
+    thread::set_name(c"profilerd-parse")?;
+    if rustix::process::geteuid().is_root() {
+        let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        thread::set_thread_groups(&[])?;
+        thread::set_thread_res_gid(gid, gid, gid)?;
+        thread::set_thread_res_uid(uid, uid, uid)?;
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    thread::set_no_new_privs(true)?;
+    for (resource, limit) in [(Resource::Data, MEMORY_LIMIT_BYTES), (Resource::Nproc, 0), (Resource::Core, 0)]
+    {
+        let limit = Some(rustix::process::getrlimit(resource).maximum.map_or(limit, |most| most.min(limit)));
+        setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
+    }
+    Ok(())
+}

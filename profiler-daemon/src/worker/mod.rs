@@ -1,0 +1,117 @@
+//! The child processes that parse ELF and DWARF.
+//!
+//! Any user can run a file that crashes or hangs a parser, so the privileged daemon parses none.
+//! It passes a descriptor to a child without privileges, and replaces the child if that dies.
+
+mod child;
+mod wire;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use self::child::serve;
+
+/// The argument that makes `profilerd` run as a worker.
+pub const ARGUMENT: &str = "--parse-worker";
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// After this long without work a lane gives back its child and its caches.
+const IDLE_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Gives [`crate::binary::Facts`].
+    Inspect,
+    /// Gives the words of [`profiler_common::native::Row`]s.
+    CompileTable,
+    /// Gives [`crate::symbolize::Names`]. `binary` lets the child keep the file's index.
+    Symbolize { binary: u64, file_offsets: Vec<u64> },
+}
+
+#[derive(Default)]
+pub(crate) struct Worker(Option<Running>);
+
+struct Running {
+    child: Child,
+    socket: UnixStream,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Worker {
+    /// The error completes a sentence about the file.
+    pub(crate) fn call<T: DeserializeOwned>(&mut self, request: &Request, file: &File) -> Result<T, String> {
+        self.exchange(request, file).unwrap_or_else(|error| {
+            self.0 = None;
+            Err(match error.kind() {
+                io::ErrorKind::WouldBlock => format!("parsing it took more than {} s", TIME_LIMIT.as_secs()),
+                io::ErrorKind::UnexpectedEof => "it crashed the parser".into(),
+                _ => format!("the parser failed: {error}"),
+            })
+        })
+    }
+
+    fn exchange<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+        file: &File,
+    ) -> io::Result<Result<T, String>> {
+        self.0.take_if(|running| !matches!(running.child.try_wait(), Ok(None)));
+        let running = match &mut self.0 {
+            Some(running) => running,
+            empty => empty.insert(spawn()?),
+        };
+        wire::send_file(&running.socket, file)?;
+        wire::send(&running.socket, request)?;
+        wire::receive(&running.socket)
+    }
+}
+
+fn spawn() -> io::Result<Running> {
+    let (socket, childs) = UnixStream::pair()?;
+    socket.set_read_timeout(Some(TIME_LIMIT))?;
+    socket.set_write_timeout(Some(TIME_LIMIT))?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("profilerd").arg(ARGUMENT).env_clear().current_dir("/");
+    let child = command.stdin(OwnedFd::from(childs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    Ok(Running { child, socket })
+}
+
+type Job<Tools> = Box<dyn FnOnce(&mut Tools) + Send>;
+
+/// A thread that runs jobs in order, so that slow work of one kind does not hold up another kind.
+pub(crate) struct Lane<Tools>(mpsc::Sender<Job<Tools>>);
+
+impl<Tools: Default + 'static> Lane<Tools> {
+    pub(crate) fn spawn(name: &str) -> io::Result<Self> {
+        let (sender, jobs) = mpsc::channel::<Job<Tools>>();
+        std::thread::Builder::new().name(name.into()).spawn(move || {
+            let mut tools = Tools::default();
+            loop {
+                match jobs.recv_timeout(IDLE_LIMIT) {
+                    Ok(job) => job(&mut tools),
+                    Err(RecvTimeoutError::Timeout) => tools = Tools::default(),
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+            }
+        })?;
+        Ok(Self(sender))
+    }
+
+    pub(crate) fn run(&self, job: impl FnOnce(&mut Tools) + Send + 'static) {
+        self.0.send(Box::new(job)).expect("a lane runs until it is dropped");
+    }
+}

@@ -1,0 +1,87 @@
+//! Safe forms of the kernel's helpers.
+
+use core::ffi::c_void;
+use core::ptr;
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE};
+use aya_ebpf::helpers::generated as bpf;
+use aya_ebpf::maps::{Array, HashMap};
+use bytemuck::Pod;
+use profiler_common::memory::Memory;
+
+use crate::maps::{RECORDS, Scratch};
+
+/// The memory of the interrupted process.
+pub(crate) struct UserMemory;
+
+impl Memory for UserMemory {
+    #[inline(always)]
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        // SAFETY: the helper writes only `into`, and fails on a bad source.
+        unsafe { bpf::bpf_probe_read_user(into.as_mut_ptr().cast(), into.len() as u32, address as _) == 0 }
+    }
+}
+
+/// The value at `offset` in a kernel structure, or zero if it is unreadable.
+#[inline(always)]
+pub(crate) fn kernel_field<T: Pod>(structure: u64, offset: u32) -> T {
+    let mut value = T::zeroed();
+    let address = structure.wrapping_add(u64::from(offset));
+    // SAFETY: the helper writes only `value`, and zeroes it on a bad source.
+    unsafe { bpf::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, address as _) };
+    value
+}
+
+#[inline(always)]
+pub(crate) fn now_ns() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub(crate) fn lookup<K, V>(map: &'static HashMap<K, V>, key: K) -> Option<&'static V> {
+    // SAFETY: the map is preallocated, so an entry's memory outlives its removal.
+    unsafe { map.get(key) }
+}
+
+/// # Safety
+/// No other program may use the entry meanwhile.
+#[inline(always)]
+pub(crate) unsafe fn entry_mut<T>(array: &'static Array<T>, index: u32) -> Option<&'static mut T> {
+    // SAFETY: an array's entries live as long as the program; the caller vouches for the rest.
+    array.get_ptr_mut(index).map(|entry| unsafe { &mut *entry })
+}
+
+/// A step of a loop: true to go on.
+pub(crate) trait LoopBody {
+    fn run(scratch: &mut Scratch) -> bool;
+}
+
+/// Loops through `bpf_loop`, whose body the verifier checks once rather than once for each round.
+#[inline(always)]
+pub(crate) fn repeat<Body: LoopBody>(most: u32, mut scratch: &mut Scratch) {
+    extern "C" fn round<Body: LoopBody>(_index: u64, scratch: &mut &mut Scratch) -> u64 {
+        // Constants on both paths: the verifier must see that the result is 0 or 1.
+        if Body::run(scratch) { 0 } else { core::hint::black_box(1) }
+    }
+    // SAFETY: `round` has the signature that the helper calls, and gets the context passed here.
+    unsafe { bpf::bpf_loop(most, round::<Body> as *mut c_void, (&raw mut scratch).cast(), 0) };
+}
+
+/// How full the ring buffer is, in eighths.
+#[inline(always)]
+pub(crate) fn ring_eighths() -> u64 {
+    RECORDS.query(BPF_RB_AVAIL_DATA.into()) * 8 / (RECORDS.query(BPF_RB_RING_SIZE.into()) | 1)
+}
+
+/// Sends a record. The daemon comes by on a timer, so it is woken only when that is too late.
+///
+/// # Safety
+/// `record` must point at `bytes` bytes.
+#[inline(always)]
+pub(crate) unsafe fn send(record: *const u8, bytes: u64, urgent: bool) -> bool {
+    let flags = if urgent || ring_eighths() > 0 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+    let ring = ptr::from_ref(&RECORDS).cast_mut().cast();
+    // SAFETY: `ring` is a ring buffer, and the caller vouches for the record.
+    unsafe { bpf::bpf_ringbuf_output(ring, record.cast_mut().cast(), bytes, flags.into()) == 0 }
+}

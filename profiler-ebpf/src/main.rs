@@ -1,0 +1,24 @@
+//! The kernel programs. They supply memory and maps to the walkers of `profiler-common`, and send
+//! what those find to the daemon.
+
+#![no_std]
+#![no_main]
+#![expect(unsafe_code, reason = "BPF helpers and map values are raw pointers")]
+
+mod helpers;
+mod lifecycle;
+mod maps;
+mod native;
+mod python;
+mod sampler;
+mod task;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects this loop, so a program that could panic does not load.
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,65 @@
+//! The maps and globals. The daemon sets the sizes that are 1 here.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use profiler_common::maps::{
+    Counters, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_TABLES, Mapping, PYTHON_LAYOUTS, View,
+};
+use profiler_common::memory::PageCache;
+use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
+use profiler_common::python::{Layout, PythonWalk};
+use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
+
+/// One CPU's working memory. The stack has only 512 bytes.
+#[repr(C)]
+pub(crate) struct Scratch {
+    pub(crate) view: View,
+    pub(crate) native: NativeWalk,
+    pub(crate) python: PythonWalk,
+    pub(crate) pages: PageCache,
+    pub(crate) rules: RuleCache,
+    pub(crate) has_sampled: u64,
+    /// The sample's record: this header and the words after it.
+    pub(crate) header: SampleHeader,
+    pub(crate) words: Words,
+    /// A code part's record: this header and the bytes after it.
+    pub(crate) part_header: CodePartHeader,
+    pub(crate) part: [u8; MAX_CODE_PART_BYTES],
+}
+
+#[unsafe(no_mangle)]
+pub(crate) static KERNEL_LAYOUT: Global<KernelLayout> = Global::new(bytemuck::zeroed());
+/// The inode of the daemon's PID namespace.
+#[unsafe(no_mangle)]
+pub(crate) static PID_NAMESPACE: Global<u32> = Global::new(0);
+
+#[map]
+pub(crate) static RECORDS: RingBuf = RingBuf::with_byte_size(1, 0);
+/// Indexed by CPU: a per-CPU map's values cannot exceed 32 KiB.
+#[map]
+pub(crate) static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+#[map]
+pub(crate) static COUNTERS: Array<Counters> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+/// From `choice_key` to the session that chose the process.
+#[map]
+pub(crate) static CHOSEN: HashMap<u64, u64> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+#[map]
+pub(crate) static VIEWS: HashMap<u32, View> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+/// From a pid to when it last forked off or called exec.
+#[map]
+pub(crate) static STARTS: HashMap<u32, u64> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
+// The daemon writes these through mmap: timer programs do not run on a CPU that is updating a map.
+#[map]
+pub(crate) static MAPPINGS: Array<Mapping> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static TABLES: Array<Table> = Array::with_max_entries(MAX_TABLES, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);

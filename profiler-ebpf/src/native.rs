@@ -1,0 +1,80 @@
+//! The native walk, and the copy of the stack that stands in for it until tables are loaded.
+
+use profiler_common::memory::{Memory, PAGE_BYTES, PAGE_WORDS};
+use profiler_common::native::{RED_ZONE_BYTES, Rule, find_mapping};
+use profiler_common::record::SAMPLE_WORDS;
+use profiler_common::walk::{MAX_FRAMES, Step, WalkEnd};
+
+use crate::helpers::{LoopBody, UserMemory, repeat, ring_eighths};
+use crate::maps::{MAPPINGS, ROWS, Scratch, TABLES};
+use crate::task::Task;
+
+const MAX_COPIED_PAGES: u64 = 64;
+/// What is copied when the ring buffer is half full: better a short stack than a lost sample.
+const FEWEST_COPIED_PAGES: u64 = 2;
+
+#[inline(always)]
+pub(crate) fn walk(scratch: &mut Scratch) {
+    scratch.native.frames = 0;
+    scratch.header.native_outcome = WalkEnd::Truncated as u32;
+    repeat::<TakeFrame>(MAX_FRAMES + 1, scratch);
+    scratch.header.registers = scratch.native.registers;
+}
+
+struct TakeFrame;
+
+impl LoopBody for TakeFrame {
+    #[inline(always)]
+    fn run(scratch: &mut Scratch) -> bool {
+        let (view, address) = (&scratch.view, scratch.native.address());
+        let rule = scratch.rules.get_or_find(view.serial, address, || {
+            let Some(mapping) = find_mapping(view, address, |index| MAPPINGS.get(index)) else {
+                return Rule::NEEDS_TABLE;
+            };
+            let file_offset = address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
+            let Some(table) = TABLES.get(mapping.table as u32) else { return Rule::NEEDS_TABLE };
+            // SAFETY: a valid reference. The daemon changes it meanwhile, so it is read once, whole.
+            let table = unsafe { core::ptr::from_ref(table).cast::<u64>().read_volatile() };
+            let table: profiler_common::native::Table = bytemuck::must_cast(table);
+            table.rule(file_offset, |index| ROWS.get(index).copied())
+        });
+        match scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words) {
+            Step::Continue => true,
+            Step::End(end) => {
+                scratch.header.native_outcome = end as u32;
+                false
+            }
+        }
+    }
+}
+
+/// Appends the stack from where the walk stopped.
+#[inline(always)]
+pub(crate) fn copy_stack(scratch: &mut Scratch) {
+    let start = scratch.native.registers.sp.wrapping_sub(RED_ZONE_BYTES) & !(PAGE_BYTES - 1);
+    scratch.header.copy_address = start;
+    // The first thread's stack ends where the process began; another's, at its thread descriptor.
+    let to_top =
+        scratch.header.first_sp.wrapping_sub(start).min(Task::current().thread_pointer().wrapping_sub(start));
+    let most = if ring_eighths() < 4 { MAX_COPIED_PAGES } else { FEWEST_COPIED_PAGES };
+    repeat::<CopyPage>((to_top / PAGE_BYTES + 1).min(most) as u32, scratch);
+}
+
+struct CopyPage;
+
+impl LoopBody for CopyPage {
+    #[inline(always)]
+    fn run(scratch: &mut Scratch) -> bool {
+        let len = scratch.words.len as usize;
+        if len > SAMPLE_WORDS - PAGE_WORDS {
+            return false;
+        }
+        let copied_words = (len as u64).wrapping_sub(u64::from(scratch.header.native_end));
+        let address = scratch.header.copy_address.wrapping_add(copied_words * 8);
+        // A page that a large frame never touched is unreadable, and comes out as zeros.
+        UserMemory
+            .read(address, bytemuck::must_cast_slice_mut(&mut scratch.words.words[len..len + PAGE_WORDS]));
+        scratch.words.len = (len + PAGE_WORDS) as u64;
+        true
+    }
+}

@@ -1,0 +1,96 @@
+//! What is read from the kernel's `task_struct`.
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated as bpf;
+use profiler_common::maps::KernelLayout;
+use profiler_common::native::Registers;
+
+use crate::helpers::kernel_field;
+use crate::maps::{KERNEL_LAYOUT, PID_NAMESPACE};
+
+/// `MAX_PID_NS_LEVEL`
+const DEEPEST_NAMESPACE: u32 = 32;
+/// `__USER_CS`
+const CODE_SEGMENT_64: u64 = 0x33;
+
+/// One field of [`KERNEL_LAYOUT`], without a copy of them all on the stack.
+macro_rules! offset {
+    ($field:ident) => {{
+        let layout = (&raw const KERNEL_LAYOUT).cast::<KernelLayout>();
+        // SAFETY: a `Global` is transparent, and the loader has filled it.
+        unsafe { (&raw const (*layout).$field).read_volatile() }
+    }};
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Task(pub(crate) u64);
+
+pub(crate) enum UserMode {
+    /// A kernel thread, or a process that is between two programs or has let go of its memory.
+    None,
+    Not64Bit,
+    Running {
+        first_sp: u64,
+    },
+}
+
+impl Task {
+    #[inline(always)]
+    pub(crate) fn current() -> Self {
+        // SAFETY: the helper takes no arguments.
+        Self(unsafe { bpf::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn leader(self) -> Self {
+        Self(kernel_field(self.0, offset!(task_group_leader)))
+    }
+
+    /// The thread's id in the daemon's PID namespace, or zero if it is not visible there.
+    /// `bpf_get_ns_current_pid_tgid` will not do: it fails for namespaces nested in ours.
+    #[inline(never)]
+    pub(crate) fn id(self) -> u32 {
+        let pid: u64 = kernel_field(self.0, offset!(task_thread_pid));
+        let deepest: u32 = kernel_field(pid, offset!(pid_level));
+        let mut number = pid.wrapping_add(u64::from(offset!(pid_numbers)));
+        for level in 0..=DEEPEST_NAMESPACE {
+            let namespace = kernel_field(number, offset!(upid_ns));
+            if kernel_field::<u32>(namespace, offset!(pid_namespace_inode)) == PID_NAMESPACE.load() {
+                return kernel_field(number, 0);
+            }
+            if level == deepest {
+                break;
+            }
+            number = number.wrapping_add(u64::from(offset!(upid_size)));
+        }
+        0
+    }
+
+    #[inline(always)]
+    pub(crate) fn thread_pointer(self) -> u64 {
+        kernel_field(self.0, offset!(task_fsbase))
+    }
+}
+
+/// Reads the registers with which the current task left user mode.
+#[inline(always)]
+pub(crate) fn user_mode(registers: &mut Registers) -> UserMode {
+    let mm: u64 = kernel_field(Task::current().0, offset!(task_mm));
+    // An exec sets `end_code` last, just before the new registers.
+    if mm == 0 || kernel_field::<u64>(mm, offset!(mm_end_code)) == 0 {
+        return UserMode::None;
+    }
+    // SAFETY: the helper returns the current task's saved registers, which the verifier lets us read.
+    let saved = unsafe { &*(bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf()) as *const pt_regs) };
+    *registers =
+        Registers { pc: saved.rip, sp: saved.rsp, bp: saved.rbp, bx: saved.rbx, di: saved.rdi, returning: 0 };
+    if registers.pc == 0 {
+        // A worker that the kernel runs on the process's behalf, as for io_uring.
+        return UserMode::None;
+    }
+    // SAFETY: as above. Newer kernels split this word, so only its selector is read.
+    if u64::from(unsafe { (&raw const saved.cs).cast::<u16>().read_volatile() }) != CODE_SEGMENT_64 {
+        return UserMode::Not64Bit;
+    }
+    UserMode::Running { first_sp: kernel_field(mm, offset!(mm_start_stack)) }
+}

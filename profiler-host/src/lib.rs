@@ -1,0 +1,149 @@
+//! What profiling needs from the kernel and from the caller: `profctl doctor` lists it all, and
+//! `profilerd` refuses to start without what is essential.
+
+use std::path::Path;
+
+use rustix::thread::CapabilitySet as Can;
+
+pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+/// The first with `bpf_loop`.
+const OLDEST_KERNEL: (u32, u32) = (5, 17);
+const SUDO: &str = "run it with sudo";
+
+pub struct Check {
+    pub name: &'static str,
+    /// What was found if all is well.
+    pub outcome: Result<String, Problem>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{advice}")]
+pub struct Problem {
+    /// The cause and then the fix.
+    pub advice: String,
+    /// Whether nothing can be profiled, rather than some of it less well.
+    pub fatal: bool,
+}
+
+fn check(name: &'static str, passes: bool, found: &str, cause: &str, fix: &str) -> Check {
+    let problem = || Problem { advice: format!("{cause}: {fix}"), fatal: true };
+    Check { name, outcome: passes.then(|| found.into()).ok_or_else(problem) }
+}
+
+impl Check {
+    fn optional(self) -> Self {
+        Self { outcome: self.outcome.map_err(|problem| Problem { fatal: false, ..problem }), ..self }
+    }
+}
+
+/// The first problem that rules out profiling.
+pub fn require() -> Result<(), Problem> {
+    checks()
+        .into_iter()
+        .filter_map(|check| check.outcome.err())
+        .find(|problem| problem.fatal)
+        .map_or(Ok(()), Err)
+}
+
+pub fn checks() -> Vec<Check> {
+    kernel_checks().into_iter().chain(privilege_checks()).collect()
+}
+
+fn setting(path: &str) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().into()
+}
+
+fn kernel_checks() -> [Check; 5] {
+    let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    let proc_is_ours =
+        std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
+    [
+        check(
+            "kernel",
+            version >= OLDEST_KERNEL,
+            &release,
+            &format!("the kernel is {release}, older than 5.17"),
+            "install a newer one",
+        ),
+        check(
+            "BTF",
+            Path::new(BTF_PATH).exists(),
+            BTF_PATH,
+            &format!("{BTF_PATH} is missing"),
+            "run `mount -t sysfs sysfs /sys`, or boot a kernel built with CONFIG_DEBUG_INFO_BTF=y",
+        ),
+        check(
+            "/proc",
+            proc_is_ours,
+            "shows this PID namespace",
+            "/proc is missing or shows another PID namespace",
+            "run `mount -t proc proc /proc` in this one",
+        ),
+        check(
+            "perf events",
+            Path::new("/proc/sys/kernel/perf_event_paranoid").exists(),
+            "available",
+            "the kernel has no perf events",
+            "boot one built with CONFIG_PERF_EVENTS=y",
+        ),
+        check(
+            "lockdown",
+            !setting("/sys/kernel/security/lockdown").contains("[confidentiality]"),
+            "allows BPF",
+            "kernel lockdown forbids BPF to read memory",
+            "boot with lockdown=integrity",
+        ),
+    ]
+}
+
+fn privilege_checks() -> [Check; 5] {
+    let held = rustix::thread::capabilities(None).map_or(Can::empty(), |sets| sets.effective);
+    // Capabilities in a user namespace give no power over the kernel.
+    let is_real =
+        setting("/proc/self/uid_map").split_whitespace().last().is_none_or(|count| count == "4294967295");
+    let paranoid: i32 = setting("/proc/sys/kernel/perf_event_paranoid").parse().unwrap_or(2);
+    let hides_addresses = setting("/proc/sys/kernel/kptr_restrict") == "2";
+    [
+        check(
+            "user namespace",
+            is_real,
+            "the host's",
+            "BPF cannot be loaded from a user namespace",
+            "run it with sudo on the host",
+        ),
+        check(
+            "privileges",
+            held.contains(Can::SYS_ADMIN) || held.contains(Can::BPF | Can::PERFMON),
+            "may load BPF and open perf events",
+            "profiling needs the capabilities CAP_BPF and CAP_PERFMON",
+            SUDO,
+        ),
+        check(
+            "perf policy",
+            paranoid <= 2 || held.contains(Can::SYS_ADMIN) || !held.contains(Can::PERFMON),
+            "adds no restriction",
+            &format!("kernel.perf_event_paranoid is {paranoid}, which may demand CAP_SYS_ADMIN"),
+            "run `sudo sysctl kernel.perf_event_paranoid=2`",
+        )
+        .optional(),
+        check(
+            "other users",
+            held.contains(Can::SYS_PTRACE) && held.intersects(Can::DAC_READ_SEARCH | Can::DAC_OVERRIDE),
+            "may read their programs",
+            "without CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH, other users' processes get no names",
+            SUDO,
+        )
+        .optional(),
+        check(
+            "kernel names",
+            held.contains(Can::SYSLOG) && !hides_addresses,
+            "readable",
+            "kernel frames may get no names without CAP_SYSLOG, and get none if kernel.kptr_restrict is 2",
+            if hides_addresses { "run `sudo sysctl kernel.kptr_restrict=1`" } else { SUDO },
+        )
+        .optional(),
+    ]
+}

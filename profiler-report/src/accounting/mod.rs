@@ -1,0 +1,156 @@
+//! The accounting. Every number that any output shows is counted here.
+//!
+//! Stacks are deduplicated on the key being grouped by, so a row counts once for each sample
+//! however often it recurs. No table is derived from another's rows.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+
+use profiler_proto::v1::{GroupBy, Kind, Row, SortBy, Table, Thread};
+
+use crate::profile::{Frame, Profile, Set, StackId, Weight};
+
+/// How many rows a table shows unless it is asked for more.
+pub const DEFAULT_ROWS: usize = 25;
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    at_leaf: Weight,
+    on_stack: Weight,
+    recursive: u64,
+    frames: u64,
+}
+
+pub fn table(profile: &Profile, by: GroupBy, sort: SortBy) -> Table {
+    // A row's identity is the row itself, with its counts still zero.
+    let mut keys = Set::<Row>::default();
+    let counts = if matches!(by, GroupBy::Process | GroupBy::Thread | GroupBy::Comm) {
+        let key_of: Vec<usize> =
+            profile.threads().map(|thread| keys.insert_full(thread_key(thread, by)).0).collect();
+        count_threads(profile, &key_of, keys.len())
+    } else {
+        let key_of: Vec<usize> =
+            profile.frames.iter().map(|frame| keys.insert_full(frame_key(profile, frame, by)).0).collect();
+        count_frames(profile, &key_of, keys.len())
+    };
+
+    let mut rows: Vec<Row> = (keys.into_iter().zip(counts))
+        .filter(|(_, counts)| counts.on_stack != Weight::default())
+        .map(|(key, counts)| Row {
+            self_samples: counts.at_leaf.samples,
+            self_ns: counts.at_leaf.ns,
+            cumul_samples: counts.on_stack.samples,
+            cumul_ns: counts.on_stack.ns,
+            recursive_samples: counts.recursive,
+            frames: counts.frames,
+            ..key
+        })
+        .collect();
+    fn identity(row: &Row) -> impl Ord {
+        (&row.name, &row.module, &row.file, row.line, row.pid, row.tid)
+    }
+    rows.sort_by(|a, b| identity(a).cmp(&identity(b)));
+    match sort {
+        SortBy::Self_ => rows.sort_by_key(|row| Reverse((row.self_ns, row.cumul_ns))),
+        SortBy::Cumul => rows.sort_by_key(|row| Reverse((row.cumul_ns, row.self_ns))),
+        SortBy::Name => {}
+    }
+
+    let total = profile.total();
+    Table {
+        coverage: Some(profile.coverage.clone()),
+        samples: total.samples,
+        total_ns: total.ns,
+        incomplete: profile.incomplete(),
+        rows,
+    }
+}
+
+fn thread_key(thread: &Thread, by: GroupBy) -> Row {
+    match by {
+        GroupBy::Thread => {
+            Row { name: thread.name.clone(), pid: thread.pid, tid: thread.tid, ..Row::default() }
+        }
+        GroupBy::Process => Row { name: thread.process_name.clone(), pid: thread.pid, ..Row::default() },
+        _ => Row { name: thread.process_name.clone(), ..Row::default() },
+    }
+}
+
+fn frame_key(profile: &Profile, frame: &Frame, by: GroupBy) -> Row {
+    let function = profile.function(frame.function);
+    let named = |name: String| Row { name, ..Row::default() };
+    let at = |file: &str, line: u32| Row {
+        module: function.module.clone(),
+        file: file.into(),
+        line,
+        kind: function.kind,
+        ..named(function.name.clone())
+    };
+    let file = profile.file_of(frame);
+    match by {
+        GroupBy::Function => at(&function.file, function.line),
+        GroupBy::Line => at(file, frame.line),
+        GroupBy::File if !file.is_empty() => named(file.into()),
+        _ if function.kind() == Kind::Marker || function.module.is_empty() => named(function.name.clone()),
+        GroupBy::File => named(format!("[no source: {}]", function.module)),
+        _ => named(function.module.clone()),
+    }
+}
+
+fn count_threads(profile: &Profile, key_of_thread: &[usize], keys: usize) -> Vec<Counts> {
+    let mut counts = vec![Counts::default(); keys];
+    for ((thread, _), weight) in &profile.samples {
+        let counts = &mut counts[key_of_thread[thread.0 as usize]];
+        counts.at_leaf += *weight;
+        counts.on_stack += *weight;
+        counts.frames = counts.on_stack.samples;
+    }
+    counts
+}
+
+/// One pass over the tree. A key's first node on a path earns it the samples below, and its second
+/// makes those samples recursive.
+fn count_frames(profile: &Profile, key_of_frame: &[usize], keys: usize) -> Vec<Counts> {
+    let mut at_leaf = vec![Weight::default(); profile.stack_count()];
+    for ((_, stack), weight) in &profile.samples {
+        at_leaf[stack.index()] += *weight;
+    }
+    let mut below = at_leaf.clone();
+    let mut key_of = vec![0; profile.stack_count()];
+    let mut first_callee = vec![None; profile.stack_count()];
+    let mut next_sibling = vec![None; profile.stack_count()];
+    for (stack, caller, frame) in profile.stacks().rev() {
+        let weight = below[stack.index()];
+        below[caller.index()] += weight;
+        key_of[stack.index()] = key_of_frame[frame.0 as usize];
+        next_sibling[stack.index()] = first_callee[caller.index()].replace(stack);
+    }
+
+    let mut counts = vec![Counts::default(); keys];
+    let mut depth = vec![0u32; keys];
+    let mut path: Vec<StackId> = Vec::new();
+    let mut next = first_callee[StackId::EMPTY.index()];
+    loop {
+        if let Some(stack) = next {
+            let (key, below) = (key_of[stack.index()], below[stack.index()]);
+            let counts = &mut counts[key];
+            counts.at_leaf += at_leaf[stack.index()];
+            counts.frames = counts.frames.saturating_add(below.samples);
+            depth[key] += 1;
+            match depth[key] {
+                1 => counts.on_stack += below,
+                2 => counts.recursive = counts.recursive.saturating_add(below.samples),
+                _ => {}
+            }
+            path.push(stack);
+            next = first_callee[stack.index()];
+        } else if let Some(stack) = path.pop() {
+            depth[key_of[stack.index()]] -= 1;
+            next = next_sibling[stack.index()];
+        } else {
+            return counts;
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Choosing samples by their thread and by the functions on their stacks.
+
+use profiler_proto::v1::{Filter, Thread};
+use regex::Regex;
+
+use crate::profile::Profile;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the {field} pattern is not a regular expression: {cause}")]
+pub struct BadFilter {
+    field: &'static str,
+    pub cause: String,
+}
+
+/// A [`Filter`] that has been checked.
+pub struct Selector {
+    filter: Filter,
+    focus: Option<Regex>,
+    ignore: Option<Regex>,
+}
+
+impl Selector {
+    pub fn new(filter: Filter) -> Result<Self, BadFilter> {
+        let compile = |field, pattern: &str| {
+            let regex = (!pattern.is_empty()).then(|| Regex::new(pattern)).transpose();
+            regex.map_err(|error| {
+                // The lines before the last draw the pattern.
+                let cause = error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
+                BadFilter { field, cause }
+            })
+        };
+        Ok(Self {
+            focus: compile("focus", &filter.focus)?,
+            ignore: compile("ignore", &filter.ignore)?,
+            filter,
+        })
+    }
+
+    pub fn accepts(&self, thread: &Thread) -> bool {
+        let Filter { pids, comms, threads, .. } = &self.filter;
+        (pids.is_empty() || pids.contains(&thread.pid))
+            && (comms.is_empty() || comms.contains(&thread.process_name))
+            && (threads.is_empty()
+                || threads.contains(&thread.name)
+                || threads.contains(&thread.tid.to_string()))
+    }
+
+    pub fn select(&self, profile: &Profile) -> Profile {
+        let matching = |regex: &Regex| profile.stacks_holding(|function| regex.is_match(&function.name));
+        let (focused, ignored) = (self.focus.as_ref().map(matching), self.ignore.as_ref().map(matching));
+        let accepted: Vec<bool> = profile.threads().map(|thread| self.accepts(thread)).collect();
+        let mut selected = Profile::covering(profile.coverage.clone());
+        selected.copy_from(
+            profile,
+            |thread, stack| {
+                accepted[thread.0 as usize]
+                    && focused.as_ref().is_none_or(|focused| focused[stack.index()])
+                    && ignored.as_ref().is_none_or(|ignored| !ignored[stack.index()])
+            },
+            |_| true,
+        );
+        selected
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{flatten, profile_of};
+
+    fn leaves(filter: Filter) -> Vec<String> {
+        let profile = profile_of(&[(1, "main a x", 1), (1, "main b y", 1), (2, "main a z", 1)]);
+        let selected = Selector::new(filter).unwrap().select(&profile);
+        flatten(&selected).into_iter().map(|sample| sample.stack.last().unwrap().0.name.clone()).collect()
+    }
+
+    #[test]
+    fn every_field_must_pass() {
+        assert_eq!(leaves(Filter::default()), ["x", "y", "z"]);
+        assert_eq!(leaves(Filter { pids: vec![2, 9], ..Filter::default() }), ["z"]);
+        assert_eq!(leaves(Filter { comms: vec!["p1".into()], ..Filter::default() }), ["x", "y"]);
+        assert_eq!(leaves(Filter { threads: vec!["2".into()], ..Filter::default() }), ["z"]);
+        assert_eq!(leaves(Filter { focus: "^a$".into(), ignore: "z".into(), ..Filter::default() }), ["x"]);
+    }
+
+    #[test]
+    fn a_bad_pattern_is_one_line() {
+        let error = Selector::new(Filter { focus: "(".into(), ..Filter::default() }).err().unwrap();
+        assert_eq!(error.to_string(), "the focus pattern is not a regular expression: unclosed group");
+    }
+}

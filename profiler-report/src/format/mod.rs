@@ -1,0 +1,6 @@
+//! The output formats.
+
+pub mod folded;
+pub mod json;
+pub mod pprof;
+pub mod table;

@@ -1,0 +1,17 @@
+//! Gzipped pprof: the format in which profiles are saved.
+
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+pub use self::read::{MAX_BYTES, read};
+pub use self::write::write;
+
+/// The version of the fields that we add to pprof's.
+const FORMAT_VERSION: u32 = 1;
+
+const PID: &str = "pid";
+const TID: &str = "tid";
+const PROCESS: &str = "process";
+const THREAD: &str = "thread";

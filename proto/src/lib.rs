@@ -1,0 +1,22 @@
+//! The generated types of the `profiler.v1` API and of pprof files.
+
+#![allow(clippy::allow_attributes_without_reason, reason = "generated code")]
+
+pub use profiler::v1;
+
+/// Where the daemon listens unless it is told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/profilerd/profilerd.sock";
+/// The highest sampling frequency that the daemon accepts.
+pub const MAX_FREQUENCY_HZ: u32 = 20_000;
+/// The API's description, for gRPC reflection.
+pub const DESCRIPTOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptor.bin"));
+
+pub mod profiler {
+    pub mod v1 {
+        tonic::include_proto!("profiler.v1");
+    }
+}
+
+pub mod pprof {
+    tonic::include_proto!("pprof");
+}

@@ -1,0 +1,105 @@
+//! The eBPF toolchain on stable Rust: the source of `core`, and a linker on the compiler's own LLVM.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{apt_install, cargo, conda_install, install_once, output, prepend_path, run, succeeds};
+
+const LINKER_VERSION: &str = "0.13.0";
+const TARGET: &str = "bpfel-unknown-none";
+const LIBRARY: &str = "lib/rustlib/src/rust/library";
+
+struct Compiler {
+    release: String,
+    llvm_major: String,
+    sysroot: PathBuf,
+}
+
+impl Compiler {
+    fn current() -> Result<Self> {
+        let version = output(Command::new("rustc").arg("-vV"))?;
+        let field = |name| {
+            version.lines().find_map(|line| line.strip_prefix(name)).context("unknown `rustc -vV` output")
+        };
+        Ok(Self {
+            release: field("release: ")?.into(),
+            llvm_major: field("LLVM version: ")?.chars().take_while(char::is_ascii_digit).collect(),
+            sysroot: output(Command::new("rustc").arg("--print=sysroot"))?.into(),
+        })
+    }
+
+    fn cached_source(&self) -> PathBuf {
+        crate::cache().join(format!("rust-src-{}", self.release))
+    }
+
+    fn library(&self) -> Option<PathBuf> {
+        [self.sysroot.join(LIBRARY), self.cached_source().join(LIBRARY)]
+            .into_iter()
+            .find(|path| path.exists())
+    }
+
+    fn linker(&self) -> PathBuf {
+        crate::cache().join(format!("bpf-linker-{LINKER_VERSION}-llvm-{}", self.llvm_major))
+    }
+}
+
+pub fn install() -> Result<()> {
+    let compiler = Compiler::current()?;
+    if compiler.library().is_none()
+        && !succeeds(Command::new("rustup").args(["component", "add", "rust-src"]))
+    {
+        conda_install(&compiler.cached_source(), &["--no-deps", &format!("rust-src={}", compiler.release)])?;
+    }
+
+    let llvm = &compiler.llvm_major;
+    let debian_llvm = PathBuf::from(format!("/usr/lib/llvm-{llvm}/bin"));
+    if !output(Command::new("llvm-config").arg("--version")).is_ok_and(|version| version.starts_with(llvm)) {
+        apt_install(&[&format!("llvm-{llvm}-dev")]).with_context(|| {
+            format!("the eBPF linker needs LLVM {llvm}: install it with its llvm-config on the PATH")
+        })?;
+    }
+    install_once(&compiler.linker(), &format!("bpf-linker {LINKER_VERSION}"), || {
+        let mut install = cargo();
+        prepend_path(&mut install, &debian_llvm)?;
+        install.args(["install", "--locked", "--no-default-features", &format!("--features=llvm-{llvm}")]);
+        run(install.arg(format!("bpf-linker@{LINKER_VERSION}")).arg("--root").arg(compiler.linker()))
+    })
+}
+
+/// `cargo build` or `cargo clippy` on the kernel programs.
+pub fn cargo_command(subcommand: &str, target_dir: &Path) -> Result<Command> {
+    const FIX: &str = "the eBPF toolchain is not installed: run `cargo xtask setup`";
+    let compiler = Compiler::current()?;
+    let linker = compiler.linker().join("bin");
+    ensure!(linker.exists(), FIX);
+    let mut command = cargo();
+    prepend_path(&mut command, &linker)?;
+    command
+        .args([
+            subcommand,
+            "--locked",
+            "--package=profiler-ebpf",
+            "--profile=bpf",
+            "-Zbuild-std=core",
+            "--target",
+            TARGET,
+        ])
+        .arg("--target-dir")
+        .arg(target_dir)
+        // The BPF target ships no `core`, and building it is unstable.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", compiler.library().context(FIX)?)
+        .env("CARGO_ENCODED_RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"\x1f-Clink-arg=--btf")
+        // In a build script these name the outer build's tools.
+        .env_remove("RUSTC")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER");
+    Ok(command)
+}
+
+/// Returns the path of the object file.
+pub fn build(target_dir: &Path) -> Result<PathBuf> {
+    run(&mut cargo_command("build", target_dir)?)?;
+    Ok(target_dir.join(TARGET).join("bpf/profiler-ebpf"))
+}

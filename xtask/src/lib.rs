@@ -1,0 +1,25 @@
+//! What the tasks share with the daemon's build script and with the tests: where the tools are.
+
+pub mod ebpf;
+pub mod shell;
+pub mod tools;
+
+use std::path::{Path, PathBuf};
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+pub fn target_dir() -> PathBuf {
+    workspace().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+/// Downloaded tools live outside the checkout, so that a fresh clone reuses them.
+pub fn cache() -> PathBuf {
+    let from = |name| std::env::var_os(name).map(PathBuf::from);
+    from("PROFILERD_TOOLS").unwrap_or_else(|| {
+        from("XDG_CACHE_HOME")
+            .unwrap_or_else(|| from("HOME").unwrap_or_default().join(".cache"))
+            .join("profilerd")
+    })
+}
