@@ -20,7 +20,7 @@ impl Caller {
             return Ok(Self(None));
         };
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-        let user = User::from_uid(uid)?;
+        let user = User::from_uid(uid).ok().flatten();
         let name = CString::new(user.as_ref().map_or("", |user| &user.name))?;
         (initgroups(&name, gid).and_then(|()| setgid(gid)).and_then(|()| setuid(uid)))
             .context("cannot become the user who called sudo")?;

@@ -10,4 +10,6 @@ pub mod memory;
 pub mod native;
 pub mod python;
 pub mod record;
+#[cfg(test)]
+mod testing;
 pub mod walk;

@@ -1,1 +1,20 @@
+//! Support for the live tests, which run the release binaries as root against real programs.
 
+mod daemon;
+pub mod guest;
+mod interpreter;
+mod report;
+mod run;
+mod scratch;
+
+pub use self::daemon::Daemon;
+pub use self::interpreter::Interpreter;
+pub use self::report::{Folded, Row, Source, Table};
+pub use self::run::{Background, Recorded, failure, profctl, program, record, record_at, stdout, wait_until};
+pub use self::scratch::{Scratch, workload};
+
+/// Asserts that a number lies in a range, and says what it was if not.
+#[track_caller]
+pub fn assert_in(what: &str, value: f64, range: impl std::ops::RangeBounds<f64> + std::fmt::Debug) {
+    assert!(range.contains(&value), "{what} is {value:.3}, outside {range:?}");
+}

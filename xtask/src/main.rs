@@ -1,3 +1,73 @@
-fn main() -> anyhow::Result<()> {
-    xtask::ebpf::install()
+//! `cargo xtask`: set-up, build, test and demo.
+
+mod demo;
+mod lint;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use xtask::shell::{cargo, is_root, run};
+use xtask::{ebpf, tools};
+
+const USAGE: &str = "\
+usage: cargo xtask TASK
+
+  setup          install the eBPF toolchain
+  build          build profilerd and profctl in target/release
+  demo           build, start the daemon, and profile a recursive Python program
+  lint           check the format of all code, and lint it
+  test [FILTER]  lint and run every test, or only run those whose names contain FILTER";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let result = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["setup"] => ebpf::install(),
+        ["build"] => build(),
+        ["demo"] => build().and_then(|()| demo::run()),
+        ["lint"] => install_all().and_then(|()| lint::all()),
+        ["test"] => install_all().and_then(|()| lint::all()).and_then(|()| test(&[])),
+        ["test", ref filters @ ..] => install_all().and_then(|()| test(filters)),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn install_all() -> Result<()> {
+    ebpf::install()?;
+    tools::install()
+}
+
+fn build() -> Result<()> {
+    ebpf::install()?;
+    run(cargo().args(["build", "--release", "--locked", "--bins"]))
+}
+
+/// Everything is built with the release profile, once: the tests then try what users run.
+fn test(filters: &[&str]) -> Result<()> {
+    let test = |targets: &[&str]| {
+        let mut test = cargo();
+        test.args(["test", "--release", "--locked"]).args(targets).arg("--").args(filters);
+        test
+    };
+    run(&mut test(&["--lib", "--bins"]))?;
+    build()?;
+
+    // One at a time: they measure CPU time, and the guest needs both of two cores.
+    let mut live = test(&["--test", "live"]);
+    live.arg("--test-threads=1").env("PROFILERD_TOOLS", xtask::cache());
+    if !is_root() {
+        eprintln!("Using sudo to run the live tests, which load BPF programs.");
+        let keep = "PROFILERD_TOOLS,CARGO,CARGO_HOME,CARGO_TARGET_DIR,RUSTUP_HOME,RUSTUP_TOOLCHAIN";
+        live.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", format!("sudo --preserve-env={keep}"));
+    }
+    run(&mut live)
 }

@@ -7,17 +7,22 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+fn words(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+}
+
 pub fn run(command: &mut Command) -> Result<()> {
     let status =
         command.status().with_context(|| format!("cannot run {}", command.get_program().display()))?;
-    ensure!(status.success(), "{command:?} failed: {status}");
+    ensure!(status.success(), "`{}` failed: {status}", words(command));
     Ok(())
 }
 
 pub fn output(command: &mut Command) -> Result<String> {
     let output = (command.stderr(Stdio::inherit()).output())
         .with_context(|| format!("cannot run {}", command.get_program().display()))?;
-    ensure!(output.status.success(), "{command:?} failed: {}", output.status);
+    ensure!(output.status.success(), "`{}` failed: {}", words(command), output.status);
     Ok(String::from_utf8(output.stdout)?.trim().into())
 }
 

@@ -1,1 +1,76 @@
+//! The interpreters, peers, linters and guest that the tests use.
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::cache;
+use crate::shell::{apt_install, apt_update, conda_install, install_once, run};
+
+/// Versions of CPython from conda-forge.
+pub const PYTHONS: [&str; 3] = ["3.11", "3.12", "3.13"];
+const DEBIAN_PACKAGES: [&str; 9] = [
+    "binutils",
+    "e2fsprogs",
+    "g++",
+    "gcc",
+    "linux-perf",
+    "python3",
+    "python3-dev",
+    "python3-pygments",
+    "util-linux",
+];
+const CONDA_TOOLS: [&str; 6] = ["go-nocgo", "grpcurl", "mypy", "py-spy", "ruff", "shellcheck"];
+const GUEST_PACKAGES: [&str; 4] =
+    ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
+
+pub fn python_home(version: &str) -> PathBuf {
+    cache().join(format!("python-{version}"))
+}
+
+pub fn tool(name: &str) -> PathBuf {
+    cache().join("tools/bin").join(name)
+}
+
+pub fn qemu_root() -> PathBuf {
+    cache().join("qemu")
+}
+
+/// A Debian file tree, with its kernel.
+pub fn guest_root() -> PathBuf {
+    cache().join("guest")
+}
+
+pub fn install() -> Result<()> {
+    apt_install(&DEBIAN_PACKAGES)?;
+    conda_install(&cache().join("tools"), &CONDA_TOOLS)?;
+    for version in PYTHONS {
+        conda_install(&python_home(version), &[&format!("python={version}")])?;
+    }
+    // Installing QEMU could make apt remove a newer qemu-utils.
+    unpack_debs(&qemu_root(), &["qemu-system-x86"], Path::new("/var/lib/dpkg/status"))?;
+    unpack_debs(&guest_root(), &GUEST_PACKAGES, Path::new("/dev/null"))
+}
+
+/// Unpacks packages, and what they need beyond those that `installed` lists. No maintainer script runs.
+fn unpack_debs(root: &Path, packages: &[&str], installed: &Path) -> Result<()> {
+    install_once(root, &packages.join(" "), || {
+        apt_update()?;
+        let downloads = root.join("downloads");
+        std::fs::create_dir_all(downloads.join("partial"))?;
+        std::fs::write(downloads.join("status"), std::fs::read(installed)?)?;
+        let mut apt = Command::new("apt-get");
+        apt.args(["install", "-qqy", "--download-only", "--no-install-recommends"]);
+        apt.args(["-oDebug::NoLocking=1", "-oAPT::Sandbox::User=root", "-oDir::Cache::pkgcache="]);
+        apt.arg(format!("-oDir::State::status={}/status", downloads.display()));
+        run(apt.arg(format!("-oDir::Cache::archives={}", downloads.display())).args(packages))?;
+        for entry in std::fs::read_dir(&downloads)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "deb") {
+                run(Command::new("dpkg-deb").arg("--extract").arg(path).arg(root))?;
+            }
+        }
+        Ok(std::fs::remove_dir_all(downloads)?)
+    })
+}

@@ -1,1 +1,150 @@
+use proptest::prelude::*;
 
+use super::*;
+use crate::record::{CodePart, PythonEntry};
+use crate::testing::{BASE, Ram, seeded};
+
+/// Made up: the real layouts are checked against each interpreter's headers by the daemon's tests.
+const LAYOUT: Layout = Layout {
+    frame_style: FrameStyle::SHIMS,
+    runtime_interpreters: 8,
+    interpreter_threads: 8,
+    thread_id: 8,
+    thread_frame: 16,
+    thread_free_frames: 24,
+    c_frame_previous: 8,
+    frame_code: 8,
+    frame_instruction: 16,
+    frame_owner: 25,
+    frame_is_entry: 24,
+    object_type: 8,
+    object_length: 16,
+    code_name: 16,
+    code_file: 16,
+    code_line_table: 16,
+    code_bytecode: 64,
+    bytes_data: 32,
+    str_state: 24,
+    str_ascii_data: 32,
+    ..bytemuck::zeroed()
+};
+const THREAD_POINTER: u64 = 0x77;
+const CODE_TYPE: u64 = 0xc0de;
+const THREAD: u64 = BASE + 0x300;
+const CODE: u64 = BASE + 0x400;
+const NAME: u64 = BASE + 0x500;
+const C_FRAMES: u64 = BASE + 0x600;
+
+const fn frame(index: u64) -> u64 {
+    BASE + 0x1000 + index * 32
+}
+
+/// An interpreter whose second thread is ours. Each frame is `(caller, owner, is_entry)`, and
+/// stands at the instruction whose offset is its index.
+fn process(thread_frame: u64, frames: &[(u64, u64, u64)]) -> Ram {
+    let mut ram = Ram::new(0x2000);
+    ram.put(BASE, &[0, BASE + 0x100]);
+    ram.put(BASE + 0x100, &[0, BASE + 0x200]);
+    ram.put(BASE + 0x200, &[THREAD, 0x66]);
+    ram.put(THREAD, &[0, THREAD_POINTER, thread_frame]);
+    ram.put(CODE, &[1, CODE_TYPE, NAME]);
+    ram.put(NAME, &[1, 0, 3, 0b110_0100, u64::from_le_bytes(*b"foo\0junk")]);
+    for ((caller, owner, is_entry), index) in frames.iter().zip(0..) {
+        ram.put(frame(index), &[*caller, CODE, CODE + 64 + index, owner << 8 | is_entry]);
+    }
+    ram
+}
+
+fn start(frame_style: FrameStyle) -> Box<PythonWalk> {
+    let mut walk = bytemuck::zeroed_box::<PythonWalk>();
+    walk.layout = Layout { frame_style, ..LAYOUT };
+    walk.interpreter = Interpreter { runtime: BASE, code_type: CODE_TYPE };
+    walk.start(THREAD_POINTER, 1);
+    walk
+}
+
+fn entries(ram: &Ram, walk: &mut PythonWalk) -> (Vec<PythonEntry>, WalkEnd) {
+    let (mut pages, mut out) = (bytemuck::zeroed_box::<PageCache>(), bytemuck::zeroed_box::<Words>());
+    let end = (0..MAX_STEPS).find_map(|_| match walk.step(ram, &mut pages, &mut out) {
+        Step::Continue => None,
+        Step::End(end) => Some(end),
+    });
+    (bytemuck::cast_slice(out.as_slice()).to_vec(), end.unwrap_or(WalkEnd::InterpreterInTransition))
+}
+
+/// The frames' indexes and the anchors' addresses.
+fn positions(ram: &Ram, style: FrameStyle) -> (Vec<u64>, WalkEnd) {
+    let (entries, end) = entries(ram, &mut start(style));
+    (entries.iter().map(|entry| entry.position).collect(), end)
+}
+
+#[test]
+fn shims_anchor_each_evaluators_frames() {
+    let ram = process(
+        frame(0),
+        &[(frame(1), 0, 0), (frame(2), 3, 0), (frame(3), 1, 0), (frame(4), 0, 0), (0, 3, 0)],
+    );
+    assert_eq!(positions(&ram, FrameStyle::SHIMS), (vec![0, frame(1), 2, 3, frame(4)], WalkEnd::Root));
+}
+
+#[test]
+fn a_generator_caught_without_its_caller_is_in_transition() {
+    assert_eq!(
+        positions(&process(frame(0), &[(0, 1, 0)]), FrameStyle::SHIMS).1,
+        WalkEnd::InterpreterInTransition
+    );
+}
+
+#[test]
+fn a_thread_outside_python_has_a_whole_empty_stack() {
+    let mut ram = process(frame(0), &[(0, 3, 0)]);
+    ram.put(THREAD + 8, &[0x55]);
+    assert_eq!(positions(&ram, FrameStyle::SHIMS), (vec![], WalkEnd::Root));
+}
+
+#[test]
+fn a_leaf_that_has_returned_is_left_out() {
+    let mut ram = process(frame(2), &[(0, 3, 0), (frame(0), 0, 0), (frame(1), 0, 0)]);
+    ram.put(THREAD + 24, &[frame(2), frame(9)]);
+    assert_eq!(positions(&ram, FrameStyle::SHIMS), (vec![1, frame(0)], WalkEnd::Root));
+}
+
+#[test]
+fn an_entry_flag_counts_only_if_the_c_frames_agree() {
+    let walk = |flagged_owner| {
+        let mut ram = process(C_FRAMES, &[(frame(1), flagged_owner, 1), (frame(2), 0, 1), (0, 0, 1)]);
+        ram.put(C_FRAMES, &[frame(0), C_FRAMES + 16, frame(2), C_FRAMES + 32, 0, 0]);
+        positions(&ram, FrameStyle::ENTRY_FLAGS)
+    };
+    assert_eq!(walk(1), (vec![0, 1, C_FRAMES, 2, C_FRAMES + 16], WalkEnd::Root));
+    assert_eq!(walk(0).1, WalkEnd::InterpreterInTransition);
+}
+
+#[test]
+fn code_at_a_reused_address_gets_another_id() {
+    let id = |name: &[u8; 8]| {
+        let mut ram = process(frame(0), &[(frame(1), 0, 0), (0, 3, 0)]);
+        ram.put_bytes(NAME + 32, name);
+        let mut walk = start(FrameStyle::SHIMS);
+        let id = entries(&ram, &mut walk).0[0].code;
+        let text = walk.code.locate(&LAYOUT, &ram, CodePart::Name);
+        assert_eq!(text, Some(Text { address: NAME + 32, bytes: 3, char_width: 1 }));
+        id
+    };
+    assert_eq!(id(b"foo\0junk"), id(b"foo\0JUNK"));
+    assert_ne!(id(b"foo\0junk"), id(b"fob\0junk"));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn only_a_chain_that_ends_at_a_shim_is_whole(frames in prop::collection::vec((0..9u64, 0..4u64), 8)) {
+        let frames: Vec<_> = frames.iter().map(|&(caller, owner)| (if caller == 8 { 0 } else { frame(caller) }, owner, 0)).collect();
+        let (entries, end) = entries(&process(frame(0), &frames), &mut start(FrameStyle::SHIMS));
+        let mut chain = std::iter::successors(Some(frames[0]), |at| (at.0 != 0).then(|| frames[(at.0 - frame(0)) as usize / 32]));
+        let last = chain.by_ref().take(9).last().unwrap();
+        prop_assert_eq!(end == WalkEnd::Root, last.0 == 0 && last.1 == 3);
+        prop_assert!(entries.iter().filter(|entry| entry.code != 0).count() <= MAX_FRAMES as usize);
+    }
+}

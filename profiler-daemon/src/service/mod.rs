@@ -161,7 +161,9 @@ impl Profiler for Service {
             0 => DEFAULT_RECORD_HZ,
             hz @ ..=MAX_FREQUENCY_HZ => hz,
             _ => {
-                return Err(Status::invalid_argument(format!("the frequency is above {MAX_FREQUENCY_HZ} Hz")));
+                return Err(Status::invalid_argument(format!(
+                    "the frequency is above {MAX_FREQUENCY_HZ} Hz"
+                )));
             }
         };
         let duration_ns = (request.duration_ns != 0).then_some(request.duration_ns);

@@ -40,7 +40,8 @@ impl Socket {
 
     /// The socket goes to `group`, or else to the group `profilerd` if there is one.
     pub(crate) fn bind(path: &Path, group: Option<&str>) -> Result<(Self, UnixListener)> {
-        let found = Group::from_name(group.unwrap_or(DEFAULT_GROUP))?;
+        // A bare container has no group database at all.
+        let found = Group::from_name(group.unwrap_or(DEFAULT_GROUP)).ok().flatten();
         if let (Some(name), None) = (group, &found) {
             bail!("there is no group {name}");
         }

@@ -1,0 +1,49 @@
+//! Shares and totals, against the times that the workloads measured.
+
+use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, record};
+
+#[test]
+fn a_recursion_never_exceeds_the_whole() {
+    for python in Interpreter::versions() {
+        let recorded = record(&python.run("recursion.py", &["3", "0"]));
+        let table = recorded.table(&[]);
+        let foo = table.row("foo");
+        assert_in("foo's cumulative share", table.percent(foo.cumul), 95.0..=100.0);
+        assert_in("foo's recursive share", table.percent(foo.recursive), 94.0..=100.0);
+        assert_in("foo's mean depth", foo.frames as f64 / foo.cumul as f64, 200.0..300.0);
+        for by in ["function", "line", "file", "module", "process", "thread"] {
+            let table = recorded.table(&["--by", by, "--frames=all"]);
+            assert!(table.rows.iter().all(|row| row.cumul <= table.samples), "a row by {by} exceeds 100%");
+            assert_eq!(table.rows.iter().map(|row| row.own).sum::<u64>(), table.samples);
+        }
+    }
+}
+
+fn assert_shares(recorded: &Recorded, functions: &[&str]) {
+    let (table, total) = (recorded.table(&[]), recorded.truth("total"));
+    for function in functions {
+        let truth = 100.0 * recorded.truth(function) / total;
+        assert_in(function, table.percent(table.row(function).cumul), truth - 3.0..=truth + 3.0);
+    }
+    assert_eq!((table.lost, table.total_ns), (0, table.samples * table.period_ns));
+    assert_in("samples x period over CPU time", table.seconds(table.samples) / total, 0.95..=1.05);
+}
+
+#[test]
+fn a_recursive_and_a_flat_part_get_their_true_shares() {
+    assert_shares(&record(&Interpreter::debian().run("recursion.py", &["3", "0.4"])), &["foo", "flat"]);
+}
+
+#[test]
+fn a_split_in_c_is_measured() {
+    let scratch = Scratch::default();
+    assert_shares(&record(&[&scratch.compile("split.c", "split", &[]), "30"]), &["sixty", "thirty", "ten"]);
+}
+
+#[test]
+fn a_split_in_python_is_measured_on_every_build() {
+    let scratch = Scratch::default();
+    for python in Interpreter::builds(&scratch) {
+        assert_shares(&record(&python.run("split.py", &["20"])), &["sixty", "thirty", "ten"]);
+    }
+}

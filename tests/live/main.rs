@@ -1,0 +1,11 @@
+//! The release binaries against real programs, on this kernel and in a guest.
+
+mod accounting;
+mod api;
+mod bad_input;
+mod daemon;
+mod guest;
+mod native;
+mod python;
+mod real_programs;
+mod record;

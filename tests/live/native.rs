@@ -1,0 +1,57 @@
+//! Native stacks and names.
+
+use std::os::unix::fs::PermissionsExt;
+
+use profiler_tests::{Scratch, Source, assert_in, record, workload};
+
+pub(crate) fn depth(stack: &[String]) -> usize {
+    stack.iter().filter(|frame| *frame == "descend").count()
+}
+
+#[test]
+fn a_stack_5000_deep_is_whole_without_frame_pointers() {
+    let scratch = Scratch::default();
+    let stacks = record(&[&scratch.compile("deep.c", "deep", &[]), "5000", "2"]).folded(&[]);
+    stacks.assert_nearly_all("bottom", 1500, |stack| stack[0] == "_start" && depth(stack) == 5000);
+}
+
+#[test]
+fn a_stack_past_the_limit_is_marked() {
+    let scratch = Scratch::default();
+    let recorded = record(&[&scratch.compile("deep.c", "deep", &[]), "20000", "2"]);
+    let is_cut_at_limit =
+        |stack: &[String]| stack[0] == "[truncated]" && (8185..8192).contains(&depth(stack));
+    recorded.folded(&[]).assert_nearly_all("bottom", 1500, is_cut_at_limit);
+    let table = recorded.table(&[]);
+    assert!(table.incomplete >= table.row("bottom").cumul);
+}
+
+#[test]
+fn names_are_demangled_with_lines_and_inlined_calls() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("shapes.cc", "shapes", &["-g"]);
+    // The parser runs as nobody, and must manage all the same.
+    std::fs::set_permissions(&program, PermissionsExt::from_mode(0o700)).unwrap();
+    let recorded = record(&[program]);
+    let expected = ["main", "f", "demo::Shape::area(int)", "spin"];
+    recorded
+        .folded(&[])
+        .assert_nearly_all("spin", 400, |stack| stack.windows(4).any(|frames| frames == expected));
+
+    let source = std::fs::read_to_string(workload("shapes.cc")).unwrap();
+    let line = source.lines().position(|line| line.contains("the inlined call")).unwrap() as u32 + 1;
+    let table = recorded.table(&["--by=line", "--sort=cumul"]);
+    let area = table.row("demo::Shape::area(int)");
+    assert_eq!((area.file.clone(), area.line), (Some(workload("shapes.cc")), Some(line)));
+    assert_eq!((area.module.as_deref(), area.kind.as_deref()), (Some("shapes"), Some("native")));
+}
+
+#[test]
+fn a_stripped_program_is_grouped_by_function_without_names() {
+    let scratch = Scratch::default();
+    let table = record(&[&scratch.compile("split.c", "split", &["-s"]), "10"]).table(&[]);
+    for (row, share) in table.rows.iter().zip([60.0, 30.0, 10.0]) {
+        assert!(row.name.starts_with("split+0x"), "{}", row.name);
+        assert_in(&row.name, table.percent(row.cumul), share - 3.0..share + 3.0);
+    }
+}

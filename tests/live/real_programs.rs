@@ -1,0 +1,106 @@
+//! Programs that others wrote, through the daemon, beside other profilers watching the same run.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::process::Command;
+
+use profiler_tests::{Daemon, Folded, Interpreter, Scratch, Source, Table, assert_in, stdout};
+use xtask::tools::tool;
+
+/// Samples whatever this test starts from now on.
+fn daemon() -> Daemon {
+    Daemon::on(&std::process::id().to_string(), &["--frequency=997"])
+}
+
+/// Each of the five hottest functions on either side must have much the same share on the other.
+fn assert_agree(ours: &Table, key: fn(&str) -> &str, theirs: &HashMap<String, f64>, points: f64) {
+    let mut shares = HashMap::<String, f64>::new();
+    ours.rows
+        .iter()
+        .for_each(|row| *shares.entry(key(&row.name).into()).or_default() += ours.percent(row.own));
+    for side in [&shares, theirs] {
+        let mut hottest: Vec<_> = side.iter().collect();
+        hottest.sort_by(|a, b| b.1.total_cmp(a.1));
+        for (name, _) in &hottest[..5] {
+            let [ours, theirs] = [&shares, theirs].map(|side| side.get(*name).copied().unwrap_or(0.0));
+            println!("{ours:5.1}% {theirs:5.1}%  {name}");
+            assert!(
+                ours > 0.0 && theirs > 0.0 && (ours - theirs).abs() <= points,
+                "{name}: {ours} against {theirs}"
+            );
+        }
+    }
+}
+
+#[test]
+fn pygments_on_debians_python_agrees_with_py_spy() {
+    let (daemon, scratch) = (daemon(), Scratch::default());
+    let mut py_spy = Command::new(tool("py-spy"));
+    py_spy.args(["record", "--rate=250", "--format=raw", "--nolineno", "-o", &scratch.path("raw"), "--"]);
+    // It sometimes exits with an error after it has written the profile.
+    py_spy.args(Interpreter::debian().run("highlight.py", &["12"])).output().unwrap();
+    let raw = std::fs::read_to_string(scratch.path("raw")).unwrap();
+    let theirs = Folded::parse(&raw.lines().map(|line| format!("python;{line}\n")).collect::<String>());
+    let (total, mut shares) = (theirs.count(|_| true) as f64, HashMap::new());
+    for (stack, count) in &theirs.0 {
+        *shares.entry(stack.last().unwrap().split(' ').next().unwrap().into()).or_default() +=
+            100.0 * *count as f64 / total;
+    }
+
+    let ours = daemon.table(&["--comm=python3", "--frames=managed"]);
+    assert!(ours.samples > 10_000);
+    assert_in("the incomplete share", ours.percent(ours.incomplete), ..=1.0);
+    // py-spy's names are not qualified.
+    assert_agree(&ours, |name| name.rsplit('.').next().unwrap(), &shares, 5.0);
+}
+
+#[test]
+fn rustc_agrees_with_perf() {
+    let metadata = stdout(xtask::shell::cargo().args([
+        "metadata",
+        "--format-version=1",
+        "--filter-platform=host-tuple",
+        "--locked",
+    ]));
+    let metadata: serde_json::Value = serde_json::from_str(&metadata).unwrap();
+    let package = metadata["packages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|package| package["name"] == "regex-syntax")
+        .unwrap();
+    let rustc = Path::new(&std::env::var("CARGO").unwrap()).with_file_name("rustc");
+
+    let (daemon, scratch) = (daemon(), Scratch::default());
+    let perf = || {
+        let mut perf = Command::new("perf");
+        perf.current_dir(scratch.path("")).env("HOME", scratch.path(""));
+        perf
+    };
+    let mut compile = perf();
+    compile.args(["record", "-q", "-F1009", "-ecpu-clock", "--no-buildid", "-operf.data", "--"]).arg(rustc);
+    compile.args([
+        "-O",
+        "--crate-type=lib",
+        "--edition=2021",
+        "--cap-lints=allow",
+        "--cfg=feature=\"std\"",
+        "-Ccodegen-units=1",
+    ]);
+    stdout(compile.arg(package["targets"][0]["src_path"].as_str().unwrap()));
+
+    let ours = daemon.table(&["--comm=rustc"]);
+    assert!(ours.samples > 2000);
+    assert_in("the incomplete share", ours.percent(ours.incomplete), ..=1.0);
+    let report = stdout(perf().args(["report", "-iperf.data", "--stdio", "-q", "--sort=symbol", "-t\t"]));
+    let mut shares = HashMap::new();
+    for (share, symbol) in report.lines().filter_map(|line| line.split_once("%\t")) {
+        *shares.entry(without_parameters(symbol[4..].trim()).into()).or_default() +=
+            share.trim().parse::<f64>().unwrap();
+    }
+    assert_agree(&ours, without_parameters, &shares, 1.0);
+}
+
+fn without_parameters(name: &str) -> &str {
+    name.split(['(', '<']).next().unwrap()
+}

@@ -1,0 +1,97 @@
+//! Reading `profctl query`'s answers.
+
+use std::process::Command;
+
+use serde::Deserialize;
+
+use crate::stdout;
+
+/// Something that can be queried.
+pub trait Source {
+    fn query(&self) -> Command;
+
+    fn table(&self, arguments: &[&str]) -> Table {
+        serde_json::from_str(&stdout(self.query().arg("--format=json").args(arguments))).unwrap()
+    }
+
+    fn folded(&self, arguments: &[&str]) -> Folded {
+        Folded::parse(&stdout(self.query().arg("--format=folded").args(arguments)))
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Table {
+    pub samples: u64,
+    pub total_ns: u64,
+    pub period_ns: u64,
+    pub lost: u64,
+    pub incomplete: u64,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Row {
+    pub name: String,
+    pub module: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub kind: Option<String>,
+    pub pid: Option<u32>,
+    #[serde(rename = "self")]
+    pub own: u64,
+    pub cumul: u64,
+    pub recursive: u64,
+    pub frames: u64,
+}
+
+impl Table {
+    #[track_caller]
+    pub fn row(&self, name: &str) -> &Row {
+        let names = || self.rows.iter().take(30).map(|row| &row.name).collect::<Vec<_>>();
+        self.rows
+            .iter()
+            .find(|row| row.name == name)
+            .unwrap_or_else(|| panic!("no row {name} among {:?}", names()))
+    }
+
+    pub fn percent(&self, samples: u64) -> f64 {
+        100.0 * samples as f64 / self.samples as f64
+    }
+
+    pub fn seconds(&self, samples: u64) -> f64 {
+        (samples * self.period_ns) as f64 / 1e9
+    }
+}
+
+/// Stacks from the root, without the process's name, and their counts.
+pub struct Folded(pub Vec<(Vec<String>, u64)>);
+
+impl Folded {
+    pub fn parse(text: &str) -> Self {
+        let stacks = text.lines().map(|line| {
+            let (stack, count) = line.rsplit_once(' ').unwrap();
+            (stack.split(';').skip(1).map(String::from).collect(), count.parse().unwrap())
+        });
+        Self(stacks.collect())
+    }
+
+    pub fn count(&self, test: impl Fn(&[String]) -> bool) -> u64 {
+        self.0.iter().filter(|(stack, _)| test(stack)).map(|(_, count)| count).sum()
+    }
+
+    /// Asserts that at least `fewest` samples have `frame`, and that 99% of those pass `is_right`.
+    #[track_caller]
+    pub fn assert_nearly_all(&self, frame: &str, fewest: u64, is_right: impl Fn(&[String]) -> bool) {
+        let has_frame = |stack: &[String]| stack.iter().any(|other| other == frame);
+        let is_wrong = |stack: &[String]| has_frame(stack) && !is_right(stack);
+        let (all, wrong) = (self.count(has_frame), self.count(is_wrong));
+        let mut example =
+            self.0.iter().find(|(stack, _)| is_wrong(stack)).or(self.0.first()).unwrap().0.clone();
+        example.dedup();
+        example.truncate(100);
+        assert!(
+            all >= fewest && wrong * 100 <= all,
+            "{wrong} of {all} stacks with {frame} are wrong, such as {example:?}"
+        );
+    }
+}

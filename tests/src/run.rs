@@ -1,0 +1,121 @@
+//! Running our programs and the workloads.
+
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+use crate::{Scratch, Source};
+
+pub fn program(name: &str) -> PathBuf {
+    assert!(xtask::shell::is_root(), "the live tests need root: run `cargo xtask test`");
+    xtask::target_dir().join("release").join(name)
+}
+
+pub fn profctl() -> Command {
+    let mut command = Command::new(program("profctl"));
+    // Under sudo, `record` would run the workloads as a user who cannot write to the scratch folder.
+    command.env_remove("SUDO_UID").env_remove("PROFCTL_SERVER");
+    command
+}
+
+/// What a command that must succeed prints.
+#[track_caller]
+pub fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+/// The one line with which a command must fail.
+#[track_caller]
+pub fn failure(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let complaint = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), complaint.lines().count()), (Some(1), 1), "{command:?}: {complaint}");
+    complaint.trim_end().into()
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !is_so() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A process that dies with its guard, and takes its process group along.
+pub struct Background(pub Child);
+
+impl Background {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.process_group(0).spawn().unwrap())
+    }
+
+    pub fn pid(&self) -> String {
+        self.0.id().to_string()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// Its time on a CPU so far.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        let fields = stat.rsplit(')').next().unwrap().split_whitespace();
+        let ticks: f64 = fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+        ticks / rustix::param::clock_ticks_per_second() as f64
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        // Once it has been reaped, its id may be another's.
+        if matches!(self.0.try_wait(), Ok(None)) {
+            let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
+            let _ = self.0.wait();
+        }
+    }
+}
+
+pub struct Recorded {
+    pub file: String,
+    pub printed: String,
+    _scratch: Scratch,
+}
+
+pub fn record(command: &[impl AsRef<OsStr>]) -> Recorded {
+    record_at(997, command)
+}
+
+pub fn record_at(hz: u32, command: &[impl AsRef<OsStr>]) -> Recorded {
+    let scratch = Scratch::default();
+    let file = scratch.path("profile.pb.gz");
+    let printed = stdout(profctl().args(["record", "-F", &hz.to_string(), "-o", &file, "--"]).args(command));
+    Recorded { file, printed, _scratch: scratch }
+}
+
+impl Recorded {
+    /// A number that the workload measured and printed.
+    pub fn truth(&self, name: &str) -> f64 {
+        serde_json::from_str::<serde_json::Value>(&self.printed).unwrap()[name].as_f64().unwrap()
+    }
+}
+
+impl Source for Recorded {
+    fn query(&self) -> Command {
+        let mut query = profctl();
+        query.args(["query", "--input", &self.file]);
+        query
+    }
+}

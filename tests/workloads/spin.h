@@ -1,0 +1,25 @@
+/* What the C workloads share. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+/* Keeps a function a frame of its own, under its own name. */
+#define FRAME __attribute__((noipa))
+/* After a call, keeps it from becoming a jump. */
+#define NO_TAIL_CALL() __asm__ volatile("" ::: "memory")
+
+static inline double cpu_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+/* Burns CPU in the calling function, and returns how much. */
+static inline __attribute__((always_inline)) double spin(double seconds) {
+    double start = cpu_seconds(), used;
+    do {
+        for (volatile int i = 0; i < 100000; i++) {
+        }
+    } while ((used = cpu_seconds() - start) < seconds);
+    return used;
+}

@@ -1,0 +1,23 @@
+//! Formatters, linters and type checkers, with warnings as errors.
+
+use std::process::Command;
+
+use anyhow::Result;
+use xtask::shell::{cargo, run};
+use xtask::tools::tool;
+use xtask::{ebpf, target_dir, workspace};
+
+pub(crate) fn all() -> Result<()> {
+    run(cargo().args(["fmt", "--all", "--check"]))?;
+    run(cargo().args(["clippy", "--release", "--locked", "--all-targets", "--", "-Dwarnings"]))?;
+    run(ebpf::cargo_command("clippy", &target_dir().join("ebpf"))?.args(["--", "-Dwarnings"]))?;
+
+    let in_workspace = |name: &str, arguments: &[&str]| {
+        run(Command::new(tool(name)).args(arguments).current_dir(workspace()))
+    };
+    in_workspace("ruff", &["format", "--check", "--quiet"])?;
+    in_workspace("ruff", &["check", "--quiet"])?;
+    in_workspace("mypy", &["--strict", "examples"])?;
+    in_workspace("shellcheck", &[".ci/run", "tests/guest/init"])
+    // The C workloads are compiled with -Wall -Wextra -Werror by the tests that run them.
+}
