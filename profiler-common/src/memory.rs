@@ -31,6 +31,12 @@ impl Memory for Snapshot<'_> {
     }
 }
 
+impl<M: Memory, const N: usize> Memory for [M; N] {
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        self.iter().any(|piece| piece.read(address, into))
+    }
+}
+
 /// Frames lie side by side, and in the kernel reading a page costs little more than reading a word.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

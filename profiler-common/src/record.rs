@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::memory::PAGE_WORDS;
-use crate::native::Registers;
+use crate::memory::{PAGE_BYTES, PAGE_WORDS, Snapshot};
+use crate::native::{RED_ZONE_BYTES, Registers};
 use crate::walk::MAX_FRAMES;
 
 pub const SAMPLE_TAG: u32 = 1;
@@ -38,10 +38,45 @@ pub struct SampleHeader {
     pub view_ns: u64,
     /// The stack pointer with which the process began; zero if the sample has no user stack.
     pub first_sp: u64,
-    pub copy_address: u64,
+    pub copy: CopySpan,
     /// Where the native walk stopped.
     pub registers: Registers,
     pub thread_name: [u8; 16],
+}
+
+/// Which pages of a stack were copied. A stack too large to copy whole loses its middle: what makes
+/// it large is often one huge frame, whose inside no walk reads.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CopySpan {
+    start: u64,
+    skipped_pages: u64,
+}
+
+impl CopySpan {
+    const LEAF_PAGES: u64 = 48;
+    const MAX_PAGES: u64 = 64;
+
+    /// The span for a stack from `sp` up to `top`, and how many pages it has.
+    #[inline(always)]
+    pub fn new(sp: u64, top: u64) -> (Self, u64) {
+        let start = sp.wrapping_sub(RED_ZONE_BYTES) & !(PAGE_BYTES - 1);
+        let pages = top.wrapping_sub(start) / PAGE_BYTES + 1;
+        (Self { start, skipped_pages: pages.saturating_sub(Self::MAX_PAGES) }, pages.min(Self::MAX_PAGES))
+    }
+
+    #[inline(always)]
+    pub fn address_of(&self, page: u64) -> u64 {
+        let skipped = if page < Self::LEAF_PAGES { 0 } else { self.skipped_pages };
+        self.start.wrapping_add(page.wrapping_add(skipped).wrapping_mul(PAGE_BYTES))
+    }
+
+    /// The copied `bytes` as the two pieces of memory that they came from.
+    pub fn pieces<'a>(&self, bytes: &'a [u8]) -> [Snapshot<'a>; 2] {
+        let (leaf, root) = bytes.split_at(bytes.len().min((Self::LEAF_PAGES * PAGE_BYTES) as usize));
+        [(0, leaf), (Self::LEAF_PAGES, root)]
+            .map(|(page, bytes)| Snapshot { address: self.address_of(page), bytes })
+    }
 }
 
 /// The words that follow a [`SampleHeader`], as the walkers gather them.

@@ -1,15 +1,14 @@
 //! The native walk, and the copy of the stack that stands in for it until tables are loaded.
 
-use profiler_common::memory::{Memory, PAGE_BYTES, PAGE_WORDS};
-use profiler_common::native::{RED_ZONE_BYTES, Rule, find_mapping};
-use profiler_common::record::SAMPLE_WORDS;
+use profiler_common::memory::{Memory, PAGE_WORDS};
+use profiler_common::native::{Rule, Table, find_mapping};
+use profiler_common::record::{CopySpan, SAMPLE_WORDS};
 use profiler_common::walk::{MAX_FRAMES, Step, WalkEnd};
 
 use crate::helpers::{LoopBody, UserMemory, repeat, ring_eighths};
 use crate::maps::{MAPPINGS, ROWS, Scratch, TABLES};
 use crate::task::Task;
 
-const MAX_COPIED_PAGES: u64 = 64;
 /// What is copied when the ring buffer is half full: better a short stack than a lost sample.
 const FEWEST_COPIED_PAGES: u64 = 2;
 
@@ -35,7 +34,7 @@ impl LoopBody for TakeFrame {
             let Some(table) = TABLES.get(mapping.table as u32) else { return Rule::NEEDS_TABLE };
             // SAFETY: a valid reference. The daemon changes it meanwhile, so it is read once, whole.
             let table = unsafe { core::ptr::from_ref(table).cast::<u64>().read_volatile() };
-            let table: profiler_common::native::Table = bytemuck::must_cast(table);
+            let table: Table = bytemuck::must_cast(table);
             table.rule(file_offset, |index| ROWS.get(index).copied())
         });
         match scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words) {
@@ -51,13 +50,16 @@ impl LoopBody for TakeFrame {
 /// Appends the stack from where the walk stopped.
 #[inline(always)]
 pub(crate) fn copy_stack(scratch: &mut Scratch) {
-    let start = scratch.native.registers.sp.wrapping_sub(RED_ZONE_BYTES) & !(PAGE_BYTES - 1);
-    scratch.header.copy_address = start;
     // The first thread's stack ends where the process began; another's, at its thread descriptor.
-    let to_top =
-        scratch.header.first_sp.wrapping_sub(start).min(Task::current().thread_pointer().wrapping_sub(start));
-    let most = if ring_eighths() < 4 { MAX_COPIED_PAGES } else { FEWEST_COPIED_PAGES };
-    repeat::<CopyPage>((to_top / PAGE_BYTES + 1).min(most) as u32, scratch);
+    let (sp, first_sp, descriptor) =
+        (scratch.native.registers.sp, scratch.header.first_sp, Task::current().thread_pointer());
+    let top = if descriptor.wrapping_sub(sp) < first_sp.wrapping_sub(sp) { descriptor } else { first_sp };
+    let pages;
+    (scratch.header.copy, pages) = CopySpan::new(sp, top);
+    repeat::<CopyPage>(
+        if ring_eighths() < 4 { pages } else { pages.min(FEWEST_COPIED_PAGES) } as u32,
+        scratch,
+    );
 }
 
 struct CopyPage;
@@ -70,7 +72,7 @@ impl LoopBody for CopyPage {
             return false;
         }
         let copied_words = (len as u64).wrapping_sub(u64::from(scratch.header.native_end));
-        let address = scratch.header.copy_address.wrapping_add(copied_words * 8);
+        let address = scratch.header.copy.address_of(copied_words / PAGE_WORDS as u64);
         // A page that a large frame never touched is unreadable, and comes out as zeros.
         UserMemory
             .read(address, bytemuck::must_cast_slice_mut(&mut scratch.words.words[len..len + PAGE_WORDS]));

@@ -95,12 +95,13 @@ fn rustc_agrees_with_perf() {
     let report = stdout(perf().args(["report", "-iperf.data", "--stdio", "-q", "--sort=symbol", "-t\t"]));
     let mut shares = HashMap::new();
     for (share, symbol) in report.lines().filter_map(|line| line.split_once("%\t")) {
-        *shares.entry(without_parameters(symbol[4..].trim()).into()).or_default() +=
-            share.trim().parse::<f64>().unwrap();
+        // This perf does not know Rust's mangling.
+        let name = format!("{:#}", rustc_demangle::demangle(symbol[4..].trim()));
+        *shares.entry(without_parameters(&name).into()).or_default() += share.trim().parse::<f64>().unwrap();
     }
     assert_agree(&ours, without_parameters, &shares, 1.0);
 }
 
 fn without_parameters(name: &str) -> &str {
-    name.split(['(', '<']).next().unwrap()
+    name.split('(').next().unwrap()
 }

@@ -38,6 +38,8 @@ pub struct PythonWalk {
     free_start: u64,
     free_end: u64,
     frames: u64,
+    /// A frame already passed. Meeting it again shows a cycle, which a stale link can make.
+    passed: u64,
 }
 
 impl PythonWalk {
@@ -49,6 +51,7 @@ impl PythonWalk {
         self.code.start(process);
         self.frame = 0;
         self.frames = 0;
+        self.passed = 0;
     }
 
     /// Takes one frame. Afterwards `code.just_read()` tells whether it met a code object.
@@ -84,7 +87,7 @@ impl PythonWalk {
     #[inline(always)]
     fn take_frame(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Option<Step> {
         let frame = self.frame;
-        if frame & 7 != 0 {
+        if frame & 7 != 0 || frame == self.passed {
             return None;
         }
         let previous = pages.word(memory, at(frame, self.layout.frame_previous))?;
@@ -113,6 +116,9 @@ impl PythonWalk {
             out.push([id, instruction.wrapping_sub(at(code, self.layout.code_bytecode))]);
         }
         self.frames += 1;
+        if self.frames & (self.frames - 1) == 0 {
+            self.passed = frame;
+        }
 
         if self.layout.frame_style == FrameStyle::ENTRY_FLAGS
             && pages.field(memory, at(frame, self.layout.frame_is_entry))? as u8 != 0

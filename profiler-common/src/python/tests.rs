@@ -145,6 +145,6 @@ proptest! {
         let mut chain = std::iter::successors(Some(frames[0]), |at| (at.0 != 0).then(|| frames[(at.0 - frame(0)) as usize / 32]));
         let last = chain.by_ref().take(9).last().unwrap();
         prop_assert_eq!(end == WalkEnd::Root, last.0 == 0 && last.1 == 3);
-        prop_assert!(entries.iter().filter(|entry| entry.code != 0).count() <= MAX_FRAMES as usize);
+        prop_assert!(end != WalkEnd::Truncated && entries.iter().filter(|entry| entry.code != 0).count() < 32);
     }
 }

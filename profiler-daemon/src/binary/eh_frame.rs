@@ -12,16 +12,21 @@ use object::{Object, ObjectSection};
 use profiler_common::native::{Cfa, Row, Rule, Saved, Table};
 
 use super::elf::{Elf, Segments, with_elf};
+use super::plt::{self, Plt};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Fde<'a> = FrameDescriptionEntry<Bytes<'a>>;
 
-const PLT_ENTRY_BYTES: u64 = 16;
+/// Code whose frames are known.
+enum Described<'a> {
+    Function(Fde<'a>),
+    Stubs(Plt),
+}
 
 pub(crate) fn compile_table(file: &File) -> Result<Vec<Row>> {
     with_elf(file, |elf| {
         let segments = Segments::of(elf);
-        Section::of(elf)?.rows(|address| segments.file_offset(address))
+        Section::of(elf)?.rows(plt::of(elf), |address| segments.file_offset(address))
     })
 }
 
@@ -62,32 +67,44 @@ impl<'a> Section<'a> {
         Ok(functions)
     }
 
-    fn rows(&self, file_offset: impl Fn(u64) -> Option<u64>) -> Result<Vec<Row>> {
-        let mut placed: Vec<(u32, Fde)> = (self.functions()?.into_iter())
-            .filter_map(|fde| {
-                let start = file_offset(fde.initial_address())?;
-                u32::try_from(start.checked_add(fde.len())?).ok().map(|_| (start as u32, fde))
+    fn rows(&self, plt: Option<Plt>, file_offset: impl Fn(u64) -> Option<u64>) -> Result<Vec<Row>> {
+        let functions = self.functions()?;
+        // GNU ld describes its PLT, and lld does not.
+        let plt = plt.filter(|plt| !functions.iter().any(|fde| fde.contains(plt.addresses.start)));
+        let described = (functions.into_iter())
+            .map(|fde| (fde.initial_address()..fde.end_address(), Described::Function(fde)))
+            .chain(plt.map(|plt| (plt.addresses.clone(), Described::Stubs(plt))));
+        let mut placed: Vec<_> = described
+            .filter_map(|(addresses, described)| {
+                let start = file_offset(addresses.start)?;
+                u32::try_from(start.checked_add(addresses.end - addresses.start)?).ok()?;
+                Some((start as u32, addresses, described))
             })
             .collect();
-        placed.sort_by_key(|(start, _)| *start);
+        placed.sort_by_key(|(start, ..)| *start);
 
         let mut rows: Vec<Row> = Vec::new();
         let mut context = UnwindContext::new();
-        for (start, fde) in placed {
+        for (start, addresses, described) in placed {
             let mut add = |address: u64, rule: Rule| {
-                let file_offset = start + address.wrapping_sub(fde.initial_address()).min(fde.len()) as u32;
+                let file_offset =
+                    start + (address.clamp(addresses.start, addresses.end) - addresses.start) as u32;
                 // Where entries overlap, the later one wins.
                 while rows.pop_if(|last| last.file_offset >= file_offset).is_some() {}
                 if rows.last().is_none_or(|last| last.rule != rule) {
                     rows.push(Row { file_offset, rule });
                 }
             };
-            if fde.is_signal_trampoline() {
-                add(fde.initial_address(), Rule::SIGNAL);
-            } else if self.add_function(&fde, &mut context, &mut add).is_err() {
-                add(fde.initial_address(), Rule::UNSUPPORTED);
+            match described {
+                Described::Stubs(plt) => plt.add_rules(&mut add),
+                Described::Function(fde) if fde.is_signal_trampoline() => add(addresses.start, Rule::SIGNAL),
+                Described::Function(fde) => {
+                    if self.add_function(&fde, &mut context, &mut add).is_err() {
+                        add(addresses.start, Rule::UNSUPPORTED);
+                    }
+                }
             }
-            add(fde.end_address(), Rule::NO_INFO);
+            add(addresses.end, Rule::NO_INFO);
             ensure!(
                 rows.len() <= Table::MAX_ROWS as usize,
                 "its unwind table has over {} rows",
@@ -110,12 +127,7 @@ impl<'a> Section<'a> {
                 CfaRule::RegisterAndOffset { .. } => Vec::new(),
             };
             if let Some(pushed_at) = plt_push_offset(&operations) {
-                let stub = |bytes| Rule::new(Cfa::Sp, bytes, Saved::Unchanged, Saved::Unchanged);
-                let entries = (row.start_address()..row.end_address()).step_by(PLT_ENTRY_BYTES as usize);
-                for entry in entries.take(Table::MAX_ROWS as usize / 2) {
-                    add(entry, stub(8));
-                    add(entry.saturating_add(pushed_at), stub(16));
-                }
+                plt::add_entries(row.start_address()..row.end_address(), pushed_at, add);
             } else {
                 add(row.start_address(), rule(row, &operations));
             }
@@ -142,7 +154,7 @@ fn plt_push_offset(operations: &[Operation<Bytes>]) -> Option<u64> {
             RegisterOffset { register: X86_64::RA, offset: 0, .. },
             UnsignedConstant { value: 15 },
             And,
-            UnsignedConstant { value: pushed_at @ 1..PLT_ENTRY_BYTES },
+            UnsignedConstant { value: pushed_at @ 1..plt::ENTRY_BYTES },
             Ge,
             UnsignedConstant { value: 3 },
             Shl,
@@ -211,7 +223,11 @@ mod tests {
     }
 
     fn rows(bytes: &[u8]) -> Result<Vec<(u32, Rule)>> {
-        Ok(Section::new(bytes, 0).rows(Some)?.into_iter().map(|row| (row.file_offset, row.rule)).collect())
+        Ok(Section::new(bytes, 0)
+            .rows(None, Some)?
+            .into_iter()
+            .map(|row| (row.file_offset, row.rule))
+            .collect())
     }
 
     fn plain(cfa: Cfa, offset: u64) -> Rule {

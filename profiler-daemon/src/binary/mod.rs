@@ -3,6 +3,7 @@
 mod eh_frame;
 mod elf;
 mod open;
+mod plt;
 mod tables;
 
 use std::cell::{Cell, OnceCell, RefCell};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::Contiguous;
 use profiler_common::maps::Session;
-use profiler_common::memory::{PageCache, Snapshot};
+use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Rule};
 use profiler_common::record::{NativeFrame, Words};
 use profiler_common::walk::{Step, WalkEnd};
@@ -123,7 +123,7 @@ impl Assembler {
     /// Goes on from where the kernel stopped, over its copy of the stack, into `self.words`.
     fn finish_walk(&mut self, sample: &Sample, tables: &Tables) -> WalkEnd {
         let header = &sample.raw.header;
-        let copy = Snapshot { address: header.copy_address, bytes: sample.raw.copy() };
+        let copy = header.copy.pieces(sample.raw.copy());
         let mut walk = NativeWalk {
             registers: header.registers,
             first_sp: header.first_sp,

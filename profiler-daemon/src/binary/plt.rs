@@ -1,0 +1,51 @@
+//! Unwind rules for the stubs of a procedure linkage table.
+
+use std::ops::Range;
+
+use object::{Object, ObjectSection};
+use profiler_common::native::{Cfa, Rule, Saved, Table};
+
+use super::Elf;
+
+pub(super) const ENTRY_BYTES: u64 = 16;
+/// The first entry is jumped to with an index on the stack, and pushes once more.
+const FIRST_ENTRY_PUSHED_AT: u64 = 6;
+
+pub(super) struct Plt {
+    pub(super) addresses: Range<u64>,
+    /// How far into an entry its `push` has run.
+    pushed_at: u64,
+}
+
+/// The `.plt` section, if its entries have one of the two usual shapes.
+pub(super) fn of(elf: &Elf) -> Option<Plt> {
+    let section = elf.section_by_name(".plt")?;
+    let pushed_at = match section.data().ok()?.get(ENTRY_BYTES as usize..)? {
+        // jmp *slot; push index
+        [0xff, 0x25, _, _, _, _, 0x68, ..] => 11,
+        // endbr64; push index
+        [0xf3, 0x0f, 0x1e, 0xfa, 0x68, ..] => 9,
+        _ => return None,
+    };
+    Some(Plt { addresses: section.address()..section.address().checked_add(section.size())?, pushed_at })
+}
+
+impl Plt {
+    pub(super) fn add_rules(&self, add: &mut impl FnMut(u64, Rule)) {
+        let Range { start, end } = self.addresses;
+        add(start, with_stack(16));
+        add(start + FIRST_ENTRY_PUSHED_AT, with_stack(24));
+        add_entries(start + ENTRY_BYTES..end, self.pushed_at, add);
+    }
+}
+
+pub(super) fn add_entries(addresses: Range<u64>, pushed_at: u64, add: &mut impl FnMut(u64, Rule)) {
+    for entry in addresses.step_by(ENTRY_BYTES as usize).take(Table::MAX_ROWS as usize / 2) {
+        add(entry, with_stack(8));
+        add(entry.saturating_add(pushed_at), with_stack(16));
+    }
+}
+
+fn with_stack(bytes: u64) -> Rule {
+    Rule::new(Cfa::Sp, bytes, Saved::Unchanged, Saved::Unchanged)
+}
