@@ -18,7 +18,7 @@ pub(crate) fn unix_ns(text: &str) -> Result<i64, &'static str> {
 
 /// A time without a zone is local, and a time of day alone is the last one that has passed.
 fn moment(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
-    let local = |time: civil::DateTime| Some(now.time_zone().to_timestamp(time).ok()?);
+    let local = |time: civil::DateTime| now.time_zone().to_timestamp(time).ok();
     let time_of_day = || {
         let time: civil::Time = text.parse().ok().filter(|_| text.contains(':'))?;
         let date = if time <= now.time() { now.date() } else { now.date().yesterday().ok()? };

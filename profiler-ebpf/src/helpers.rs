@@ -47,6 +47,7 @@ pub(crate) fn lookup<K, V>(map: &'static HashMap<K, V>, key: K) -> Option<&'stat
 /// # Safety
 /// No other program may use the entry meanwhile.
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the entry lies in the kernel, not in `array`")]
 pub(crate) unsafe fn entry_mut<T>(array: &'static Array<T>, index: u32) -> Option<&'static mut T> {
     // SAFETY: an array's entries live as long as the program; the caller vouches for the rest.
     array.get_ptr_mut(index).map(|entry| unsafe { &mut *entry })

@@ -94,14 +94,19 @@ fn rustc_agrees_with_perf() {
     assert_in("the incomplete share", ours.percent(ours.incomplete), ..=1.0);
     let report = stdout(perf().args(["report", "-iperf.data", "--stdio", "-q", "--sort=symbol", "-t\t"]));
     let mut shares = HashMap::new();
-    for (share, symbol) in report.lines().filter_map(|line| line.split_once("%\t")) {
+    for (share, symbol) in report.lines().filter_map(|line| line.split_once('%')) {
         // This perf does not know Rust's mangling.
-        let name = format!("{:#}", rustc_demangle::demangle(symbol[4..].trim()));
-        *shares.entry(without_parameters(&name).into()).or_default() += share.trim().parse::<f64>().unwrap();
+        let name =
+            format!("{:#}", rustc_demangle::demangle(symbol.trim()[4..].split('\t').next().unwrap().trim()));
+        *shares.entry(as_perf_names_it(&name).into()).or_default() += share.trim().parse::<f64>().unwrap();
     }
-    assert_agree(&ours, without_parameters, &shares, 1.0);
+    assert_agree(&ours, as_perf_names_it, &shares, 1.0);
 }
 
-fn without_parameters(name: &str) -> &str {
-    name.split('(').next().unwrap()
+/// perf leaves parameters out, and picks another of `memcpy`'s aliases.
+fn as_perf_names_it(name: &str) -> &str {
+    if name.starts_with("__memcpy_") || name.starts_with("__memmove_") {
+        return "memcpy";
+    }
+    name.trim_start_matches("(anonymous namespace)").split('(').next().unwrap()
 }

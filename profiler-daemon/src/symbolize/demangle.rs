@@ -16,6 +16,8 @@ pub(super) fn source_name(symbol: &str) -> String {
     };
     let clone = CLONE_SUFFIXES.into_iter().filter_map(find).min();
     let symbol = symbol[..clone.unwrap_or(symbol.len())].split('@').next().unwrap_or_default();
+    // glibc's private alias of a function, which its DWARF prefers.
+    let symbol = symbol.strip_prefix("__GI_").unwrap_or(symbol);
     let mut name = demangled(symbol).unwrap_or_else(|| symbol.into());
     name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
     name
@@ -31,7 +33,12 @@ fn demangled(symbol: &str) -> Option<String> {
         Ok(rust) if is_rust => Some(format!("{rust:#}")),
         _ => {
             let options = cpp_demangle::DemangleOptions::new().no_return_type();
-            cpp_demangle::Symbol::new(symbol).ok()?.demangle_with_options(&options).ok()
+            cpp_demangle::Symbol::new(symbol)
+                .ok()?
+                .demangle_with_options(&options)
+                .ok()
+                // What an empty parameter pack leaves behind.
+                .map(|name| name.replace(", >", ">"))
         }
     }
 }
