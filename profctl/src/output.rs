@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -81,8 +81,8 @@ enum Destination {
     Stdout,
     /// Something that cannot be replaced, such as a pipe or a device.
     Stream(File),
-    /// Renamed over the file once it is whole, so that a failure leaves the old one.
-    Draft(NamedTempFile, PathBuf),
+    /// Replaced only by a whole draft, so that a failure leaves the old one.
+    File(PathBuf),
 }
 
 pub(crate) struct Output {
@@ -124,15 +124,29 @@ impl Options {
 }
 
 fn open(path: &Path) -> io::Result<Destination> {
-    let existing = path.metadata().ok();
-    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-        return File::create(path).map(Destination::Stream);
+    let is_descriptor =
+        ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|name| path.starts_with(name));
+    if is_descriptor || path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return File::options().append(true).open(path).map(Destination::Stream);
     }
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let mode = existing.map_or_else(|| PermissionsExt::from_mode(0o666), |existing| existing.permissions());
-    let draft = tempfile::Builder::new().permissions(mode).tempfile_in(path.parent().unwrap_or(&path));
+    draft_for(&path)?;
+    Ok(Destination::File(path))
+}
+
+/// An empty file beside `path`, with the owner and mode of what is there.
+fn draft_for(path: &Path) -> io::Result<NamedTempFile> {
+    let mut builder = tempfile::Builder::new();
+    let draft =
+        builder.permissions(PermissionsExt::from_mode(0o666)).tempfile_in(path.parent().unwrap_or(path));
     // tempfile's own error would name the draft.
-    Ok(Destination::Draft(draft.map_err(|error| error.kind())?, path))
+    let draft = draft.map_err(|error| error.kind())?;
+    if let Ok(existing) = path.metadata() {
+        // Only root can give a file away.
+        let _ = std::os::unix::fs::fchown(&draft, Some(existing.uid()), Some(existing.gid()));
+        draft.as_file().set_permissions(existing.permissions())?;
+    }
+    Ok(draft)
 }
 
 impl Output {
@@ -155,9 +169,10 @@ impl Output {
         let written = match self.destination {
             Destination::Stdout => return crate::print(render),
             Destination::Stream(file) => to_file(&file),
-            Destination::Draft(draft, path) => {
-                to_file(draft.as_file()).and_then(|()| Ok(draft.persist(path).map(drop)?))
-            }
+            Destination::File(path) => draft_for(&path).and_then(|draft| {
+                to_file(draft.as_file())?;
+                Ok(draft.persist(path).map(drop)?)
+            }),
         };
         written.with_context(|| {
             format!("cannot write {}", self.options.output.clone().unwrap_or_default().display())

@@ -82,8 +82,15 @@ pub(crate) fn user_mode(registers: &mut Registers) -> UserMode {
     }
     // SAFETY: the helper returns the current task's saved registers, which the verifier lets us read.
     let saved = unsafe { &*(bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf()) as *const pt_regs) };
-    *registers =
-        Registers { pc: saved.rip, sp: saved.rsp, bp: saved.rbp, bx: saved.rbx, di: saved.rdi, returning: 0 };
+    *registers = Registers {
+        pc: saved.rip,
+        sp: saved.rsp,
+        bp: saved.rbp,
+        bx: saved.rbx,
+        di: saved.rdi,
+        ax: saved.rax,
+        returning: 0,
+    };
     if registers.pc == 0 {
         // A worker that the kernel runs on the process's behalf, as for io_uring.
         return UserMode::None;

@@ -99,7 +99,7 @@ fn kernel_checks() -> [Check; 5] {
     ]
 }
 
-fn privilege_checks() -> [Check; 5] {
+fn privilege_checks() -> [Check; 6] {
     let held = rustix::thread::capabilities(None).map_or(Can::empty(), |sets| sets.effective);
     // Capabilities in a user namespace give no power over the kernel.
     let is_real =
@@ -120,6 +120,13 @@ fn privilege_checks() -> [Check; 5] {
             "may load BPF and open perf events",
             "profiling needs the capabilities CAP_BPF and CAP_PERFMON",
             SUDO,
+        ),
+        check(
+            "parsers",
+            !rustix::process::geteuid().is_root() || held.contains(Can::SETUID | Can::SETGID),
+            "can run without privileges",
+            "as root it needs CAP_SETUID and CAP_SETGID, to run its parsers as nobody",
+            "grant them, or run it as another user",
         ),
         check(
             "perf policy",

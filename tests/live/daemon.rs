@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Scratch, Source, assert_in, stdout, wait_until, workload,
+    Background, Daemon, Interpreter, Scratch, Source, assert_in, failure, stdout, wait_until, workload,
 };
 use rustix::process::Signal;
 
@@ -71,7 +71,7 @@ fn a_full_ring_buffer_is_counted_as_loss() {
 #[test]
 fn files_are_parsed_without_privileges_by_workers_that_may_die() {
     let target = Background::spawn(Command::new("/usr/bin/python3").args([&workload("deep.py"), "1", "600"]));
-    let daemon = Daemon::on(&target.pid(), &[]);
+    let daemon = Daemon::on(&target.pid(), &["--pid", &std::process::id().to_string()]);
     wait_until("there are samples", || daemon.table(&[]).samples > 0);
 
     let processes = std::fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path().join("status"));
@@ -106,4 +106,13 @@ fn the_socket_is_private_and_goes_at_sigterm() {
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.0.wait().unwrap().success());
     assert!(!std::fs::exists(&daemon.socket).unwrap());
+}
+
+#[test]
+fn a_daemon_on_some_pids_records_no_others() {
+    let [inside, outside] = [(); 2].map(|()| Background::spawn(Command::new("sleep").arg("600")));
+    let daemon = Daemon::on(&inside.pid(), &[]);
+    assert!(
+        failure(daemon.profctl().args(["record", "--pid", &outside.pid()])).contains("started with --pid")
+    );
 }

@@ -1,8 +1,9 @@
 //! Native stacks and names.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
-use profiler_tests::{Scratch, Source, assert_in, record, workload};
+use profiler_tests::{Scratch, Source, assert_in, record, stdout, workload};
 
 pub(crate) fn depth(stack: &[String]) -> usize {
     stack.iter().filter(|frame| *frame == "descend").count()
@@ -54,4 +55,43 @@ fn a_stripped_program_is_grouped_by_function_without_names() {
         assert!(row.name.starts_with("split+0x"), "{}", row.name);
         assert_in(&row.name, table.percent(row.cumul), share - 3.0..share + 3.0);
     }
+}
+
+#[test]
+fn starting_a_thread_keeps_its_callers() {
+    let scratch = Scratch::default();
+    let stacks = record(&[scratch.compile("threads.c", "threads", &[])]).folded(&[]);
+    stacks.assert_nearly_all("copy_process_[k]", 20, |stack| stack.contains(&"main".into()));
+}
+
+#[test]
+fn code_without_unwind_info_is_walked_by_its_frame_pointers() {
+    let scratch = Scratch::default();
+    let program =
+        scratch.compile("deep.c", "deep", &["-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables"]);
+    let stacks = record(&[&program, "40", "0.5"]).folded(&[]);
+    stacks.assert_nearly_all("bottom", 400, |stack| stack[0] == "_start" && depth(stack) == 40);
+}
+
+#[test]
+fn a_debug_link_is_followed_only_to_a_regular_file() {
+    let scratch = Scratch::default();
+    let (program, debug) = (scratch.compile("split.c", "split", &["-g"]), scratch.path("split.debug"));
+    stdout(Command::new("objcopy").args(["--only-keep-debug", &program, &debug]));
+    stdout(Command::new("objcopy").args(["--strip-all", "--add-gnu-debuglink", &debug, &program]));
+    std::fs::set_permissions(scratch.path(""), PermissionsExt::from_mode(0o700)).unwrap();
+    assert_eq!(record(&[&program, "3"]).table(&[]).row("sixty").file, Some(workload("split.c")));
+
+    std::fs::remove_file(&debug).unwrap();
+    stdout(Command::new("mkfifo").arg(&debug));
+    assert!(record(&[&program, "3"]).table(&[]).rows[0].name.starts_with("split+0x"));
+}
+
+#[test]
+fn a_file_overwritten_in_place_lends_no_names() {
+    let scratch = Scratch::default();
+    let (ran, other) =
+        (scratch.compile("split.c", "ran", &[]), scratch.compile("split.c", "other", &["-Dsixty=never"]));
+    let table = record(&["sh", "-c", &format!("{ran} 2; cp {other} {ran}")]).table(&[]);
+    assert!(table.samples > 150 && table.rows.iter().all(|row| row.name != "never"));
 }

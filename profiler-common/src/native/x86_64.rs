@@ -20,6 +20,8 @@ pub struct Registers {
     pub bx: u64,
     /// `vfork` keeps its return address in `rdi`.
     pub di: u64,
+    /// After `clone`, it tells the parent from the child.
+    pub ax: u64,
     /// One if `pc` is a return address, zero if it is an interrupted instruction.
     pub returning: u64,
 }
@@ -78,6 +80,8 @@ impl Rule {
     pub const UNSUPPORTED: Self = Self(5 << 3);
     pub const NEEDS_TABLE: Self = Self(6 << 3);
     pub const TABLES_FULL: Self = Self(7 << 3);
+    /// cfa = sp + 8 in the parent; the root in the child
+    pub const CLONE: Self = Self(8 << 3);
 
     /// A rule whose return address lies just below the canonical frame address.
     pub fn new(cfa: Cfa, offset_bytes: u64, bp: Saved, bx: Saved) -> Self {
@@ -123,6 +127,9 @@ impl Rule {
         } else if self == Self::FRAME_POINTER && bp >= sp && bp & 7 == 0 {
             (bp_slot, bx_slot) = (2, BX_SLOT_MASK);
             bp.wrapping_add(16)
+        } else if self == Self::CLONE && registers.ax != 0 {
+            (bp_slot, bx_slot) = (0, 0);
+            sp.wrapping_add(8)
         } else if self == Self::SIGNAL {
             return leave_signal_handler(registers, read);
         } else if self == Self::VFORK && registers.returning == 0 {
@@ -150,7 +157,7 @@ impl Rule {
     #[inline(always)]
     fn end(self, registers: &Registers) -> WalkEnd {
         match self {
-            Self::ROOT => WalkEnd::Root,
+            Self::ROOT | Self::CLONE => WalkEnd::Root,
             // The ABI marks the first frame with a null frame pointer. Only a step by frame pointer
             // loses bx, so this null came from a chain and is not a register's chance value.
             Self::FRAME_POINTER if registers.bp == 0 && registers.bx == LOST => WalkEnd::Root,
@@ -172,6 +179,7 @@ fn leave_signal_handler(
     registers.di = saved(8)?;
     registers.bp = saved(10)?;
     registers.bx = saved(11)?;
+    registers.ax = saved(13)?;
     registers.sp = saved(15)?;
     registers.pc = saved(16)?;
     registers.returning = 0;

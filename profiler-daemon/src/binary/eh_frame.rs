@@ -26,7 +26,9 @@ enum Described<'a> {
 pub(crate) fn compile_table(file: &File) -> Result<Vec<Row>> {
     with_elf(file, |elf| {
         let segments = Segments::of(elf);
-        Section::of(elf)?.rows(plt::of(elf), |address| segments.file_offset(address))
+        let mut rows = Section::of(elf)?.rows(plt::of(elf), |address| segments.file_offset(address))?;
+        super::gaps::fill(elf, &mut rows);
+        Ok(rows)
     })
 }
 

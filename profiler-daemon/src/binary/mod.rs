@@ -2,14 +2,18 @@
 
 mod eh_frame;
 mod elf;
+mod file;
+mod gaps;
 mod open;
 mod plt;
 mod tables;
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -21,6 +25,8 @@ use profiler_report::text::printable;
 
 pub(crate) use self::eh_frame::{compile_table, function_ranges};
 pub(crate) use self::elf::{Elf, Facts, Segments, inspect, with_elf};
+pub(crate) use self::file::BinaryFile;
+use self::open::Origin;
 use self::tables::Residence;
 pub(crate) use self::tables::Tables;
 use crate::bpf::TableMaps;
@@ -29,13 +35,14 @@ use crate::engine::{Inbox, Message};
 use crate::process::Mapped;
 use crate::runtime::python;
 use crate::symbolize::SiteCache;
-use crate::worker::{Lane, Request, Worker};
+use crate::worker::{Failure, Lane, Request, Worker};
 
 /// The slot of the table for code that has no file.
 pub(crate) const NO_TABLE_SLOT: u32 = 0;
 /// An open file pins its mount and its disk space, so one that nobody maps is not kept for long.
 const KEEP_UNUSED_NS: u64 = 60 * SECOND;
 const MAX_UNUSED: usize = 512;
+const MAX_UNOPENED: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FileKey {
@@ -54,9 +61,7 @@ pub(crate) struct Binary {
     /// Never reused.
     pub(crate) id: u64,
     key: FileKey,
-    pub(crate) file: Arc<File>,
-    /// As the first process to map it saw it.
-    pub(crate) path: String,
+    pub(crate) file: Arc<BinaryFile>,
     /// Its index in the kernel's array of tables.
     pub(crate) slot: u32,
     /// Unset until a worker has inspected the file.
@@ -77,17 +82,28 @@ impl Binary {
 
     /// Notes why the file cannot be fully profiled. `cause` completes a sentence about it.
     pub(crate) fn report(&self, cause: &str) {
-        let problem = printable(&format!("{} cannot be fully profiled: {cause}", self.path)).into_owned();
+        let problem = describe_problem(&self.file.path, cause);
         if self.problem.set(problem.clone()).is_ok() {
             tracing::warn!("{problem}");
         }
     }
 }
 
+/// Anonymous memory that is shared has an inode, and no program in it.
+fn is_shared_memory(path: &Path) -> bool {
+    ["/dev/zero", "/SYSV", "/anon_hugepage"].iter().any(|name| path.to_string_lossy().starts_with(name))
+}
+
+fn describe_problem(path: &Path, cause: &str) -> String {
+    printable(&format!("{} cannot be fully profiled: {cause}", path.display())).into_owned()
+}
+
 pub(crate) struct Binaries {
     by_key: HashMap<FileKey, Rc<Binary>>,
     free_slots: Vec<u32>,
     last_id: u64,
+    /// The latest problems with files that could not be opened.
+    unopened: VecDeque<String>,
     vdso: Option<Rc<Binary>>,
     inspector: Lane<Worker>,
     inbox: Inbox,
@@ -101,12 +117,14 @@ impl Binaries {
             by_key: HashMap::default(),
             free_slots: (NO_TABLE_SLOT + 1..MAX_TABLES).rev().collect(),
             last_id: 0,
+            unopened: VecDeque::new(),
             vdso: None,
             inspector: Lane::spawn("inspect")?,
             tables: Tables::new(maps, inbox.clone())?,
             inbox,
         };
-        binaries.vdso = open::vdso().and_then(|file| binaries.register(file, open::VDSO)).ok();
+        binaries.vdso =
+            open::vdso().and_then(|file| binaries.register(file, Path::new(open::VDSO), None)).ok();
         Ok(binaries)
     }
 
@@ -116,19 +134,25 @@ impl Binaries {
         if mapped.path.as_os_str() == open::VDSO && mapped.range.start > u64::from(u32::MAX) {
             return self.vdso.clone();
         }
-        if mapped.inode == 0 {
+        if mapped.inode == 0 || is_shared_memory(&mapped.path) {
             return None;
         }
-        let path = mapped.path.to_string_lossy();
-        let binary = open::mapped_file(tid, mapped)
-            .and_then(|file| self.register(file, path.trim_end_matches(" (deleted)")))
-            .inspect_err(|error| tracing::debug!("cannot open {path:?} of {tid}: {error}"))
-            .ok()?;
-        binary.mapped_ns.set(now_ns);
-        Some(binary)
+        match open::mapped_file(tid, mapped).and_then(|file| self.register(file, &mapped.path, Some(tid))) {
+            Ok(binary) => {
+                binary.mapped_ns.set(now_ns);
+                Some(binary)
+            }
+            Err(error) => {
+                let problem = describe_problem(&mapped.path, &format!("opening it failed: {error}"));
+                self.unopened.retain(|other| *other != problem);
+                self.unopened.push_front(problem);
+                self.unopened.truncate(MAX_UNOPENED);
+                None
+            }
+        }
     }
 
-    fn register(&mut self, file: File, path: &str) -> io::Result<Rc<Binary>> {
+    fn register(&mut self, file: File, path: &Path, tid: Option<u32>) -> io::Result<Rc<Binary>> {
         let stat = file.metadata()?;
         let key = FileKey {
             device: stat.dev(),
@@ -140,11 +164,11 @@ impl Binaries {
             return Ok(known.clone());
         }
         self.last_id += 1;
+        let origin = tid.and_then(|tid| Origin::of(tid, &file).ok());
         let binary = Rc::new(Binary {
             id: self.last_id,
             key,
-            file: Arc::new(file),
-            path: path.into(),
+            file: Arc::new(BinaryFile::new(file, path, origin)?),
             slot: self.free_slots.pop().ok_or_else(|| io::Error::other("too many files are mapped"))?,
             facts: OnceCell::new(),
             sites: RefCell::default(),
@@ -155,7 +179,7 @@ impl Binaries {
         });
         let (file, inbox) = (binary.file.clone(), self.inbox.clone());
         self.inspector
-            .run(move |worker| inbox.send(Message::Inspected(key, worker.call(&Request::Inspect, &file))));
+            .run(move |worker| inbox.send(Message::Inspected(key, file.ask(worker, &Request::Inspect))));
         self.by_key.insert(key, binary.clone());
         Ok(binary)
     }
@@ -167,9 +191,9 @@ impl Binaries {
         let _ = wait.recv_timeout(std::time::Duration::from_secs(2));
     }
 
-    pub(crate) fn inspected(&self, key: FileKey, facts: Result<Facts, String>) -> Option<&Rc<Binary>> {
+    pub(crate) fn inspected(&self, key: FileKey, facts: Result<Facts, Failure>) -> Option<&Rc<Binary>> {
         let binary = self.by_key.get(&key)?;
-        let facts = facts.inspect_err(|cause| binary.report(cause)).unwrap_or_default();
+        let facts = facts.inspect_err(|failure| binary.report(&failure.to_string())).unwrap_or_default();
         let python = facts.python.and_then(|build| {
             let layout = build.layout().inspect_err(|cause| binary.report(cause)).ok()?;
             Some((build, layout))
@@ -177,7 +201,7 @@ impl Binaries {
         binary.facts.set(Known { segments: facts.segments, python }).ok().map(|()| binary)
     }
 
-    pub(crate) fn compiled(&self, key: FileKey, rows: Result<Vec<Row>, String>, now_ns: u64) {
+    pub(crate) fn compiled(&self, key: FileKey, rows: Result<Vec<Row>, Failure>, now_ns: u64) {
         if let Some(binary) = self.by_key.get(&key) {
             self.tables.install(binary, rows, self.by_key.values(), now_ns);
         }
@@ -190,6 +214,7 @@ impl Binaries {
     pub(crate) fn problems(&self) -> Vec<String> {
         let mut problems: Vec<String> =
             self.by_key.values().filter_map(|binary| binary.problem.get().cloned()).collect();
+        problems.extend(self.unopened.iter().cloned());
         problems.sort();
         problems.dedup();
         problems

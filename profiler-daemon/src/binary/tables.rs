@@ -10,7 +10,7 @@ use super::Binary;
 use crate::bpf::{Lease, TableMaps};
 use crate::clock::SECOND;
 use crate::engine::{Inbox, Message};
-use crate::worker::{Lane, Request, Worker};
+use crate::worker::{Failure, Lane, Request, Worker};
 
 /// A table that was used this recently is not evicted, so that too small a budget cannot thrash.
 const PROTECTED_NS: u64 = 10 * SECOND;
@@ -50,7 +50,7 @@ impl Tables {
             *residence = Residence::Compiling;
             let (key, file, inbox) = (binary.key, binary.file.clone(), self.inbox.clone());
             self.compiler.run(move |worker| {
-                let rows = worker.call::<Vec<u64>>(&Request::CompileTable, &file).map(bytemuck::cast_vec);
+                let rows = file.ask::<Vec<u64>>(worker, &Request::CompileTable).map(bytemuck::cast_vec);
                 inbox.send(Message::Compiled(key, rows));
             });
         }
@@ -70,12 +70,15 @@ impl Tables {
     pub(super) fn install<'a>(
         &self,
         binary: &Binary,
-        rows: Result<Vec<Row>, String>,
+        rows: Result<Vec<Row>, Failure>,
         all: impl Iterator<Item = &'a Rc<Binary>>,
         now_ns: u64,
     ) {
-        let rows = rows.inspect_err(|cause| binary.report(cause)).unwrap_or_default();
-        let (table, residence) = if rows.is_empty() {
+        let may_pass = matches!(rows, Err(Failure::Broke(_)));
+        let rows = rows.inspect_err(|failure| binary.report(&failure.to_string())).unwrap_or_default();
+        let (table, residence) = if may_pass {
+            (Table::NONE, Residence::Refused { at_ns: now_ns })
+        } else if rows.is_empty() {
             (Table::NONE, Residence::Empty)
         } else if let Some(lease) =
             self.maps.rows.store(&rows).or_else(|| self.store_by_evicting(&rows, all, now_ns))

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use crate::binary::{Facts, FileKey};
 use crate::process::Targets;
 use crate::store::Snapshot;
+use crate::worker::Failure;
 
 pub(crate) enum Message {
     /// Answered once every sample taken until now is stored and named.
@@ -21,8 +22,8 @@ pub(crate) enum Message {
     /// Answers whether there was such a recording.
     StopRecording(u32, oneshot::Sender<bool>),
     StopRecordings,
-    Inspected(FileKey, Result<Facts, String>),
-    Compiled(FileKey, Result<Vec<Row>, String>),
+    Inspected(FileKey, Result<Facts, Failure>),
+    Compiled(FileKey, Result<Vec<Row>, Failure>),
     Unnameable(u64, String),
 }
 
@@ -48,6 +49,8 @@ pub(crate) enum Refusal {
     NoSuchProcess(u32),
     #[error("the daemon already runs {0} recordings, which is its limit; try again when one has ended")]
     TooMany(usize),
+    #[error("this daemon was started with --pid, and profiles only those processes and their descendants")]
+    OutOfScope,
     #[error("{0:#}")]
     Kernel(anyhow::Error),
 }

@@ -56,6 +56,9 @@ impl Recording {
 impl Engine {
     pub(super) fn begin_recording(&mut self, request: RecordingRequest, now: Now) {
         let RecordingRequest { targets, frequency_hz, duration_ns, started, finished } = request;
+        if self.always_on.as_ref().is_some_and(|scope| !self.processes.covers(scope.session, &targets)) {
+            return drop(started.send(Err(Refusal::OutOfScope)));
+        }
         let is_free = |slot: &u32| self.recordings.iter().all(|other| other.sampling.session.slot() != *slot);
         let Some(slot) = (ALWAYS_ON_SLOT + 1..SESSION_SLOTS).find(is_free) else {
             return drop(started.send(Err(Refusal::TooMany(self.recordings.len()))));

@@ -125,6 +125,19 @@ impl Processes {
         }
     }
 
+    /// Whether `scope` samples every one of the targets that exists.
+    pub(crate) fn covers(&self, scope: Session, targets: &Targets) -> bool {
+        let is_chosen =
+            |pid: u32| self.all.get(&pid).is_some_and(|process| process.chosen_by.contains(&scope));
+        let covers = |pid: &u32| scan::leader(*pid).is_none_or(is_chosen);
+        scope.samples_everything()
+            || match targets {
+                Targets::Everything => false,
+                Targets::Trees(pids) => pids.iter().all(covers),
+                Targets::FutureChildrenOf(pid) => covers(pid),
+            }
+    }
+
     /// Whether a process that the session chose, or whose children it chose, may still run.
     pub(crate) fn any_alive(&self, session: Session) -> bool {
         session.samples_everything() || self.of(session).any(|process| process.dead_ns.is_none())

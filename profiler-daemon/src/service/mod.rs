@@ -173,6 +173,7 @@ impl Profiler for Service {
         };
         let id = self.ask(begin).await?.map_err(|refusal| match refusal {
             Refusal::NoSuchProcess(_) => Status::not_found(refusal.to_string()),
+            Refusal::OutOfScope => Status::permission_denied(refusal.to_string()),
             Refusal::TooMany(_) => Status::resource_exhausted(refusal.to_string()),
             Refusal::Kernel(_) => Status::failed_precondition(refusal.to_string()),
         })?;

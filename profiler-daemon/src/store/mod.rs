@@ -138,11 +138,11 @@ mod tests {
 
     #[test]
     fn history_drops_its_oldest_windows_to_stay_in_budget() {
-        let mut store = Store::history(2000, 0);
+        let mut store = Store::history(4000, 0);
         (0..20).for_each(|window| assert!(add(&mut store, window * 5, &format!("f{window:02}"))));
         store.sweep(100 * SECOND as i64);
         let (names, covered) = names(&store, 0..100);
-        assert!(store.bytes() <= 2000 && names.len() < 20 && names.ends_with(&["f19".into()]));
+        assert!(store.bytes() <= 4000 && names.len() < 20 && names.ends_with(&["f19".into()]));
         assert_eq!(covered, 100 - 5 * names.len() as i64..100);
     }
 

@@ -34,6 +34,8 @@ pub(crate) struct Window {
     /// Finds a node by its caller and its site's address. Without it, stacks only share less.
     index: HashMap<(Node, usize), Node>,
     counts: HashMap<(ThreadLabel, Node), u64>,
+    /// The memory of the sites that this window was the first to use.
+    site_bytes: usize,
     pub(crate) lost: BTreeMap<&'static str, u64>,
     pub(crate) throttled: u64,
 }
@@ -43,6 +45,7 @@ impl Window {
     pub(crate) fn add(&mut self, thread: ThreadLabel, sites: Vec<Arc<Site>>) {
         let leaf = sites.into_iter().rev().fold(0, |caller, site| {
             *self.index.entry((caller, Arc::as_ptr(&site).addr())).or_insert_with(|| {
+                self.site_bytes += site.charge();
                 self.nodes.push((caller, site));
                 self.nodes.len() as Node
             })
@@ -62,6 +65,7 @@ impl Window {
 
     pub(crate) fn bytes(&self) -> usize {
         size_of::<Self>()
+            + self.site_bytes
             + self.nodes.capacity() * size_of::<(Node, Arc<Site>)>()
             + self.index.capacity() * size_of::<((Node, usize), Node)>()
             + self.counts.capacity() * size_of::<((ThreadLabel, Node), u64)>()

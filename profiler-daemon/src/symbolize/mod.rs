@@ -1,5 +1,6 @@
 //! Naming addresses. Samples are stored by address at once, and named in batches off the hot path.
 
+mod debug_file;
 mod demangle;
 mod kernel;
 mod native;
@@ -18,7 +19,7 @@ pub(crate) use self::native::{Names, NativeSymbols};
 pub(crate) use self::site::{Site, SiteCache, SiteFrame};
 use crate::binary::Binary;
 use crate::engine::{Inbox, Message};
-use crate::worker::{Lane, Request, Worker};
+use crate::worker::{Failure, Lane, Request, Worker};
 
 /// Keeps each request to a worker within its time limit.
 const BATCH: usize = 4096;
@@ -27,6 +28,8 @@ const BATCH: usize = 4096;
 struct Tools {
     worker: Worker,
     kernel: KernelSymbols,
+    /// Binaries that ran out of time once, and would hold up every query again.
+    too_slow: Vec<u64>,
 }
 
 pub(crate) struct Symbolizer {
@@ -76,18 +79,20 @@ impl Symbolizer {
     pub(crate) fn name_new_sites(&mut self) {
         for binary in self.waiting.drain(..) {
             let unnamed = std::mem::take(&mut binary.sites.borrow_mut().unnamed);
-            let module = binary.path.rsplit('/').next().unwrap_or_default().to_owned();
             let plumbing = binary.python().is_some();
             let (id, file, inbox) = (binary.id, binary.file.clone(), self.inbox.clone());
             self.lane.run(move |tools| {
                 for batch in unnamed.chunks(BATCH) {
                     let file_offsets = batch.iter().map(|(offset, _)| *offset).collect();
-                    let names = tools.worker.call(&Request::Symbolize { binary: id, file_offsets }, &file);
-                    let names = names.unwrap_or_else(|cause| {
-                        inbox.send(Message::Unnameable(id, cause));
-                        Names::default()
+                    let request = Request::Symbolize { binary: id, file_offsets };
+                    let names =
+                        (!tools.too_slow.contains(&id)).then(|| file.ask(&mut tools.worker, &request));
+                    let names = names.transpose().unwrap_or_else(|failure| {
+                        tools.too_slow.extend(matches!(failure, Failure::TooSlow).then_some(id));
+                        inbox.send(Message::Unnameable(id, failure.to_string()));
+                        None
                     });
-                    give_names(batch, names, &module, plumbing);
+                    give_names(batch, names.unwrap_or_default(), &file.name(), plumbing);
                 }
             });
         }

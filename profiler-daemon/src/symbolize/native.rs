@@ -14,8 +14,10 @@ use foldhash::HashMap;
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
 
+use super::debug_file;
 use super::demangle::source_name;
 use crate::binary::{Segments, function_ranges, with_elf};
+use crate::worker::Companions;
 
 const OPEN_FILES: usize = 32;
 /// The largest file that is copied because only its owner may open it.
@@ -53,9 +55,15 @@ pub(super) struct Place {
 pub(crate) struct NativeSymbols(VecDeque<(u64, Symbols)>);
 
 impl NativeSymbols {
-    pub(crate) fn name(&mut self, binary: u64, file: File, file_offsets: &[u64]) -> Result<Names> {
+    pub(crate) fn name(
+        &mut self,
+        binary: u64,
+        file: File,
+        file_offsets: &[u64],
+        companions: &Companions,
+    ) -> Result<Names> {
         let known = self.0.iter().position(|(id, _)| *id == binary).and_then(|index| self.0.remove(index));
-        let symbols = known.map_or_else(|| Symbols::open(file), |(_, symbols)| Ok(symbols))?;
+        let symbols = known.map_or_else(|| Symbols::open(file, companions), |(_, symbols)| Ok(symbols))?;
 
         let mut names = Names::default();
         let mut ids = HashMap::default();
@@ -83,21 +91,30 @@ struct Symbols {
     sources: Vec<Source<'static>>,
     segments: Segments,
     functions: Vec<Range<u64>>,
-    _file: File,
+    _files: Vec<File>,
 }
 
 impl Symbols {
-    fn open(file: File) -> Result<Self> {
-        let (segments, functions) =
-            with_elf(&file, |elf| Ok((Segments::of(elf), function_ranges(elf).unwrap_or_default())))?;
+    fn open(file: File, companions: &Companions) -> Result<Self> {
+        let (segments, functions, debug) = with_elf(&file, |elf| {
+            Ok((
+                Segments::of(elf),
+                function_ranges(elf).unwrap_or_default(),
+                debug_file::find(elf, companions),
+            ))
+        })?;
         let file = reopenable(file).context("the parser cannot read it")?;
+        let files: Vec<File> =
+            debug.and_then(|debug| reopenable(debug).ok()).into_iter().chain([file]).collect();
+
         let symbolizer = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
-        let sources =
-            [true, false].map(|debug_syms| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(&file)) }));
-        let sources = sources
-            .into_iter()
-            .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok());
-        Ok(Self { sources: sources.collect(), symbolizer, segments, functions, _file: file })
+        let stands_alone = |file| with_elf(file, |elf| Ok(debug_file::stands_alone(elf))).unwrap_or(false);
+        let sources = (files.iter().flat_map(|file| [(file, true), (file, false)]))
+            .filter(|(file, debug_syms)| !debug_syms || stands_alone(file))
+            .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
+            .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
+            .collect();
+        Ok(Self { sources, symbolizer, segments, functions, _files: files })
     }
 
     fn symbol(&self, address: u64) -> Option<Sym<'_>> {

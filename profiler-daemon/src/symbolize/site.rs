@@ -1,5 +1,6 @@
 //! A place in a program, which stacks refer to before and after it has a name.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
@@ -7,6 +8,8 @@ use profiler_report::{Function, Kind};
 
 use crate::clock::SECOND;
 
+/// A site with its frames and its cache entry. A native site's names are not known when it is charged.
+const TYPICAL_BYTES: usize = 384;
 const SWEEP_EVERY_NS: u64 = 60 * SECOND;
 
 pub(crate) struct SiteFrame {
@@ -24,11 +27,16 @@ impl SiteFrame {
 
 /// It holds its own names, so they outlive the process and the file that they came from.
 #[derive(Default)]
-pub(crate) struct Site(OnceLock<Box<[SiteFrame]>>);
+pub(crate) struct Site {
+    frames: OnceLock<Box<[SiteFrame]>>,
+    is_charged: AtomicBool,
+}
 
 impl Site {
     pub(crate) fn at_line(function: Arc<Function>, line: u32) -> Arc<Self> {
-        Arc::new(Self(OnceLock::from(Box::from([SiteFrame::new(function, line)]))))
+        let site = Arc::<Self>::default();
+        site.set(vec![SiteFrame::new(function, line)]);
+        site
     }
 
     pub(crate) fn named(name: &str, kind: Kind) -> Arc<Self> {
@@ -36,12 +44,21 @@ impl Site {
     }
 
     pub(crate) fn set(&self, frames: Vec<SiteFrame>) {
-        let _ = self.0.set(frames.into());
+        let _ = self.frames.set(frames.into());
+    }
+
+    /// The memory that it takes, the first time that this is asked; after that, zero.
+    pub(crate) fn charge(&self) -> usize {
+        if self.is_charged.swap(true, Ordering::Relaxed) {
+            return 0;
+        }
+        let texts = |function: &Function| function.name.len() + function.module.len() + function.file.len();
+        TYPICAL_BYTES + self.frames().iter().map(|frame| texts(&frame.function)).sum::<usize>()
     }
 
     /// The function and then the calls inlined into it. Empty until the site is named.
     pub(crate) fn frames(&self) -> &[SiteFrame] {
-        self.0.get().map_or(&[], |frames| frames)
+        self.frames.get().map_or(&[], |frames| frames)
     }
 }
 

@@ -1,14 +1,16 @@
 //! The worker's side: give up every privilege, then answer requests until the daemon goes.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::Serialize;
 
-use super::{Request, wire};
+use super::{Reply, Request, wire};
 use crate::binary::{compile_table, inspect};
 use crate::symbolize::NativeSymbols;
 
@@ -24,15 +26,26 @@ pub fn serve() -> io::Result<()> {
             Request::Inspect => answer(&socket, inspect(&file)),
             Request::CompileTable => answer(&socket, compile_table(&file).map(bytemuck::cast_vec::<_, u64>)),
             Request::Symbolize { binary, file_offsets } => {
-                answer(&socket, symbols.name(binary, file, &file_offsets))
+                answer(&socket, symbols.name(binary, file, &file_offsets, &Companions(&socket)))
             }
         }?;
     }
     Ok(())
 }
 
+/// A worker opens no path itself. The daemon does, inside the target's root and with its permissions.
+pub(crate) struct Companions<'a>(&'a UnixStream);
+
+impl Companions<'_> {
+    /// A relative path starts from the binary's folder.
+    pub(crate) fn open(&self, path: &Path) -> Option<File> {
+        wire::send(self.0, &Reply::<()>::Open(path.into())).ok()?;
+        wire::receive_file(self.0).ok()?
+    }
+}
+
 fn answer(socket: &UnixStream, result: anyhow::Result<impl Serialize>) -> io::Result<()> {
-    wire::send(socket, &result.map_err(|error| format!("{error:#}")))
+    wire::send(socket, &Reply::Answer(result.map_err(|error| format!("{error:#}"))))
 }
 
 /// These calls act on one thread, which is all that a worker has.
@@ -47,6 +60,7 @@ fn confine() -> io::Result<()> {
     let none = CapabilitySet::empty();
     thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
     thread::set_no_new_privs(true)?;
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     for (resource, limit) in [(Resource::Data, MEMORY_LIMIT_BYTES), (Resource::Nproc, 0), (Resource::Core, 0)]
     {
         let limit = Some(rustix::process::getrlimit(resource).maximum.map_or(limit, |most| most.min(limit)));

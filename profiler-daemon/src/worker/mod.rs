@@ -6,11 +6,13 @@
 mod child;
 mod wire;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -18,10 +20,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::child::Companions;
 pub use self::child::serve;
 
 /// The argument that makes `profilerd` run as a worker.
 pub const ARGUMENT: &str = "--parse-worker";
+const MAX_COMPANIONS: usize = 1024;
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// After this long without work a lane gives back its child and its caches.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
@@ -34,6 +38,24 @@ pub(crate) enum Request {
     CompileTable,
     /// Gives [`crate::symbolize::Names`]. `binary` lets the child keep the file's index.
     Symbolize { binary: u64, file_offsets: Vec<u64> },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reply<T> {
+    /// Asks for a file, by a path that may be relative to the binary's folder.
+    Open(OsString),
+    Answer(Result<T, String>),
+}
+
+/// Each completes a sentence about the file.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("{0}")]
+    Refused(String),
+    #[error("parsing it took more than {} s", TIME_LIMIT.as_secs())]
+    TooSlow,
+    #[error("its parser died ({0})")]
+    Broke(io::Error),
 }
 
 #[derive(Default)]
@@ -52,31 +74,49 @@ impl Drop for Running {
 }
 
 impl Worker {
-    /// The error completes a sentence about the file.
-    pub(crate) fn call<T: DeserializeOwned>(&mut self, request: &Request, file: &File) -> Result<T, String> {
-        self.exchange(request, file).unwrap_or_else(|error| {
-            self.0 = None;
-            Err(match error.kind() {
-                io::ErrorKind::WouldBlock => format!("parsing it took more than {} s", TIME_LIMIT.as_secs()),
-                io::ErrorKind::UnexpectedEof => "it crashed the parser".into(),
-                _ => format!("the parser failed: {error}"),
+    /// `open` supplies the other files that the worker asks for.
+    pub(crate) fn call<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+        file: &File,
+        open: impl Fn(&Path) -> Option<File>,
+    ) -> Result<T, Failure> {
+        let mut attempt = || {
+            self.exchange(request, file, &open).unwrap_or_else(|error| {
+                self.0 = None;
+                Err(if error.kind() == io::ErrorKind::WouldBlock {
+                    Failure::TooSlow
+                } else {
+                    Failure::Broke(error)
+                })
             })
-        })
+        };
+        // The child may have died of something else, such as a shortage of memory.
+        match attempt() {
+            Err(Failure::Broke(_)) => attempt(),
+            answer => answer,
+        }
     }
 
     fn exchange<T: DeserializeOwned>(
         &mut self,
         request: &Request,
         file: &File,
-    ) -> io::Result<Result<T, String>> {
-        self.0.take_if(|running| !matches!(running.child.try_wait(), Ok(None)));
+        open: &impl Fn(&Path) -> Option<File>,
+    ) -> io::Result<Result<T, Failure>> {
         let running = match &mut self.0 {
             Some(running) => running,
             empty => empty.insert(spawn()?),
         };
-        wire::send_file(&running.socket, file)?;
+        wire::send_file(&running.socket, Some(file))?;
         wire::send(&running.socket, request)?;
-        wire::receive(&running.socket)
+        for _ in 0..=MAX_COMPANIONS {
+            match wire::receive(&running.socket)? {
+                Reply::Open(path) => wire::send_file(&running.socket, open(Path::new(&path)).as_ref())?,
+                Reply::Answer(answer) => return Ok(answer.map_err(Failure::Refused)),
+            }
+        }
+        Err(io::Error::other("it asked for too many files"))
     }
 }
 

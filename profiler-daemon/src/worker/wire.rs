@@ -33,16 +33,16 @@ pub(super) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resul
     postcard::from_bytes(&bytes).map_err(io::Error::other)
 }
 
-pub(super) fn send_file(socket: &UnixStream, file: &File) -> io::Result<()> {
+pub(super) fn send_file(socket: &UnixStream, file: Option<&File>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let files = [file.as_fd()];
+    let files = Vec::from_iter(file.map(AsFd::as_fd));
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
-/// `None` once the daemon has gone.
+/// `None` if the daemon sent none, or has gone.
 pub(super) fn receive_file(socket: &UnixStream) -> io::Result<Option<File>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);

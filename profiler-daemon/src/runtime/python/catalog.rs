@@ -1,5 +1,7 @@
 //! The names and lines of the code objects that the kernel has met.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -18,14 +20,29 @@ const BUDGET_BYTES: usize = 32 << 20;
 /// What an entry costs beyond its names and lines.
 const ENTRY_BYTES: usize = 400;
 
+/// A function and the site of each of its lines that has been seen.
+struct Lines {
+    function: Arc<Function>,
+    sites: RefCell<HashMap<u32, Arc<Site>>>,
+}
+
+impl Lines {
+    fn site(&self, line: u32) -> Arc<Site> {
+        self.sites
+            .borrow_mut()
+            .entry(line)
+            .or_insert_with(|| Site::at_line(self.function.clone(), line))
+            .clone()
+    }
+}
+
 #[derive(Default)]
 struct Code {
     name: Option<String>,
     file: Option<String>,
     first_line: u32,
     lines: LineTable,
-    function: Option<Arc<Function>>,
-    sites: HashMap<u32, Arc<Site>>,
+    function: Option<Rc<Lines>>,
     used_ns: u64,
     /// The kernel has been told to send it again, but samples on their way may still use it.
     forgotten: bool,
@@ -40,12 +57,14 @@ impl Code {
 
 pub(crate) struct CodeCatalog {
     codes: HashMap<u64, Code>,
+    /// By content, so that forks and restarts of a program share their sites.
+    functions: HashMap<Arc<Function>, Rc<Lines>>,
     known_to_kernel: SharedArray<u64>,
 }
 
 impl CodeCatalog {
     pub(crate) fn new(known_to_kernel: SharedArray<u64>) -> Self {
-        Self { codes: HashMap::default(), known_to_kernel }
+        Self { codes: HashMap::default(), functions: HashMap::default(), known_to_kernel }
     }
 
     pub(crate) fn learn(&mut self, header: &CodePartHeader, part: CodePart, bytes: &[u8], now_ns: u64) {
@@ -59,7 +78,6 @@ impl CodeCatalog {
         if slot.is_none() {
             *slot = decode_str(bytes, header.char_width);
             code.function = None;
-            code.sites.clear();
         }
     }
 
@@ -79,16 +97,18 @@ impl CodeCatalog {
         };
         let function = code.function.get_or_insert_with(|| {
             let file = code.file.clone().unwrap_or_default();
-            Arc::new(Function {
+            let function = Arc::new(Function {
                 name: code.name.clone().unwrap_or_else(|| "[unknown Python function]".into()),
                 module: module_name::of_file(&file),
                 file,
                 line: code.first_line,
                 kind: Kind::Python.into(),
                 plumbing: false,
-            })
+            });
+            let new = || Rc::new(Lines { function: function.clone(), sites: RefCell::default() });
+            self.functions.entry(function.clone()).or_insert_with(new).clone()
         });
-        Some(code.sites.entry(line).or_insert_with(|| Site::at_line(function.clone(), line)).clone())
+        Some(function.site(line))
     }
 
     /// Forgets the code that has gone longest unused. Every sample up to the last sweep must be in.
@@ -96,6 +116,7 @@ impl CodeCatalog {
         let known = &self.known_to_kernel;
         let slot = |id: u64| id as u32 % KNOWN_CODE_SLOTS;
         self.codes.retain(|id, code| !code.forgotten || known.get(slot(*id)) == Some(*id));
+        self.functions.retain(|_, lines| Rc::strong_count(lines) > 1);
         let mut newest_first: Vec<_> = self.codes.iter_mut().collect();
         newest_first.sort_unstable_by_key(|(_, code)| std::cmp::Reverse(code.used_ns));
         let mut bytes = 0;
