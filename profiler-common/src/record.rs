@@ -13,7 +13,7 @@ pub const CODE_PART_TAG: u32 = 2;
 pub const MAX_KERNEL_FRAMES: usize = 127;
 /// Room for the kernel's frames and for three lists of pairs: native frames, Python frames, anchors.
 pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
-/// The longest name, path or line table that is copied out of a code object.
+/// The longest name, path or line table that the kernel copies. The daemon reads longer ones.
 pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
 
 /// Followed by words: kernel addresses, Python entries, native frames, then copied stack pages.
@@ -116,10 +116,26 @@ pub struct NativeFrame {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct PythonEntry {
-    /// The id of the frame's code object; zero in an anchor.
+    /// The id of the frame's code object; or its address, if the kernel could not read all of it;
+    /// or zero in an anchor.
     pub code: u64,
-    /// The frame's signed offset into its bytecode, in bytes; or the anchor's address.
+    /// An anchor's address. For a frame, see the methods.
     pub position: u64,
+}
+
+impl PythonEntry {
+    /// Set in every id and in no address.
+    pub const ID_BIT: u64 = 1 << 63;
+
+    /// Where the frame is in its bytecode. Just below zero if it has not started.
+    pub fn instruction(&self) -> i32 {
+        self.position as i32
+    }
+
+    /// For a code object that is left to the daemon: the checksum of its head, or zero if unknown.
+    pub fn code_check(&self) -> u32 {
+        (self.position >> 32) as u32
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Contiguous)]
@@ -140,5 +156,6 @@ pub struct CodePartHeader {
     pub code: u64,
     pub first_line: u32,
     /// Bytes to a character: 1, 2 or 4.
-    pub char_width: u32,
+    pub char_width: u16,
+    pub minor_version: u16,
 }

@@ -21,6 +21,8 @@ pub(crate) struct Scratch {
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,
     pub(crate) has_sampled: u64,
+    /// Whether the daemon must act on this sample at once.
+    pub(crate) is_urgent: u64,
     /// The sample's record: this header and the words after it.
     pub(crate) header: SampleHeader,
     pub(crate) words: Words,

@@ -3,7 +3,7 @@
 use profiler_common::maps::KNOWN_CODE_SLOTS;
 use profiler_common::memory::Memory;
 use profiler_common::python::MAX_STEPS;
-use profiler_common::record::{CODE_PART_TAG, CodePart, CodePartHeader, MAX_CODE_PART_BYTES};
+use profiler_common::record::{CodePart, CodePartHeader, MAX_CODE_PART_BYTES};
 use profiler_common::walk::{Step, WalkEnd};
 
 use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat, send};
@@ -47,29 +47,29 @@ fn introduce(scratch: &mut Scratch, code: u64) {
     if *known == code {
         return;
     }
-    let name = send_part(scratch, code, CodePart::Name);
-    let file = send_part(scratch, code, CodePart::File);
-    let lines = send_part(scratch, code, CodePart::LineTable);
-    if name && file && lines {
+    let sent = send_part(scratch, CodePart::Name) | send_part(scratch, CodePart::File) | send_part(scratch, CodePart::LineTable);
+    if sent == SENT {
         *known = code;
+    } else if sent & UNREADABLE != 0 {
+        scratch.python.leave_code_to_daemon(&mut scratch.words);
+        scratch.is_urgent = 1;
     }
 }
 
+const SENT: u32 = 0;
+const UNREADABLE: u32 = 1;
+const RING_FULL: u32 = 2;
+
 #[inline(never)]
-fn send_part(scratch: &mut Scratch, code: u64, part: CodePart) -> bool {
+fn send_part(scratch: &mut Scratch, part: CodePart) -> u32 {
     let python = &mut scratch.python;
-    let Some(text) = python.code.locate(&python.layout, &UserMemory, part) else { return false };
-    scratch.part_header = CodePartHeader {
-        tag: CODE_PART_TAG,
-        part: part as u32,
-        code,
-        first_line: python.code.first_line(&python.layout),
-        char_width: text.char_width,
-    };
-    let bytes = (text.bytes as usize).min(MAX_CODE_PART_BYTES);
+    let Some(text) = python.code.locate(&python.layout, &UserMemory, part) else { return UNREADABLE };
+    scratch.part_header = python.code.header(&python.layout, part, &text);
+    let bytes = text.bytes as usize;
+    if bytes > MAX_CODE_PART_BYTES || !UserMemory.read(text.address, &mut scratch.part[..bytes]) {
+        return UNREADABLE;
+    }
+    let len = (size_of::<CodePartHeader>() + bytes) as u64;
     // SAFETY: the part follows its header in `Scratch`.
-    UserMemory.read(text.address, &mut scratch.part[..bytes])
-        && unsafe {
-            send((&raw const scratch.part_header).cast(), (size_of::<CodePartHeader>() + bytes) as u64, false)
-        }
+    if unsafe { send((&raw const scratch.part_header).cast(), len, false) } { SENT } else { RING_FULL }
 }

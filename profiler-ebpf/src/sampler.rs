@@ -45,13 +45,13 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     scratch.header.time_ns = now_ns();
     scratch.header.pid = pid;
     scratch.header.tid = if task == leader { pid } else { task.id() };
+    scratch.is_urgent = 0;
     take_kernel_stack(context, scratch);
     take_user_stack(scratch);
 
-    let needs_table = scratch.header.native_outcome == WalkEnd::NeedsTable as u32;
     let bytes = size_of::<SampleHeader>() as u64 + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;
     // SAFETY: the words follow the header in `Scratch`.
-    if !unsafe { send((&raw const scratch.header).cast(), bytes, needs_table) } {
+    if !unsafe { send((&raw const scratch.header).cast(), bytes, scratch.is_urgent != 0) } {
         counters.ring_full += 1;
     }
     if scratch.has_sampled == 0 {
@@ -99,5 +99,6 @@ fn take_user_stack(scratch: &mut Scratch) {
     scratch.header.native_end = scratch.words.len as u32;
     if scratch.header.native_outcome == WalkEnd::NeedsTable as u32 {
         native::copy_stack(scratch);
+        scratch.is_urgent = 1;
     }
 }

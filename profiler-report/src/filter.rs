@@ -39,7 +39,7 @@ impl Selector {
     pub fn accepts(&self, thread: &Thread) -> bool {
         let Filter { pids, comms, threads, .. } = &self.filter;
         (pids.is_empty() || pids.contains(&thread.pid))
-            && (comms.is_empty() || comms.contains(&thread.process_name))
+            && (comms.is_empty() || comms.iter().any(|name| is_process_named(thread, name)))
             && (threads.is_empty()
                 || threads.contains(&thread.name)
                 || threads.contains(&thread.tid.to_string()))
@@ -63,6 +63,12 @@ impl Selector {
     }
 }
 
+fn is_process_named(thread: &Thread, name: &str) -> bool {
+    let program = thread.process_name.strip_prefix(&thread.comm).and_then(|rest| rest.strip_prefix(' '));
+    let program = program.map(|program| program.strip_prefix("-m ").unwrap_or(program));
+    [Some(&*thread.process_name), Some(&thread.comm), program, program.and_then(|path| path.rsplit('/').next())].contains(&Some(name))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -81,6 +87,15 @@ mod tests {
         assert_eq!(leaves(Filter { comms: vec!["p1".into()], ..Filter::default() }), ["x", "y"]);
         assert_eq!(leaves(Filter { threads: vec!["2".into()], ..Filter::default() }), ["z"]);
         assert_eq!(leaves(Filter { focus: "^a$".into(), ignore: "z".into(), ..Filter::default() }), ["x"]);
+    }
+
+    #[test]
+    fn a_python_program_answers_to_each_part_of_its_name() {
+        let answers = |process_name: &str, name| {
+            is_process_named(&Thread { process_name: process_name.into(), comm: "python3".into(), ..Thread::default() }, name)
+        };
+        assert!(["python3 srv/app.py", "python3", "srv/app.py", "app.py"].iter().all(|name| answers("python3 srv/app.py", name)));
+        assert!(answers("python3 -m http.server", "http.server") && !answers("python3 app.py", "app"));
     }
 
     #[test]

@@ -21,7 +21,7 @@ pub(crate) fn seeded() -> ProptestConfig {
 }
 
 fn thread(pid: u32, tid: u32) -> Thread {
-    Thread { pid, tid, process_name: format!("p{}", pid % 2), name: format!("t{tid}") }
+    Thread { pid, tid, process_name: format!("p{}", pid % 2), name: format!("t{tid}"), comm: "p".into() }
 }
 
 /// Few distinct values, so that stacks recurse and keys collide.

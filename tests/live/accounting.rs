@@ -5,7 +5,7 @@ use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, record};
 #[test]
 fn a_recursion_never_exceeds_the_whole() {
     for python in Interpreter::versions() {
-        let recorded = record(&python.run("recursion.py", &["3", "0"]));
+        let recorded = record(&python.run("recursion.py", &["2", "0"]));
         let table = recorded.table(&[]);
         let foo = table.row("foo");
         assert_in("foo's cumulative share", table.percent(foo.cumul), 95.0..=100.0);
@@ -44,6 +44,6 @@ fn a_split_in_c_is_measured() {
 fn a_split_in_python_is_measured_on_every_build() {
     let scratch = Scratch::default();
     for python in Interpreter::builds(&scratch) {
-        assert_shares(&record(&python.run("split.py", &["20"])), &["sixty", "thirty", "ten"]);
+        assert_shares(&record(&python.run("split.py", &["12"])), &["sixty", "thirty", "ten"]);
     }
 }

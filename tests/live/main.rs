@@ -7,5 +7,6 @@ mod daemon;
 mod guest;
 mod native;
 mod python;
+mod python_names;
 mod real_programs;
 mod record;

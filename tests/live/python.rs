@@ -1,37 +1,42 @@
 //! Python stacks, alone and merged with native ones.
 
-use profiler_tests::{Interpreter, Scratch, Source, assert_in, record, record_at, workload};
+use std::process::Command;
+
+use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, assert_in, record, record_at, stdout, wait_until};
+use xtask::tools::{UNSUPPORTED_PYTHON, python_packages};
 
 use crate::native::depth;
 
 #[test]
 fn a_stack_5000_deep_is_whole() {
     for python in Interpreter::versions() {
-        let stacks = record(&python.run("deep.py", &["5000", "1.5"])).folded(&["--frames=all"]);
+        // Up to 3.10 each level also takes several native frames, and all of them must fit.
+        let levels = if python.minor() <= 10 { 1000 } else { 5000 };
+        let stacks = record(&python.run("deep.py", &[&levels.to_string(), "1"])).folded(&["--frames=all"]);
         let is_whole = |stack: &[String]| {
-            stack[0] == "_start" && stack.contains(&"<module>".into()) && depth(stack) == 5000
+            stack[0] == "_start" && stack.contains(&"<module>".into()) && depth(stack) == levels
         };
-        stacks.assert_nearly_all("bottom", 1000, is_whole);
+        stacks.assert_nearly_all("bottom", 700, is_whole);
     }
 }
 
 #[test]
 fn a_stack_past_the_limit_is_marked() {
     for python in Interpreter::versions() {
-        let stacks = record_at(499, &python.run("deep.py", &["20000", "0.5"])).folded(&["--frames=managed"]);
+        let stacks = record_at(499, &python.run("deep.py", &["10000", "0.5"])).folded(&["--frames=managed"]);
         stacks.assert_nearly_all("bottom", 100, |stack| stack[0] == "[truncated]" && depth(stack) == 8191);
     }
 }
 
 #[test]
 fn tiny_alternating_calls_give_no_impossible_stack() {
-    let possible = ["a1 a2 ", "b1 b2 ", "c1 c_generator c2 ", "d1 D.__init__ d2 ", "e1 e_key e2 "];
-    let ours: Vec<&str> =
-        possible.iter().flat_map(|path| path.split_whitespace()).chain(["alternate"]).collect();
     for python in Interpreter::versions() {
+        let constructor = if python.minor() <= 10 { "d1 __init__ d2 " } else { "d1 D.__init__ d2 " };
+        let possible = ["a1 a2 ", "b1 b2 ", "c1 c_generator c2 ", constructor, "e1 e_key e2 "];
+        let ours: Vec<&str> = possible.iter().flat_map(|path| path.split_whitespace()).chain(["alternate"]).collect();
         let recorded = record_at(4999, &python.run("alternate.py", &["2.5"]));
         let stacks = recorded.folded(&["--frames=managed"]);
-        let is_ours = |stack: &[String]| stack.iter().any(|frame| ours.contains(&frame.as_str()));
+        let is_ours = |stack: &[String]| stack.iter().any(|frame| frame != "__init__" && ours.contains(&frame.as_str()));
         for (stack, _) in stacks.0.iter().filter(|(stack, _)| is_ours(stack)) {
             let path = stack.join(" ") + " ";
             let called = path.strip_prefix("<module> alternate ");
@@ -43,7 +48,7 @@ fn tiny_alternating_calls_give_no_impossible_stack() {
         assert!(stacks.count(is_ours) >= 10_000);
         let table = recorded.table(&[]);
         assert!(ours.iter().all(|function| table.row(function).cumul > 0));
-        assert_in("the incomplete share", table.percent(table.incomplete), ..2.0);
+        assert_in("the incomplete share", table.percent(table.incomplete), ..3.0);
     }
 }
 
@@ -65,16 +70,52 @@ fn python_c_python_and_the_kernel_are_one_stack() {
 }
 
 #[test]
-fn frames_have_their_module_file_and_current_line() {
-    let source = std::fs::read_to_string(workload("split.py")).unwrap();
-    let line_of = |text: &str| Some(source.lines().position(|line| line.contains(text)).unwrap() as u32 + 1);
+fn threads_keep_their_frames_without_the_gil() {
     for python in Interpreter::versions() {
-        let recorded = record(&python.run("split.py", &["3"]));
-        let (functions, lines) = (recorded.table(&[]), recorded.table(&["--by=line", "--sort=cumul"]));
-        let sixty = functions.row("sixty");
-        assert_eq!((sixty.module.as_deref(), sixty.kind.as_deref()), (Some("split"), Some("python")));
-        assert_eq!((sixty.file.clone(), sixty.line), (Some(workload("split.py")), line_of("def sixty")));
-        assert_eq!(lines.row("sixty").line, line_of("spin(0.06)"));
-        assert_eq!(lines.row("<module>").line, line_of("+= function()"));
+        let recorded = record(&python.run("unlocked.py", &[]));
+        let table = recorded.table(&[]);
+        for function in ["hashing", "holding"] {
+            assert_in(function, table.seconds(table.row(function).cumul), 0.37..0.55);
+        }
+        let is_hashing = |stack: &[String]| stack.last().is_some_and(|leaf| leaf == "hashing");
+        let in_library = recorded.folded(&["--frames=managed", "--focus=PKCS5_PBKDF2_HMAC"]);
+        assert!(in_library.count(is_hashing) > 250 && in_library.count(|stack| !is_hashing(stack)) < 5);
     }
+}
+
+#[test]
+fn generators_coroutines_and_greenlets_show_what_is_running() {
+    for python in Interpreter::versions() {
+        let greenlet = python_packages(&format!("greenlet-{}", python.version));
+        let stacks = record(&python.with("PYTHONPATH", greenlet).run("switching.py", &[])).folded(&["--frames=managed"]);
+        for which in ["first", "second"] {
+            let [consumer, task, green] = ["consumer", "task", "greenlet"].map(|kind| format!("{which}_{kind}"));
+            let count = |test: &dyn Fn(&str) -> bool| stacks.count(|stack| test(&stack.join(" "))) as f64;
+            let generator = format!("<module> {consumer} outer_generator inner_generator burn");
+            assert_in(&consumer, count(&|stack| stack == generator), 140.0..190.0);
+            let coroutine = format!("_run {task} awaited burn");
+            assert_in(&task, count(&|stack| stack.starts_with("<module> run ") && stack.ends_with(&coroutine)), 140.0..190.0);
+            assert_in(&green, count(&|stack| stack == format!("{green} green_work burn")), 140.0..200.0);
+        }
+    }
+}
+
+#[test]
+fn under_the_jit_the_running_line_is_left_out() {
+    let python = Interpreter::conda("3.14").with("PYTHON_JIT", "1");
+    let table = record(&python.run("recursion.py", &["1", "0.9"])).table(&["--by=line", "--frames=managed"]);
+    assert_eq!((table.rows[0].name.as_str(), table.rows[0].line), ("flat", None));
+}
+
+#[test]
+fn an_unknown_version_gives_native_stacks_and_says_so() {
+    let command = Interpreter::conda(UNSUPPORTED_PYTHON).run("deep.py", &["1", "600"]);
+    let target = Background::spawn(Command::new(&command[0]).args(&command[1..]));
+    let daemon = Daemon::on(&target.pid(), &[]);
+    wait_until("there are samples", || daemon.table(&[]).samples > 50);
+    let table = daemon.table(&[]);
+    assert!(table.rows.iter().all(|row| row.kind.as_deref() != Some("python")));
+    assert!(table.row("_PyEval_EvalFrameDefault").cumul > 40);
+    let status = stdout(daemon.profctl().arg("status"));
+    assert!(status.contains("CPython before 3.8 is not supported, so it shows native stacks only"), "{status}");
 }

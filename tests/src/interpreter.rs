@@ -6,59 +6,67 @@ use xtask::tools::{PYTHONS, python_home};
 
 use crate::{Scratch, stdout, workload};
 
-const DEBIAN: &str = "/usr/bin/python3";
-
 pub struct Interpreter {
-    pub label: String,
-    command: Vec<String>,
+    /// As in [`PYTHONS`].
+    pub version: &'static str,
+    pub program: String,
+    environment: Vec<String>,
 }
 
 impl Interpreter {
+    fn new(version: &'static str, program: String) -> Self {
+        Self { version, program, environment: vec!["PYTHONDONTWRITEBYTECODE=1".into(), "PYTHONUTF8=1".into()] }
+    }
+
     /// Static, stripped and not position-independent.
     pub fn debian() -> Self {
-        Self { label: "Debian's".into(), command: vec![DEBIAN.into()] }
+        Self::new("3.11", "/usr/bin/python3".into())
+    }
+
+    /// Static, and built with PGO and LTO.
+    pub fn conda(version: &'static str) -> Self {
+        Self::new(version, python_home(version).join("bin/python").to_str().unwrap().into())
     }
 
     /// One build of each version, and Debian's.
     pub fn versions() -> Vec<Self> {
-        let conda = |version: &str| Self {
-            label: version.into(),
-            command: vec![python_home(version).join("bin/python").to_str().unwrap().into()],
-        };
-        std::iter::once(Self::debian()).chain(PYTHONS.map(conda)).collect()
+        std::iter::once(Self::debian()).chain(PYTHONS.map(Self::conda)).collect()
     }
 
     /// Each version also stripped and renamed, and as a shared library in a C program.
     pub fn builds(scratch: &Scratch) -> Vec<Self> {
         let mut builds = Self::versions();
+        builds.push(Self::new("3.11", scratch.compile("embed.c", "shared-debian", &["-DLAUNCHER", "-lpython3.11"])));
         for version in PYTHONS {
             let home = python_home(version).to_str().unwrap().to_owned();
             let stripped = scratch.path(&format!("stripped-{version}"));
             stdout(Command::new("strip").args(["-o", &stripped, &format!("{home}/bin/python")]));
-            let flags = [
-                &format!("-L{home}/lib")[..],
-                &format!("-lpython{version}"),
-                &format!("-Wl,-rpath,{home}/lib"),
-            ];
+            let flags = ["-DLAUNCHER", &format!("-L{home}/lib"), &format!("-lpython{version}")];
             let shared = scratch.compile("embed.c", &format!("shared-{version}"), &flags);
-            for (label, program) in [("stripped", stripped), ("shared", shared)] {
-                let environment = [format!("PYTHONHOME={home}"), format!("LD_LIBRARY_PATH={home}/lib")];
-                let command = [&["env".into()][..], &environment, &[program]].concat();
-                builds.push(Self { label: format!("{version} {label}"), command });
-            }
+            builds.extend([stripped, shared].map(|program| {
+                Self::new(version, program).with("PYTHONHOME", &home).with("LD_LIBRARY_PATH", format!("{home}/lib"))
+            }));
         }
         builds
     }
 
-    /// The command line for a workload. It also names the build in the output of a failing test.
+    pub fn with(mut self, variable: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
+        self.environment.push(format!("{variable}={}", value.as_ref().display()));
+        self
+    }
+
+    pub fn minor(&self) -> u32 {
+        self.version[2..].trim_end_matches('t').parse().unwrap()
+    }
+
+    /// The command line for these arguments. It also names the build in the output of a failing test.
+    pub fn command_line(&self, arguments: &[&str]) -> Vec<String> {
+        println!("on {}", self.program);
+        let words = self.environment.iter().map(String::as_str).chain([&*self.program]).chain(arguments.iter().copied());
+        std::iter::once("env").chain(words).map(String::from).collect()
+    }
+
     pub fn run(&self, script: &str, arguments: &[&str]) -> Vec<String> {
-        println!("{script} on {}", self.label);
-        let script = if script.starts_with('/') { script.into() } else { workload(script) };
-        self.command
-            .iter()
-            .cloned()
-            .chain([script])
-            .chain(arguments.iter().copied().map(String::from))
-            .collect()
+        self.command_line(&[&[&*workload(script)], arguments].concat())
     }
 }

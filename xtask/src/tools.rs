@@ -8,8 +8,10 @@ use anyhow::Result;
 use crate::cache;
 use crate::shell::{apt_install, apt_update, conda_install, install_once, run};
 
-/// Versions of CPython from conda-forge.
-pub const PYTHONS: [&str; 3] = ["3.11", "3.12", "3.13"];
+/// Versions of CPython from conda-forge. A `t` marks a free-threaded one.
+pub const PYTHONS: [&str; 10] = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.13t", "3.14", "3.14t", "3.15"];
+pub const UNSUPPORTED_PYTHON: &str = "3.7";
+const WHEELS: [&str; 6] = ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
 const DEBIAN_PACKAGES: [&str; 9] = [
     "binutils",
     "e2fsprogs",
@@ -29,6 +31,11 @@ pub fn python_home(version: &str) -> PathBuf {
     cache().join(format!("python-{version}"))
 }
 
+/// A folder for `PYTHONPATH`: `wheels`, `old-cython` or `greenlet-VERSION`.
+pub fn python_packages(name: &str) -> PathBuf {
+    cache().join(format!("packages-{name}"))
+}
+
 pub fn tool(name: &str) -> PathBuf {
     cache().join("tools/bin").join(name)
 }
@@ -46,11 +53,28 @@ pub fn install() -> Result<()> {
     apt_install(&DEBIAN_PACKAGES)?;
     conda_install(&cache().join("tools"), &CONDA_TOOLS)?;
     for version in PYTHONS {
-        conda_install(&python_home(version), &[&format!("python={version}")])?;
+        let python = version.strip_suffix('t').map_or(format!("python={version}"), |version| format!("python-freethreading={version}"));
+        let mut packages = vec![python.as_str(), "pip"];
+        // Older builds bring their shared library along.
+        packages.extend((version == "3.15").then_some("libpython"));
+        conda_install(&python_home(version), &packages)?;
+        pip_install(version, &format!("greenlet-{version}"), &["greenlet"])?;
     }
+    conda_install(&python_home(UNSUPPORTED_PYTHON), &[&format!("python={UNSUPPORTED_PYTHON}")])?;
+    pip_install("3.11", "wheels", &WHEELS)?;
+    pip_install("3.11", "old-cython", &["cython==0.29.37", "setuptools"])?;
     // Installing QEMU could make apt remove a newer qemu-utils.
     unpack_debs(&qemu_root(), &["qemu-system-x86"], Path::new("/var/lib/dpkg/status"))?;
     unpack_debs(&guest_root(), &GUEST_PACKAGES, Path::new("/dev/null"))
+}
+
+fn pip_install(version: &str, name: &str, packages: &[&str]) -> Result<()> {
+    let folder = python_packages(name);
+    install_once(&folder, &packages.join(" "), || {
+        let mut pip = Command::new(python_home(version).join("bin/python"));
+        pip.args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore", "--only-binary=:all:", "--target"]);
+        run(pip.arg(&folder).args(packages))
+    })
 }
 
 /// Unpacks packages, and what they need beyond those that `installed` lists. No maintainer script runs.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Interpreter, Layout, at};
 use crate::memory::{Memory, PAGE_BYTES};
-use crate::record::CodePart;
+use crate::record::{CODE_PART_TAG, CodePart, CodePartHeader, PythonEntry};
 
 const HEAD_WORDS: usize = 32;
 const RECENT_CODES: usize = 64;
@@ -38,7 +38,7 @@ impl Head {
 pub struct Text {
     pub address: u64,
     pub bytes: u64,
-    pub char_width: u32,
+    pub char_width: u16,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -59,6 +59,7 @@ pub struct CodeReader {
     walk: u64,
     process: u64,
     just_read: u64,
+    just_read_address: u64,
     /// Neighbouring frames mostly share a file.
     last_file: u64,
     last_file_digest: u64,
@@ -66,7 +67,7 @@ pub struct CodeReader {
 
 impl CodeReader {
     #[inline(always)]
-    pub(super) fn start(&mut self, process: u64) {
+    pub fn start(&mut self, process: u64) {
         self.walk += 1;
         self.process = process;
         self.last_file = 0;
@@ -83,9 +84,41 @@ impl CodeReader {
         (self.just_read != 0).then_some(self.just_read)
     }
 
-    /// The first line of the code object just read.
+    /// The header of the record for a part of the code object just read.
     #[inline(always)]
-    pub fn first_line(&self, layout: &Layout) -> u32 {
+    pub fn header(&self, layout: &Layout, part: CodePart, text: &Text) -> CodePartHeader {
+        CodePartHeader {
+            tag: CODE_PART_TAG,
+            part: part as u32,
+            code: self.just_read,
+            first_line: self.first_line(layout),
+            char_width: text.char_width,
+            minor_version: layout.minor_version as u16,
+        }
+    }
+
+    /// A checksum, never zero, of the head of the code object just read.
+    #[inline(always)]
+    pub fn check(&self, layout: &Layout) -> u32 {
+        let parts = mix(self.object(layout, CodePart::Name), self.object(layout, CodePart::LineTable));
+        mix(mix(parts, u64::from(self.first_line(layout))), u64::from(self.version(layout))) as u32 | 1
+    }
+
+    /// Makes the rest of this walk give the address of the code object just read, not its id.
+    #[inline(always)]
+    pub(super) fn leave_to_daemon(&mut self) -> u64 {
+        let address = self.just_read_address;
+        self.recent[recent_slot(address)].id = address;
+        address
+    }
+
+    #[inline(always)]
+    fn version(&self, layout: &Layout) -> u32 {
+        if layout.code_version == 0 { 0 } else { self.code.field(layout.code_version) as u32 }
+    }
+
+    #[inline(always)]
+    fn first_line(&self, layout: &Layout) -> u32 {
         self.code.field(layout.code_first_line) as u32
     }
 
@@ -97,27 +130,30 @@ impl CodeReader {
         self.contents(layout, object, part)
     }
 
-    /// The id of the code object at `address`, which is never zero; `None` if none lies there.
+    /// The id of the code object at `address`; the address itself if it is unreadable; `None` if
+    /// something else lies there.
     #[inline(always)]
-    pub(super) fn identify(
+    pub fn identify(
         &mut self,
         layout: &Layout,
         interpreter: &Interpreter,
         memory: &impl Memory,
         address: u64,
     ) -> Option<u64> {
-        let slot = (address >> 4 ^ address >> 10) as usize % RECENT_CODES;
+        let slot = recent_slot(address);
         if self.recent[slot].address == address && self.recent[slot].walk == self.walk {
             return Some(self.recent[slot].id);
         }
-        self.code.read(memory, address)?;
+        if self.code.read(memory, address).is_none() {
+            return (address != 0 && address & PythonEntry::ID_BIT == 0).then_some(address);
+        }
         if self.code.field(layout.object_type) != interpreter.code_type {
             return None;
         }
         let mut id = mix(mix(self.process, address), u64::from(self.first_line(layout)));
         id = mix(id, self.object(layout, CodePart::Name));
         id = mix(id, self.object(layout, CodePart::LineTable));
-        let version = if layout.code_version == 0 { 0 } else { self.code.field(layout.code_version) as u32 };
+        let version = self.version(layout);
         if version != 0 {
             id = mix(id, u64::from(version));
         } else {
@@ -131,9 +167,9 @@ impl CodeReader {
             id = mix(id, self.digest(layout, memory, CodePart::Name));
             id = mix(id, self.digest(layout, memory, CodePart::LineTable));
         }
-        id |= 1 << 63;
+        id |= PythonEntry::ID_BIT;
         self.recent[slot] = Recent { address, walk: self.walk, id };
-        self.just_read = id;
+        (self.just_read, self.just_read_address) = (id, address);
         Some(id)
     }
 
@@ -149,19 +185,19 @@ impl CodeReader {
     /// Decodes the head in `text`.
     #[inline(always)]
     fn contents(&self, layout: &Layout, object: u64, part: CodePart) -> Option<Text> {
-        const COMPACT: u64 = 1 << 5;
-        const ASCII: u64 = 1 << 6;
+        const COMPACT: u64 = 1 << 3;
+        const ASCII: u64 = 1 << 4;
         let length = self.text.field(layout.object_length);
         if part == CodePart::LineTable {
             return Some(Text { address: at(object, layout.bytes_data), bytes: length, char_width: 1 });
         }
-        let state = self.text.field(layout.str_state);
-        let char_width = state >> 2 & 7;
+        let state = self.text.field(layout.str_state) >> (layout.str_kind_bit % 32);
+        let char_width = state & 7;
         let data = if state & ASCII != 0 { layout.str_ascii_data } else { layout.str_wide_data };
         (state & COMPACT != 0).then_some(Text {
             address: at(object, data),
             bytes: length.wrapping_mul(char_width),
-            char_width: char_width as u32,
+            char_width: char_width as u16,
         })
     }
 
@@ -185,6 +221,11 @@ impl CodeReader {
         let tail_mask = (1u64 << (end % 8 * 8)) - 1;
         mix(digest, self.text.0[end as usize / 8 % HEAD_WORDS] & tail_mask)
     }
+}
+
+#[inline(always)]
+fn recent_slot(address: u64) -> usize {
+    (address >> 4 ^ address >> 10) as usize % RECENT_CODES
 }
 
 #[inline(always)]

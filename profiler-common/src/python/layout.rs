@@ -18,11 +18,13 @@ pub struct Interpreter {
 pub struct FrameStyle(u32);
 
 impl FrameStyle {
+    /// Up to 3.10: directly, and each frame is an evaluator call of its own.
+    pub const PER_CALL: Self = Self(0);
     /// 3.11: through a `_PyCFrame`, down to a frame flagged `is_entry`.
     pub const ENTRY_FLAGS: Self = Self(1);
     /// 3.12: through a `_PyCFrame`, down to a shim on the C stack.
     pub const C_FRAME_AND_SHIMS: Self = Self(2);
-    /// 3.13: directly, down to a shim on the C stack.
+    /// From 3.13: directly, down to a shim on the C stack.
     pub const SHIMS: Self = Self(3);
 }
 
@@ -31,6 +33,8 @@ impl FrameStyle {
 #[repr(C, align(8))]
 pub struct Layout {
     pub frame_style: FrameStyle,
+    /// It tells the daemon the format of line tables.
+    pub minor_version: u32,
     /// `autoTSSkey`. Optional.
     pub runtime_thread_key: u32,
     pub runtime_interpreters: u32,
@@ -38,7 +42,7 @@ pub struct Layout {
     pub interpreter_threads: u32,
     pub thread_next: u32,
     pub thread_id: u32,
-    /// `cframe` or `current_frame`
+    /// `frame`, `cframe` or `current_frame`
     pub thread_frame: u32,
     /// `datastack_top`, which `datastack_limit` follows. Optional.
     pub thread_free_frames: u32,
@@ -47,6 +51,8 @@ pub struct Layout {
     pub frame_previous: u32,
     pub frame_code: u32,
     pub frame_instruction: u32,
+    /// `tlbc_index`: which copy of the bytecode a free-threaded frame runs. Optional.
+    pub frame_bytecode_index: u32,
     pub frame_owner: u32,
     pub frame_is_entry: u32,
     pub object_type: u32,
@@ -59,8 +65,12 @@ pub struct Layout {
     /// `co_version`. Optional.
     pub code_version: u32,
     pub code_bytecode: u32,
+    /// `co_tlbc`: the array of those copies.
+    pub code_thread_bytecodes: u32,
     pub bytes_data: u32,
     pub str_state: u32,
+    /// Where `kind` lies in the state, with `compact` and `ascii` after it.
+    pub str_kind_bit: u32,
     pub str_ascii_data: u32,
     pub str_wide_data: u32,
 }

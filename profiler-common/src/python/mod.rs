@@ -12,7 +12,7 @@ pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
 use self::thread::{Found, ThreadSearch};
 use crate::memory::{Memory, PageCache};
-use crate::record::Words;
+use crate::record::{SAMPLE_WORDS, Words};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
 /// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
@@ -40,6 +40,8 @@ pub struct PythonWalk {
     frames: u64,
     /// A frame already passed. Meeting it again shows a cycle, which a stale link can make.
     passed: u64,
+    /// Where the last frame lies in the output.
+    last_entry: u64,
 }
 
 impl PythonWalk {
@@ -62,6 +64,17 @@ impl PythonWalk {
         step.unwrap_or(IN_TRANSITION)
     }
 
+    /// For when the names of the code object just read cannot be copied: the last frame gets that
+    /// object's address instead of its id.
+    #[inline(always)]
+    pub fn leave_code_to_daemon(&mut self, out: &mut Words) {
+        let (index, check) = (self.last_entry as usize, u64::from(self.code.check(&self.layout)));
+        if index < SAMPLE_WORDS - 1 {
+            out.words[index] = self.code.leave_to_daemon();
+            out.words[index + 1] |= check << 32;
+        }
+    }
+
     #[inline(always)]
     fn find_leaf(&mut self, memory: &impl Memory) -> Option<Step> {
         let layout = &self.layout;
@@ -71,7 +84,7 @@ impl PythonWalk {
             Found::ThreadState(thread) => thread,
         };
         let mut frame = memory.word(at(thread, layout.thread_frame))?;
-        if layout.frame_style != FrameStyle::SHIMS {
+        if layout.frame_style == FrameStyle::ENTRY_FLAGS || layout.frame_style == FrameStyle::C_FRAME_AND_SHIMS {
             self.c_frame = frame;
             frame = memory.word(at(frame, layout.c_frame_current))?;
         }
@@ -81,7 +94,8 @@ impl PythonWalk {
         }
         [self.free_start, self.free_end] = free;
         self.frame = frame;
-        Some(if frame == 0 { Step::End(WalkEnd::Root) } else { Step::Continue })
+        // With no frames here, the search goes on: the thread may be running another interpreter.
+        Some(Step::Continue)
     }
 
     #[inline(always)]
@@ -91,7 +105,8 @@ impl PythonWalk {
             return None;
         }
         let previous = pages.word(memory, at(frame, self.layout.frame_previous))?;
-        let owner = pages.field(memory, at(frame, self.layout.frame_owner))? as u8;
+        let per_call = self.layout.frame_style == FrameStyle::PER_CALL;
+        let owner = if per_call { 0 } else { pages.field(memory, at(frame, self.layout.frame_owner))? as u8 };
         self.frame = previous;
 
         if owner >= OWNED_BY_EVALUATOR {
@@ -99,7 +114,7 @@ impl PythonWalk {
                 return None;
             }
             out.push([0, frame]);
-            return Some(if previous == 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+            return Some(if previous == 0 && self.frames != 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
         }
         if self.frames >= u64::from(MAX_FRAMES) {
             return Some(Step::End(WalkEnd::Truncated));
@@ -110,10 +125,13 @@ impl PythonWalk {
                 return None;
             }
         } else {
-            let code = pages.word(memory, at(frame, self.layout.frame_code))?;
-            let instruction = pages.word(memory, at(frame, self.layout.frame_instruction))?;
+            // From 3.14 the pointer's low bits are tags.
+            let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
+            let instruction = pages.field(memory, at(frame, self.layout.frame_instruction))?;
+            let bytecode = if per_call { 0 } else { self.bytecode(frame, code, memory, pages)? };
             let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
-            out.push([id, instruction.wrapping_sub(at(code, self.layout.code_bytecode))]);
+            self.last_entry = out.len;
+            out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);
         }
         self.frames += 1;
         if self.frames & (self.frames - 1) == 0 {
@@ -134,8 +152,26 @@ impl PythonWalk {
                 return None;
             }
         }
+        if per_call && previous == 0 {
+            return Some(Step::End(WalkEnd::Root));
+        }
         // A chain that does not end at an evaluator was caught half built.
         (previous != 0).then_some(Step::Continue)
+    }
+
+    /// Where the bytecode that a frame runs begins.
+    #[inline(always)]
+    fn bytecode(&self, frame: u64, code: u64, memory: &impl Memory, pages: &mut PageCache) -> Option<u64> {
+        let layout = &self.layout;
+        if layout.frame_bytecode_index != 0 {
+            let index = u64::from(pages.field(memory, at(frame, layout.frame_bytecode_index))? as u32);
+            if index != 0 {
+                // The array begins with its length. If it is unreadable, only the line is lost.
+                let copies = memory.word(at(code, layout.code_thread_bytecodes)).unwrap_or(0);
+                return Some(memory.word(copies.wrapping_add(8 + index * 8)).unwrap_or(0));
+            }
+        }
+        Some(at(code, layout.code_bytecode))
     }
 }
 

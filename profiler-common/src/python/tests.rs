@@ -25,6 +25,7 @@ const LAYOUT: Layout = Layout {
     code_bytecode: 64,
     bytes_data: 32,
     str_state: 24,
+    str_kind_bit: 2,
     str_ascii_data: 32,
     ..bytemuck::zeroed()
 };
@@ -133,6 +134,20 @@ fn code_at_a_reused_address_gets_another_id() {
     };
     assert_eq!(id(b"foo\0junk"), id(b"foo\0JUNK"));
     assert_ne!(id(b"foo\0junk"), id(b"fob\0junk"));
+}
+
+#[test]
+fn frames_of_one_call_each_need_no_shim() {
+    let (entries, end) = entries(&process(frame(0), &[(frame(1), 0, 0), (0, 0, 0)]), &mut start(FrameStyle::PER_CALL));
+    assert_eq!((entries.len(), end), (2, WalkEnd::Root));
+}
+
+#[test]
+fn a_frame_whose_code_is_not_resident_stays_with_its_address() {
+    let mut ram = process(frame(0), &[(frame(1), 0, 0), (0, 3, 0)]);
+    ram.put(frame(0) + 8, &[0x7000_0000]);
+    let (entries, end) = entries(&ram, &mut start(FrameStyle::SHIMS));
+    assert_eq!((entries[0].code, end), (0x7000_0000, WalkEnd::Root));
 }
 
 proptest! {

@@ -37,6 +37,18 @@ pub(crate) fn function_ranges(elf: &Elf) -> Result<Vec<Range<u64>>> {
     Ok(Section::of(elf)?.functions()?.iter().map(|fde| fde.initial_address()..fde.end_address()).collect())
 }
 
+/// The same, each with whether it can be called. One that begins inside a frame is a piece that the
+/// compiler moved out of another function.
+pub(super) fn function_pieces(elf: &Elf) -> Result<Vec<(Range<u64>, bool)>> {
+    let section = Section::of(elf)?;
+    let mut context = UnwindContext::new();
+    let mut is_entry = |fde: &Fde| {
+        let row = fde.unwind_info_for_address(&section.frames, &section.bases, &mut context, fde.initial_address());
+        row.is_ok_and(|row| *row.cfa() == CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 })
+    };
+    Ok(section.functions()?.iter().map(|fde| (fde.initial_address()..fde.end_address(), is_entry(fde))).collect())
+}
+
 struct Section<'a> {
     frames: EhFrame<Bytes<'a>>,
     bases: BaseAddresses,

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use anyhow::{Context, Result, ensure};
 use object::read::elf::ElfFile64;
-use object::{Architecture, LittleEndian, Object, ObjectSegment, ReadCache};
+use object::{Architecture, LittleEndian, Object, ObjectSegment, ReadCache, ReadRef};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::python;
@@ -15,7 +15,7 @@ pub(crate) type Elf<'a> = ElfFile64<'a, LittleEndian, &'a ReadCache<Positioned<'
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Facts {
     pub(crate) segments: Segments,
-    pub(crate) python: Option<python::Build>,
+    pub(crate) python: python::Facts,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,6 +77,12 @@ impl object::ReadCacheOps for Positioned<'_> {
         self.position += into.len() as u64;
         Ok(())
     }
+}
+
+/// What is loaded at one of the linker's addresses. Only these bytes are read from the file.
+pub(crate) fn bytes_at<'a>(elf: &Elf<'a>, address: u64, len: u64) -> Option<&'a [u8]> {
+    let segment = elf.segments().find(|segment| address.wrapping_sub(segment.address()) < segment.file_range().1)?;
+    elf.data().read_bytes_at(segment.file_range().0.checked_add(address - segment.address())?, len).ok()
 }
 
 pub(crate) fn with_elf<T>(file: &File, read: impl FnOnce(&Elf) -> Result<T>) -> Result<T> {

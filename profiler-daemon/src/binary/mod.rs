@@ -1,5 +1,6 @@
 //! The files that processes run: one record for each, shared by all who map it.
 
+mod disassembly;
 mod eh_frame;
 mod elf;
 mod file;
@@ -23,8 +24,9 @@ use profiler_common::native::{Row, Table};
 use profiler_common::python::Layout;
 use profiler_report::text::printable;
 
+pub(crate) use self::disassembly::{Disassembly, Routine, piece_at};
 pub(crate) use self::eh_frame::{compile_table, function_ranges};
-pub(crate) use self::elf::{Elf, Facts, Segments, inspect, with_elf};
+pub(crate) use self::elf::{Elf, Facts, Segments, bytes_at, inspect, with_elf};
 pub(crate) use self::file::BinaryFile;
 use self::open::Origin;
 use self::tables::Residence;
@@ -55,6 +57,8 @@ pub(crate) struct FileKey {
 pub(crate) struct Known {
     pub(crate) segments: Segments,
     python: Option<(python::Build, Layout)>,
+    launches_python: bool,
+    pub(crate) is_greenlet: bool,
 }
 
 pub(crate) struct Binary {
@@ -78,6 +82,11 @@ impl Binary {
     /// The interpreter in it, if that is one whose frames can be walked.
     pub(crate) fn python(&self) -> Option<&(python::Build, Layout)> {
         self.facts.get()?.python.as_ref()
+    }
+
+    /// Its inode, if it is a program whose command line is Python's.
+    pub(crate) fn python_launcher(&self) -> Option<u64> {
+        self.facts.get()?.launches_python.then_some(self.key.inode)
     }
 
     /// Notes why the file cannot be fully profiled. `cause` completes a sentence about it.
@@ -194,11 +203,11 @@ impl Binaries {
     pub(crate) fn inspected(&self, key: FileKey, facts: Result<Facts, Failure>) -> Option<&Rc<Binary>> {
         let binary = self.by_key.get(&key)?;
         let facts = facts.inspect_err(|failure| binary.report(&failure.to_string())).unwrap_or_default();
-        let python = facts.python.and_then(|build| {
+        let python = facts.python.interpreter.and_then(|build| {
             let layout = build.layout().inspect_err(|cause| binary.report(cause)).ok()?;
             Some((build, layout))
         });
-        binary.facts.set(Known { segments: facts.segments, python }).ok().map(|()| binary)
+        binary.facts.set(Known { segments: facts.segments, python, launches_python: facts.python.is_launcher, is_greenlet: facts.python.is_greenlet }).ok().map(|()| binary)
     }
 
     pub(crate) fn compiled(&self, key: FileKey, rows: Result<Vec<Row>, Failure>, now_ns: u64) {

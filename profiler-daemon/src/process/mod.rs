@@ -1,17 +1,18 @@
 //! The processes being profiled, followed through fork, exec, mmap and exit.
 
 mod event;
+mod name;
 mod publish;
 mod scan;
 mod space;
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use profiler_common::maps::{EVERYTHING_KEY, Session, choice_key};
 
 pub(crate) use self::event::{Event, Mapped};
+pub(crate) use self::name::ProcessName;
 use self::publish::Publisher;
 pub(crate) use self::space::{AddressSpace, Region};
 use crate::binary::{Binaries, Binary};
@@ -27,7 +28,7 @@ pub enum Targets {
 }
 
 pub(crate) struct Process {
-    pub(crate) name: Arc<str>,
+    pub(crate) name: ProcessName,
     pub(crate) space: Rc<AddressSpace>,
     /// The sessions that sample it by choice, and those that sample only its children.
     chosen_by: Vec<Session>,
@@ -169,13 +170,13 @@ impl Processes {
 
     fn adopt(&mut self, pid: u32, now_ns: u64) -> &mut Process {
         if !self.all.contains_key(&pid) {
-            self.insert(pid, "[unknown]".into(), Rc::default(), Vec::new());
+            self.insert(pid, ProcessName::new("[unknown]".into()), Rc::default(), Vec::new());
             self.rescan(pid, now_ns);
         }
         self.all.get_mut(&pid).expect("just inserted")
     }
 
-    fn insert(&mut self, pid: u32, name: Arc<str>, space: Rc<AddressSpace>, chosen_by: Vec<Session>) {
+    fn insert(&mut self, pid: u32, name: ProcessName, space: Rc<AddressSpace>, chosen_by: Vec<Session>) {
         let process = Process { name, space, chosen_by, children_chosen_by: Vec::new(), dead_ns: None };
         if let Some(old) = self.all.insert(pid, process) {
             self.publisher.retire(old.space);
@@ -186,7 +187,7 @@ impl Processes {
     fn rescan(&mut self, pid: u32, now_ns: u64) {
         self.exiting.insert(pid);
         let (Some(scanned), Some(process)) = (scan::process(pid), self.all.get_mut(&pid)) else { return };
-        (process.name, process.dead_ns) = (scanned.name.into(), None);
+        (process.name, process.dead_ns) = (ProcessName::new(scanned.name), None);
         if !scanned.mappings.is_empty() {
             self.replace_space(pid, |_| AddressSpace::default());
         }
@@ -200,10 +201,10 @@ impl Processes {
             Event::Fork { parent, child } => self.fork(parent, child, time_ns),
             Event::Exec { pid, name } => {
                 self.replace_space(pid, |_| AddressSpace::default());
-                self.apply(Event::Rename { pid, name }, time_ns);
+                self.all.entry(pid).and_modify(|process| process.name = ProcessName::new(name));
             }
             Event::Rename { pid, name } => {
-                self.all.entry(pid).and_modify(|process| process.name = name.into());
+                self.all.entry(pid).and_modify(|process| process.name = process.name.renamed(name));
             }
             Event::Map { pid, tid, mapped } if self.all.contains_key(&pid) => {
                 self.map(pid, tid, mapped, time_ns)
@@ -265,7 +266,7 @@ impl Processes {
 
     /// Has the views republished that a newly inspected binary changes.
     pub(crate) fn inspected(&mut self, binary: &Rc<Binary>) {
-        if binary.python().is_some() {
+        if binary.python().is_some() || binary.python_launcher().is_some() {
             let maps_it = |process: &Process| process.space.binaries().any(|other| Rc::ptr_eq(other, binary));
             self.changed.extend(self.all.iter().filter(|(_, process)| maps_it(process)).map(|(pid, _)| *pid));
         }
@@ -276,6 +277,11 @@ impl Processes {
         for pid in self.changed.drain() {
             if let Some(process) = self.all.get(&pid) {
                 self.publisher.publish(pid, &process.space, now_ns);
+                if process.name.lacks_program()
+                    && let Some(launcher) = process.space.binaries().find_map(|binary| binary.python_launcher())
+                {
+                    process.name.learn_python_program(pid, launcher);
+                }
             }
         }
         self.publisher.free_retired(now_ns);

@@ -2,6 +2,7 @@
 
 use profiler_common::walk::WalkEnd;
 
+#[derive(Clone)]
 pub(super) enum Managed<T> {
     Frame(T),
     /// A stack address inside the native frame that runs the frames since the last anchor.
@@ -11,7 +12,56 @@ pub(super) enum Managed<T> {
 pub(super) struct Native<T> {
     pub(super) frame: T,
     pub(super) sp: u64,
-    pub(super) in_interpreter: bool,
+    pub(super) role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Other,
+    Interpreter,
+    /// An evaluator that runs one Python frame, as up to 3.10.
+    PerCallEvaluator,
+    Greenlet,
+    /// Code without a file.
+    Generated,
+}
+
+impl<T> Managed<T> {
+    pub(super) fn anchor(&self) -> Option<u64> {
+        match self {
+            Self::Frame(_) => None,
+            Self::Anchor(address) => Some(*address),
+        }
+    }
+}
+
+impl<T> Native<T> {
+    fn in_interpreter(&self) -> bool {
+        matches!(self.role, Role::Interpreter | Role::PerCallEvaluator)
+    }
+}
+
+/// Pairs frames that have no anchors with evaluators. The innermost evaluator may have no frame yet,
+/// so if both stacks are whole they are paired from the root.
+pub(super) fn anchor_each_call<T: Clone>(native: &[Native<T>], frames: &[Managed<T>], both_whole: bool) -> Vec<Managed<T>> {
+    let evaluators: Vec<u64> = native.iter().filter(|native| native.role == Role::PerCallEvaluator).map(|native| native.sp).collect();
+    let surplus = if both_whole { evaluators.len() as isize - frames.len() as isize } else { 0 };
+    let anchored = frames.iter().zip(surplus..).flat_map(|(frame, index)| {
+        let anchor = usize::try_from(index).ok().and_then(|index| evaluators.get(index));
+        std::iter::once(frame.clone()).chain(anchor.map(|sp| Managed::Anchor(*sp)))
+    });
+    anchored.collect()
+}
+
+/// The native frame at which the running greenlet began. What lies beyond it is another greenlet's.
+pub(super) fn greenlet_root<T>(native: &[Native<T>], managed: &[Managed<T>], has_anchors: bool) -> Option<usize> {
+    let outermost = managed.windows(2).rev().find_map(|pair| pair[1].anchor().filter(|_| pair[0].anchor().is_none()));
+    let mut evaluators = 0;
+    native.iter().position(|frame| {
+        evaluators += usize::from(frame.role == Role::PerCallEvaluator);
+        let is_past_python = if has_anchors { outermost.is_none_or(|anchor| anchor < frame.sp) } else { evaluators >= managed.len() };
+        frame.role == Role::Greenlet && is_past_python
+    })
 }
 
 /// Appends the frames to `out`. All lists run from the leaf. Returns how the whole ends.
@@ -21,7 +71,7 @@ pub(super) fn merge<T: Clone>(
     out: &mut Vec<T>,
 ) -> WalkEnd {
     let leaf = out.len();
-    let interpreted = native.iter().any(|native| native.in_interpreter);
+    let interpreted = native.iter().any(|native| native.in_interpreter());
     let end = match managed_end {
         WalkEnd::Root | WalkEnd::Truncated => interleave((native, native_end), (managed, managed_end), out),
         // No Python function is running, or the interpreter's own frames would be here.
@@ -33,8 +83,8 @@ pub(super) fn merge<T: Clone>(
     if matches!(end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown) {
         // Keep only what certainly lies above the missing frames. Native callers below them would
         // be charged with their time.
-        let called = native.iter().take_while(|native| !native.in_interpreter).count();
-        let innermost = native[called..].iter().take_while(|native| native.in_interpreter).count();
+        let called = native.iter().take_while(|native| !native.in_interpreter()).count();
+        let innermost = native[called..].iter().take_while(|native| native.in_interpreter()).count();
         out.truncate(leaf);
         out.extend(native[..called + innermost].iter().map(|native| native.frame.clone()));
     }
@@ -62,7 +112,7 @@ fn interleave<T: Clone>(
                 runs.next().into_iter().for_each(|run| append(run, out))
             }
             // The walk was cut in this run, so it has no anchor, and its callers are unknown.
-            Some(Managed::Frame(_)) if frame.in_interpreter => break,
+            Some(Managed::Frame(_)) if frame.in_interpreter() => break,
             None if managed_end == WalkEnd::Truncated => break,
             _ => {}
         }
@@ -82,6 +132,15 @@ fn interleave<T: Clone>(
 mod tests {
     use super::*;
 
+    fn role(frame: &str) -> Role {
+        match frame {
+            "CALL" => Role::PerCallEvaluator,
+            "greenlet" => Role::Greenlet,
+            _ if frame == frame.to_uppercase() => Role::Interpreter,
+            _ => Role::Other,
+        }
+    }
+
     /// Native frames are 100 bytes each from address 100, and capitals are the interpreter's.
     /// Among managed entries, numbers are anchors.
     fn merged(native: &str, native_end: WalkEnd, managed: &str, managed_end: WalkEnd) -> (String, WalkEnd) {
@@ -89,15 +148,18 @@ mod tests {
             .map(|(frame, index)| Native {
                 frame,
                 sp: index * 100,
-                in_interpreter: frame == frame.to_uppercase(),
+                role: role(frame),
             })
             .collect();
         let managed: Vec<_> = managed
             .split_whitespace()
             .map(|entry| entry.parse().map_or(Managed::Frame(entry), Managed::Anchor))
             .collect();
+        let has_anchors = native.iter().all(|frame| frame.role != Role::PerCallEvaluator);
+        let native = &native[..greenlet_root(&native, &managed, has_anchors).map_or(native.len(), |root| root + 1)];
+        let managed = if has_anchors { managed } else { anchor_each_call(native, &managed, true) };
         let mut out = Vec::new();
-        let end = merge((&native, native_end), (&managed, managed_end), &mut out);
+        let end = merge((native, native_end), (&managed, managed_end), &mut out);
         (out.join(" "), end)
     }
 
@@ -132,6 +194,20 @@ mod tests {
             merged(NATIVE, Root, "elsewhere 9999", Root),
             ("read EVAL".into(), InterpreterInTransition)
         );
+    }
+
+    #[test]
+    fn frames_without_anchors_are_paired_from_the_root() {
+        let expected = "CALL key CALL qsort outer CALL start";
+        assert_eq!(merged("CALL CALL qsort CALL start", Root, "key outer", Root), (expected.into(), Root));
+    }
+
+    #[test]
+    fn a_greenlet_ends_where_it_began() {
+        for (evaluator, managed) in [("EVAL", "run 250"), ("CALL", "run")] {
+            let native = format!("greenlet {evaluator} greenlet {evaluator} start");
+            assert_eq!(merged(&native, Root, managed, Root), (format!("greenlet run {evaluator} greenlet"), Root));
+        }
     }
 
     #[test]

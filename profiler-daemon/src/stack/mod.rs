@@ -1,6 +1,7 @@
 //! From the kernel's record of a sample to one whole stack.
 
 mod merge;
+mod python;
 mod record;
 
 use std::rc::Rc;
@@ -13,9 +14,10 @@ use profiler_common::native::{NativeWalk, Rule};
 use profiler_common::record::{NativeFrame, Words};
 use profiler_common::walk::{Step, WalkEnd};
 
-use self::merge::{Managed, Native, merge};
+use self::merge::{Native, Role};
+use self::python::PythonStack;
 pub(crate) use self::record::{RawSample, Record};
-use crate::binary::Tables;
+use crate::binary::{Binary, Tables};
 use crate::process::{AddressSpace, Process};
 use crate::runtime::python::CodeCatalog;
 use crate::store::ThreadLabel;
@@ -26,23 +28,19 @@ pub(crate) struct Sample {
     pub(crate) raw: RawSample,
     pub(crate) thread: ThreadLabel,
     space: Rc<AddressSpace>,
-    python: Vec<Managed<Arc<Site>>>,
+    python: PythonStack,
 }
 
 impl Sample {
     pub(crate) fn new(raw: RawSample, process: &Process, codes: &mut CodeCatalog) -> Self {
         let header = &raw.header;
-        let python = raw.python().iter().filter_map(|entry| match entry.code {
-            0 => Some(Managed::Anchor(entry.position)),
-            code => codes.site(code, entry.position as i64, header.time_ns).map(Managed::Frame),
-        });
         let thread = ThreadLabel {
             pid: header.pid,
             tid: header.tid,
             process_name: process.name.clone(),
             name: header.thread_name,
         };
-        Self { python: python.collect(), thread, space: process.space.clone(), raw }
+        Self { python: PythonStack::new(&raw, process, codes), thread, space: process.space.clone(), raw }
     }
 
     pub(crate) fn session(&self) -> Session {
@@ -64,6 +62,15 @@ pub(crate) struct Assembler {
 
 fn outcome(number: u32) -> WalkEnd {
     WalkEnd::from_integer(number).unwrap_or(WalkEnd::UnreadableStack)
+}
+
+fn role(binary: &Binary, file_offset: u64) -> Role {
+    match binary.python() {
+        Some((build, _)) if build.is_per_call_evaluator(file_offset) => Role::PerCallEvaluator,
+        Some(_) => Role::Interpreter,
+        None if binary.facts.get().is_some_and(|facts| facts.is_greenlet) => Role::Greenlet,
+        None => Role::Other,
+    }
 }
 
 impl Assembler {
@@ -95,14 +102,14 @@ impl Assembler {
         }
 
         let symbolizer = &mut self.symbolizer;
-        let native: Vec<_> = frames()
+        let mut native: Vec<_> = frames()
             .map(|frame| match binary_of(frame) {
                 Some((region, binary)) => {
                     binary.sampled_ns.set(header.time_ns);
-                    let site = symbolizer.native_site(binary, region.file_offset_of(frame.address));
-                    Native { frame: site, sp: frame.sp, in_interpreter: binary.python().is_some() }
+                    let file_offset = region.file_offset_of(frame.address);
+                    Native { frame: symbolizer.native_site(binary, file_offset), sp: frame.sp, role: role(binary, file_offset) }
                 }
-                None => Native { frame: symbolizer.no_file.clone(), sp: frame.sp, in_interpreter: false },
+                None => Native { frame: symbolizer.no_file.clone(), sp: frame.sp, role: Role::Generated },
             })
             .collect();
         // All but the first are return addresses.
@@ -113,7 +120,7 @@ impl Assembler {
             .enumerate()
             .map(|(index, address)| address.wrapping_sub(u64::from(index > 0)));
         let mut sites: Vec<_> = kernel.map(|address| symbolizer.kernel_site(address)).collect();
-        let end = merge((&native, native_end), (&sample.python, outcome(header.python_outcome)), &mut sites);
+        let end = sample.python.merge_with(&mut native, native_end, &mut sites);
         if end != WalkEnd::Root {
             sites.push(symbolizer.marker(end));
         }

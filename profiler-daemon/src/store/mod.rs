@@ -109,10 +109,11 @@ mod tests {
     use profiler_report::{GroupBy, Kind, SortBy};
 
     use super::*;
+    use crate::process::ProcessName;
     use crate::symbolize::Site;
 
     fn add(store: &mut Store, second: i64, name: &str) -> bool {
-        let thread = ThreadLabel { pid: 1, tid: 1, process_name: "p".into(), name: [0; 16] };
+        let thread = ThreadLabel { pid: 1, tid: 1, process_name: ProcessName::new("p".into()), name: [0; 16] };
         let window = store.window_with_room(second * SECOND as i64);
         window.map(|window| window.add(thread, vec![Site::named(name, Kind::Native)])).is_some()
     }

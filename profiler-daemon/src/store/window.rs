@@ -7,20 +7,21 @@ use foldhash::HashMap;
 use profiler_report::{Frame, FrameId, Profile, Selector, StackId, Thread, Weight};
 
 use crate::cursor::until_nul;
+use crate::process::ProcessName;
 use crate::symbolize::Site;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ThreadLabel {
     pub(crate) pid: u32,
     pub(crate) tid: u32,
-    pub(crate) process_name: Arc<str>,
+    pub(crate) process_name: ProcessName,
     pub(crate) name: [u8; 16],
 }
 
 impl ThreadLabel {
     fn to_thread(&self) -> Thread {
         let name = String::from_utf8_lossy(until_nul(&self.name)).into_owned();
-        Thread { pid: self.pid, tid: self.tid, process_name: self.process_name.to_string(), name }
+        Thread { pid: self.pid, tid: self.tid, process_name: self.process_name.whole(), comm: self.process_name.comm().into(), name }
     }
 }
 

@@ -71,7 +71,7 @@ impl CodeCatalog {
         let code = self.codes.entry(header.code).or_default();
         (code.first_line, code.used_ns, code.forgotten) = (header.first_line, now_ns, false);
         let slot = match part {
-            CodePart::LineTable => return code.lines = LineTable::decode(bytes, header.first_line),
+            CodePart::LineTable => return code.lines = LineTable::decode(bytes, header.first_line, header.minor_version),
             CodePart::Name => &mut code.name,
             CodePart::File => &mut code.file,
         };
@@ -81,19 +81,23 @@ impl CodeCatalog {
         }
     }
 
-    /// `None` for a frame that the interpreter made for its own use.
-    pub(crate) fn site(&mut self, id: u64, offset: i64, now_ns: u64) -> Option<Arc<Site>> {
+    pub(super) fn knows(&self, id: u64) -> bool {
+        self.codes.get(&id).is_some_and(|code| code.name.is_some())
+    }
+
+    /// `None` for a frame that the interpreter made for its own use. Without an instruction there is no line.
+    pub(crate) fn site(&mut self, id: u64, instruction: Option<i32>, now_ns: u64) -> Option<Arc<Site>> {
         let code = self.codes.entry(id).or_default();
         code.used_ns = now_ns;
         // The trampoline below an inlined constructor would look like a recursion.
         if code.name.as_deref() == Some("__init__") && code.file == code.name {
             return None;
         }
-        // A frame that has not started points just before its bytecode.
-        let line = if offset == -2 {
-            code.first_line
-        } else {
-            u32::try_from(offset).map_or(0, |at| code.lines.line(at))
+        let line = match instruction {
+            // A frame that has not started points just before its bytecode.
+            Some(-2..0) => code.first_line,
+            Some(offset @ 0..) => code.lines.line(offset as u32),
+            _ => 0,
         };
         let function = code.function.get_or_insert_with(|| {
             let file = code.file.clone().unwrap_or_default();
@@ -131,7 +135,7 @@ impl CodeCatalog {
 }
 
 /// A `str` holds code points of one width. Lone surrogates, which UTF-8 lacks, become U+FFFD.
-fn decode_str(bytes: &[u8], char_width: u32) -> Option<String> {
+fn decode_str(bytes: &[u8], char_width: u16) -> Option<String> {
     let width = [1, 2, 4].contains(&char_width).then_some(char_width as usize)?;
     let point = |unit: &[u8]| unit.iter().rev().fold(0, |point, byte| point << 8 | u32::from(*byte));
     Some(
@@ -159,7 +163,7 @@ mod tests {
                 _ => 4,
             };
             let bytes: Vec<u8> = text.chars().flat_map(|c| u32::from(c).to_le_bytes().into_iter().take(width)).collect();
-            prop_assert_eq!(decode_str(&bytes, width as u32), Some(text));
+            prop_assert_eq!(decode_str(&bytes, width as u16), Some(text));
         }
     }
 }

@@ -1,45 +1,69 @@
-//! The offsets of each supported version on x86-64.
+//! The offsets of each supported version on x86-64. From 3.13 the interpreter publishes most of them.
 
 use profiler_common::python::{FrameStyle, Layout};
 
-pub(super) fn of_version(major: u8, minor: u8) -> Option<Layout> {
-    match (major, minor) {
-        (3, 11) => Some(V3_11),
-        (3, 12) => Some(V3_12),
-        (3, 13) => Some(V3_13),
-        _ => None,
-    }
+pub(super) fn of_version(major: u8, minor: u8, debug_offsets: &[u64]) -> Option<Layout> {
+    let layout = match (major, minor) {
+        (3, 8) => V3_8,
+        (3, 9) => V3_9,
+        (3, 10) => Layout { frame_instruction: 96, ..V3_9 },
+        (3, 11) => V3_11,
+        (3, 12) => V3_12,
+        (3, 13) => published(debug_offsets, &TABLE_3_13)?,
+        (3, 14) => published(debug_offsets, &TABLE_3_14)?,
+        (3, 15) => published(debug_offsets, &TABLE_3_15)?,
+        _ => return None,
+    };
+    Some(Layout { minor_version: minor.into(), ..layout })
 }
+
+const V3_8: Layout = Layout {
+    frame_style: FrameStyle::PER_CALL,
+    runtime_thread_key: 1392,
+    runtime_interpreters: 32,
+    interpreter_threads: 8,
+    thread_next: 8,
+    thread_id: 176,
+    thread_frame: 24,
+    frame_previous: 24,
+    frame_code: 32,
+    frame_instruction: 104,
+    object_type: 8,
+    object_length: 16,
+    code_name: 112,
+    code_file: 104,
+    code_line_table: 120,
+    code_first_line: 40,
+    bytes_data: 32,
+    str_state: 32,
+    str_kind_bit: 2,
+    str_ascii_data: 48,
+    str_wide_data: 72,
+    ..bytemuck::zeroed()
+};
+
+const V3_9: Layout = Layout { runtime_thread_key: 584, ..V3_8 };
 
 const V3_11: Layout = Layout {
     frame_style: FrameStyle::ENTRY_FLAGS,
     runtime_thread_key: 592,
     runtime_interpreters: 40,
-    interpreter_next: 0,
     interpreter_threads: 16,
-    thread_next: 8,
     thread_id: 152,
     thread_frame: 56,
     thread_free_frames: 304,
     c_frame_current: 8,
     c_frame_previous: 16,
     frame_previous: 48,
-    frame_code: 32,
     frame_instruction: 56,
     frame_owner: 69,
     frame_is_entry: 68,
-    object_type: 8,
-    object_length: 16,
     code_name: 128,
     code_file: 112,
     code_line_table: 136,
     code_first_line: 72,
-    code_version: 0,
     code_bytecode: 184,
-    bytes_data: 32,
-    str_state: 32,
-    str_ascii_data: 48,
-    str_wide_data: 72,
+    ..V3_8
 };
 
 const V3_12: Layout = Layout {
@@ -49,7 +73,7 @@ const V3_12: Layout = Layout {
     thread_id: 136,
     thread_free_frames: 240,
     c_frame_current: 0,
-    c_frame_previous: 8,
+    c_frame_previous: 0,
     frame_previous: 8,
     frame_code: 0,
     frame_owner: 70,
@@ -62,15 +86,132 @@ const V3_12: Layout = Layout {
     ..V3_11
 };
 
-const V3_13: Layout = Layout {
-    frame_style: FrameStyle::SHIMS,
-    runtime_thread_key: 2160,
-    runtime_interpreters: 632,
-    interpreter_next: 7264,
-    interpreter_threads: 7344,
-    thread_id: 152,
-    thread_frame: 72,
-    c_frame_previous: 0,
-    code_bytecode: 200,
-    ..V3_12
+/// The index in `_Py_DebugOffsets` of each field that is read, or of the first of a run of them.
+/// These hold for all of a minor version; the values at them need not.
+struct Table {
+    /// next, threads_head
+    interpreter: usize,
+    /// next, interp, current_frame
+    thread: usize,
+    /// thread_id, native_thread_id, datastack_chunk
+    thread_id: usize,
+    /// previous, executable, instr_ptr, localsplus, owner, and from 3.14 stackpointer, tlbc_index
+    frame: usize,
+    /// filename, name, qualname, linetable, firstlineno, three more, co_code_adaptive, and from 3.14 co_tlbc
+    code: usize,
+    object_type: usize,
+    /// ob_size, ob_sval
+    bytes: usize,
+    /// state, length, asciiobject_size
+    str: usize,
+    has_thread_bytecode: bool,
+    /// Not published. A wrong one only costs a search, since what it leads to is checked.
+    thread_key: u32,
+}
+
+const FREE_THREADED: usize = 2;
+const RUNTIME_INTERPRETERS: usize = 5;
+
+const TABLE_3_13: Table = Table {
+    interpreter: 8,
+    thread: 21,
+    thread_id: 24,
+    frame: 29,
+    code: 35,
+    object_type: 45,
+    bytes: 65,
+    str: 68,
+    has_thread_bytecode: false,
+    thread_key: 2160,
 };
+
+const TABLE_3_14: Table = Table {
+    interpreter: 8,
+    thread: 24,
+    thread_id: 27,
+    frame: 32,
+    code: 40,
+    object_type: 51,
+    bytes: 75,
+    str: 78,
+    has_thread_bytecode: true,
+    thread_key: 2336,
+};
+
+const TABLE_3_15: Table =
+    Table { thread_id: 30, frame: 40, code: 48, object_type: 59, bytes: 87, str: 90, thread_key: 0, ..TABLE_3_14 };
+
+fn published(words: &[u64], table: &Table) -> Option<Layout> {
+    let at = |index: usize| words.get(index).and_then(|word| u16::try_from(*word).ok()).map(u32::from);
+    let thread_bytecode = table.has_thread_bytecode && at(FREE_THREADED)? != 0;
+    let if_thread_bytecode = |index| if thread_bytecode { at(index) } else { Some(0) };
+    Some(Layout {
+        frame_style: FrameStyle::SHIMS,
+        runtime_thread_key: table.thread_key,
+        runtime_interpreters: at(RUNTIME_INTERPRETERS)?,
+        interpreter_next: at(table.interpreter)?,
+        interpreter_threads: at(table.interpreter + 1)?,
+        thread_next: at(table.thread)?,
+        thread_frame: at(table.thread + 2)?,
+        thread_id: at(table.thread_id)?,
+        thread_free_frames: at(table.thread_id + 2)? + 8,
+        frame_previous: at(table.frame)?,
+        frame_code: at(table.frame + 1)?,
+        frame_instruction: at(table.frame + 2)?,
+        frame_owner: at(table.frame + 4)?,
+        frame_bytecode_index: if_thread_bytecode(table.frame + 6)?,
+        code_file: at(table.code)?,
+        code_name: at(table.code + 2)?,
+        code_line_table: at(table.code + 3)?,
+        code_first_line: at(table.code + 4)?,
+        code_version: at(table.code + 4)? + 24,
+        code_bytecode: at(table.code + 8)?,
+        code_thread_bytecodes: if_thread_bytecode(table.code + 9)?,
+        object_type: at(table.object_type)?,
+        object_length: at(table.bytes)?,
+        bytes_data: at(table.bytes + 1)?,
+        str_state: at(table.str)?,
+        // The same builds give `interned` a whole byte.
+        str_kind_bit: if thread_bytecode { 8 } else { 2 },
+        str_ascii_data: at(table.str + 2)?,
+        str_wide_data: at(table.str + 2)? + 16,
+        ..bytemuck::zeroed()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::path::PathBuf;
+    use std::process::Command;
+
+    use xtask::shell::{output, run};
+    use xtask::tools::{PYTHONS, python_home};
+
+    #[test]
+    fn every_offset_is_what_the_builds_own_headers_say() {
+        let homes = PYTHONS.map(|version| (python_home(version), version)).into_iter().chain([(PathBuf::from("/usr"), "3.11")]);
+        for (home, version) in homes {
+            let facts = crate::binary::inspect(&File::open(home.join("bin/python3")).unwrap()).unwrap();
+            let ours = format!("{:#?}", facts.python.interpreter.unwrap().layout().unwrap());
+
+            let (folder, include) = (tempfile::tempdir().unwrap(), home.join(format!("include/python{version}")));
+            let mut compile = Command::new("gcc");
+            compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/runtime/python/offsets.c"));
+            run(compile.arg("-I").arg(include).arg("-o").arg(folder.path().join("offsets"))).unwrap();
+            let theirs = output(&mut Command::new(folder.path().join("offsets"))).unwrap();
+            for line in theirs.lines() {
+                assert!(ours.contains(&format!(" {line},")), "{version} has {line}, and we have {ours}");
+            }
+            let is_unchecked = |line: &&str| line.ends_with(',') && line.contains(": ") && !line.ends_with(": 0,");
+            for line in ours.lines().filter(is_unchecked).filter(|line| !line.contains("minor_version")) {
+                assert!(theirs.contains(line.trim().trim_end_matches(',')), "{version}'s headers do not give {line}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_unknown_version_or_a_missing_table_has_no_layout() {
+        assert!([(3, 7), (3, 16), (4, 0), (3, 13)].iter().all(|(major, minor)| super::of_version(*major, *minor, &[]).is_none()));
+    }
+}

@@ -1,73 +1,116 @@
 //! CPython: recognising a build, and naming the frames that the kernel's walker finds.
 
 mod catalog;
+pub(crate) mod command_line;
 mod layouts;
 mod line_table;
 mod module_name;
+mod remote;
 
-use object::{Object, ObjectSegment, ObjectSymbol};
+use std::ops::Range;
+
+use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 use profiler_common::python::{Interpreter, Layout};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::catalog::CodeCatalog;
-use crate::binary::Elf;
+pub(crate) use self::remote::{RemoteCode, Resolved};
+use crate::binary::{Disassembly, Elf, Segments, bytes_at};
+use crate::cursor::until_nul;
+
+/// The most words of `_Py_DebugOffsets` that are needed.
+const OFFSET_WORDS: u64 = 96;
+
+/// What a binary has to do with Python.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub(crate) interpreter: Option<Build>,
+    /// A program whose command line is Python's, unlike one that embeds it.
+    pub(crate) is_launcher: bool,
+    pub(crate) is_greenlet: bool,
+}
 
 /// One interpreter binary. Addresses are the linker's.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Build {
-    /// `PY_VERSION_HEX`, or zero before 3.11.
+    /// `PY_VERSION_HEX`, or zero before 3.8.
     version: u32,
-    free_threaded: bool,
+    /// The table with which `_PyRuntime` begins from 3.13.
+    debug_offsets: Vec<u64>,
+    /// Its objects have more fields than a release build's.
+    traces_references: bool,
     /// An address in its code, which finds the mapping that says where it was loaded.
     pub(crate) evaluator: u64,
+    /// Up to 3.10, the file offsets of all the evaluator's code.
+    evaluator_pieces: Vec<Range<u64>>,
     runtime: u64,
     code_type: u64,
 }
 
 /// Goes by exported symbols, which survive stripping, renaming and embedding. This runs in a worker.
-pub(crate) fn recognise(elf: &Elf) -> Option<Build> {
-    const WANTED: [&[u8]; 4] = [b"_PyEval_EvalFrameDefault", b"_PyRuntime", b"PyCode_Type", b"Py_Version"];
-    let names =
-        elf.section_by_name(".dynstr").and_then(|section| object::ObjectSection::data(&section).ok())?;
-    let mut found = [None; WANTED.len()];
-    for symbol in elf.dynamic_symbols().filter(|symbol| symbol.is_definition()) {
-        let name = names
-            .get(symbol.elf_symbol().st_name.get(object::LittleEndian) as usize..)
-            .map(crate::cursor::until_nul);
-        if let Some(index) = WANTED.iter().position(|wanted| Some(*wanted) == name) {
-            found[index] = Some(symbol.address());
-        }
+pub(crate) fn recognise(elf: &Elf) -> Facts {
+    let names = elf.section_by_name(".dynstr").and_then(|section| section.data().ok()).unwrap_or_default();
+    let symbols: Vec<(&[u8], Option<u64>)> = (elf.dynamic_symbols())
+        .filter_map(|symbol| {
+            let name = names.get(symbol.elf_symbol().st_name.get(LittleEndian) as usize..)?;
+            (name.starts_with(b"Py") || name.starts_with(b"_Py")).then(|| (until_nul(name), symbol.is_definition().then(|| symbol.address())))
+        })
+        .collect();
+    let find = |wanted: &str| symbols.iter().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, address)| *address);
+    let is_program = || elf.section_by_name(".interp").is_some();
+    Facts {
+        interpreter: Build::read(elf, |name| find(name).flatten()),
+        is_launcher: (find("Py_BytesMain").is_some() || find("Py_Main").is_some()) && is_program(),
+        is_greenlet: find("PyInit__greenlet").is_some(),
     }
-    let [evaluator, runtime, code_type, version] = found;
-    let word = |address: u64| {
-        let bytes = elf.segments().find_map(|segment| segment.data_range(address, 8).ok()?)?;
-        Some(u64::from_le_bytes(bytes.try_into().ok()?))
-    };
-    let runtime = runtime?;
-    Some(Build {
-        version: version.and_then(word).unwrap_or(0) as u32,
-        free_threaded: word(runtime) == Some(u64::from_le_bytes(*b"xdebugpy"))
-            && word(runtime.wrapping_add(16)) != Some(0),
-        evaluator: evaluator?,
-        runtime,
-        code_type: code_type?,
-    })
 }
 
 impl Build {
+    fn read(elf: &Elf, export: impl Fn(&str) -> Option<u64>) -> Option<Self> {
+        let (evaluator, code_type) = (export("_PyEval_EvalFrameDefault").or_else(|| export("PyEval_EvalFrameEx"))?, export("PyCode_Type")?);
+        let words = |address, count: u64| bytes_at(elf, address, count * 8).map(bytemuck::pod_collect_to_vec::<u8, u64>);
+        // Older versions do not export their number. Each is known by a function that it introduced.
+        let introduced = [("Py_NewRef", 0x030a_0000), ("PyFrame_GetCode", 0x0309_0000), ("PyConfig_InitPythonConfig", 0x0308_0000)];
+        let version = match export("Py_Version") {
+            Some(address) => words(address, 1)?[0] as u32,
+            None => introduced.into_iter().find(|(name, _)| export(name).is_some()).map_or(0, |(_, version)| version),
+        };
+        let runtime = export("_PyRuntime").unwrap_or(0);
+        let mut evaluator_pieces = Vec::new();
+        if version < 0x030b_0000 {
+            let segments = Segments::of(elf);
+            let in_file = |piece: Range<u64>| segments.file_offset(piece.start).map(|start| start..start + (piece.end - piece.start));
+            evaluator_pieces.extend(Disassembly::pieces_of(elf, evaluator).into_iter().filter_map(in_file));
+        }
+        Some(Self {
+            version,
+            debug_offsets: words(runtime, OFFSET_WORDS).filter(|words| words[0].to_le_bytes() == *b"xdebugpy").unwrap_or_default(),
+            traces_references: version < 0x030d_0000 && export("_Py_ForgetReference").is_some(),
+            evaluator,
+            evaluator_pieces,
+            runtime,
+            code_type,
+        })
+    }
+
     /// The error says why this build gets native stacks only.
     pub(crate) fn layout(&self) -> Result<Layout, String> {
         let [major, minor, ..] = self.version.to_be_bytes();
-        let layout = layouts::of_version(major, minor).filter(|_| !self.free_threaded);
+        let layout = layouts::of_version(major, minor, &self.debug_offsets).filter(|_| !self.traces_references);
         layout.ok_or_else(|| {
-            let version = if major == 0 { "before 3.11".into() } else { format!("{major}.{minor}") };
-            let flavour = if self.free_threaded { "free-threaded " } else { "" };
-            format!("{flavour}CPython {version} is not supported, so it shows native stacks only")
+            let version = if major == 0 { "before 3.8".into() } else { format!("{major}.{minor}") };
+            let flavour = if self.traces_references { " with Py_TRACE_REFS" } else { "" };
+            format!("CPython {version}{flavour} is not supported, so it shows native stacks only")
         })
     }
 
     /// `bias` is what the loader added to the linker's addresses.
     pub(crate) fn loaded_at(&self, bias: u64) -> Interpreter {
         Interpreter { runtime: self.runtime.wrapping_add(bias), code_type: self.code_type.wrapping_add(bias) }
+    }
+
+    /// Whether a native frame here runs one Python frame of its own.
+    pub(crate) fn is_per_call_evaluator(&self, file_offset: u64) -> bool {
+        self.evaluator_pieces.iter().any(|piece| piece.contains(&file_offset))
     }
 }

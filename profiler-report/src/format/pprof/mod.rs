@@ -14,4 +14,5 @@ const FORMAT_VERSION: u32 = 1;
 const PID: &str = "pid";
 const TID: &str = "tid";
 const PROCESS: &str = "process";
+const COMM: &str = "comm";
 const THREAD: &str = "thread";

@@ -6,7 +6,7 @@ use profiler_proto::pprof::{self, Location, Sample};
 use profiler_proto::v1::{Function, Thread};
 use prost::Message;
 
-use super::{FORMAT_VERSION, PID, PROCESS, THREAD, TID};
+use super::{COMM, FORMAT_VERSION, PID, PROCESS, THREAD, TID};
 use crate::profile::{Corrupt, Frame, FrameId, Profile, StackId, Weight};
 
 /// The most that a file may hold once it is unpacked.
@@ -98,6 +98,7 @@ impl<'a> Reader<'a> {
                 PID => thread.pid = in_range(label.number)?,
                 TID => thread.tid = in_range(label.number)?,
                 PROCESS => thread.process_name = self.text(label.text)?,
+                COMM => thread.comm = self.text(label.text)?,
                 THREAD => thread.name = self.text(label.text)?,
                 _ => {}
             }

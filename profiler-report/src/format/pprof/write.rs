@@ -5,7 +5,7 @@ use flate2::write::GzEncoder;
 use profiler_proto::pprof::{self, Function, Label, Line, Location, Mapping, Sample, ValueType};
 use prost::Message;
 
-use super::{FORMAT_VERSION, PID, PROCESS, THREAD, TID};
+use super::{COMM, FORMAT_VERSION, PID, PROCESS, THREAD, TID};
 use crate::profile::{Profile, Set};
 use crate::text::total;
 
@@ -48,6 +48,7 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
                 Label { key: strings.id(PID), number: thread.pid.into(), text: 0 },
                 Label { key: strings.id(TID), number: thread.tid.into(), text: 0 },
                 Label { key: strings.id(PROCESS), text: strings.id(&thread.process_name), number: 0 },
+                Label { key: strings.id(COMM), text: strings.id(&thread.comm), number: 0 },
                 Label { key: strings.id(THREAD), text: strings.id(&thread.name), number: 0 },
             ],
         };

@@ -1,0 +1,134 @@
+//! What each function's machine code refers to. It needs no symbols. This runs in a worker.
+
+use std::ops::Range;
+
+use foldhash::HashSet;
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+use object::{Object, ObjectSection};
+
+use super::eh_frame::function_pieces;
+use super::{Elf, bytes_at};
+
+/// How many instructions [`Disassembly::reachable`] follows.
+const REACH: usize = 200;
+
+/// An instruction that takes an address, or reads from one.
+pub(crate) struct Load {
+    pub(crate) at: u64,
+    pub(crate) target: u64,
+    /// Which argument of a call it prepares, from zero, if one of the first two.
+    pub(crate) argument: Option<u8>,
+}
+
+/// A function with all its pieces.
+#[derive(Default)]
+pub(crate) struct Routine {
+    pub(crate) start: u64,
+    pub(crate) loads: Vec<Load>,
+    /// Tail calls too.
+    pub(crate) calls: Vec<u64>,
+}
+
+pub(crate) struct Disassembly<'a> {
+    pub(crate) routines: Vec<Routine>,
+    /// Sorted, each with the start of the function that it belongs to.
+    pub(crate) pieces: Vec<(Range<u64>, u64)>,
+    text_address: u64,
+    text: &'a [u8],
+}
+
+fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+    Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).into_iter()
+}
+
+fn branch_target(instruction: &Instruction) -> Option<u64> {
+    Some(instruction.near_branch_target()).filter(|target| *target != 0)
+}
+
+/// The index of the piece that holds `address`.
+pub(crate) fn piece_at<T>(pieces: &[(Range<u64>, T)], address: u64) -> Option<usize> {
+    let index = pieces.partition_point(|(range, _)| range.start <= address).checked_sub(1)?;
+    pieces[index].0.contains(&address).then_some(index)
+}
+
+/// The function at `entry`, and the pieces that it jumps to.
+fn follow<'a>(
+    pieces: &[(Range<u64>, bool)],
+    entry: usize,
+    code: impl Fn(&Range<u64>) -> Option<&'a [u8]>,
+) -> (Routine, Vec<usize>) {
+    let mut routine = Routine { start: pieces[entry].0.start, ..Routine::default() };
+    let (mut owned, mut done) = (vec![entry], 0);
+    while let Some(range) = owned.get(done).map(|index| &pieces[*index].0) {
+        done += 1;
+        for instruction in decode(code(range).unwrap_or_default(), range.start) {
+            if instruction.is_ip_rel_memory_operand() {
+                let argument = [Register::RDI, Register::RSI].iter().position(|register| *register == instruction.op0_register());
+                let argument = argument.filter(|_| instruction.mnemonic() == Mnemonic::Lea).map(|index| index as u8);
+                routine.loads.push(Load { at: instruction.ip(), target: instruction.ip_rel_memory_address(), argument });
+            }
+            let is_call = instruction.is_call_near();
+            let Some(target) = branch_target(&instruction).filter(|target| is_call || !range.contains(target)) else { continue };
+            match piece_at(pieces, target).filter(|_| !is_call) {
+                Some(index) if owned.contains(&index) => {}
+                Some(index) if !pieces[index].1 && owned.len() < 16 => owned.push(index),
+                _ => routine.calls.push(target),
+            }
+        }
+    }
+    routine.calls.sort_unstable();
+    routine.calls.dedup();
+    (routine, owned)
+}
+
+impl<'a> Disassembly<'a> {
+    pub(crate) fn of(elf: &Elf<'a>) -> Option<Self> {
+        let (text, all) = (elf.section_by_name(".text")?, function_pieces(elf).ok()?);
+        let mut this = Self { routines: Vec::new(), pieces: Vec::new(), text_address: text.address(), text: text.data().ok()? };
+        for entry in (0..all.len()).filter(|index| all[*index].1) {
+            let (routine, owned) = follow(&all, entry, |range| this.from(range.start)?.get(..(range.end - range.start) as usize));
+            this.pieces.extend(owned.into_iter().map(|index| (all[index].0.clone(), routine.start)));
+            this.routines.push(routine);
+        }
+        this.pieces.sort_by_key(|(range, _)| range.start);
+        Some(this)
+    }
+
+    /// All the code of one function, without decoding the others.
+    pub(crate) fn pieces_of(elf: &Elf, function: u64) -> Vec<Range<u64>> {
+        let all = function_pieces(elf).unwrap_or_default();
+        let Some(entry) = piece_at(&all, function) else { return Vec::new() };
+        let (_, owned) = follow(&all, entry, |range| bytes_at(elf, range.start, range.end - range.start));
+        owned.into_iter().map(|index| all[index].0.clone()).collect()
+    }
+
+    fn from(&self, address: u64) -> Option<&'a [u8]> {
+        self.text.get(address.checked_sub(self.text_address)? as usize..)
+    }
+
+    /// The instructions that can run soon after the one at `start`, in its function.
+    pub(crate) fn reachable(&self, start: u64) -> HashSet<u64> {
+        let (mut seen, mut pending) = (HashSet::default(), std::collections::VecDeque::from([start]));
+        while let Some(address) = pending.pop_front().filter(|_| seen.len() < REACH) {
+            let Some(instruction) = self.from(address).and_then(|bytes| decode(bytes, address).next()) else { continue };
+            if !seen.insert(address) {
+                continue;
+            }
+            let (next, target) = (Some(instruction.next_ip()), branch_target(&instruction));
+            let successors = match instruction.flow_control() {
+                FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => [next, None],
+                FlowControl::ConditionalBranch => [next, target],
+                FlowControl::UnconditionalBranch => [target, None],
+                _ => [None, None],
+            };
+            pending.extend(successors.into_iter().flatten());
+        }
+        seen
+    }
+
+    /// The slot that a PLT stub jumps through.
+    pub(crate) fn stub_slot(stub: &[u8], address: u64) -> Option<u64> {
+        let jump = decode(stub, address).find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
+        (jump.is_jmp_near_indirect() && jump.is_ip_rel_memory_operand()).then(|| jump.ip_rel_memory_address())
+    }
+}

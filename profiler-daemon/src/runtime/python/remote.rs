@@ -1,0 +1,81 @@
+//! Reading a code object that the kernel could not: a page was not resident, or a part is very long.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use foldhash::HashMap;
+use profiler_common::memory::Memory;
+use profiler_common::python::{CodeReader, Interpreter, Layout};
+use profiler_common::record::{CodePart, PythonEntry};
+
+use super::CodeCatalog;
+
+const MAX_NAME_BYTES: u64 = 256 << 10;
+const MAX_LINE_TABLE_BYTES: u64 = 8 << 20;
+/// So that one sample cannot keep the engine from the rings.
+const MAX_CODES: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Resolved {
+    Code(u64),
+    /// It is gone, or was replaced since the sample.
+    Unknown,
+    /// The frame never led to a code object.
+    Garbage,
+}
+
+struct ProcessMemory(File);
+
+impl Memory for ProcessMemory {
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        self.0.read_exact_at(into, address).is_ok()
+    }
+}
+
+/// Serves one sample.
+pub(crate) struct RemoteCode<'a> {
+    memory: Option<ProcessMemory>,
+    interpreter: Interpreter,
+    layout: &'a Layout,
+    reader: Box<CodeReader>,
+    resolved: HashMap<u64, Resolved>,
+}
+
+impl<'a> RemoteCode<'a> {
+    /// `process` tells apart the code of different programs.
+    pub(crate) fn new(tid: u32, process: u64, (interpreter, layout): (Interpreter, &'a Layout)) -> Self {
+        let memory = File::open(format!("/proc/{tid}/mem")).ok().map(ProcessMemory);
+        let mut reader = bytemuck::zeroed_box::<CodeReader>();
+        reader.start(process);
+        let memory = memory.filter(|memory| memory.word(interpreter.code_type).is_some());
+        Self { memory, interpreter, layout, reader, resolved: HashMap::default() }
+    }
+
+    pub(crate) fn resolve(&mut self, entry: &PythonEntry, catalog: &mut CodeCatalog, now_ns: u64) -> Resolved {
+        if let Some(resolved) = self.resolved.get(&entry.code) {
+            return *resolved;
+        }
+        let resolved = self.read(entry, catalog, now_ns).unwrap_or(Resolved::Unknown);
+        *self.resolved.entry(entry.code).or_insert(resolved)
+    }
+
+    fn read(&mut self, entry: &PythonEntry, catalog: &mut CodeCatalog, now_ns: u64) -> Option<Resolved> {
+        let (memory, layout) = (self.memory.as_ref().filter(|_| self.resolved.len() < MAX_CODES)?, self.layout);
+        let id = self.reader.identify(layout, &self.interpreter, memory, entry.code).filter(|id| *id != entry.code);
+        let id = match (id, entry.code_check()) {
+            (None, 0) => return Some(Resolved::Garbage),
+            (id, check) => id.filter(|_| check == 0 || check == self.reader.check(layout))?,
+        };
+        if !catalog.knows(id) {
+            let parts = [(CodePart::Name, MAX_NAME_BYTES), (CodePart::File, MAX_NAME_BYTES), (CodePart::LineTable, MAX_LINE_TABLE_BYTES)];
+            for (part, most) in parts {
+                let Some(text) = self.reader.locate(layout, memory, part).filter(|text| text.bytes <= most) else { continue };
+                let mut bytes = vec![0; text.bytes as usize];
+                if memory.read(text.address, &mut bytes) {
+                    catalog.learn(&self.reader.header(layout, part, &text), part, &bytes, now_ns);
+                }
+            }
+        }
+        Some(Resolved::Code(id))
+    }
+}

@@ -1,0 +1,92 @@
+//! The names, files and lines of Python functions, and the names of Python processes.
+
+use std::collections::HashMap;
+
+use profiler_tests::{Interpreter, Scratch, Source, assert_in, record, workload};
+
+#[test]
+fn frames_have_their_module_file_and_current_line() {
+    let source = std::fs::read_to_string(workload("split.py")).unwrap();
+    let line_of = |text: &str| Some(source.lines().position(|line| line.contains(text)).unwrap() as u32 + 1);
+    for python in Interpreter::versions() {
+        let recorded = record(&python.run("split.py", &["3"]));
+        let (functions, lines) = (recorded.table(&[]), recorded.table(&["--by=line", "--sort=cumul"]));
+        let sixty = functions.row("sixty");
+        assert_eq!((sixty.module.as_deref(), sixty.kind.as_deref()), (Some("split"), Some("python")));
+        assert_eq!((sixty.file.clone(), sixty.line), (Some(workload("split.py")), line_of("def sixty")));
+        assert_eq!(lines.row("sixty").line, line_of("spin(0.06)"));
+        assert_eq!(lines.row("<module>").line, line_of("+= function()"));
+    }
+}
+
+#[test]
+fn names_of_any_script_and_length_are_exact() {
+    let scratch = Scratch::default();
+    let (folder, long) = (scratch.path("a b;é"), "long".repeat(20_000));
+    let names = ["größe", "функция", "𠀀𠀁", &long];
+    for python in Interpreter::versions() {
+        let recorded = record(&python.run("names.py", &[&[&*folder], &names[..]].concat()));
+        let (table, stacks) = (recorded.table(&[]), recorded.folded(&["--by=line"]));
+        for name in names {
+            let row = table.row(name);
+            assert_eq!((row.file.clone(), row.module.as_deref()), (Some(format!("{folder}/модуль.py")), Some("модуль")));
+            assert_in("its time", table.seconds(row.cumul), 0.08..0.12);
+        }
+        let frame = format!("größe ({}/модуль.py:2)", folder.replace(';', ":"));
+        assert_eq!(stacks.count(|stack| stack.contains(&frame)), table.row("größe").cumul);
+    }
+}
+
+#[test]
+fn lines_are_what_the_interpreter_says() {
+    for python in Interpreter::versions() {
+        let recorded = record(&python.run("lines.py", &[]));
+        let truth: HashMap<u32, f64> = serde_json::from_str(&recorded.printed).unwrap();
+        let table = recorded.table(&["--by=line", "--focus=^burn$"]);
+        let rows = table.rows.iter().filter(|row| row.name == "awkward");
+        let ours: HashMap<u32, f64> = rows.map(|row| (row.line.unwrap(), table.seconds(row.cumul))).collect();
+        assert_eq!((ours.len(), truth.len()), (5, 5), "{ours:?} against {truth:?}");
+        for (line, seconds) in truth {
+            assert_in(&format!("line {line}"), ours[&line], seconds * 0.8..seconds * 1.2);
+        }
+    }
+}
+
+#[test]
+fn code_is_not_confused_with_its_successor() {
+    for python in Interpreter::versions() {
+        let recorded = record(&python.run("replaced.py", &[]));
+        assert_in("the addresses that 60 functions had", recorded.truth("addresses"), ..30.0);
+        let table = recorded.table(&["--focus=^burn$"]);
+        let made: Vec<_> = table.rows.iter().filter(|row| row.name.starts_with("made_") || row.name == "same").collect();
+        assert_eq!(made.len(), 60);
+        assert!(made.iter().all(|row| row.cumul < 20), "{made:?}");
+    }
+}
+
+#[test]
+fn the_daemon_names_what_the_kernel_cannot_read() {
+    for python in Interpreter::versions() {
+        let table = record(&python.run("absent.py", &[])).table(&["--by=line", "--sort=cumul"]);
+        let row = table.row("absent");
+        assert_eq!((row.file.clone(), row.line), (Some("x".repeat(20_000) + ".py"), Some(2)));
+        assert_in("its time", table.seconds(row.cumul), 0.35..0.45);
+    }
+}
+
+#[test]
+fn a_process_is_named_for_its_script_or_module_and_no_other_argument() {
+    let scratch = Scratch::default();
+    let name_of = |command: &[String]| record(command).table(&["--by=process"]).rows.remove(0).name;
+    let python = Interpreter::debian().with("PYTHONPATH", workload(""));
+    assert_eq!(name_of(&python.command_line(&["-X", "secret", "-m", "split", "3"])), "python3 -m split");
+    assert_eq!(name_of(&python.command_line(&["-c", "sum(range(10**7))", "secret"])), "python3");
+    let recorded = record(&python.run("split.py", &["3", "secret"]));
+    let table = recorded.table(&["--by=process", "--comm=split.py"]);
+    assert_eq!((&table.rows[0].name, table.rows.len()), (&format!("python3 {}", workload("split.py")), 1));
+
+    let embedder = scratch.compile("embed.c", "embedder", &["-lpython3.11"]);
+    let recorded = record(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
+    assert_eq!(recorded.table(&["--by=process"]).rows[0].name, "embedder");
+    recorded.folded(&[]).assert_nearly_all("embedded", 50, |stack| stack.join(" ").contains("main <module> embedded"));
+}
