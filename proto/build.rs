@@ -11,7 +11,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptor.bin"), protox::compile([API], ["."])?.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
-        .type_attribute(".profiler.v1.Function", "#[derive(serde::Serialize, serde::Deserialize)]").type_attribute(".profiler.v1.Status", "#[derive(serde::Serialize)]")
+        .type_attribute(".profiler.v1.Function", "#[derive(serde::Serialize, serde::Deserialize)]")
+        .type_attribute(".profiler.v1.Status", "#[derive(serde::Serialize)]")
         .compile_fds(protox::compile([API, PPROF], ["."])?)?;
     Ok(())
 }

@@ -47,7 +47,9 @@ fn introduce(scratch: &mut Scratch, code: u64) {
     if *known == code {
         return;
     }
-    let sent = send_part(scratch, CodePart::Name) | send_part(scratch, CodePart::File) | send_part(scratch, CodePart::LineTable);
+    let sent = send_part(scratch, CodePart::Name)
+        | send_part(scratch, CodePart::File)
+        | send_part(scratch, CodePart::LineTable);
     if sent == SENT {
         *known = code;
     } else if sent & UNREADABLE != 0 {

@@ -66,7 +66,13 @@ impl Selector {
 fn is_process_named(thread: &Thread, name: &str) -> bool {
     let program = thread.process_name.strip_prefix(&thread.comm).and_then(|rest| rest.strip_prefix(' '));
     let program = program.map(|program| program.strip_prefix("-m ").unwrap_or(program));
-    [Some(&*thread.process_name), Some(&thread.comm), program, program.and_then(|path| path.rsplit('/').next())].contains(&Some(name))
+    [
+        Some(&*thread.process_name),
+        Some(&thread.comm),
+        program,
+        program.and_then(|path| path.rsplit('/').next()),
+    ]
+    .contains(&Some(name))
 }
 
 #[cfg(test)]
@@ -92,9 +98,16 @@ mod tests {
     #[test]
     fn a_python_program_answers_to_each_part_of_its_name() {
         let answers = |process_name: &str, name| {
-            is_process_named(&Thread { process_name: process_name.into(), comm: "python3".into(), ..Thread::default() }, name)
+            is_process_named(
+                &Thread { process_name: process_name.into(), comm: "python3".into(), ..Thread::default() },
+                name,
+            )
         };
-        assert!(["python3 srv/app.py", "python3", "srv/app.py", "app.py"].iter().all(|name| answers("python3 srv/app.py", name)));
+        assert!(
+            ["python3 srv/app.py", "python3", "srv/app.py", "app.py"]
+                .iter()
+                .all(|name| answers("python3 srv/app.py", name))
+        );
         assert!(answers("python3 -m http.server", "http.server") && !answers("python3 app.py", "app"));
     }
 

@@ -3,6 +3,7 @@
 mod accounting;
 mod api;
 mod bad_input;
+mod compiled;
 mod daemon;
 mod guest;
 mod native;

@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, assert_in, record, record_at, stdout, wait_until};
+use profiler_tests::{
+    Background, Daemon, Interpreter, Scratch, Source, assert_in, record, record_at, stdout, wait_until,
+};
 use xtask::tools::{UNSUPPORTED_PYTHON, python_packages};
 
 use crate::native::depth;
@@ -33,10 +35,13 @@ fn tiny_alternating_calls_give_no_impossible_stack() {
     for python in Interpreter::versions() {
         let constructor = if python.minor() <= 10 { "d1 __init__ d2 " } else { "d1 D.__init__ d2 " };
         let possible = ["a1 a2 ", "b1 b2 ", "c1 c_generator c2 ", constructor, "e1 e_key e2 "];
-        let ours: Vec<&str> = possible.iter().flat_map(|path| path.split_whitespace()).chain(["alternate"]).collect();
+        let ours: Vec<&str> =
+            possible.iter().flat_map(|path| path.split_whitespace()).chain(["alternate"]).collect();
         let recorded = record_at(4999, &python.run("alternate.py", &["2.5"]));
         let stacks = recorded.folded(&["--frames=managed"]);
-        let is_ours = |stack: &[String]| stack.iter().any(|frame| frame != "__init__" && ours.contains(&frame.as_str()));
+        let is_ours = |stack: &[String]| {
+            stack.iter().any(|frame| frame != "__init__" && ours.contains(&frame.as_str()))
+        };
         for (stack, _) in stacks.0.iter().filter(|(stack, _)| is_ours(stack)) {
             let path = stack.join(" ") + " ";
             let called = path.strip_prefix("<module> alternate ");
@@ -87,14 +92,20 @@ fn threads_keep_their_frames_without_the_gil() {
 fn generators_coroutines_and_greenlets_show_what_is_running() {
     for python in Interpreter::versions() {
         let greenlet = python_packages(&format!("greenlet-{}", python.version));
-        let stacks = record(&python.with("PYTHONPATH", greenlet).run("switching.py", &[])).folded(&["--frames=managed"]);
+        let stacks = record(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]))
+            .folded(&["--frames=managed"]);
         for which in ["first", "second"] {
-            let [consumer, task, green] = ["consumer", "task", "greenlet"].map(|kind| format!("{which}_{kind}"));
+            let [consumer, task, green] =
+                ["consumer", "task", "greenlet"].map(|kind| format!("{which}_{kind}"));
             let count = |test: &dyn Fn(&str) -> bool| stacks.count(|stack| test(&stack.join(" "))) as f64;
             let generator = format!("<module> {consumer} outer_generator inner_generator burn");
             assert_in(&consumer, count(&|stack| stack == generator), 140.0..190.0);
             let coroutine = format!("_run {task} awaited burn");
-            assert_in(&task, count(&|stack| stack.starts_with("<module> run ") && stack.ends_with(&coroutine)), 140.0..190.0);
+            assert_in(
+                &task,
+                count(&|stack| stack.starts_with("<module> run ") && stack.ends_with(&coroutine)),
+                140.0..190.0,
+            );
             assert_in(&green, count(&|stack| stack == format!("{green} green_work burn")), 140.0..200.0);
         }
     }
@@ -117,5 +128,8 @@ fn an_unknown_version_gives_native_stacks_and_says_so() {
     assert!(table.rows.iter().all(|row| row.kind.as_deref() != Some("python")));
     assert!(table.row("_PyEval_EvalFrameDefault").cumul > 40);
     let status = stdout(daemon.profctl().arg("status"));
-    assert!(status.contains("CPython before 3.8 is not supported, so it shows native stacks only"), "{status}");
+    assert!(
+        status.contains("CPython before 3.8 is not supported, so it shows native stacks only"),
+        "{status}"
+    );
 }

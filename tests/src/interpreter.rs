@@ -15,7 +15,11 @@ pub struct Interpreter {
 
 impl Interpreter {
     fn new(version: &'static str, program: String) -> Self {
-        Self { version, program, environment: vec!["PYTHONDONTWRITEBYTECODE=1".into(), "PYTHONUTF8=1".into()] }
+        Self {
+            version,
+            program,
+            environment: vec!["PYTHONDONTWRITEBYTECODE=1".into(), "PYTHONUTF8=1".into()],
+        }
     }
 
     /// Static, stripped and not position-independent.
@@ -36,15 +40,22 @@ impl Interpreter {
     /// Each version also stripped and renamed, and as a shared library in a C program.
     pub fn builds(scratch: &Scratch) -> Vec<Self> {
         let mut builds = Self::versions();
-        builds.push(Self::new("3.11", scratch.compile("embed.c", "shared-debian", &["-DLAUNCHER", "-lpython3.11"])));
+        builds.push(Self::new(
+            "3.11",
+            scratch.compile("embed.c", "shared-debian", &["-DLAUNCHER", "-lpython3.11"]),
+        ));
         for version in PYTHONS {
             let home = python_home(version).to_str().unwrap().to_owned();
             let stripped = scratch.path(&format!("stripped-{version}"));
             stdout(Command::new("strip").args(["-o", &stripped, &format!("{home}/bin/python")]));
             let flags = ["-DLAUNCHER", &format!("-L{home}/lib"), &format!("-lpython{version}")];
-            let shared = scratch.compile("embed.c", &format!("shared-{version}"), &flags);
-            builds.extend([stripped, shared].map(|program| {
-                Self::new(version, program).with("PYTHONHOME", &home).with("LD_LIBRARY_PATH", format!("{home}/lib"))
+            // conda-forge has no shared library of 3.15.
+            let shared =
+                (version != "3.15").then(|| scratch.compile("embed.c", &format!("shared-{version}"), &flags));
+            builds.extend(shared.into_iter().chain([stripped]).map(|program| {
+                Self::new(version, program)
+                    .with("PYTHONHOME", &home)
+                    .with("LD_LIBRARY_PATH", format!("{home}/lib"))
             }));
         }
         builds
@@ -62,7 +73,12 @@ impl Interpreter {
     /// The command line for these arguments. It also names the build in the output of a failing test.
     pub fn command_line(&self, arguments: &[&str]) -> Vec<String> {
         println!("on {}", self.program);
-        let words = self.environment.iter().map(String::as_str).chain([&*self.program]).chain(arguments.iter().copied());
+        let words = self
+            .environment
+            .iter()
+            .map(String::as_str)
+            .chain([&*self.program])
+            .chain(arguments.iter().copied());
         std::iter::once("env").chain(words).map(String::from).collect()
     }
 

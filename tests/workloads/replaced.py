@@ -1,5 +1,6 @@
 """Makes, runs and drops 60 functions, alike but for their name or file. Prints the addresses used."""
 
+import gc
 import json
 
 from burning import burn
@@ -12,4 +13,5 @@ for index in range(30):
         addresses.add(id(scope[name].__code__))
         scope[name]()
         scope.clear()
+        gc.collect()
 print(json.dumps({"addresses": len(addresses)}))

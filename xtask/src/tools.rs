@@ -9,9 +9,11 @@ use crate::cache;
 use crate::shell::{apt_install, apt_update, conda_install, install_once, run};
 
 /// Versions of CPython from conda-forge. A `t` marks a free-threaded one.
-pub const PYTHONS: [&str; 10] = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.13t", "3.14", "3.14t", "3.15"];
+pub const PYTHONS: [&str; 10] =
+    ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.13t", "3.14", "3.14t", "3.15"];
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
-const WHEELS: [&str; 6] = ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
+const WHEELS: [&str; 6] =
+    ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
 const DEBIAN_PACKAGES: [&str; 9] = [
     "binutils",
     "e2fsprogs",
@@ -53,11 +55,10 @@ pub fn install() -> Result<()> {
     apt_install(&DEBIAN_PACKAGES)?;
     conda_install(&cache().join("tools"), &CONDA_TOOLS)?;
     for version in PYTHONS {
-        let python = version.strip_suffix('t').map_or(format!("python={version}"), |version| format!("python-freethreading={version}"));
-        let mut packages = vec![python.as_str(), "pip"];
-        // Older builds bring their shared library along.
-        packages.extend((version == "3.15").then_some("libpython"));
-        conda_install(&python_home(version), &packages)?;
+        let python = version
+            .strip_suffix('t')
+            .map_or(format!("python={version}"), |version| format!("python-freethreading={version}"));
+        conda_install(&python_home(version), &[&python, "pip"])?;
         pip_install(version, &format!("greenlet-{version}"), &["greenlet"])?;
     }
     conda_install(&python_home(UNSUPPORTED_PYTHON), &[&format!("python={UNSUPPORTED_PYTHON}")])?;
@@ -72,7 +73,15 @@ fn pip_install(version: &str, name: &str, packages: &[&str]) -> Result<()> {
     let folder = python_packages(name);
     install_once(&folder, &packages.join(" "), || {
         let mut pip = Command::new(python_home(version).join("bin/python"));
-        pip.args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore", "--only-binary=:all:", "--target"]);
+        pip.args([
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--root-user-action=ignore",
+            "--only-binary=:all:",
+            "--target",
+        ]);
         run(pip.arg(&folder).args(packages))
     })
 }

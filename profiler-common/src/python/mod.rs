@@ -84,7 +84,9 @@ impl PythonWalk {
             Found::ThreadState(thread) => thread,
         };
         let mut frame = memory.word(at(thread, layout.thread_frame))?;
-        if layout.frame_style == FrameStyle::ENTRY_FLAGS || layout.frame_style == FrameStyle::C_FRAME_AND_SHIMS {
+        if layout.frame_style == FrameStyle::ENTRY_FLAGS
+            || layout.frame_style == FrameStyle::C_FRAME_AND_SHIMS
+        {
             self.c_frame = frame;
             frame = memory.word(at(frame, layout.c_frame_current))?;
         }
@@ -114,7 +116,11 @@ impl PythonWalk {
                 return None;
             }
             out.push([0, frame]);
-            return Some(if previous == 0 && self.frames != 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+            return Some(if previous == 0 && self.frames != 0 {
+                Step::End(WalkEnd::Root)
+            } else {
+                Step::Continue
+            });
         }
         if self.frames >= u64::from(MAX_FRAMES) {
             return Some(Step::End(WalkEnd::Truncated));

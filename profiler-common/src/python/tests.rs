@@ -138,7 +138,8 @@ fn code_at_a_reused_address_gets_another_id() {
 
 #[test]
 fn frames_of_one_call_each_need_no_shim() {
-    let (entries, end) = entries(&process(frame(0), &[(frame(1), 0, 0), (0, 0, 0)]), &mut start(FrameStyle::PER_CALL));
+    let (entries, end) =
+        entries(&process(frame(0), &[(frame(1), 0, 0), (0, 0, 0)]), &mut start(FrameStyle::PER_CALL));
     assert_eq!((entries.len(), end), (2, WalkEnd::Root));
 }
 

@@ -63,12 +63,23 @@ fn follow<'a>(
         done += 1;
         for instruction in decode(code(range).unwrap_or_default(), range.start) {
             if instruction.is_ip_rel_memory_operand() {
-                let argument = [Register::RDI, Register::RSI].iter().position(|register| *register == instruction.op0_register());
-                let argument = argument.filter(|_| instruction.mnemonic() == Mnemonic::Lea).map(|index| index as u8);
-                routine.loads.push(Load { at: instruction.ip(), target: instruction.ip_rel_memory_address(), argument });
+                let argument = [Register::RDI, Register::RSI]
+                    .iter()
+                    .position(|register| *register == instruction.op0_register());
+                let argument =
+                    argument.filter(|_| instruction.mnemonic() == Mnemonic::Lea).map(|index| index as u8);
+                routine.loads.push(Load {
+                    at: instruction.ip(),
+                    target: instruction.ip_rel_memory_address(),
+                    argument,
+                });
             }
             let is_call = instruction.is_call_near();
-            let Some(target) = branch_target(&instruction).filter(|target| is_call || !range.contains(target)) else { continue };
+            let Some(target) =
+                branch_target(&instruction).filter(|target| is_call || !range.contains(target))
+            else {
+                continue;
+            };
             match piece_at(pieces, target).filter(|_| !is_call) {
                 Some(index) if owned.contains(&index) => {}
                 Some(index) if !pieces[index].1 && owned.len() < 16 => owned.push(index),
@@ -84,9 +95,16 @@ fn follow<'a>(
 impl<'a> Disassembly<'a> {
     pub(crate) fn of(elf: &Elf<'a>) -> Option<Self> {
         let (text, all) = (elf.section_by_name(".text")?, function_pieces(elf).ok()?);
-        let mut this = Self { routines: Vec::new(), pieces: Vec::new(), text_address: text.address(), text: text.data().ok()? };
+        let mut this = Self {
+            routines: Vec::new(),
+            pieces: Vec::new(),
+            text_address: text.address(),
+            text: text.data().ok()?,
+        };
         for entry in (0..all.len()).filter(|index| all[*index].1) {
-            let (routine, owned) = follow(&all, entry, |range| this.from(range.start)?.get(..(range.end - range.start) as usize));
+            let (routine, owned) = follow(&all, entry, |range| {
+                this.from(range.start)?.get(..(range.end - range.start) as usize)
+            });
             this.pieces.extend(owned.into_iter().map(|index| (all[index].0.clone(), routine.start)));
             this.routines.push(routine);
         }
@@ -110,7 +128,9 @@ impl<'a> Disassembly<'a> {
     pub(crate) fn reachable(&self, start: u64) -> HashSet<u64> {
         let (mut seen, mut pending) = (HashSet::default(), std::collections::VecDeque::from([start]));
         while let Some(address) = pending.pop_front().filter(|_| seen.len() < REACH) {
-            let Some(instruction) = self.from(address).and_then(|bytes| decode(bytes, address).next()) else { continue };
+            let Some(instruction) = self.from(address).and_then(|bytes| decode(bytes, address).next()) else {
+                continue;
+            };
             if !seen.insert(address) {
                 continue;
             }

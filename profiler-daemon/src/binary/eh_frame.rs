@@ -26,9 +26,8 @@ enum Described<'a> {
 pub(crate) fn compile_table(file: &File) -> Result<Vec<Row>> {
     with_elf(file, |elf| {
         let segments = Segments::of(elf);
-        let mut rows = Section::of(elf)?.rows(plt::of(elf), |address| segments.file_offset(address))?;
-        super::gaps::fill(elf, &mut rows);
-        Ok(rows)
+        let rows = Section::of(elf)?.rows(plt::of(elf), |address| segments.file_offset(address))?;
+        Ok(super::gaps::fill(elf, rows))
     })
 }
 
@@ -43,10 +42,15 @@ pub(super) fn function_pieces(elf: &Elf) -> Result<Vec<(Range<u64>, bool)>> {
     let section = Section::of(elf)?;
     let mut context = UnwindContext::new();
     let mut is_entry = |fde: &Fde| {
-        let row = fde.unwind_info_for_address(&section.frames, &section.bases, &mut context, fde.initial_address());
+        let row =
+            fde.unwind_info_for_address(&section.frames, &section.bases, &mut context, fde.initial_address());
         row.is_ok_and(|row| *row.cfa() == CfaRule::RegisterAndOffset { register: X86_64::RSP, offset: 8 })
     };
-    Ok(section.functions()?.iter().map(|fde| (fde.initial_address()..fde.end_address(), is_entry(fde))).collect())
+    Ok(section
+        .functions()?
+        .iter()
+        .map(|fde| (fde.initial_address()..fde.end_address(), is_entry(fde)))
+        .collect())
 }
 
 struct Section<'a> {

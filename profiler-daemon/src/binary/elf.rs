@@ -81,7 +81,8 @@ impl object::ReadCacheOps for Positioned<'_> {
 
 /// What is loaded at one of the linker's addresses. Only these bytes are read from the file.
 pub(crate) fn bytes_at<'a>(elf: &Elf<'a>, address: u64, len: u64) -> Option<&'a [u8]> {
-    let segment = elf.segments().find(|segment| address.wrapping_sub(segment.address()) < segment.file_range().1)?;
+    let segment =
+        elf.segments().find(|segment| address.wrapping_sub(segment.address()) < segment.file_range().1)?;
     elf.data().read_bytes_at(segment.file_range().0.checked_add(address - segment.address())?, len).ok()
 }
 

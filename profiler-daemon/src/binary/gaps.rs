@@ -1,53 +1,63 @@
 //! Rules for code that `.eh_frame` leaves out, where its bytes show what its frames are.
 
-use object::elf::{PF_X, PT_LOAD};
-use object::read::elf::ProgramHeader;
-use object::{LittleEndian, ReadRef};
-use profiler_common::native::{Row, Rule};
+use object::{Object, ObjectSection, ReadRef};
+use profiler_common::native::{Row, Rule, Table};
 
-use super::Elf;
+use super::{Elf, frame_analysis};
 
 /// `syscall; test rax, rax`. glibc ends `clone`'s entry here, since the child has another stack.
 const CLONE_TAIL: &[u8] = &[0x0f, 0x05, 0x48, 0x85, 0xc0];
 /// `push rbp; mov rbp, rsp`
 const FRAME_POINTER_PROLOGUE: &[u8] = &[0x55, 0x48, 0x89, 0xe5];
-const SHORTEST_GAP: u64 = 10;
-const SCANNED_BYTES: u64 = 4096;
+/// Shorter gaps are padding, and there is one after most functions.
+const SHORTEST_GAP: u32 = 10;
+const GLANCE_BYTES: usize = 4096;
+const MAX_ANALYSED_BYTES: u32 = 32 << 20;
 
-pub(super) fn fill(elf: &Elf, rows: &mut Vec<Row>) {
-    let is_code = |header: &&_| {
-        ProgramHeader::p_type(*header, LittleEndian) == PT_LOAD
-            && ProgramHeader::p_flags(*header, LittleEndian) & PF_X != 0
-    };
-    for (start, size) in
-        elf.elf_program_headers().iter().filter(is_code).map(|header| header.file_range(LittleEndian))
-    {
-        let Ok(start) = u32::try_from(start) else { continue };
-        let segment_end = u64::from(start).saturating_add(size);
-        let first = rows.partition_point(|row| row.file_offset < start);
-        if rows.get(first).is_some_and(|row| row.file_offset > start) {
-            rows.insert(first, Row { file_offset: start, rule: Rule::NO_INFO });
-        }
-        for index in first..rows.len() {
-            let gap_start = u64::from(rows[index].file_offset);
-            let gap_end =
-                rows.get(index + 1).map_or(segment_end, |next| segment_end.min(next.file_offset.into()));
-            // Shorter ones are padding, and there is one after most functions.
-            if rows[index].rule == Rule::NO_INFO && gap_start + SHORTEST_GAP <= gap_end {
-                let gap = elf.data().read_bytes_at(gap_start, (gap_end - gap_start).min(SCANNED_BYTES));
-                rows[index].rule = gap.map_or(Rule::NO_INFO, rule);
-            }
-        }
+pub(super) fn fill(elf: &Elf, mut rows: Vec<Row>) -> Vec<Row> {
+    let text = elf.section_by_name(".text").and_then(|text| text.file_range());
+    let text = text.and_then(|(start, size)| {
+        Some((u32::try_from(start).ok()?, u32::try_from(start.checked_add(size)?).ok()?))
+    });
+    let Some((text_start, text_end)) = text.filter(|_| !rows.is_empty()) else { return rows };
+    if rows[0].file_offset > 0 {
+        rows.insert(0, Row { file_offset: 0, rule: Rule::NO_INFO });
     }
+
+    let (mut filled, mut budget) = (Vec::with_capacity(rows.len()), MAX_ANALYSED_BYTES);
+    for (index, row) in rows.iter().enumerate() {
+        filled.push(*row);
+        let next = rows.get(index + 1).map_or(u32::MAX, |next| next.file_offset);
+        let (start, end) = (row.file_offset.max(text_start), next.min(text_end));
+        let len = end.saturating_sub(start);
+        if row.rule != Rule::NO_INFO
+            || !(SHORTEST_GAP..=budget).contains(&len)
+            || filled.len() > Table::MAX_ROWS as usize / 2
+        {
+            continue;
+        }
+        budget -= len;
+        let Ok(gap) = elf.data().read_bytes_at(start.into(), len.into()) else { continue };
+        filled.pop_if(|last| last.file_offset == start);
+        filled.extend(
+            rules(gap).into_iter().map(|(offset, rule)| Row { file_offset: start + offset as u32, rule }),
+        );
+        filled.extend((end < next).then_some(Row { file_offset: end, rule: Rule::NO_INFO }));
+    }
+    filled
 }
 
-/// Without such evidence, following `rbp` could silently skip frames.
-fn rule(gap: &[u8]) -> Rule {
+fn rules(gap: &[u8]) -> Vec<(usize, Rule)> {
     if gap.starts_with(CLONE_TAIL) && gap.len() <= 32 {
-        Rule::CLONE
-    } else if gap.windows(4).any(|bytes| bytes == FRAME_POINTER_PROLOGUE) {
-        Rule::FRAME_POINTER
-    } else {
-        Rule::NO_INFO
+        return vec![(0, Rule::CLONE)];
     }
+    let mut rules = frame_analysis::rules(gap);
+    // Only with this evidence: following a stale `rbp` would silently skip frames.
+    if gap.windows(4).take(GLANCE_BYTES).any(|bytes| bytes == FRAME_POINTER_PROLOGUE) {
+        rules
+            .iter_mut()
+            .filter(|(_, rule)| *rule == Rule::NO_INFO)
+            .for_each(|(_, rule)| *rule = Rule::FRAME_POINTER);
+    }
+    rules
 }

@@ -4,6 +4,7 @@ mod disassembly;
 mod eh_frame;
 mod elf;
 mod file;
+mod frame_analysis;
 mod gaps;
 mod open;
 mod plt;
@@ -207,7 +208,16 @@ impl Binaries {
             let layout = build.layout().inspect_err(|cause| binary.report(cause)).ok()?;
             Some((build, layout))
         });
-        binary.facts.set(Known { segments: facts.segments, python, launches_python: facts.python.is_launcher, is_greenlet: facts.python.is_greenlet }).ok().map(|()| binary)
+        binary
+            .facts
+            .set(Known {
+                segments: facts.segments,
+                python,
+                launches_python: facts.python.is_launcher,
+                is_greenlet: facts.python.is_greenlet,
+            })
+            .ok()
+            .map(|()| binary)
     }
 
     pub(crate) fn compiled(&self, key: FileKey, rows: Result<Vec<Row>, Failure>, now_ns: u64) {

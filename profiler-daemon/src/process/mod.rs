@@ -278,7 +278,8 @@ impl Processes {
             if let Some(process) = self.all.get(&pid) {
                 self.publisher.publish(pid, &process.space, now_ns);
                 if process.name.lacks_program()
-                    && let Some(launcher) = process.space.binaries().find_map(|binary| binary.python_launcher())
+                    && let Some(launcher) =
+                        process.space.binaries().find_map(|binary| binary.python_launcher())
                 {
                     process.name.learn_python_program(pid, launcher);
                 }

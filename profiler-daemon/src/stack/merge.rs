@@ -43,8 +43,16 @@ impl<T> Native<T> {
 
 /// Pairs frames that have no anchors with evaluators. The innermost evaluator may have no frame yet,
 /// so if both stacks are whole they are paired from the root.
-pub(super) fn anchor_each_call<T: Clone>(native: &[Native<T>], frames: &[Managed<T>], both_whole: bool) -> Vec<Managed<T>> {
-    let evaluators: Vec<u64> = native.iter().filter(|native| native.role == Role::PerCallEvaluator).map(|native| native.sp).collect();
+pub(super) fn anchor_each_call<T: Clone>(
+    native: &[Native<T>],
+    frames: &[Managed<T>],
+    both_whole: bool,
+) -> Vec<Managed<T>> {
+    let evaluators: Vec<u64> = native
+        .iter()
+        .filter(|native| native.role == Role::PerCallEvaluator)
+        .map(|native| native.sp)
+        .collect();
     let surplus = if both_whole { evaluators.len() as isize - frames.len() as isize } else { 0 };
     let anchored = frames.iter().zip(surplus..).flat_map(|(frame, index)| {
         let anchor = usize::try_from(index).ok().and_then(|index| evaluators.get(index));
@@ -54,12 +62,21 @@ pub(super) fn anchor_each_call<T: Clone>(native: &[Native<T>], frames: &[Managed
 }
 
 /// The native frame at which the running greenlet began. What lies beyond it is another greenlet's.
-pub(super) fn greenlet_root<T>(native: &[Native<T>], managed: &[Managed<T>], has_anchors: bool) -> Option<usize> {
-    let outermost = managed.windows(2).rev().find_map(|pair| pair[1].anchor().filter(|_| pair[0].anchor().is_none()));
+pub(super) fn greenlet_root<T>(
+    native: &[Native<T>],
+    managed: &[Managed<T>],
+    has_anchors: bool,
+) -> Option<usize> {
+    let outermost =
+        managed.windows(2).rev().find_map(|pair| pair[1].anchor().filter(|_| pair[0].anchor().is_none()));
     let mut evaluators = 0;
     native.iter().position(|frame| {
         evaluators += usize::from(frame.role == Role::PerCallEvaluator);
-        let is_past_python = if has_anchors { outermost.is_none_or(|anchor| anchor < frame.sp) } else { evaluators >= managed.len() };
+        let is_past_python = if has_anchors {
+            outermost.is_none_or(|anchor| anchor < frame.sp)
+        } else {
+            evaluators >= managed.len()
+        };
         frame.role == Role::Greenlet && is_past_python
     })
 }
@@ -145,18 +162,15 @@ mod tests {
     /// Among managed entries, numbers are anchors.
     fn merged(native: &str, native_end: WalkEnd, managed: &str, managed_end: WalkEnd) -> (String, WalkEnd) {
         let native: Vec<_> = (native.split_whitespace().zip(1..))
-            .map(|(frame, index)| Native {
-                frame,
-                sp: index * 100,
-                role: role(frame),
-            })
+            .map(|(frame, index)| Native { frame, sp: index * 100, role: role(frame) })
             .collect();
         let managed: Vec<_> = managed
             .split_whitespace()
             .map(|entry| entry.parse().map_or(Managed::Frame(entry), Managed::Anchor))
             .collect();
         let has_anchors = native.iter().all(|frame| frame.role != Role::PerCallEvaluator);
-        let native = &native[..greenlet_root(&native, &managed, has_anchors).map_or(native.len(), |root| root + 1)];
+        let native =
+            &native[..greenlet_root(&native, &managed, has_anchors).map_or(native.len(), |root| root + 1)];
         let managed = if has_anchors { managed } else { anchor_each_call(native, &managed, true) };
         let mut out = Vec::new();
         let end = merge((native, native_end), (&managed, managed_end), &mut out);
@@ -206,7 +220,10 @@ mod tests {
     fn a_greenlet_ends_where_it_began() {
         for (evaluator, managed) in [("EVAL", "run 250"), ("CALL", "run")] {
             let native = format!("greenlet {evaluator} greenlet {evaluator} start");
-            assert_eq!(merged(&native, Root, managed, Root), (format!("greenlet run {evaluator} greenlet"), Root));
+            assert_eq!(
+                merged(&native, Root, managed, Root),
+                (format!("greenlet run {evaluator} greenlet"), Root)
+            );
         }
     }
 

@@ -107,7 +107,11 @@ impl Assembler {
                 Some((region, binary)) => {
                     binary.sampled_ns.set(header.time_ns);
                     let file_offset = region.file_offset_of(frame.address);
-                    Native { frame: symbolizer.native_site(binary, file_offset), sp: frame.sp, role: role(binary, file_offset) }
+                    Native {
+                        frame: symbolizer.native_site(binary, file_offset),
+                        sp: frame.sp,
+                        role: role(binary, file_offset),
+                    }
                 }
                 None => Native { frame: symbolizer.no_file.clone(), sp: frame.sp, role: Role::Generated },
             })

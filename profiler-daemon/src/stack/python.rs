@@ -27,8 +27,15 @@ pub(super) struct PythonStack {
 impl PythonStack {
     pub(super) fn new(raw: &RawSample, process: &Process, catalog: &mut CodeCatalog) -> Self {
         let header = &raw.header;
-        let mut stack = Self { entries: Vec::new(), end: outcome(header.python_outcome), has_anchors: true, leaf_without_line: None };
-        let Some(interpreter) = raw.python().first().and_then(|_| process.space.python()) else { return stack };
+        let mut stack = Self {
+            entries: Vec::new(),
+            end: outcome(header.python_outcome),
+            has_anchors: true,
+            leaf_without_line: None,
+        };
+        let Some(interpreter) = raw.python().first().and_then(|_| process.space.python()) else {
+            return stack;
+        };
         stack.has_anchors = interpreter.1.frame_style != FrameStyle::PER_CALL;
         let mut remote = None;
         for entry in raw.python() {
@@ -46,32 +53,43 @@ impl PythonStack {
                     Resolved::Garbage => return Self { end: WalkEnd::InterpreterInTransition, ..stack },
                 }
             };
-            if stack.entries.is_empty() && process.space.regions.iter().any(|region| region.binary.is_none()) {
+            if stack.entries.is_empty() && process.space.regions.iter().any(|region| region.binary.is_none())
+            {
                 stack.leaf_without_line = catalog.site(id, None, header.time_ns);
             }
-            stack.entries.extend(catalog.site(id, Some(entry.instruction()), header.time_ns).map(Managed::Frame));
+            stack
+                .entries
+                .extend(catalog.site(id, Some(entry.instruction()), header.time_ns).map(Managed::Frame));
         }
         stack
     }
 
-/// Appends the user stack to `sites`.
-pub(super) fn merge_with(&self, native: &mut Vec<Native<Arc<Site>>>, mut native_end: WalkEnd, sites: &mut Vec<Arc<Site>>) -> WalkEnd {
-    let mut entries = Cow::Borrowed(&self.entries[..]);
-    if let Some(root) = greenlet_root(native, &entries, self.has_anchors).filter(|_| self.end == WalkEnd::Root) {
-        native.truncate(root + 1);
-        native_end = WalkEnd::Root;
+    /// Appends the user stack to `sites`.
+    pub(super) fn merge_with(
+        &self,
+        native: &mut Vec<Native<Arc<Site>>>,
+        mut native_end: WalkEnd,
+        sites: &mut Vec<Arc<Site>>,
+    ) -> WalkEnd {
+        let mut entries = Cow::Borrowed(&self.entries[..]);
+        if let Some(root) =
+            greenlet_root(native, &entries, self.has_anchors).filter(|_| self.end == WalkEnd::Root)
+        {
+            native.truncate(root + 1);
+            native_end = WalkEnd::Root;
+        }
+        if !self.has_anchors {
+            entries =
+                anchor_each_call(native, &entries, native_end == WalkEnd::Root && self.end == WalkEnd::Root)
+                    .into();
+        }
+        // CPython's JIT does not keep the running frame's position up to date.
+        let evaluator = entries.iter().find_map(Managed::anchor).unwrap_or(u64::MAX);
+        if let Some(leaf) = &self.leaf_without_line
+            && native.iter().any(|frame| frame.role == Role::Generated && frame.sp < evaluator)
+        {
+            entries.to_mut()[0] = Managed::Frame(leaf.clone());
+        }
+        merge((native, native_end), (&entries, self.end), sites)
     }
-    if !self.has_anchors {
-        entries = anchor_each_call(native, &entries, native_end == WalkEnd::Root && self.end == WalkEnd::Root).into();
-    }
-    // CPython's JIT does not keep the running frame's position up to date.
-    let evaluator = entries.iter().find_map(Managed::anchor).unwrap_or(u64::MAX);
-    if let Some(leaf) = &self.leaf_without_line
-        && native.iter().any(|frame| frame.role == Role::Generated && frame.sp < evaluator)
-    {
-        entries.to_mut()[0] = Managed::Frame(leaf.clone());
-    }
-    merge((native, native_end), (&entries, self.end), sites)
-}
-
 }

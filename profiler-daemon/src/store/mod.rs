@@ -1,5 +1,6 @@
 //! Samples in memory: windows of time, within a budget.
 
+mod export;
 mod window;
 
 use std::collections::BTreeMap;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 
 use profiler_report::{Coverage, Profile, Selector};
 
-use self::window::Exporter;
+use self::export::Exporter;
 pub(crate) use self::window::{ThreadLabel, Window};
 use crate::clock::SECOND;
 
@@ -113,7 +114,8 @@ mod tests {
     use crate::symbolize::Site;
 
     fn add(store: &mut Store, second: i64, name: &str) -> bool {
-        let thread = ThreadLabel { pid: 1, tid: 1, process_name: ProcessName::new("p".into()), name: [0; 16] };
+        let thread =
+            ThreadLabel { pid: 1, tid: 1, process_name: ProcessName::new("p".into()), name: [0; 16] };
         let window = store.window_with_room(second * SECOND as i64);
         window.map(|window| window.add(thread, vec![Site::named(name, Kind::Native)])).is_some()
     }

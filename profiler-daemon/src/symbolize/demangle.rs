@@ -1,12 +1,12 @@
 //! From a symbol to the name in the source.
 
 /// Suffixes of the copies and pieces that compilers make of a function. `.part` is left on: that
-/// piece is called by the rest, and would look like a recursion.
+/// piece is called by the rest, and must be told from a recursion.
 const CLONE_SUFFIXES: [&str; 7] =
     [".cold", ".warm", ".isra", ".constprop", ".lto_priv", ".llvm", ".localalias"];
 const MAX_NAME_BYTES: usize = 16 * 1024;
 
-pub(super) fn source_name(symbol: &str) -> String {
+pub(crate) fn source_name(symbol: &str) -> String {
     // Go's `main.coldStart` has no suffix.
     let find = |suffix: &str| {
         symbol.match_indices(suffix).map(|(at, _)| at).find(|at| {

@@ -14,9 +14,10 @@ use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
 use profiler_report::{Function, Kind};
 
+pub(crate) use self::demangle::source_name;
 use self::kernel::KernelSymbols;
-pub(crate) use self::native::{Names, NativeSymbols};
-pub(crate) use self::site::{Site, SiteCache, SiteFrame};
+pub(crate) use self::native::{Call, Names, NativeSymbols};
+pub(crate) use self::site::{Site, SiteCache, SiteFrame, Stage};
 use crate::binary::Binary;
 use crate::engine::{Inbox, Message};
 use crate::worker::{Failure, Lane, Request, Worker};
@@ -84,7 +85,7 @@ impl Symbolizer {
             self.lane.run(move |tools| {
                 for batch in unnamed.chunks(BATCH) {
                     let file_offsets = batch.iter().map(|(offset, _)| *offset).collect();
-                    let request = Request::Symbolize { binary: id, file_offsets };
+                    let request = Request::Symbolize { binary: id, module: file.name(), file_offsets };
                     let names =
                         (!tools.too_slow.contains(&id)).then(|| file.ask(&mut tools.worker, &request));
                     let names = names.transpose().unwrap_or_else(|failure| {
@@ -114,29 +115,23 @@ impl Symbolizer {
 }
 
 fn give_names(sites: &[(u64, Arc<Site>)], names: Names, module: &str, plumbing: bool) {
-    let function = |name: String, file: String| {
-        Arc::new(Function { name, module: module.into(), file, line: 0, kind: Kind::Native.into(), plumbing })
-    };
-    let by_offset = |offset: u64| function(format!("{module}+{offset:#x}"), String::new());
-    let functions: Vec<Arc<Function>> = (names.functions.into_iter())
-        .map(|found| match found {
-            native::Found::Named { name, file } => function(name, file),
-            native::Found::Unnamed { file_offset } => by_offset(file_offset),
-        })
-        .collect();
+    let adopt =
+        |function: Function| Arc::new(Function { plumbing: function.plumbing || plumbing, ..function });
+    let functions: Vec<Arc<Function>> = names.functions.into_iter().map(adopt).collect();
     let mut places = names.places.into_iter();
     for (offset, site) in sites {
         let mut frames: Vec<SiteFrame> = (places.next().unwrap_or_default().into_iter())
             .filter_map(|place| {
                 Some(SiteFrame {
                     function: functions.get(place.function)?.clone(),
+                    stage: place.stage,
                     file: place.file.into(),
                     line: place.line,
                 })
             })
             .collect();
         if frames.is_empty() {
-            frames.push(SiteFrame::new(by_offset(*offset), 0));
+            frames.push(SiteFrame::new(adopt(native::unnamed(module, *offset)), 0));
         }
         site.set(frames);
     }

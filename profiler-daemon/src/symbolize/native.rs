@@ -11,43 +11,53 @@ use anyhow::{Context, Result};
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolized, Symbolizer};
 use foldhash::HashMap;
+use profiler_report::{Function, Kind};
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
 
-use super::debug_file;
 use super::demangle::source_name;
+use super::{Stage, debug_file};
 use crate::binary::{Segments, function_ranges, with_elf};
+use crate::runtime::{CompiledModule, compiled_module};
 use crate::worker::Companions;
 
 const OPEN_FILES: usize = 32;
 /// The largest file that is copied because only its owner may open it.
 const MAX_COPY_BYTES: u64 = 2 << 30;
 
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Names {
-    pub(super) functions: Vec<Found>,
-    /// For each address, its function and then the calls inlined into that.
-    pub(super) places: Vec<Vec<Place>>,
+/// A function at an address, and how far it has got.
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(crate) function: Function,
+    pub(crate) stage: Stage,
+    pub(crate) file: String,
+    pub(crate) line: u32,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Found {
-    Named {
-        name: String,
-        file: String,
-    },
-    /// A function that has no symbol, known by where it starts.
-    Unnamed {
-        file_offset: u64,
-    },
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Names {
+    pub(super) functions: Vec<Function>,
+    /// For each address, its function and then the calls inlined into that.
+    pub(super) places: Vec<Vec<Place>>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Place {
     pub(super) function: usize,
+    pub(super) stage: Stage,
     /// Empty if it is the function's.
     pub(super) file: String,
     pub(super) line: u32,
+}
+
+/// A function that has no symbol, known by where it starts.
+pub(super) fn unnamed(module: &str, file_offset: u64) -> Function {
+    Function {
+        name: format!("{module}+{file_offset:#x}"),
+        module: module.into(),
+        kind: Kind::Native.into(),
+        ..Function::default()
+    }
 }
 
 /// The files that were named last, with their parsed symbols.
@@ -58,24 +68,28 @@ impl NativeSymbols {
     pub(crate) fn name(
         &mut self,
         binary: u64,
+        module: &str,
         file: File,
         file_offsets: &[u64],
         companions: &Companions,
     ) -> Result<Names> {
         let known = self.0.iter().position(|(id, _)| *id == binary).and_then(|index| self.0.remove(index));
-        let symbols = known.map_or_else(|| Symbols::open(file, companions), |(_, symbols)| Ok(symbols))?;
+        let mut symbols =
+            known.map_or_else(|| Symbols::open(file, companions), |(_, symbols)| Ok(symbols))?;
 
         let mut names = Names::default();
         let mut ids = HashMap::default();
         for file_offset in file_offsets {
-            let places = symbols.describe(*file_offset).into_iter().map(|(found, file, line)| {
-                let is_home = matches!(&found, Found::Named { file: home, .. } if *home == file);
-                let function = *ids.entry(found).or_insert_with_key(|found| {
-                    names.functions.push(found.clone());
-                    names.functions.len() - 1
-                });
-                Place { function, file: if is_home { String::new() } else { file }, line }
-            });
+            let places = symbols.calls(module, *file_offset, companions).into_iter().map(
+                |Call { function, stage, file, line }| {
+                    let file = if file == function.file { String::new() } else { file };
+                    let function = *ids.entry(function).or_insert_with_key(|function| {
+                        names.functions.push(function.clone());
+                        names.functions.len() - 1
+                    });
+                    Place { function, stage, file, line }
+                },
+            );
             let places = places.collect();
             names.places.push(places);
         }
@@ -91,15 +105,17 @@ struct Symbols {
     sources: Vec<Source<'static>>,
     segments: Segments,
     functions: Vec<Range<u64>>,
+    compiled: Option<Box<dyn CompiledModule>>,
     _files: Vec<File>,
 }
 
 impl Symbols {
     fn open(file: File, companions: &Companions) -> Result<Self> {
-        let (segments, functions, debug) = with_elf(&file, |elf| {
+        let (segments, functions, compiled, debug) = with_elf(&file, |elf| {
             Ok((
                 Segments::of(elf),
                 function_ranges(elf).unwrap_or_default(),
+                compiled_module(elf),
                 debug_file::find(elf, companions),
             ))
         })?;
@@ -114,7 +130,7 @@ impl Symbols {
             .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
             .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
             .collect();
-        Ok(Self { sources, symbolizer, segments, functions, _files: files })
+        Ok(Self { sources, symbolizer, segments, functions, compiled, _files: files })
     }
 
     fn symbol(&self, address: u64) -> Option<Sym<'_>> {
@@ -122,9 +138,17 @@ impl Symbols {
         self.sources.iter().find_map(found).and_then(Symbolized::into_sym).filter(|sym| !sym.name.is_empty())
     }
 
-    /// Each function at an offset, outermost first, with the file and line that it has reached.
-    fn describe(&self, file_offset: u64) -> Vec<(Found, String, u32)> {
+    /// Outermost first.
+    fn calls(&mut self, module: &str, file_offset: u64, companions: &Companions) -> Vec<Call> {
         let Some(address) = self.segments.address(file_offset) else { return Vec::new() };
+        let mut calls = self.native_calls(module, address, file_offset);
+        if let Some(compiled) = &mut self.compiled {
+            compiled.rename(address, &mut calls, companions);
+        }
+        calls
+    }
+
+    fn native_calls(&self, module: &str, address: u64, file_offset: u64) -> Vec<Call> {
         let before = &self.functions[..self.functions.partition_point(|function| function.start <= address)];
         let start = before.last().filter(|function| address < function.end).map(|function| function.start);
 
@@ -134,20 +158,36 @@ impl Symbols {
         };
         let Some(sym) = self.symbol(address).filter(covers) else {
             let file_offset = start.and_then(|start| self.segments.file_offset(start)).unwrap_or(file_offset);
-            return vec![(Found::Unnamed { file_offset }, String::new(), 0)];
+            return vec![Call {
+                function: unnamed(module, file_offset),
+                stage: Stage::Body,
+                file: String::new(),
+                line: 0,
+            }];
         };
 
         let (file, line) = file_and_line(sym.code_info.as_deref());
         // A function's lines may lie in several files. It belongs to the one that it starts in.
         let entry = start.and_then(|start| self.symbol(start)).filter(|entry| entry.name == sym.name);
         let home = entry.map_or_else(|| file.clone(), |entry| file_and_line(entry.code_info.as_deref()).0);
-        let inlined = sym.inlined.iter().filter(|call| !call.name.is_empty()).map(|call| {
-            let (file, line) = file_and_line(call.code_info.as_ref());
-            (Found::Named { name: source_name(&call.name), file: file.clone() }, file, line)
+        let call = |symbol: &str, home: String, (file, line)| {
+            let name = source_name(symbol);
+            let (name, stage) =
+                name.split_once(".part.").map_or((&*name, Stage::Body), |(name, _)| (name, Stage::Part));
+            let function = Function {
+                name: name.into(),
+                module: module.into(),
+                file: home,
+                kind: Kind::Native.into(),
+                ..Function::default()
+            };
+            Call { function, stage, file, line }
+        };
+        let inlined = sym.inlined.iter().filter(|inlined| !inlined.name.is_empty()).map(|inlined| {
+            let place = file_and_line(inlined.code_info.as_ref());
+            call(&inlined.name, place.0.clone(), place)
         });
-        std::iter::once((Found::Named { name: source_name(&sym.name), file: home }, file, line))
-            .chain(inlined)
-            .collect()
+        std::iter::once(call(&sym.name, home, (file, line))).chain(inlined).collect()
     }
 }
 

@@ -12,7 +12,20 @@ use crate::clock::SECOND;
 const TYPICAL_BYTES: usize = 384;
 const SWEEP_EVERY_NS: u64 = 60 * SECOND;
 
+/// One function of the source may be several in machine code, which call each other in this order.
+/// A frame at a later stage of the function that called it continues that call, and is no recursion.
+#[derive(Clone, Copy, PartialEq, PartialOrd, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Stage {
+    /// The entry of a Cython `def`, or what resumes a mypyc generator.
+    Entry,
+    EntryPart,
+    Body,
+    /// A piece that gcc split off.
+    Part,
+}
+
 pub(crate) struct SiteFrame {
+    pub(crate) stage: Stage,
     pub(crate) function: Arc<Function>,
     /// Empty if it is the function's.
     pub(crate) file: Box<str>,
@@ -21,7 +34,7 @@ pub(crate) struct SiteFrame {
 
 impl SiteFrame {
     pub(crate) fn new(function: Arc<Function>, line: u32) -> Self {
-        Self { function, file: Box::default(), line }
+        Self { stage: Stage::Body, function, file: Box::default(), line }
     }
 }
 

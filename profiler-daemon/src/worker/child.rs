@@ -25,8 +25,9 @@ pub fn serve() -> io::Result<()> {
         match wire::receive(&socket)? {
             Request::Inspect => answer(&socket, inspect(&file)),
             Request::CompileTable => answer(&socket, compile_table(&file).map(bytemuck::cast_vec::<_, u64>)),
-            Request::Symbolize { binary, file_offsets } => {
-                answer(&socket, symbols.name(binary, file, &file_offsets, &Companions(&socket)))
+            Request::Symbolize { binary, module, file_offsets } => {
+                let companions = Companions { socket: &socket, binary_written: file.metadata()?.modified()? };
+                answer(&socket, symbols.name(binary, &module, file, &file_offsets, &companions))
             }
         }?;
     }
@@ -34,13 +35,16 @@ pub fn serve() -> io::Result<()> {
 }
 
 /// A worker opens no path itself. The daemon does, inside the target's root and with its permissions.
-pub(crate) struct Companions<'a>(&'a UnixStream);
+pub(crate) struct Companions<'a> {
+    socket: &'a UnixStream,
+    pub(crate) binary_written: std::time::SystemTime,
+}
 
 impl Companions<'_> {
     /// A relative path starts from the binary's folder.
     pub(crate) fn open(&self, path: &Path) -> Option<File> {
-        wire::send(self.0, &Reply::<()>::Open(path.into())).ok()?;
-        wire::receive_file(self.0).ok()?
+        wire::send(self.socket, &Reply::<()>::Open(path.into())).ok()?;
+        wire::receive_file(self.socket).ok()?
     }
 }
 

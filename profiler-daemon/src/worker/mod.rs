@@ -37,7 +37,7 @@ pub(crate) enum Request {
     /// Gives the words of [`profiler_common::native::Row`]s.
     CompileTable,
     /// Gives [`crate::symbolize::Names`]. `binary` lets the child keep the file's index.
-    Symbolize { binary: u64, file_offsets: Vec<u64> },
+    Symbolize { binary: u64, module: String, file_offsets: Vec<u64> },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -54,7 +54,12 @@ fn label(row: &Row, by: GroupBy) -> String {
         _ if !row.file.is_empty() => place(&row.file, row.line),
         _ => row.module.clone(),
     };
-    if detail.is_empty() { row.name.clone() } else { format!("{} ({detail})", row.name) }
+    // A function without a symbol is named for its module already.
+    if detail.is_empty() || row.name.starts_with(&format!("{detail}+0x")) {
+        row.name.clone()
+    } else {
+        format!("{} ({detail})", row.name)
+    }
 }
 
 #[cfg(test)]

@@ -71,7 +71,9 @@ impl CodeCatalog {
         let code = self.codes.entry(header.code).or_default();
         (code.first_line, code.used_ns, code.forgotten) = (header.first_line, now_ns, false);
         let slot = match part {
-            CodePart::LineTable => return code.lines = LineTable::decode(bytes, header.first_line, header.minor_version),
+            CodePart::LineTable => {
+                return code.lines = LineTable::decode(bytes, header.first_line, header.minor_version);
+            }
             CodePart::Name => &mut code.name,
             CodePart::File => &mut code.file,
         };

@@ -138,8 +138,16 @@ const TABLE_3_14: Table = Table {
     thread_key: 2336,
 };
 
-const TABLE_3_15: Table =
-    Table { thread_id: 30, frame: 40, code: 48, object_type: 59, bytes: 87, str: 90, thread_key: 0, ..TABLE_3_14 };
+const TABLE_3_15: Table = Table {
+    thread_id: 30,
+    frame: 40,
+    code: 48,
+    object_type: 59,
+    bytes: 87,
+    str: 90,
+    thread_key: 0,
+    ..TABLE_3_14
+};
 
 fn published(words: &[u64], table: &Table) -> Option<Layout> {
     let at = |index: usize| words.get(index).and_then(|word| u16::try_from(*word).ok()).map(u32::from);
@@ -190,12 +198,16 @@ mod tests {
 
     #[test]
     fn every_offset_is_what_the_builds_own_headers_say() {
-        let homes = PYTHONS.map(|version| (python_home(version), version)).into_iter().chain([(PathBuf::from("/usr"), "3.11")]);
+        let homes = PYTHONS
+            .map(|version| (python_home(version), version))
+            .into_iter()
+            .chain([(PathBuf::from("/usr"), "3.11")]);
         for (home, version) in homes {
             let facts = crate::binary::inspect(&File::open(home.join("bin/python3")).unwrap()).unwrap();
             let ours = format!("{:#?}", facts.python.interpreter.unwrap().layout().unwrap());
 
-            let (folder, include) = (tempfile::tempdir().unwrap(), home.join(format!("include/python{version}")));
+            let (folder, include) =
+                (tempfile::tempdir().unwrap(), home.join(format!("include/python{version}")));
             let mut compile = Command::new("gcc");
             compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/runtime/python/offsets.c"));
             run(compile.arg("-I").arg(include).arg("-o").arg(folder.path().join("offsets"))).unwrap();
@@ -203,15 +215,26 @@ mod tests {
             for line in theirs.lines() {
                 assert!(ours.contains(&format!(" {line},")), "{version} has {line}, and we have {ours}");
             }
-            let is_unchecked = |line: &&str| line.ends_with(',') && line.contains(": ") && !line.ends_with(": 0,");
+            let is_unchecked =
+                |line: &&str| line.ends_with(',') && line.contains(": ") && !line.ends_with(": 0,");
             for line in ours.lines().filter(is_unchecked).filter(|line| !line.contains("minor_version")) {
-                assert!(theirs.contains(line.trim().trim_end_matches(',')), "{version}'s headers do not give {line}");
+                assert!(
+                    theirs.contains(line.trim().trim_end_matches(',')),
+                    "{version}'s headers do not give {line}"
+                );
             }
         }
     }
 
     #[test]
     fn an_unknown_version_or_a_missing_table_has_no_layout() {
-        assert!([(3, 7), (3, 16), (4, 0), (3, 13)].iter().all(|(major, minor)| super::of_version(*major, *minor, &[]).is_none()));
+        assert!(
+            [(3, 7), (3, 16), (4, 0), (3, 13)].iter().all(|(major, minor)| super::of_version(
+                *major,
+                *minor,
+                &[]
+            )
+            .is_none())
+        );
     }
 }

@@ -53,10 +53,13 @@ pub(crate) fn recognise(elf: &Elf) -> Facts {
     let symbols: Vec<(&[u8], Option<u64>)> = (elf.dynamic_symbols())
         .filter_map(|symbol| {
             let name = names.get(symbol.elf_symbol().st_name.get(LittleEndian) as usize..)?;
-            (name.starts_with(b"Py") || name.starts_with(b"_Py")).then(|| (until_nul(name), symbol.is_definition().then(|| symbol.address())))
+            (name.starts_with(b"Py") || name.starts_with(b"_Py"))
+                .then(|| (until_nul(name), symbol.is_definition().then(|| symbol.address())))
         })
         .collect();
-    let find = |wanted: &str| symbols.iter().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, address)| *address);
+    let find = |wanted: &str| {
+        symbols.iter().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, address)| *address)
+    };
     let is_program = || elf.section_by_name(".interp").is_some();
     Facts {
         interpreter: Build::read(elf, |name| find(name).flatten()),
@@ -67,24 +70,40 @@ pub(crate) fn recognise(elf: &Elf) -> Facts {
 
 impl Build {
     fn read(elf: &Elf, export: impl Fn(&str) -> Option<u64>) -> Option<Self> {
-        let (evaluator, code_type) = (export("_PyEval_EvalFrameDefault").or_else(|| export("PyEval_EvalFrameEx"))?, export("PyCode_Type")?);
-        let words = |address, count: u64| bytes_at(elf, address, count * 8).map(bytemuck::pod_collect_to_vec::<u8, u64>);
+        let (evaluator, code_type) = (
+            export("_PyEval_EvalFrameDefault").or_else(|| export("PyEval_EvalFrameEx"))?,
+            export("PyCode_Type")?,
+        );
+        let words = |address, count: u64| {
+            bytes_at(elf, address, count * 8).map(bytemuck::pod_collect_to_vec::<u8, u64>)
+        };
         // Older versions do not export their number. Each is known by a function that it introduced.
-        let introduced = [("Py_NewRef", 0x030a_0000), ("PyFrame_GetCode", 0x0309_0000), ("PyConfig_InitPythonConfig", 0x0308_0000)];
+        let introduced = [
+            ("Py_NewRef", 0x030a_0000),
+            ("PyFrame_GetCode", 0x0309_0000),
+            ("PyConfig_InitPythonConfig", 0x0308_0000),
+        ];
         let version = match export("Py_Version") {
             Some(address) => words(address, 1)?[0] as u32,
-            None => introduced.into_iter().find(|(name, _)| export(name).is_some()).map_or(0, |(_, version)| version),
+            None => introduced
+                .into_iter()
+                .find(|(name, _)| export(name).is_some())
+                .map_or(0, |(_, version)| version),
         };
         let runtime = export("_PyRuntime").unwrap_or(0);
         let mut evaluator_pieces = Vec::new();
         if version < 0x030b_0000 {
             let segments = Segments::of(elf);
-            let in_file = |piece: Range<u64>| segments.file_offset(piece.start).map(|start| start..start + (piece.end - piece.start));
+            let in_file = |piece: Range<u64>| {
+                segments.file_offset(piece.start).map(|start| start..start + (piece.end - piece.start))
+            };
             evaluator_pieces.extend(Disassembly::pieces_of(elf, evaluator).into_iter().filter_map(in_file));
         }
         Some(Self {
             version,
-            debug_offsets: words(runtime, OFFSET_WORDS).filter(|words| words[0].to_le_bytes() == *b"xdebugpy").unwrap_or_default(),
+            debug_offsets: words(runtime, OFFSET_WORDS)
+                .filter(|words| words[0].to_le_bytes() == *b"xdebugpy")
+                .unwrap_or_default(),
             traces_references: version < 0x030d_0000 && export("_Py_ForgetReference").is_some(),
             evaluator,
             evaluator_pieces,
@@ -96,7 +115,8 @@ impl Build {
     /// The error says why this build gets native stacks only.
     pub(crate) fn layout(&self) -> Result<Layout, String> {
         let [major, minor, ..] = self.version.to_be_bytes();
-        let layout = layouts::of_version(major, minor, &self.debug_offsets).filter(|_| !self.traces_references);
+        let layout =
+            layouts::of_version(major, minor, &self.debug_offsets).filter(|_| !self.traces_references);
         layout.ok_or_else(|| {
             let version = if major == 0 { "before 3.8".into() } else { format!("{major}.{minor}") };
             let flavour = if self.traces_references { " with Py_TRACE_REFS" } else { "" };

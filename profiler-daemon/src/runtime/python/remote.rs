@@ -51,7 +51,12 @@ impl<'a> RemoteCode<'a> {
         Self { memory, interpreter, layout, reader, resolved: HashMap::default() }
     }
 
-    pub(crate) fn resolve(&mut self, entry: &PythonEntry, catalog: &mut CodeCatalog, now_ns: u64) -> Resolved {
+    pub(crate) fn resolve(
+        &mut self,
+        entry: &PythonEntry,
+        catalog: &mut CodeCatalog,
+        now_ns: u64,
+    ) -> Resolved {
         if let Some(resolved) = self.resolved.get(&entry.code) {
             return *resolved;
         }
@@ -60,16 +65,27 @@ impl<'a> RemoteCode<'a> {
     }
 
     fn read(&mut self, entry: &PythonEntry, catalog: &mut CodeCatalog, now_ns: u64) -> Option<Resolved> {
-        let (memory, layout) = (self.memory.as_ref().filter(|_| self.resolved.len() < MAX_CODES)?, self.layout);
-        let id = self.reader.identify(layout, &self.interpreter, memory, entry.code).filter(|id| *id != entry.code);
+        let (memory, layout) =
+            (self.memory.as_ref().filter(|_| self.resolved.len() < MAX_CODES)?, self.layout);
+        let id = self
+            .reader
+            .identify(layout, &self.interpreter, memory, entry.code)
+            .filter(|id| *id != entry.code);
         let id = match (id, entry.code_check()) {
             (None, 0) => return Some(Resolved::Garbage),
             (id, check) => id.filter(|_| check == 0 || check == self.reader.check(layout))?,
         };
         if !catalog.knows(id) {
-            let parts = [(CodePart::Name, MAX_NAME_BYTES), (CodePart::File, MAX_NAME_BYTES), (CodePart::LineTable, MAX_LINE_TABLE_BYTES)];
+            let parts = [
+                (CodePart::Name, MAX_NAME_BYTES),
+                (CodePart::File, MAX_NAME_BYTES),
+                (CodePart::LineTable, MAX_LINE_TABLE_BYTES),
+            ];
             for (part, most) in parts {
-                let Some(text) = self.reader.locate(layout, memory, part).filter(|text| text.bytes <= most) else { continue };
+                let Some(text) = self.reader.locate(layout, memory, part).filter(|text| text.bytes <= most)
+                else {
+                    continue;
+                };
                 let mut bytes = vec![0; text.bytes as usize];
                 if memory.read(text.address, &mut bytes) {
                     catalog.learn(&self.reader.header(layout, part, &text), part, &bytes, now_ns);

@@ -1,0 +1,81 @@
+//! From windows to a profile.
+
+use foldhash::HashMap;
+use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, Weight};
+
+use super::Window;
+use crate::symbolize::{Site, Stage};
+
+/// A stack, and its leaf's caller, function and stage.
+#[derive(Clone, Copy)]
+struct Path {
+    stack: StackId,
+    leaf: Option<(StackId, FunctionId, Stage)>,
+}
+
+/// Adds windows to a profile, converting only the stacks of the threads that are wanted.
+pub(super) struct Exporter<'a> {
+    pub(super) profile: Profile,
+    selector: &'a Selector,
+    frames: HashMap<*const Site, Vec<(FrameId, FunctionId, Stage)>>,
+}
+
+impl<'a> Exporter<'a> {
+    pub(super) fn new(profile: Profile, selector: &'a Selector) -> Self {
+        Self { profile, selector, frames: HashMap::default() }
+    }
+
+    pub(super) fn add(&mut self, window: &Window) {
+        let coverage = &mut self.profile.coverage;
+        coverage.throttled += window.throttled;
+        for (reason, count) in &window.lost {
+            *coverage.lost.entry((*reason).into()).or_default() += count;
+        }
+        let period_ns = coverage.period_ns;
+
+        let mut paths = vec![None; window.nodes.len() + 1];
+        paths[0] = Some(Path { stack: StackId::EMPTY, leaf: None });
+        for ((label, leaf), count) in &window.counts {
+            let thread = label.to_thread();
+            if !self.selector.accepts(&thread) {
+                continue;
+            }
+            let (mut node, mut unconverted) = (*leaf as usize, Vec::new());
+            let mut path = loop {
+                match paths[node] {
+                    Some(path) => break path,
+                    None => unconverted.push(node),
+                }
+                node = window.nodes[node - 1].0 as usize;
+            };
+            for node in unconverted.into_iter().rev() {
+                path = self.call(path, &window.nodes[node - 1].1);
+                paths[node] = Some(path);
+            }
+            let thread = self.profile.add_thread(thread);
+            self.profile.add_samples(thread, path.stack, Weight { samples: *count, ns: count * period_ns });
+        }
+    }
+
+    fn call(&mut self, caller: Path, site: &Site) -> Path {
+        let profile = &mut self.profile;
+        let frames = self.frames.entry(site).or_insert_with(|| {
+            let frames = site.frames().iter().map(|frame| {
+                let function = profile.add_function((*frame.function).clone());
+                (
+                    profile.add_frame(Frame { function, file: frame.file.to_string(), line: frame.line }),
+                    function,
+                    frame.stage,
+                )
+            });
+            frames.collect()
+        });
+        frames.iter().fold(caller, |path, &(frame, function, stage)| {
+            let caller = match path.leaf {
+                Some((caller, continued, earlier)) if continued == function && earlier < stage => caller,
+                _ => path.stack,
+            };
+            Path { stack: profile.add_call(caller, frame), leaf: Some((caller, function, stage)) }
+        })
+    }
+}
