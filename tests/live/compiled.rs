@@ -136,6 +136,16 @@ fn cython_has_source_names_files_and_lines() {
 }
 
 #[test]
+fn cython_with_line_directives_needs_no_c_file() {
+    let built = Built::cython(WITH_DWARF, "wheels", &["-s", "emit_linenums=True"]);
+    std::fs::remove_file(built.scratch.path("shapes.c")).unwrap();
+    let lines = built.record("shapes").table(&["--by=line"]);
+    for (name, line) in built.marked() {
+        assert_eq!(lines.row(name).line, Some(line), "{name}");
+    }
+}
+
+#[test]
 fn cython_without_its_c_file_has_names_and_no_lines() {
     let built = Built::cython(WITH_DWARF, "wheels", &[]);
     let c_file = built.scratch.path("shapes.c");
@@ -212,7 +222,8 @@ fn published_wheels_have_whole_stacks_and_source_names() {
             .with("PYTHONPATH", python_packages("wheels"))
             .with("OPENBLAS_NUM_THREADS", "1");
         let recorded = record(&python.command_line(&["-S", &workload("wheels.py"), package]));
-        let stacks = recorded.folded(&["--frames=managed"]);
+        // An exiting process has no user stack.
+        let stacks = recorded.folded(&["--frames=managed", "--ignore=^do_exit$"]);
         // mypy parses on other threads, which have a root of their own.
         let whole = 100.0
             * stacks.count(|stack| stack[0] == "<module>" || stack[0] == "Thread._bootstrap") as f64

@@ -42,7 +42,8 @@ fn names_of_any_script_and_length_are_exact() {
 
 #[test]
 fn lines_are_what_the_interpreter_says() {
-    for python in Interpreter::versions() {
+    let scratch = Scratch::default();
+    for python in Interpreter::builds(&scratch) {
         let recorded = record(&python.run("lines.py", &[]));
         let truth: HashMap<u32, f64> = serde_json::from_str(&recorded.printed).unwrap();
         let table = recorded.table(&["--by=line", "--focus=^burn$"]);
@@ -80,7 +81,6 @@ fn the_daemon_names_what_the_kernel_cannot_read() {
 
 #[test]
 fn a_process_is_named_for_its_script_or_module_and_no_other_argument() {
-    let scratch = Scratch::default();
     let name_of = |command: &[String]| record(command).table(&["--by=process"]).rows.remove(0).name;
     let python = Interpreter::debian().with("PYTHONPATH", workload(""));
     assert_eq!(name_of(&python.command_line(&["-X", "secret", "-m", "split", "3"])), "python3 -m split");
@@ -88,11 +88,19 @@ fn a_process_is_named_for_its_script_or_module_and_no_other_argument() {
     let recorded = record(&python.run("split.py", &["3", "secret"]));
     let table = recorded.table(&["--by=process", "--comm=split.py"]);
     assert_eq!((&table.rows[0].name, table.rows.len()), (&format!("python3 {}", workload("split.py")), 1));
+}
 
-    let embedder = scratch.compile("embed.c", "embedder", &["-lpython3.11"]);
-    let recorded = record(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
-    assert_eq!(recorded.table(&["--by=process"]).rows[0].name, "embedder");
-    recorded
-        .folded(&[])
-        .assert_nearly_all("embedded", 50, |stack| stack.join(" ").contains("main <module> embedded"));
+#[test]
+fn an_embedded_interpreter_is_walked_and_its_hosts_arguments_are_not_read() {
+    let scratch = Scratch::default();
+    // Linked statically, it exports nothing and is known by its symbol table.
+    let statically = ["/usr/lib/x86_64-linux-gnu/libpython3.11.a", "-no-pie", "-lm", "-lz", "-lexpat"];
+    for flags in [&["-lpython3.11"][..], &statically] {
+        let embedder = scratch.compile("embed.c", "embedder", flags);
+        let recorded = record(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
+        assert_eq!(recorded.table(&["--by=process"]).rows[0].name, "embedder");
+        recorded
+            .folded(&[])
+            .assert_nearly_all("embedded", 50, |stack| stack.join(" ").contains(" <module> embedded"));
+    }
 }

@@ -1,5 +1,7 @@
 """Every kind of mypyc function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 
 

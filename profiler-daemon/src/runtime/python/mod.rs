@@ -49,23 +49,41 @@ pub(crate) struct Build {
 
 /// Goes by exported symbols, which survive stripping, renaming and embedding. This runs in a worker.
 pub(crate) fn recognise(elf: &Elf) -> Facts {
-    let names = elf.section_by_name(".dynstr").and_then(|section| section.data().ok()).unwrap_or_default();
-    let symbols: Vec<(&[u8], Option<u64>)> = (elf.dynamic_symbols())
-        .filter_map(|symbol| {
-            let name = names.get(symbol.elf_symbol().st_name.get(LittleEndian) as usize..)?;
-            (name.starts_with(b"Py") || name.starts_with(b"_Py"))
-                .then(|| (until_nul(name), symbol.is_definition().then(|| symbol.address())))
-        })
-        .collect();
-    let find = |wanted: &str| {
-        symbols.iter().find(|(name, _)| *name == wanted.as_bytes()).map(|(_, address)| *address)
+    let is_program = elf.section_by_name(".interp").is_some();
+    let exported = python_symbols(elf, ".dynstr", elf.dynamic_symbols());
+    let has = |wanted: &str| exported.iter().any(|(name, _)| *name == wanted.as_bytes());
+    // A program that links the interpreter in need not export it.
+    let private = if is_program && exported.is_empty() {
+        python_symbols(elf, ".strtab", elf.symbols())
+    } else {
+        Vec::new()
     };
-    let is_program = || elf.section_by_name(".interp").is_some();
+    let address =
+        |wanted: &str| exported.iter().chain(&private).find(|(name, _)| *name == wanted.as_bytes())?.1;
     Facts {
-        interpreter: Build::read(elf, |name| find(name).flatten()),
-        is_launcher: (find("Py_BytesMain").is_some() || find("Py_Main").is_some()) && is_program(),
-        is_greenlet: find("PyInit__greenlet").is_some(),
+        interpreter: Build::read(elf, address),
+        is_launcher: is_program && (has("Py_BytesMain") || has("Py_Main")),
+        is_greenlet: has("PyInit__greenlet"),
     }
+}
+
+/// The symbols of CPython's API, each with its address if it is defined here. The names are read at
+/// once, where `object` would make a system call for each.
+fn python_symbols<'a, 'file>(
+    elf: &Elf<'a>,
+    names: &str,
+    symbols: impl Iterator<Item = <Elf<'a> as Object<'a>>::Symbol<'file>>,
+) -> Vec<(&'a [u8], Option<u64>)>
+where
+    'a: 'file,
+{
+    let names = elf.section_by_name(names).and_then(|section| section.data().ok()).unwrap_or_default();
+    let symbols = symbols.filter_map(|symbol| {
+        let name = names.get(symbol.elf_symbol().st_name.get(LittleEndian) as usize..)?;
+        let is_python = name.starts_with(b"Py") || name.starts_with(b"_Py");
+        is_python.then(|| (until_nul(name), symbol.is_definition().then(|| symbol.address())))
+    });
+    symbols.collect()
 }
 
 impl Build {
