@@ -136,6 +136,12 @@ fn cython_has_source_names_files_and_lines() {
 }
 
 #[test]
+fn unoptimised_cython_has_the_same_names() {
+    let built = Built::cython(|| WITH_DWARF().with("CFLAGS", "-O0 -g"), "wheels", &[]);
+    assert_stacks(&built.record("shapes"), &CYTHON_STACKS);
+}
+
+#[test]
 fn cython_with_line_directives_needs_no_c_file() {
     let built = Built::cython(WITH_DWARF, "wheels", &["-s", "emit_linenums=True"]);
     std::fs::remove_file(built.scratch.path("shapes.c")).unwrap();

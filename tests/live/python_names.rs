@@ -95,7 +95,10 @@ fn an_embedded_interpreter_is_walked_and_its_hosts_arguments_are_not_read() {
     let scratch = Scratch::default();
     // Linked statically, it exports nothing and is known by its symbol table.
     let statically = ["/usr/lib/x86_64-linux-gnu/libpython3.11.a", "-no-pie", "-lm", "-lz", "-lexpat"];
-    for flags in [&["-lpython3.11"][..], &statically] {
+    let whole =
+        [&["-rdynamic", "-Wl,--whole-archive", statically[0], "-Wl,--no-whole-archive"], &statically[1..]]
+            .concat();
+    for flags in [&["-lpython3.11"][..], &statically, &whole] {
         let embedder = scratch.compile("embed.c", "embedder", flags);
         let recorded = record(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
         assert_eq!(recorded.table(&["--by=process"]).rows[0].name, "embedder");

@@ -27,6 +27,8 @@ pub(crate) struct Routine {
     pub(crate) loads: Vec<Load>,
     /// Tail calls too.
     pub(crate) calls: Vec<u64>,
+    /// Each `call`, and the function or GOT slot that it goes to.
+    pub(crate) call_sites: Vec<(u64, u64)>,
 }
 
 pub(crate) struct Disassembly<'a> {
@@ -61,18 +63,35 @@ fn follow<'a>(
     let (mut owned, mut done) = (vec![entry], 0);
     while let Some(range) = owned.get(done).map(|index| &pieces[*index].0) {
         done += 1;
+        let mut lea_into = [None; 2];
         for instruction in decode(code(range).unwrap_or_default(), range.start) {
+            let argument = [Register::RDI, Register::RSI]
+                .iter()
+                .position(|register| *register == instruction.op0_register());
+            let argument = argument.map(|index| index as u8);
+            // Unoptimised code loads an address first, and then moves it into place.
+            if instruction.mnemonic() == Mnemonic::Mov
+                && let Some((_, load)) =
+                    lea_into.iter().flatten().find(|(register, _)| *register == instruction.op1_register())
+            {
+                let load: &mut Load = &mut routine.loads[*load];
+                load.argument = load.argument.or(argument);
+            }
+            let is_lea = instruction.mnemonic() == Mnemonic::Lea && instruction.is_ip_rel_memory_operand();
+            lea_into = [is_lea.then(|| (instruction.op0_register(), routine.loads.len())), lea_into[0]];
             if instruction.is_ip_rel_memory_operand() {
-                let argument = [Register::RDI, Register::RSI]
-                    .iter()
-                    .position(|register| *register == instruction.op0_register());
-                let argument =
-                    argument.filter(|_| instruction.mnemonic() == Mnemonic::Lea).map(|index| index as u8);
+                let target = instruction.ip_rel_memory_address();
                 routine.loads.push(Load {
                     at: instruction.ip(),
-                    target: instruction.ip_rel_memory_address(),
-                    argument,
+                    target,
+                    argument: argument.filter(|_| is_lea),
                 });
+            }
+            if instruction.is_call_near()
+                || (instruction.is_call_near_indirect() && instruction.is_ip_rel_memory_operand())
+            {
+                let target = branch_target(&instruction).unwrap_or(instruction.ip_rel_memory_address());
+                routine.call_sites.push((instruction.ip(), target));
             }
             let is_call = instruction.is_call_near();
             let Some(target) =
@@ -144,6 +163,14 @@ impl<'a> Disassembly<'a> {
             pending.extend(successors.into_iter().flatten());
         }
         seen
+    }
+
+    /// Whether the short function at `function` does nothing but hand over to `target`.
+    pub(crate) fn leads_to(elf: &Elf, function: u64, target: u64) -> bool {
+        let mut instructions = decode(bytes_at(elf, function, 64).unwrap_or_default(), function);
+        instructions
+            .find(|instruction| instruction.flow_control() != FlowControl::Next)
+            .is_some_and(|branch| branch_target(&branch) == Some(target))
     }
 
     /// The slot that a PLT stub jumps through.

@@ -18,6 +18,8 @@ use crate::worker::Companions;
 
 pub(super) const MARK: &str = "cython_runtime";
 
+const DISPATCHER: &str = "__pyx_fused_cpdef";
+
 pub(super) struct Module {
     name: String,
     scope: String,
@@ -30,8 +32,6 @@ pub(super) struct Module {
     /// Functions without symbols that work on Python objects and are not the user's.
     helpers: HashSet<u64>,
     owners: Owners,
-    /// Each function's file and first line, fixed when it is first asked for.
-    homes: HashMap<String, (String, u32)>,
     files: HashMap<String, String>,
     /// The module's file, unless it includes others.
     only_file: String,
@@ -39,7 +39,7 @@ pub(super) struct Module {
 }
 
 fn is_source(path: &str) -> bool {
-    [".pyx", ".pxi", ".pxd", ".py"].iter().any(|extension| path.ends_with(extension)) && !path.contains(' ')
+    [".pyx", ".pxi", ".pxd", ".py"].iter().any(|extension| path.ends_with(extension))
 }
 
 /// The symbol of a function of the source that only its code can name: a generator, a lambda, the
@@ -71,7 +71,10 @@ impl Module {
         let parse = |symbol: &str| symbol::parse(symbol, &scope, |name| known.contains(name));
         let mut functions = tracebacks.identities(&known);
         for (start, symbol) in &extension.symbols {
+            let recovered = functions.get(start).map_or("", |found| &found.name);
             match parse(symbol) {
+                // The symbol of what picks a specialisation is that of a `def`, and a `public` one is plain.
+                _ if recovered.ends_with(DISPATCHER) || symbol.split('(').next() == Some(recovered) => {}
                 Some((Role::Generator, _)) => {}
                 Some((role, name)) => drop(functions.insert(*start, Identity { role, name })),
                 None if says_too_little(symbol) => {}
@@ -112,7 +115,7 @@ impl Module {
                 .loads
                 .iter()
                 .filter_map(|load| extension.string(load.target))
-                .filter(|text| is_source(text) && !text.ends_with(".pxd"));
+                .filter(|text| is_source(text) && !text.contains(' ') && !text.ends_with(".pxd"));
             if let Some(file) = sources.next().filter(|first| sources.all(|other| other == *first)) {
                 files.insert(found.name.clone(), file.to_owned());
             }
@@ -130,7 +133,6 @@ impl Module {
             functions,
             holding_their_body,
             helpers,
-            homes: HashMap::default(),
             files,
             only_file,
             sources: Sources::new(read_mark),
@@ -138,8 +140,8 @@ impl Module {
         }
     }
 
-    /// As Python would qualify it.
-    fn qualified(&self, dotted: &str) -> String {
+    /// As Python would qualify it. Lambdas that no line tells apart keep their numbers.
+    fn qualified(&self, dotted: &str, has_line: bool) -> String {
         let mut start = 0;
         let parts = dotted.split('.').map(|part| {
             let is_local = start > 0 && self.known.contains(&dotted[..start - 1]);
@@ -147,7 +149,8 @@ impl Module {
             let anonymous = ["lambda", "genexpr"]
                 .into_iter()
                 .find(|kind| part.trim_end_matches(|c: char| c.is_ascii_digit()) == *kind);
-            let part = anonymous.map_or(part.into(), |kind| format!("<{kind}>"));
+            let part =
+                anonymous.map_or(part.into(), |kind| format!("<{}>", if has_line { kind } else { part }));
             if is_local { format!("<locals>.{part}") } else { part }
         });
         parts.collect::<Vec<_>>().join(".")
@@ -172,13 +175,15 @@ impl Module {
             let place = |c_line| source.mark_at_or_before(c_line).map(|mark| (mark.file.clone(), mark.line));
             (defined, reached) = (place(start).filter(|_| name != MODULE_BODY), place(native.line));
         }
+        let is_foreign = symbol::is_foreign(&native.function.name, &self.scope);
+        let (module, own_name) = name.rsplit_once('.').filter(|_| is_foreign).unwrap_or((&self.name, &name));
         let fallback = || (self.files.get(&name).unwrap_or(&self.only_file).clone(), 0);
         let (home, first_line) =
-            self.homes.entry(name.clone()).or_insert_with(|| defined.unwrap_or_else(fallback)).clone();
+            defined.unwrap_or_else(|| if is_foreign { Default::default() } else { fallback() });
         let (file, line) = reached.unwrap_or_else(|| (home.clone(), 0));
         let function = Function {
-            name: self.qualified(&name) + if is_wrapper { " (wrapper)" } else { "" },
-            module: self.name.clone(),
+            name: self.qualified(own_name, first_line != 0) + if is_wrapper { " (wrapper)" } else { "" },
+            module: module.into(),
             file: home,
             line: first_line,
             kind: Kind::Cython.into(),
@@ -198,6 +203,9 @@ impl CompiledModule for Module {
     fn rename(&mut self, address: u64, calls: &mut Vec<Call>, companions: &Companions) {
         let owner = self.owners.of(address).unwrap_or(0);
         let outermost = self.functions.get(&owner).cloned();
+        if outermost.as_ref().is_some_and(|found| found.name.ends_with(DISPATCHER)) {
+            return calls.iter_mut().for_each(|call| call.function.plumbing = true);
+        }
         let has_dwarf = calls.iter().any(|call| call.line != 0);
         for (index, call) in calls.iter_mut().enumerate() {
             let symbol = &call.function.name;
@@ -205,7 +213,7 @@ impl CompiledModule for Module {
                 .filter(|(role, _)| *role != Role::Generator);
             // An inlined `cdef` is another function, whatever its name.
             let is_same = says_too_little(symbol) && (index == 0 || !symbol.starts_with("__pyx_Uf"));
-            let inherits = is_same || (index == 0 && !has_dwarf);
+            let inherits = is_same || (index == 0 && (!has_dwarf || !symbol.starts_with("__")));
             let inherited = outermost
                 .clone()
                 .filter(|_| inherits)

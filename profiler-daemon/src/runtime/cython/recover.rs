@@ -40,7 +40,7 @@ impl<'a> Tracebacks<'a> {
                 .map_or(name, |(_, name)| name);
             let is_name =
                 |part: &str| !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || c == '_');
-            name.split('.').all(is_name).then_some(name)
+            name.split('.').all(is_name).then(|| symbol::as_written(name))
         };
         let sites = |routine| {
             extension.arguments(routine, 0).filter_map(|(at, text)| Some((at, function(text)?))).collect()

@@ -44,7 +44,12 @@ pub(super) fn without_fusion(name: &str) -> String {
 /// A function's role and its dotted name within the module whose scope is `module`.
 /// A counter before a name can look like a scope's length, so `exists` picks among the readings.
 pub(super) fn parse(symbol: &str, module: &str, exists: impl Fn(&str) -> bool) -> Option<(Role, String)> {
-    let symbol = without_fusion(symbol.split('(').next()?).replace("__pyx_lambda_funcdef_", "");
+    let symbol = without_fusion(symbol.split('(').next()?);
+    // A lambda's entry has its body's whole symbol for a name.
+    let symbol = match symbol.split_once("__pyx_lambda_funcdef_") {
+        Some((entry, body)) => format!("{entry}{}", &body[body.rfind("lambda")?..]),
+        None => symbol,
+    };
     let (rest, role) =
         PREFIXES.iter().find_map(|(prefix, role)| Some((symbol.strip_prefix(prefix)?, *role)))?;
     // The wrapper of a fused `cpdef` has its body's whole symbol for a name.
@@ -69,7 +74,28 @@ pub(super) fn parse(symbol: &str, module: &str, exists: impl Fn(&str) -> bool) -
     let found = readings.iter().rposition(|reading| exists(reading));
     let likeliest =
         readings.len() - 1 - usize::from(role == Role::Entry && !has_counter && readings.len() > 1);
-    Some((role, readings.swap_remove(found.unwrap_or(likeliest))))
+    Some((role, as_written(readings.swap_remove(found.unwrap_or(likeliest)))))
+}
+
+/// Undoes Python's mangling of private names, which only some of a method's C names have.
+pub(super) fn as_written(dotted: String) -> String {
+    let mut parts = dotted.rsplit('.');
+    match (parts.next(), parts.next()) {
+        (Some(name), Some(class)) => {
+            match name.strip_prefix('_').and_then(|name| name.strip_prefix(class.trim_start_matches('_'))) {
+                Some(private) if private.starts_with("__") => {
+                    format!("{}{private}", &dotted[..dotted.len() - name.len()])
+                }
+                _ => dotted,
+            }
+        }
+        _ => dotted,
+    }
+}
+
+/// Whether it is of a function that was cimported from another and inlined here.
+pub(super) fn is_foreign(symbol: &str, module: &str) -> bool {
+    without_fusion(symbol).strip_prefix("__pyx_f_").is_some_and(|rest| !rest.starts_with(module))
 }
 
 #[cfg(test)]
@@ -90,6 +116,8 @@ mod tests {
             ("__pyx_fuse_0_1__pyx_pw_1m_27fused", Role::Entry, "fused"),
             ("__pyx_pw_1m_33__pyx_fuse_0__pyx_f_1m_fc", Role::Entry, "fc"),
             ("__pyx_pf_1m_32__pyx_fuse_0fc", Role::Def, "fc"),
+            ("__pyx_pw_1m_30__pyx_lambda_funcdef_1m_lambda5", Role::Entry, "lambda5"),
+            ("__pyx_pw_1m_1K_1_K__own", Role::Entry, "K.__own"),
             ("__pyx_f_5other_helper", Role::Body, "other.helper"),
         ] {
             assert_eq!(parse(symbol, "1m_", |name| name == "do_it"), Some((role, name.into())), "{symbol}");
@@ -109,7 +137,7 @@ mod tests {
             let scope: String = scopes.iter().map(|scope| mangled_scope(scope)).collect();
             let dotted = [&scopes[..], std::slice::from_ref(&name)].concat().join(".");
             let parsed = parse(&format!("__pyx_pf_1m_{scope}{counter}{name}"), "1m_", |name| name == dotted);
-            prop_assert_eq!(parsed, Some((Role::Def, dotted)));
+            prop_assert_eq!(parsed, Some((Role::Def, as_written(dotted))));
         }
 
         #[test]

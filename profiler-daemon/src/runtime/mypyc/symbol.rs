@@ -4,6 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 const BODY: &str = "CPyDef_";
 const WRAPPER: &str = "CPyPy_";
+const GENERATOR_BODY: &str = "__mypyc_generator_helper__";
 const TOP_LEVEL: &str = "__top_level__";
 
 #[derive(Debug, PartialEq)]
@@ -12,6 +13,7 @@ pub(super) struct Parsed {
     pub(super) prefix: String,
     pub(super) name: String,
     pub(super) is_wrapper: bool,
+    pub(super) is_generator: bool,
     /// A method that resumes a generator, whose body it may have inlined.
     pub(super) resumes: bool,
 }
@@ -22,6 +24,7 @@ pub(super) struct Symbols {
     /// Longest first.
     prefixes: Vec<String>,
     classes: HashSet<String>,
+    bodies: HashSet<String>,
     /// From the name that nested functions know a function by (`method_K`, after its prefix) to its own.
     outer_functions: HashMap<String, String>,
 }
@@ -44,7 +47,8 @@ impl Symbols {
         prefixes.sort_by_key(|prefix| std::cmp::Reverse(prefix.len()));
         let classes =
             all.clone().filter_map(|symbol| symbol.strip_prefix("CPyType_")).map(String::from).collect();
-        let mut symbols = Self { prefixes, classes, outer_functions: HashMap::default() };
+        let bodies = all.clone().filter_map(|symbol| symbol.strip_prefix(BODY)).map(String::from).collect();
+        let mut symbols = Self { prefixes, classes, bodies, outer_functions: HashMap::default() };
         let outer_functions = all.filter_map(|symbol| {
             let (prefix, name) = symbols.split_prefix(symbol.strip_prefix(BODY)?);
             Some(match split(name) {
@@ -65,29 +69,37 @@ impl Symbols {
         let (prefix, rest) =
             self.split_prefix(symbol.strip_prefix(BODY).or_else(|| symbol.strip_prefix(WRAPPER))?);
         let is_class = |name: &str| self.classes.contains(&format!("{prefix}{name}"));
-        let resumes = matches!(split(rest), (class, "__next__" | "send") if class.ends_with("_gen"));
-        let name = match split(rest) {
-            ("", TOP_LEVEL) => "<module>".into(),
+        // A class's name may itself end in underscores.
+        let mut dots = (1..rest.len()).filter(|at| rest.as_bytes()[*at..].starts_with(b"___"));
+        let (class, method) = dots
+            .find(|at| is_class(&rest[..*at]))
+            .map_or_else(|| split(rest), |at| (&rest[..at], &rest[at + 3..]));
+        let has = |method: &str| self.bodies.contains(&format!("{prefix}{class}___{method}"));
+        // A nested generator's class ends with the line of its `def`.
+        let generator = class.split_once("_gen___3_").map(|(name, _)| name).or(class.strip_suffix("_gen"));
+        let generator = generator.filter(|_| has(GENERATOR_BODY) || has("throw") && has("close"));
+        let closure = class.strip_suffix("_obj").filter(|_| has("__call__") && has("__get__"));
+        let resumes = generator.is_some() && matches!(method, "__next__" | "send");
+        let name = match (class, method, generator, closure) {
+            ("", TOP_LEVEL, ..) => "<module>".into(),
             // A constructor calls `__init__`, which is the frame that users know.
-            ("", function) if is_class(function) || function.strip_suffix("_clear").is_some_and(is_class) => {
+            _ if is_class(rest) || rest.strip_suffix("_clear").is_some_and(is_class) => return None,
+            (.., Some(function), _) if resumes || method == GENERATOR_BODY => self.nested(prefix, function),
+            (_, "__call__", _, Some(function)) => self.nested(prefix, function),
+            (.., Some(_), _) | (.., Some(_)) => return None,
+            _ if method.starts_with("__mypyc_setter__") => format!("{class}.{}", &method[16..]),
+            _ if rest.contains("__mypyc_") || (method.ends_with("_glue") && method.contains("__")) => {
                 return None;
             }
-            (class, method) if resumes || method == "__mypyc_generator_helper__" => {
-                self.nested(prefix, class.strip_suffix("_gen")?)
-            }
-            (class, "__call__") if class.ends_with("_obj") => {
-                self.nested(prefix, class.strip_suffix("_obj")?)
-            }
-            (class, _) if ["_gen", "_obj"].iter().any(|suffix| class.ends_with(suffix)) => return None,
-            (class, method) if method.starts_with("__mypyc_setter__") => format!("{class}.{}", &method[16..]),
-            _ if rest.contains("__mypyc_") || rest.ends_with("_glue") => return None,
-            ("", function) => function.into(),
-            (class, method) => format!("{class}.{method}"),
+            ("", function, ..) => function.into(),
+            _ => format!("{class}.{method}"),
         };
+        let (is_wrapper, is_generator) = (symbol.starts_with(WRAPPER), generator.is_some());
         Some(Parsed {
             prefix: prefix.into(),
             name: name.replace("___3_", "___"),
-            is_wrapper: symbol.starts_with(WRAPPER),
+            is_wrapper,
+            is_generator,
             resumes,
         })
     }
@@ -98,6 +110,16 @@ impl Symbols {
         if let Some(function) = outer(class) {
             return function.clone();
         }
+        // A nested generator's class omits the outer function, which its maker's class names.
+        let makers =
+            self.bodies.iter().filter_map(|body| body.strip_prefix(prefix)?.strip_suffix("_obj_____call__"));
+        let mut makers = makers.filter(|maker| {
+            maker
+                .strip_prefix(class)
+                .and_then(|rest| rest.strip_prefix('_'))
+                .is_some_and(|key| outer(key).is_some())
+        });
+        let class = makers.next().filter(|_| makers.next().is_none()).unwrap_or(class);
         let cuts: Vec<usize> =
             class.match_indices('_').map(|(at, _)| at).filter(|at| *at > 0).take(32).collect();
         // Functions between the outermost and this one are listed after the outermost.
@@ -129,7 +151,14 @@ mod tests {
             "CPyDef_a___K___m2",
             "CPyDef_a___outer",
         ];
-        Symbols::new(all.into_iter())
+        let closures = ["inner_one_outer_obj", "__mypyc_lambda__0_m2_K_deep_obj"];
+        let closures = closures
+            .iter()
+            .flat_map(|class| ["__call__", "__get__"].map(|method| format!("CPyDef_a___{class}___{method}")));
+        let generators = ["m2_K_gen", "inner_one_gen___3_55"]
+            .map(|class| format!("CPyDef_a___{class}___{GENERATOR_BODY}"));
+        let made: Vec<String> = closures.chain(generators).chain(["CPyType_a___Base_".into()]).collect();
+        Symbols::new(all.into_iter().chain(made.iter().map(String::as_str)))
     }
 
     #[test]
@@ -142,6 +171,10 @@ mod tests {
             ("m2_K_gen_____mypyc_generator_helper__", Some("K.m2")),
             ("inner_one_outer_obj_____call__", Some("outer.<locals>.inner_one")),
             ("__mypyc_lambda__0_m2_K_deep_obj_____call__", Some("K.m2.<locals>.deep.<locals>.<lambda>")),
+            ("inner_one_gen___3_55_____mypyc_generator_helper__", Some("outer.<locals>.inner_one")),
+            ("apply_glue", Some("apply_glue")),
+            ("id_gen___fresh", Some("id_gen.fresh")),
+            ("Base____m", Some("Base_.m")),
             ("K", None),
             ("m2_K_gen_____iter__", None),
             ("K___visit__Base_glue", None),

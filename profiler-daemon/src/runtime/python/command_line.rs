@@ -11,7 +11,7 @@ pub(crate) fn program(command_line: &[u8]) -> Option<String> {
             ("", _) => return None,
             ("-", _) => break arguments.next()?.into_owned(),
             ("-check-hash-based-pycs", _) => drop(arguments.next()),
-            _ if flags.starts_with('-') => {}
+            _ if flags.starts_with('-') => return None,
             (_, Some(("c", _))) => return None,
             (_, Some(("m", ""))) => break format!("-m {}", arguments.next()?),
             (_, Some(("m", module))) => break format!("-m {module}"),

@@ -204,6 +204,7 @@ mod tests {
             .chain([(PathBuf::from("/usr"), "3.11")]);
         for (home, version) in homes {
             let facts = crate::binary::inspect(&File::open(home.join("bin/python3")).unwrap()).unwrap();
+            assert!(facts.python.is_launcher, "{version}");
             let ours = format!("{:#?}", facts.python.interpreter.unwrap().layout().unwrap());
 
             let (folder, include) =
