@@ -1,12 +1,12 @@
 //! Running the command that is being profiled.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, User, initgroups, setgid, setuid};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 
 /// The user who called sudo, in whose name the command runs and files are written.
 pub(crate) struct Caller(Option<User>);
@@ -27,11 +27,16 @@ impl Caller {
         Ok(Self(user))
     }
 
-    pub(crate) fn spawn(&self, program: &OsString, arguments: &[OsString]) -> Result<Child> {
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         if let Some(user) = &self.0 {
             command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
         }
+        command
+    }
+
+    pub(crate) fn spawn(&self, program: &OsString, arguments: &[OsString]) -> Result<Child> {
+        let mut command = tokio::process::Command::from(self.command(program));
         command.args(arguments).spawn().with_context(|| format!("cannot run {}", program.display()))
     }
 }

@@ -1,14 +1,20 @@
 //! `profctl`: asks `profilerd` where the time goes.
 
+mod calls;
 mod client;
 mod command;
+mod destination;
 mod doctor;
+mod hold;
 mod output;
 mod private;
+mod probing;
 mod query;
 mod record;
+mod signals;
 mod status;
 mod time;
+mod trace;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -34,6 +40,12 @@ enum Command {
     Record(record::Arguments),
     /// Show where the time went, from the daemon's history or from files
     Query(query::Arguments),
+    /// Count calls exactly, in a command or a running process
+    Calls(calls::Arguments),
+    /// Show each call and operation as it happens
+    Trace(trace::Arguments),
+    #[command(name = hold::GATE, hide = true)]
+    Gate { command: Vec<std::ffi::OsString> },
     /// Show what the daemon has sampled, stored and lost
     Status(status::Arguments),
     /// Check that this machine and user can profile, and say how to fix what is missing
@@ -46,6 +58,9 @@ async fn main() -> ExitCode {
     let result = match command {
         Command::Record(arguments) => record::run(server, arguments).await,
         Command::Query(arguments) => query::run(server.unwrap_or_default(), arguments).await,
+        Command::Calls(arguments) => calls::run(server, arguments).await,
+        Command::Trace(arguments) => trace::run(server, arguments).await,
+        Command::Gate { command } => hold::gate(&command),
         Command::Status(arguments) => status::run(server.unwrap_or_default(), arguments).await,
         Command::Doctor => doctor::run(server.unwrap_or_default()).await,
     };

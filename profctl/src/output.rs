@@ -1,15 +1,14 @@
-//! How a profile is shown, and where.
+//! How a profile is shown.
 
-use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use profiler_report::format::{folded, json, pprof, table};
 use profiler_report::{DEFAULT_ROWS, FrameView, GroupBy, Profile, SortBy};
-use tempfile::NamedTempFile;
+
+use crate::destination::{Destination, extension};
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub(crate) enum Mode {
@@ -77,14 +76,6 @@ pub(crate) struct Options {
     output: Option<PathBuf>,
 }
 
-enum Destination {
-    Stdout,
-    /// Something that cannot be replaced, such as a pipe or a device.
-    Stream(File),
-    /// Replaced only by a whole draft, so that a failure leaves the old one.
-    File(PathBuf),
-}
-
 pub(crate) struct Output {
     pub(crate) format: Format,
     options: Options,
@@ -93,65 +84,26 @@ pub(crate) struct Output {
 
 impl Options {
     /// `file_format` is for a file whose extension names none.
-    pub(crate) fn open(mut self, file_format: Format) -> Result<Output> {
-        self.output.take_if(|path| path == Path::new("-"));
-        let format = match (self.format, &self.output) {
+    pub(crate) fn open(self, file_format: Format) -> Result<Output> {
+        let format = match (self.format, extension(self.output.as_deref())) {
             (Some(format), _) => format,
-            (None, None) => Format::Table,
-            (None, Some(path)) => match path.extension().and_then(|extension| extension.to_str()) {
-                Some("txt") => Format::Table,
-                Some("json") => Format::Json,
-                Some("folded") => Format::Folded,
-                Some("pprof" | "pb" | "gz") => Format::Pprof,
-                Some(other @ ("svg" | "csv" | "html")) => {
-                    bail!("there is no {other} format: choose one with --format")
-                }
-                _ => file_format,
-            },
-        };
-        let destination = match &self.output {
-            Some(path) => open(path).with_context(|| format!("cannot write {}", path.display()))?,
-            None => {
-                ensure!(
-                    format != Format::Pprof || !io::stdout().is_terminal(),
-                    "pprof is binary: name a file with -o"
-                );
-                Destination::Stdout
+            (None, None | Some("txt")) => Format::Table,
+            (None, Some("json")) => Format::Json,
+            (None, Some("folded")) => Format::Folded,
+            (None, Some("pprof" | "pb" | "gz")) => Format::Pprof,
+            (None, Some(other @ ("svg" | "csv" | "html"))) => {
+                bail!("there is no {other} format: choose one with --format")
             }
+            (None, Some(_)) => file_format,
         };
+        let destination = Destination::open(self.output.as_deref(), format == Format::Pprof)?;
         Ok(Output { format, options: self, destination })
     }
 }
 
-fn open(path: &Path) -> io::Result<Destination> {
-    let is_descriptor =
-        ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|name| path.starts_with(name));
-    if is_descriptor || path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return File::options().append(true).open(path).map(Destination::Stream);
-    }
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    draft_for(&path)?;
-    Ok(Destination::File(path))
-}
-
-/// An empty file beside `path`, with the owner and mode of what is there.
-fn draft_for(path: &Path) -> io::Result<NamedTempFile> {
-    let mut builder = tempfile::Builder::new();
-    let draft =
-        builder.permissions(PermissionsExt::from_mode(0o666)).tempfile_in(path.parent().unwrap_or(path));
-    // tempfile's own error would name the draft.
-    let draft = draft.map_err(|error| error.kind())?;
-    if let Ok(existing) = path.metadata() {
-        // Only root can give a file away.
-        let _ = std::os::unix::fs::fchown(&draft, Some(existing.uid()), Some(existing.gid()));
-        draft.as_file().set_permissions(existing.permissions())?;
-    }
-    Ok(draft)
-}
-
 impl Output {
     pub(crate) fn path(&self) -> Option<&Path> {
-        self.options.output.as_deref()
+        self.destination.path()
     }
 
     pub(crate) fn write(self, profile: &Profile, default_view: FrameView) -> Result<()> {
@@ -161,22 +113,7 @@ impl Output {
             Some(Frames::All) => FrameView::All,
             Some(Frames::Managed) => FrameView::Managed,
         });
-        let render = |out: &mut dyn Write| render(out, &profile, self.format, &self.options);
-        let to_file = |file: &File| {
-            let mut out = BufWriter::new(file);
-            render(&mut out).and_then(|()| out.flush())
-        };
-        let written = match self.destination {
-            Destination::Stdout => return crate::print(render),
-            Destination::Stream(file) => to_file(&file),
-            Destination::File(path) => draft_for(&path).and_then(|draft| {
-                to_file(draft.as_file())?;
-                Ok(draft.persist(path).map(drop)?)
-            }),
-        };
-        written.with_context(|| {
-            format!("cannot write {}", self.options.output.clone().unwrap_or_default().display())
-        })
+        self.destination.write(|out| render(out, &profile, self.format, &self.options))
     }
 }
 

@@ -25,6 +25,17 @@ pub(crate) fn program() -> Option<PathBuf> {
 pub(crate) const NO_PROGRAM: &str =
     "profilerd is neither beside profctl nor on the PATH: install it in either place";
 
+/// The running daemon if there is one, and otherwise a private one. A command always gets its own.
+pub(crate) async fn connect_or_start(
+    server: Option<Server>,
+    for_command: bool,
+) -> Result<(Option<PrivateDaemon>, Client)> {
+    match server.or_else(|| Some(Server::default()).filter(Server::is_listening)).filter(|_| !for_command) {
+        Some(server) => Ok((None, server.connect().await?)),
+        None => PrivateDaemon::start().await.map(|(daemon, client)| (Some(daemon), client)),
+    }
+}
+
 impl PrivateDaemon {
     pub(crate) async fn start() -> Result<(Self, Client)> {
         profiler_host::require()?;

@@ -13,15 +13,13 @@ use profiler_proto::v1::{GetStatusRequest, RecordEvent, RecordRequest, StopRecor
 use profiler_report::chunks::Joiner;
 use profiler_report::text::{printable, total};
 use profiler_report::{FrameView, Profile};
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::process::Child;
-use tokio::signal::unix::{self, SignalKind};
 use tonic::Streaming;
 
 use crate::client::{Client, Server, explain};
 use crate::command::{Caller, exit_code};
 use crate::output::{Format, Mode, Options};
-use crate::private::PrivateDaemon;
+use crate::private::connect_or_start;
+use crate::signals::Signals;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").required(true))]
@@ -55,18 +53,10 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         None if arguments.all => Target::All(true),
         None => Target::FutureChildrenOf(std::process::id()),
     };
-    let running = server.or_else(|| Some(Server::default()).filter(Server::is_listening));
-    let (private, mut client) = match running.filter(|_| arguments.command.is_empty()) {
-        Some(server) => (None, server.connect().await?),
-        None => PrivateDaemon::start().await.map(|(daemon, client)| (Some(daemon), client))?,
-    };
+    let (private, mut client) = connect_or_start(server, !arguments.command.is_empty()).await?;
     let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
-    // Opened first, so that a bad path does not cost a finished recording.
     let output = arguments.output.open(Format::Pprof)?;
-    let mut signals = Signals {
-        interrupt: unix::signal(SignalKind::interrupt())?,
-        terminate: unix::signal(SignalKind::terminate())?,
-    };
+    let mut signals = Signals::new()?;
 
     let duration_ns =
         arguments.duration.map_or(0, |duration| duration.as_nanos().try_into().unwrap_or(u64::MAX));
@@ -137,40 +127,4 @@ async fn note_problems(client: &mut Client) {
     for problem in status.map(|status| status.into_inner().problems).unwrap_or_default() {
         eprintln!("Note: {}.", printable(&problem));
     }
-}
-
-struct Signals {
-    interrupt: unix::Signal,
-    terminate: unix::Signal,
-}
-
-impl Signals {
-    /// Waits until the command exits, or without one, for a signal.
-    async fn until_exit(&mut self, child: Option<&mut Child>) {
-        let Some(child) = child else {
-            return tokio::select! {
-                _ = self.interrupt.recv() => {}
-                _ = self.terminate.recv() => {}
-            };
-        };
-        loop {
-            let signal = tokio::select! {
-                _ = child.wait() => return,
-                _ = self.terminate.recv() => Signal::TERM,
-                _ = self.interrupt.recv() => Signal::INT,
-            };
-            // A terminal sends Ctrl-C to the command as well, and a second one could cut its clean-up short.
-            let came_from_terminal = signal == Signal::INT && is_in_foreground();
-            if let Some(pid) =
-                child.id().and_then(|id| Pid::from_raw(id as i32)).filter(|_| !came_from_terminal)
-            {
-                let _ = kill_process(pid, signal);
-            }
-        }
-    }
-}
-
-fn is_in_foreground() -> bool {
-    let terminal = std::fs::File::open("/dev/tty");
-    terminal.is_ok_and(|terminal| rustix::termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp()))
 }

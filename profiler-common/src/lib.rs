@@ -8,6 +8,7 @@
 pub mod maps;
 pub mod memory;
 pub mod native;
+pub mod probe;
 pub mod python;
 pub mod record;
 #[cfg(test)]

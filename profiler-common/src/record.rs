@@ -32,6 +32,10 @@ pub struct SampleHeader {
     pub native_outcome: u32,
     /// The [`crate::maps::Session`] whose timer fired.
     pub session: u64,
+    /// The [`crate::probe::Probe`] that was hit, or zero if a timer fired.
+    pub probe: u64,
+    /// The key under which the kernel counts further hits with this stack, or zero.
+    pub stack_key: u64,
     /// `CLOCK_MONOTONIC`, as are all times here.
     pub time_ns: u64,
     /// The `as_of_ns` of the view that the walk used, or zero.
@@ -42,6 +46,12 @@ pub struct SampleHeader {
     /// Where the native walk stopped.
     pub registers: Registers,
     pub thread_name: [u8; 16],
+}
+
+#[inline(always)]
+pub fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
 }
 
 /// Which pages of a stack were copied. A stack too large to copy whole loses its middle: what makes
@@ -85,6 +95,8 @@ impl CopySpan {
 pub struct Words {
     pub words: [u64; SAMPLE_WORDS],
     pub len: u64,
+    /// A hash of each pair's first word: of the functions on the stack, but not of their frames.
+    pub digest: u64,
 }
 
 impl Words {
@@ -95,6 +107,7 @@ impl Words {
             self.words[len] = first;
             self.words[len + 1] = second;
             self.len = len as u64 + 2;
+            self.digest = mix(self.digest, first);
         }
     }
 

@@ -30,6 +30,8 @@ pub enum WalkEnd {
     InterpreterInTransition,
     /// The sample came before the daemon had recognised the process's interpreter.
     InterpreterNotKnown,
+    /// The thread is stepping over a uprobe, in a copy of the instruction.
+    InProbe,
 }
 
 impl WalkEnd {
@@ -45,6 +47,7 @@ impl WalkEnd {
             Self::TablesFull => "unwind tables full",
             Self::UnknownCode => "unknown code",
             Self::CodeReplaced => "code replaced",
+            Self::InProbe => "in a probe",
             Self::Not64Bit => "32-bit process",
             Self::InterpreterInTransition => "interpreter in transition",
             Self::InterpreterNotKnown => "interpreter not yet known",

@@ -5,6 +5,7 @@ mod bpf;
 mod clock;
 mod cursor;
 mod engine;
+mod probe;
 mod process;
 mod runtime;
 mod service;
@@ -58,7 +59,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         result = server => result,
         () = async {
             shutdown.await;
-            engine.send(Message::StopRecordings);
+            engine.send(Message::StopSessions);
             drop(stop);
             tokio::time::sleep(DRAIN_TIME).await;
         } => Ok(()),

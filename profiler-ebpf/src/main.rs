@@ -3,14 +3,21 @@
 
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![expect(
+    internal_features,
+    reason = "this target has atomic instructions, and `core` offers only their intrinsics"
+)]
 #![expect(unsafe_code, reason = "BPF helpers and map values are raw pointers")]
 
 mod helpers;
 mod lifecycle;
 mod maps;
 mod native;
+mod probe;
 mod python;
 mod sampler;
+mod stack;
 mod task;
 
 #[panic_handler]

@@ -5,10 +5,12 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use profiler_common::maps::{
-    Counters, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_TABLES, Mapping, PYTHON_LAYOUTS, View,
+    Counters, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_TABLES, Mapping, PYTHON_LAYOUTS,
+    SESSION_SLOTS, View,
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
+use profiler_common::probe::{Entered, MAX_COUNTED_STACKS, ProbeControl};
 use profiler_common::python::{Layout, PythonWalk};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
 
@@ -21,6 +23,8 @@ pub(crate) struct Scratch {
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,
     pub(crate) has_sampled: u64,
+    /// Set while a probe uses it.
+    pub(crate) claimed: u64,
     /// Whether the daemon must act on this sample at once.
     pub(crate) is_urgent: u64,
     /// The sample's record: this header and the words after it.
@@ -37,9 +41,13 @@ pub(crate) static KERNEL_LAYOUT: Global<KernelLayout> = Global::new(bytemuck::ze
 #[unsafe(no_mangle)]
 pub(crate) static PID_NAMESPACE: Global<u32> = Global::new(0);
 
+/// Where the probes' part of `SCRATCH` begins, and its length.
+#[unsafe(no_mangle)]
+pub(crate) static PROBE_SCRATCH: Global<[u32; 2]> = Global::new([0; 2]);
+
 #[map]
 pub(crate) static RECORDS: RingBuf = RingBuf::with_byte_size(1, 0);
-/// Indexed by CPU: a per-CPU map's values cannot exceed 32 KiB.
+/// One for each CPU's timer, then a pool for probes. A per-CPU map's values cannot exceed 32 KiB.
 #[map]
 pub(crate) static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
 #[map]
@@ -65,3 +73,16 @@ pub(crate) static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
+/// For each session slot, the hits that were neither counted nor sent.
+#[map]
+pub(crate) static LOST_HITS: Array<u64> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
+
+/// From a stack's key to its hits after the first, which was sent.
+#[map]
+pub(crate) static HITS: HashMap<u64, u64> = HashMap::with_max_entries(MAX_COUNTED_STACKS, 0);
+/// Indexed by thread id, modulo its size.
+#[map]
+pub(crate) static ENTERED: Array<Entered> = Array::with_max_entries(ENTERED_SLOTS, 0);
+pub(crate) const ENTERED_SLOTS: u32 = 4096;

@@ -11,7 +11,7 @@ use crate::maps::{KNOWN_CODE, LAYOUTS, Scratch};
 use crate::task::Task;
 
 #[inline(always)]
-pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64) {
+pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
     if scratch.view.python.runtime == 0 {
         return;
     }
@@ -20,6 +20,7 @@ pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64) {
     scratch.python.interpreter = scratch.view.python;
     let process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
     scratch.python.start(Task::current().thread_pointer(), process);
+    scratch.python.enter(entering, scratch.native.registers.sp);
     scratch.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
     repeat::<TakeFrame>(MAX_STEPS, scratch);
 }

@@ -6,14 +6,12 @@ use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::debug;
 use profiler_common::maps::{SESSION_SLOTS, Session, choice_key};
-use profiler_common::record::{MAX_KERNEL_FRAMES, SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
-use profiler_common::walk::WalkEnd;
+use profiler_common::record::MAX_KERNEL_FRAMES;
 
-use crate::helpers::{entry_mut, lookup, now_ns, send};
-use crate::lifecycle::{current_view, start_ns};
+use crate::helpers::{entry_mut, lookup};
 use crate::maps::{CHOSEN, COUNTERS, SCRATCH, Scratch};
-use crate::task::{Task, UserMode, user_mode};
-use crate::{native, python};
+use crate::stack;
+use crate::task::Task;
 
 #[perf_event]
 pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
@@ -40,18 +38,10 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         (cpu, entry_mut(&SCRATCH, cpu)?, entry_mut(&COUNTERS, cpu * SESSION_SLOTS + session.slot())?)
     };
     counters.taken += 1;
-    scratch.header.tag = SAMPLE_TAG;
-    scratch.header.session = session.0;
-    scratch.header.time_ns = now_ns();
-    scratch.header.pid = pid;
-    scratch.header.tid = if task == leader { pid } else { task.id() };
-    scratch.is_urgent = 0;
+    stack::begin(scratch, session.0, pid, if task == leader { pid } else { task.id() });
     take_kernel_stack(context, scratch);
-    take_user_stack(scratch);
-
-    let bytes = size_of::<SampleHeader>() as u64 + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;
-    // SAFETY: the words follow the header in `Scratch`.
-    if !unsafe { send((&raw const scratch.header).cast(), bytes, scratch.is_urgent != 0) } {
+    stack::walk(scratch, 0, true);
+    if !stack::send_record(scratch) {
         counters.ring_full += 1;
     }
     if scratch.has_sampled == 0 {
@@ -71,34 +61,4 @@ fn take_kernel_stack(context: &PerfEventContext, scratch: &mut Scratch) {
     };
     scratch.words.len = bytes.max(0) as u64 / 8;
     scratch.header.kernel_end = scratch.words.len as u32;
-}
-
-#[inline(always)]
-fn take_user_stack(scratch: &mut Scratch) {
-    let header = &mut scratch.header;
-    (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
-    header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
-    (header.view_ns, header.first_sp) = (0, 0);
-    header.first_sp = match user_mode(&mut scratch.native.registers) {
-        UserMode::Running { first_sp } => first_sp,
-        UserMode::None => return header.native_outcome = WalkEnd::Root as u32,
-        UserMode::Not64Bit => return header.native_outcome = WalkEnd::Not64Bit as u32,
-    };
-    scratch.native.first_sp = header.first_sp;
-    let start_ns = start_ns(header.pid);
-    match current_view(header.pid, start_ns) {
-        Some(view) => scratch.view = *view,
-        None => scratch.view = bytemuck::zeroed(),
-    }
-    header.view_ns = scratch.view.as_of_ns;
-    scratch.pages.clear();
-
-    python::walk(scratch, start_ns);
-    scratch.header.python_end = scratch.words.len as u32;
-    native::walk(scratch);
-    scratch.header.native_end = scratch.words.len as u32;
-    if scratch.header.native_outcome == WalkEnd::NeedsTable as u32 {
-        native::copy_stack(scratch);
-        scratch.is_urgent = 1;
-    }
 }

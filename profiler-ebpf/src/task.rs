@@ -10,6 +10,7 @@ use crate::maps::{KERNEL_LAYOUT, PID_NAMESPACE};
 
 /// `MAX_PID_NS_LEVEL`
 const DEEPEST_NAMESPACE: u32 = 32;
+const TRAP_FLAG: u64 = 1 << 8;
 /// `__USER_CS`
 const CODE_SEGMENT_64: u64 = 0x33;
 
@@ -29,6 +30,7 @@ pub(crate) enum UserMode {
     /// A kernel thread, or a process that is between two programs or has let go of its memory.
     None,
     Not64Bit,
+    InProbe,
     Running {
         first_sp: u64,
     },
@@ -98,6 +100,9 @@ pub(crate) fn user_mode(registers: &mut Registers) -> UserMode {
     // SAFETY: as above. Newer kernels split this word, so only its selector is read.
     if u64::from(unsafe { (&raw const saved.cs).cast::<u16>().read_volatile() }) != CODE_SEGMENT_64 {
         return UserMode::Not64Bit;
+    }
+    if saved.eflags & TRAP_FLAG != 0 {
+        return UserMode::InProbe;
     }
     UserMode::Running { first_sp: kernel_field(mm, offset!(mm_start_stack)) }
 }

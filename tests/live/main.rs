@@ -3,6 +3,7 @@
 mod accounting;
 mod api;
 mod bad_input;
+mod calls;
 mod compiled;
 mod daemon;
 mod guest;
@@ -11,3 +12,4 @@ mod python;
 mod python_names;
 mod real_programs;
 mod record;
+mod trace;

@@ -1,5 +1,7 @@
 //! Support for the live tests, which run the release binaries as root against real programs.
 
+mod built;
+mod calls;
 mod daemon;
 pub mod guest;
 mod interpreter;
@@ -7,6 +9,8 @@ mod report;
 mod run;
 mod scratch;
 
+pub use self::built::{Built, WITH_DWARF, WITHOUT_DWARF};
+pub use self::calls::{CallRow, Counted, count_calls};
 pub use self::daemon::Daemon;
 pub use self::interpreter::Interpreter;
 pub use self::report::{Folded, Row, Source, Table};

@@ -17,7 +17,7 @@ pub(crate) fn all() -> Result<()> {
     };
     in_workspace("ruff", &["format", "--check", "--quiet"])?;
     in_workspace("ruff", &["check", "--quiet"])?;
-    in_workspace("mypy", &["--strict", "examples"])?;
+    in_workspace("mypy", &["--strict", "examples", "tools"])?;
     in_workspace("shellcheck", &[".ci/run", "tests/guest/init"])
     // The C workloads are compiled with -Wall -Wextra -Werror by the tests that run them.
 }

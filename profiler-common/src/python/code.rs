@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Interpreter, Layout, at};
 use crate::memory::{Memory, PAGE_BYTES};
-use crate::record::{CODE_PART_TAG, CodePart, CodePartHeader, PythonEntry};
+use crate::record::{CODE_PART_TAG, CodePart, CodePartHeader, PythonEntry, mix};
 
 const HEAD_WORDS: usize = 32;
 const RECENT_CODES: usize = 64;
@@ -102,6 +102,12 @@ impl CodeReader {
     pub fn check(&self, layout: &Layout) -> u32 {
         let parts = mix(self.object(layout, CodePart::Name), self.object(layout, CodePart::LineTable));
         mix(mix(parts, u64::from(self.first_line(layout))), u64::from(self.version(layout))) as u32 | 1
+    }
+
+    /// The instrumentation that the code object just read has been given.
+    #[inline(always)]
+    pub(super) fn instrumentation(&self, layout: &Layout) -> u64 {
+        if layout.code_instrumentation == 0 { 0 } else { self.code.field(layout.code_instrumentation) }
     }
 
     /// Makes the rest of this walk give the address of the code object just read, not its id.
@@ -226,10 +232,4 @@ impl CodeReader {
 #[inline(always)]
 fn recent_slot(address: u64) -> usize {
     (address >> 4 ^ address >> 10) as usize % RECENT_CODES
-}
-
-#[inline(always)]
-fn mix(hash: u64, value: u64) -> u64 {
-    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ product >> 32
 }

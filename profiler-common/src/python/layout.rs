@@ -40,6 +40,8 @@ pub struct Layout {
     pub runtime_interpreters: u32,
     pub interpreter_next: u32,
     pub interpreter_threads: u32,
+    /// `optimizer` or `jit`, which is not zero while the JIT is on. Optional.
+    pub interpreter_jit: u32,
     pub thread_next: u32,
     pub thread_id: u32,
     /// `frame`, `cframe` or `current_frame`
@@ -65,6 +67,8 @@ pub struct Layout {
     /// `co_version`. Optional.
     pub code_version: u32,
     pub code_bytecode: u32,
+    /// `_co_instrumentation_version`. Optional.
+    pub code_instrumentation: u32,
     /// `co_tlbc`: the array of those copies.
     pub code_thread_bytecodes: u32,
     pub bytes_data: u32,

@@ -12,6 +12,7 @@ pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
 use self::thread::{Found, ThreadSearch};
 use crate::memory::{Memory, PageCache};
+use crate::probe::Entered;
 use crate::record::{SAMPLE_WORDS, Words};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
@@ -42,6 +43,10 @@ pub struct PythonWalk {
     passed: u64,
     /// Where the last frame lies in the output.
     last_entry: u64,
+    /// A frame that an evaluator is about to link in, and that evaluator's stack pointer.
+    entering: [u64; 2],
+    /// The first frame that the walk took.
+    pub leaf: Entered,
 }
 
 impl PythonWalk {
@@ -54,13 +59,45 @@ impl PythonWalk {
         self.frame = 0;
         self.frames = 0;
         self.passed = 0;
+        self.entering = [0; 2];
+        self.leaf = bytemuck::zeroed();
+    }
+
+    /// After `start`: puts a frame above the thread's, as the evaluator at `sp` is about to.
+    #[inline(always)]
+    pub fn enter(&mut self, frame: u64, sp: u64) {
+        self.entering = [frame, sp];
+    }
+
+    #[inline(always)]
+    fn take_entering(
+        &mut self,
+        memory: &impl Memory,
+        pages: &mut PageCache,
+        out: &mut Words,
+    ) -> Option<Step> {
+        let [frame, sp] = core::mem::take(&mut self.entering);
+        let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
+        let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
+        self.last_entry = out.len;
+        out.push([id, u64::from(u32::MAX)]);
+        if self.layout.frame_style != FrameStyle::PER_CALL {
+            out.push([0, sp]);
+        }
+        Some(Step::Continue)
     }
 
     /// Takes one frame. Afterwards `code.just_read()` tells whether it met a code object.
     #[inline(always)]
     pub fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
         self.code.forget_last();
-        let step = if self.frame == 0 { self.find_leaf(memory) } else { self.take_frame(memory, pages, out) };
+        let step = if self.entering[0] != 0 {
+            self.take_entering(memory, pages, out)
+        } else if self.frame == 0 {
+            self.find_leaf(memory)
+        } else {
+            self.take_frame(memory, pages, out)
+        };
         step.unwrap_or(IN_TRANSITION)
     }
 
@@ -136,6 +173,10 @@ impl PythonWalk {
             let instruction = pages.field(memory, at(frame, self.layout.frame_instruction))?;
             let bytecode = if per_call { 0 } else { self.bytecode(frame, code, memory, pages)? };
             let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
+            if self.frames == 0 {
+                let preparation = bytecode.wrapping_sub(code) ^ self.code.instrumentation(&self.layout) << 32;
+                self.leaf = Entered { frame, code: id, preparation };
+            }
             self.last_entry = out.len;
             out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);
         }

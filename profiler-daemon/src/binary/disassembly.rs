@@ -27,6 +27,9 @@ pub(crate) struct Routine {
     pub(crate) loads: Vec<Load>,
     /// Tail calls too.
     pub(crate) calls: Vec<u64>,
+    pub(crate) has_loop: bool,
+    /// Such a jump would count as a call.
+    pub(crate) jumps_to_start: bool,
     /// Each `call`, and the function or GOT slot that it goes to.
     pub(crate) call_sites: Vec<(u64, u64)>,
 }
@@ -39,11 +42,11 @@ pub(crate) struct Disassembly<'a> {
     text: &'a [u8],
 }
 
-fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+pub(super) fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).into_iter()
 }
 
-fn branch_target(instruction: &Instruction) -> Option<u64> {
+pub(super) fn branch_target(instruction: &Instruction) -> Option<u64> {
     Some(instruction.near_branch_target()).filter(|target| *target != 0)
 }
 
@@ -94,6 +97,11 @@ fn follow<'a>(
                 routine.call_sites.push((instruction.ip(), target));
             }
             let is_call = instruction.is_call_near();
+            if let Some(target) = branch_target(&instruction).filter(|_| !is_call) {
+                routine.has_loop |=
+                    (routine.start..=instruction.ip()).contains(&target) && range.contains(&target);
+                routine.jumps_to_start |= target == routine.start;
+            }
             let Some(target) =
                 branch_target(&instruction).filter(|target| is_call || !range.contains(target))
             else {
@@ -129,6 +137,11 @@ impl<'a> Disassembly<'a> {
         }
         this.pieces.sort_by_key(|(range, _)| range.start);
         Some(this)
+    }
+
+    pub(crate) fn routine_at(&self, address: u64) -> Option<&Routine> {
+        let start = self.pieces[piece_at(&self.pieces, address)?].1;
+        self.routines.get(self.routines.binary_search_by_key(&start, |routine| routine.start).ok()?)
     }
 
     /// All the code of one function, without decoding the others.

@@ -27,6 +27,11 @@ impl BinaryFile {
         Ok(Self { contents: contents(&file)?, file, path, origin })
     }
 
+    /// A path at which the kernel finds this very file.
+    pub(crate) fn descriptor_path(&self) -> String {
+        format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.file))
+    }
+
     pub(crate) fn name(&self) -> String {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }

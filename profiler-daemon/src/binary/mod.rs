@@ -8,6 +8,7 @@ mod frame_analysis;
 mod gaps;
 mod open;
 mod plt;
+mod probe_site;
 mod tables;
 
 use std::cell::{Cell, OnceCell, RefCell};
@@ -30,6 +31,7 @@ pub(crate) use self::eh_frame::{compile_table, function_ranges};
 pub(crate) use self::elf::{Elf, Facts, Segments, bytes_at, inspect, with_elf};
 pub(crate) use self::file::BinaryFile;
 use self::open::Origin;
+pub(crate) use self::probe_site::{addresses_in_probe, quick_probe_site};
 use self::tables::Residence;
 pub(crate) use self::tables::Tables;
 use crate::bpf::TableMaps;

@@ -5,8 +5,9 @@
 mod btf;
 mod perf;
 mod shared;
+mod uprobe;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,16 +17,20 @@ use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use profiler_common::maps::{Counters, Mapping, SESSION_SLOTS, Session, View};
 use profiler_common::native::{Row, Table};
+use profiler_common::probe::ProbeControl;
 use profiler_common::python::Layout;
 use profiler_host::BTF_PATH;
 
 use self::perf::EventRing;
 pub(crate) use self::perf::Timer;
 pub(crate) use self::shared::{Arena, Lease, SharedArray};
+pub(crate) use self::uprobe::{Attached, UprobeProgram};
 
 const PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
 const RING_BYTES_PER_CPU: u32 = 2 << 20;
 const RING_BYTES: std::ops::RangeInclusive<u32> = 8 << 20..=64 << 20;
+/// How many threads can be inside a probe at once.
+const PROBE_SCRATCH: std::ops::RangeInclusive<u32> = 8..=32;
 const MAPPING_ENTRIES: u32 = 128 * 1024;
 
 /// Gives aya a value that is plain data by bytemuck's rules.
@@ -37,11 +42,15 @@ struct Plain<T>(T);
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 /// A hash map whose failures are not errors: a missing entry only makes the kernel do less.
-pub(crate) struct PidMap<K, V>(HashMap<MapData, Plain<K>, Plain<V>>);
+pub(crate) struct KernelMap<K, V>(HashMap<MapData, Plain<K>, Plain<V>>);
 
-impl<K: bytemuck::Pod, V: bytemuck::Pod> PidMap<K, V> {
+impl<K: bytemuck::Pod, V: bytemuck::Pod> KernelMap<K, V> {
     pub(crate) fn insert(&mut self, key: K, value: V) -> bool {
         self.0.insert(Plain(key), Plain(value), 0).is_ok()
+    }
+
+    pub(crate) fn get(&self, key: K) -> Option<V> {
+        self.0.get(&Plain(key), 0).ok().map(|value| value.0)
     }
 
     pub(crate) fn remove(&mut self, key: K) {
@@ -51,9 +60,9 @@ impl<K: bytemuck::Pod, V: bytemuck::Pod> PidMap<K, V> {
 
 /// The maps that describe processes.
 pub(crate) struct ProcessMaps {
-    pub(crate) chosen: PidMap<u64, u64>,
-    pub(crate) views: PidMap<u32, View>,
-    pub(crate) starts: PidMap<u32, u64>,
+    pub(crate) chosen: KernelMap<u64, u64>,
+    pub(crate) views: KernelMap<u32, View>,
+    pub(crate) starts: KernelMap<u32, u64>,
     pub(crate) mappings: Arena<Mapping>,
     pub(crate) layouts: SharedArray<Layout>,
 }
@@ -64,7 +73,26 @@ pub(crate) struct TableMaps {
     pub(crate) rows: Arena<Row>,
 }
 
+/// The maps of the uprobe program, and the program once it is needed.
+pub(crate) struct ProbeMaps {
+    pub(crate) control: SharedArray<ProbeControl>,
+    pub(crate) lost_hits: SharedArray<u64>,
+    pub(crate) hits: KernelMap<u64, u64>,
+    all: std::collections::HashMap<String, OwnedFd>,
+    program: Option<UprobeProgram>,
+}
+
+impl ProbeMaps {
+    pub(crate) fn program(&mut self) -> Result<&UprobeProgram> {
+        match &mut self.program {
+            Some(program) => Ok(program),
+            empty => Ok(empty.insert(UprobeProgram::load(&self.all)?)),
+        }
+    }
+}
+
 pub(crate) struct Loaded {
+    pub(crate) probes: ProbeMaps,
     pub(crate) kernel: Kernel,
     pub(crate) processes: ProcessMaps,
     pub(crate) tables: TableMaps,
@@ -92,11 +120,14 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         aya::util::online_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
     let ring_bytes = (online_cpus.len() as u32).min(1024).next_power_of_two() * RING_BYTES_PER_CPU;
 
+    let probe_scratch = (2 * possible_cpus).clamp(*PROBE_SCRATCH.start(), *PROBE_SCRATCH.end());
+
     let mut programs = EbpfLoader::new()
         .override_global("KERNEL_LAYOUT", &layout, true)
         .override_global("PID_NAMESPACE", &namespace, true)
         .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
-        .map_max_entries("SCRATCH", possible_cpus)
+        .override_global("PROBE_SCRATCH", &[possible_cpus, probe_scratch], true)
+        .map_max_entries("SCRATCH", possible_cpus + probe_scratch)
         .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
         .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
         .map_max_entries("ROWS", unwind_rows)
@@ -111,23 +142,37 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
     let on_tick: &mut PerfEvent = programs.program_mut("on_tick").context("on_tick")?.try_into()?;
     on_tick.load().context("the kernel refused the sampler")?;
     let on_tick = on_tick.fd()?.try_clone()?;
+    let descriptor = |(name, map): (&str, &Map)| match map {
+        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
+            Ok((name.to_owned(), data.fd().as_fd().try_clone_to_owned()?))
+        }
+        _ => Err(anyhow!("the map {name} is of an unexpected kind")),
+    };
+    let all = programs.maps().map(descriptor).collect::<Result<_>>()?;
     let log = EbpfLogger::init(&mut programs)?;
 
     let mut take = |name: &'static str| -> Result<Map> { programs.take_map(name).context(name) };
     let processes = ProcessMaps {
-        chosen: PidMap(take("CHOSEN")?.try_into()?),
-        views: PidMap(take("VIEWS")?.try_into()?),
-        starts: PidMap(take("STARTS")?.try_into()?),
+        chosen: KernelMap(take("CHOSEN")?.try_into()?),
+        views: KernelMap(take("VIEWS")?.try_into()?),
+        starts: KernelMap(take("STARTS")?.try_into()?),
         mappings: Arena::new(take("MAPPINGS")?)?,
         layouts: SharedArray::new(take("LAYOUTS")?)?,
     };
     let tables = TableMaps { tables: SharedArray::new(take("TABLES")?)?, rows: Arena::new(take("ROWS")?)? };
+    let probes = ProbeMaps {
+        control: SharedArray::new(take("PROBE_CONTROL")?)?,
+        lost_hits: SharedArray::new(take("LOST_HITS")?)?,
+        hits: KernelMap(take("HITS")?.try_into()?),
+        all,
+        program: None,
+    };
     let known_code = SharedArray::new(take("KNOWN_CODE")?)?;
     let (records, counters) = (take("RECORDS")?.try_into()?, SharedArray::new(take("COUNTERS")?)?);
     let open = |cpu| EventRing::open(cpu).with_context(|| format!("cannot open a perf event on CPU {cpu}"));
     let events = online_cpus.into_iter().map(open).collect::<Result<_>>()?;
     let kernel = Kernel { _programs: programs, on_tick, records, log, counters, events };
-    Ok(Loaded { kernel, processes, tables, known_code })
+    Ok(Loaded { probes, kernel, processes, tables, known_code })
 }
 
 impl Kernel {

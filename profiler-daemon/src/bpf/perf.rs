@@ -10,7 +10,7 @@ use profiler_common::maps::Session;
 
 const RING_BYTES: usize = 256 * 1024;
 
-fn checked(result: i64) -> io::Result<i32> {
+pub(super) fn checked(result: i64) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
@@ -119,8 +119,7 @@ impl Timer {
 }
 
 /// Attaches a program to an event, which then lives as long as the link.
-fn link(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
-    const BPF_LINK_CREATE: libc::c_long = 28;
+pub(super) fn link(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
     const BPF_PERF_EVENT: u32 = 41;
     #[repr(C)]
     struct LinkCreate {
@@ -137,9 +136,24 @@ fn link(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<Owned
         flags: 0,
         cookie,
     };
-    // SAFETY: `attr` is a prefix of `bpf_attr`'s `link_create`, and the new descriptor is ours alone.
+    // SAFETY: `attr` is a prefix of `bpf_attr`'s `link_create`.
+    unsafe { bpf_open(BPF_LINK_CREATE, &attr) }
+}
+
+pub(super) const BPF_LINK_CREATE: libc::c_long = 28;
+
+/// Runs a command of `bpf(2)` that makes a descriptor.
+///
+/// # Safety
+/// `attr` must be a prefix of what the command takes, and its pointers must be valid.
+pub(super) unsafe fn bpf_open<T>(command: libc::c_long, attr: &T) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for `attr`, and the new descriptor is ours alone.
     unsafe {
-        let fd = libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &raw const attr, size_of_val(&attr));
-        Ok(OwnedFd::from_raw_fd(checked(fd)?))
+        Ok(OwnedFd::from_raw_fd(checked(libc::syscall(
+            libc::SYS_bpf,
+            command,
+            std::ptr::from_ref(attr),
+            size_of::<T>(),
+        ))?))
     }
 }

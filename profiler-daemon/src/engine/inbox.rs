@@ -10,7 +10,9 @@ use profiler_proto::v1::Status;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::oneshot;
 
+use super::probing::{Order, ProbingRequest};
 use crate::binary::{Facts, FileKey};
+use crate::probe::Plan;
 use crate::process::Targets;
 use crate::store::Snapshot;
 use crate::worker::Failure;
@@ -21,7 +23,11 @@ pub(crate) enum Message {
     Record(RecordingRequest),
     /// Answers whether there was such a recording.
     StopRecording(u32, oneshot::Sender<bool>),
-    StopRecordings,
+    Probe(ProbingRequest),
+    /// Ends every recording and probing session.
+    StopSessions,
+    /// A session's id, and a binary's id and path.
+    Planned(u32, u64, String, Result<Plan, Failure>),
     Inspected(FileKey, Result<Facts, Failure>),
     Compiled(FileKey, Result<Vec<Row>, Failure>),
     Unnameable(u64, String),
@@ -31,6 +37,8 @@ pub(crate) enum Question {
     /// Of a span of Unix time. `None` if the daemon keeps no history.
     History(Range<i64>, oneshot::Sender<Option<Snapshot>>),
     Status(oneshot::Sender<Status>),
+    /// A probing session's id, and the asker's user.
+    Probing(u32, u32, Order),
 }
 
 pub(crate) struct RecordingRequest {
@@ -47,10 +55,16 @@ pub(crate) struct RecordingRequest {
 pub(crate) enum Refusal {
     #[error("there is no process {0} in the daemon's PID namespace")]
     NoSuchProcess(u32),
-    #[error("the daemon already runs {0} recordings, which is its limit; try again when one has ended")]
+    #[error(
+        "the daemon already runs {0} recordings and probing sessions, which is its limit; try again when one has ended"
+    )]
     TooMany(usize),
     #[error("this daemon was started with --pid, and profiles only those processes and their descendants")]
     OutOfScope,
+    #[error("process {0} is not yours: use sudo to probe it")]
+    NotYours(u32),
+    #[error("you have no probing session {0}")]
+    NoSuchSession(u32),
     #[error("{0:#}")]
     Kernel(anyhow::Error),
 }

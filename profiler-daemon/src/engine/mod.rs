@@ -5,6 +5,7 @@
 //! It never parses a file or builds a profile, so that nothing slow keeps it from the rings.
 
 mod inbox;
+mod probing;
 mod questions;
 mod recording;
 mod sampling;
@@ -15,22 +16,25 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::Result;
-use profiler_common::maps::Session;
+use profiler_common::maps::{SESSION_SLOTS, Session};
 use profiler_common::native::Row;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub(crate) use self::inbox::{Inbox, Message, Question, RecordingRequest, Refusal};
+use self::probing::Probing;
+pub(crate) use self::probing::{Order, ProbingRequest, Reading};
 use self::recording::Recording;
 use self::sampling::Sampling;
 use crate::Config;
 use crate::binary::Binaries;
-use crate::bpf::{self, Kernel};
+use crate::bpf::{self, Kernel, ProbeMaps};
 use crate::clock::{self, MILLISECOND, Now, SECOND};
 use crate::process::{Event, Processes, Targets};
 use crate::runtime::python::CodeCatalog;
 use crate::stack::{Assembler, RawSample, Record, Sample};
 use crate::store::Store;
 use crate::symbolize::Symbolizer;
+use crate::worker::{Lane, Worker};
 
 const ALWAYS_ON_SLOT: u32 = 0;
 /// A storm of wake-ups becomes rounds this far apart.
@@ -60,7 +64,10 @@ pub(crate) struct Engine {
     waiting_bytes: usize,
     always_on: Option<Sampling>,
     recordings: Vec<Recording>,
-    last_recording: u32,
+    probings: Vec<Probing>,
+    probes: ProbeMaps,
+    planner: Lane<Worker>,
+    last_session: u32,
     questions: VecDeque<(u64, Question)>,
     started_unix_ns: i64,
     next_burial_ns: u64,
@@ -83,7 +90,10 @@ impl Engine {
             waiting_bytes: 0,
             always_on: None,
             recordings: Vec::new(),
-            last_recording: 0,
+            probings: Vec::new(),
+            probes: loaded.probes,
+            planner: Lane::spawn("probes")?,
+            last_session: 0,
             questions: VecDeque::new(),
             started_unix_ns: now.unix_ns,
             next_burial_ns: now.ns,
@@ -119,6 +129,9 @@ impl Engine {
             .chain(self.questions.front().map(|(ns, _)| *ns));
         let deadline_ns =
             deadlines.chain(self.early.first().map(|(ns, _)| *ns)).fold(self.next_burial_ns, u64::min);
+        let tick_ns =
+            if self.probings.is_empty() { u64::MAX } else { clock::monotonic_ns() + probing::TICK_NS };
+        let deadline_ns = deadline_ns.min(tick_ns);
         let timeout =
             Timespec { tv_sec: 0, tv_nsec: deadline_ns.saturating_sub(clock::monotonic_ns()) as i64 };
         let descriptors = self.kernel.descriptors().chain([self.inbox.bell.as_fd()]);
@@ -150,12 +163,13 @@ impl Engine {
             std::mem::take(&mut self.waiting).into_iter().for_each(|sample| self.store(sample, now));
         }
         samples.into_iter().for_each(|sample| self.store(sample, now));
-        samplings(&mut self.always_on, &mut self.recordings)
+        samplings(&mut self.always_on, &mut self.recordings, &mut self.probings)
             .for_each(|sampling| sampling.read_counters(&self.kernel, now));
 
         self.tidy(now);
         self.advance_recordings(now);
         self.answer_questions(now);
+        self.advance_probings(now);
     }
 
     fn receive(&mut self, message: Message, now: Now) {
@@ -163,7 +177,12 @@ impl Engine {
             Message::Ask(question) => self.questions.push_back((clock::monotonic_ns(), question)),
             Message::Record(request) => self.begin_recording(request, now),
             Message::StopRecording(id, reply) => drop(reply.send(self.stop_recording(id))),
-            Message::StopRecordings => self.recordings.iter_mut().for_each(Recording::stop),
+            Message::Probe(request) => self.begin_probing(request, now),
+            Message::Planned(id, binary, path, plan) => self.planned(id, binary, path, plan),
+            Message::StopSessions => {
+                self.recordings.iter_mut().for_each(Recording::stop);
+                self.stop_probings();
+            }
             Message::Inspected(key, facts) => {
                 if let Some(binary) = self.processes.binaries.inspected(key, facts).cloned() {
                     self.processes.inspected(&binary);
@@ -202,7 +221,7 @@ impl Engine {
             }
             // The record does not say whose timer it was, and the cause is common to them all.
             Happening::Event(Event::Throttled) => {
-                samplings(&mut self.always_on, &mut self.recordings)
+                samplings(&mut self.always_on, &mut self.recordings, &mut self.probings)
                     .for_each(|sampling| sampling.throttled(now.to_unix_ns(time_ns)));
             }
             Happening::Event(event) => self.processes.apply(event, time_ns),
@@ -210,17 +229,37 @@ impl Engine {
         None
     }
 
-    fn store(&mut self, sample: Sample, now: Now) {
+    fn store(&mut self, mut sample: Sample, now: Now) {
+        let probing = self.probings.iter_mut().find(|probing| probing.sampling.session == sample.session());
+        probing.iter().for_each(|probing| probing.prepare(&mut sample));
         let time_ns = sample.raw.header.time_ns;
         let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && now.ns <= time_ns + MAX_WAIT_NS;
         let Some(stack) = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait) else {
             self.waiting_bytes += sample.raw.bytes();
             return self.waiting.push_back(sample);
         };
-        let mut samplings = samplings(&mut self.always_on, &mut self.recordings);
+        if let Some(probing) = probing {
+            return probing.add(sample, stack, now.to_unix_ns(time_ns));
+        }
+        let mut samplings = samplings(&mut self.always_on, &mut self.recordings, &mut self.probings);
         if let Some(sampling) = samplings.find(|sampling| sampling.session == sample.session()) {
             sampling.add(now.to_unix_ns(time_ns), sample.thread, stack);
         }
+    }
+
+    /// Gives a recording or probing session its slot and its processes.
+    fn open_session(&mut self, targets: &Targets, now: Now) -> Result<Session, Refusal> {
+        if self.always_on.as_ref().is_some_and(|scope| !self.processes.covers(scope.session, targets)) {
+            return Err(Refusal::OutOfScope);
+        }
+        let taken = samplings(&mut self.always_on, &mut self.recordings, &mut self.probings);
+        let taken: Vec<u32> = taken.map(|sampling| sampling.session.slot()).collect();
+        let slot = (ALWAYS_ON_SLOT + 1..SESSION_SLOTS).find(|slot| !taken.contains(slot));
+        let slot = slot.ok_or(Refusal::TooMany(SESSION_SLOTS as usize - 1))?;
+        self.last_session += 1;
+        let session = Session::new(slot, self.last_session, matches!(targets, Targets::Everything));
+        self.processes.choose(session, targets, now.ns).map_err(Refusal::NoSuchProcess)?;
+        Ok(session)
     }
 
     /// Whether every sample taken until `time_ns` has left the rings and the queue.
@@ -247,6 +286,8 @@ impl Engine {
 fn samplings<'a>(
     always_on: &'a mut Option<Sampling>,
     recordings: &'a mut [Recording],
+    probings: &'a mut [Probing],
 ) -> impl Iterator<Item = &'a mut Sampling> {
-    always_on.iter_mut().chain(recordings.iter_mut().map(|recording| &mut recording.sampling))
+    let recordings = recordings.iter_mut().map(|recording| &mut recording.sampling);
+    always_on.iter_mut().chain(recordings).chain(probings.iter_mut().map(|probing| &mut probing.sampling))
 }

@@ -20,6 +20,7 @@ impl Engine {
                     self.assembler.symbolizer.when_named(move || drop(reply.send(snapshot)));
                 }
                 Some(Question::Status(reply)) => drop(reply.send(self.status())),
+                Some(Question::Probing(id, uid, order)) => self.obey(id, uid, order, now),
                 None => {}
             }
         }
@@ -32,7 +33,7 @@ impl Engine {
             started_unix_ns: self.started_unix_ns,
             cpus: self.kernel.cpus() as u32,
             processes: self.processes.len() as u32,
-            recordings: self.recordings.len() as u32,
+            recordings: (self.recordings.len() + self.probings.len()) as u32,
             unwind_table_bytes: binaries.tables.used_bytes(),
             problems: binaries.problems().into_iter().take(MAX_PROBLEMS).collect(),
             ..Status::default()

@@ -1,13 +1,11 @@
 //! Recordings: timers that run beside the always-on one, each for one client.
 
-use profiler_common::maps::{SESSION_SLOTS, Session};
 use tokio::sync::oneshot;
 
+use super::Engine;
 use super::inbox::{RecordingRequest, Refusal};
 use super::sampling::Sampling;
-use super::{ALWAYS_ON_SLOT, Engine};
 use crate::clock::{self, Now, SECOND};
-use crate::process::Targets;
 use crate::store::{Snapshot, Store};
 
 const BUDGET_BYTES: usize = 512 << 20;
@@ -56,20 +54,12 @@ impl Recording {
 impl Engine {
     pub(super) fn begin_recording(&mut self, request: RecordingRequest, now: Now) {
         let RecordingRequest { targets, frequency_hz, duration_ns, started, finished } = request;
-        if self.always_on.as_ref().is_some_and(|scope| !self.processes.covers(scope.session, &targets)) {
-            return drop(started.send(Err(Refusal::OutOfScope)));
-        }
-        let is_free = |slot: &u32| self.recordings.iter().all(|other| other.sampling.session.slot() != *slot);
-        let Some(slot) = (ALWAYS_ON_SLOT + 1..SESSION_SLOTS).find(is_free) else {
-            return drop(started.send(Err(Refusal::TooMany(self.recordings.len()))));
+        let session = match self.open_session(&targets, now) {
+            Ok(session) => session,
+            Err(refusal) => return drop(started.send(Err(refusal))),
         };
-        self.last_recording += 1;
-        let session = Session::new(slot, self.last_recording, matches!(targets, Targets::Everything));
-        if let Err(pid) = self.processes.choose(session, &targets, now.ns) {
-            return drop(started.send(Err(Refusal::NoSuchProcess(pid))));
-        }
         self.recordings.push(Recording {
-            id: self.last_recording,
+            id: self.last_session,
             sampling: Sampling::new(
                 session,
                 frequency_hz,

@@ -153,6 +153,15 @@ impl Processes {
             == 0
     }
 
+    /// The living processes that a session chose.
+    pub(crate) fn chosen_by(&self, session: Session) -> impl Iterator<Item = (u32, &Process)> {
+        let chosen = self
+            .all
+            .iter()
+            .filter(move |(_, process)| process.dead_ns.is_none() && process.chosen_by.contains(&session));
+        chosen.map(|(pid, process)| (*pid, process))
+    }
+
     fn of(&self, session: Session) -> impl Iterator<Item = &Process> {
         self.all.values().filter(move |process| process.sessions().any(|other| other == session))
     }

@@ -10,7 +10,7 @@ use crate::binary::{Disassembly, Elf, Routine, piece_at};
 use crate::cursor::until_nul;
 use crate::symbolize::source_name;
 
-pub(super) struct Extension<'a> {
+pub(crate) struct Extension<'a> {
     pub(super) code: Disassembly<'a>,
     /// What follows `PyInit_` in each export.
     pub(super) module_names: Vec<&'a str>,
@@ -24,7 +24,7 @@ pub(super) struct Extension<'a> {
     pub(super) debug_strings: Vec<u8>,
     rodata: (u64, &'a [u8]),
     /// The GOT slots and PLT stubs that lead into CPython.
-    python_api: HashSet<u64>,
+    python_api: HashMap<u64, String>,
 }
 
 /// Finds the function that an address belongs to.
@@ -51,7 +51,7 @@ impl<'a> Extension<'a> {
         holds(".dynstr", "PyInit_") && holds(".rodata", mark)
     }
 
-    pub(super) fn read(elf: &Elf<'a>) -> Option<Self> {
+    pub(crate) fn read(elf: &Elf<'a>) -> Option<Self> {
         let defined = || elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.is_definition());
         let named = || defined().filter_map(|symbol| Some((symbol.address(), symbol.name().ok()?)));
         let debug_strings =
@@ -64,7 +64,7 @@ impl<'a> Extension<'a> {
             taken: HashSet::default(),
             debug_strings: debug_strings.unwrap_or_default().into_owned(),
             rodata: section(elf, ".rodata")?,
-            python_api: HashSet::default(),
+            python_api: HashMap::default(),
         };
         extension.read_relocations(elf);
         Some(extension)
@@ -75,20 +75,18 @@ impl<'a> Extension<'a> {
         for (at, relocation) in elf.dynamic_relocations().into_iter().flatten() {
             if let RelocationTarget::Symbol(index) = relocation.target() {
                 let symbol = elf.dynamic_symbol_table().and_then(|table| table.symbol_by_index(index).ok());
-                if symbol.is_some_and(|symbol| {
-                    symbol.name().is_ok_and(|name| name.trim_start_matches('_').starts_with("Py"))
-                }) {
-                    self.python_api.insert(at);
-                }
+                let name = symbol.and_then(|symbol| symbol.name().ok());
+                let name = name.filter(|name| name.trim_start_matches('_').starts_with("Py"));
+                self.python_api.extend(name.map(|name| (at, name.to_owned())));
             } else if relocation.flags() == (RelocationFlags::Elf { r_type: R_X86_64_RELATIVE }) {
                 pointers.insert(at, relocation.addend() as u64);
             }
         }
         for (address, stubs) in [".plt", ".plt.sec"].into_iter().filter_map(|name| section(elf, name)) {
             for (stub, address) in stubs.chunks(16).zip((address..).step_by(16)) {
-                if Disassembly::stub_slot(stub, address).is_some_and(|slot| self.python_api.contains(&slot)) {
-                    self.python_api.insert(address);
-                }
+                let name = Disassembly::stub_slot(stub, address)
+                    .and_then(|slot| self.python_api.get(&slot).cloned());
+                self.python_api.extend(name.map(|name| (address, name)));
             }
         }
 
@@ -122,9 +120,17 @@ impl<'a> Extension<'a> {
         loads.filter_map(|load| Some((load.at, self.string(load.target)?)))
     }
 
+    /// Each call of a function, with its address and its callee's symbol.
+    pub(crate) fn named_calls(&self) -> impl Iterator<Item = (u64, &str)> {
+        let sites = self.code.routines.iter().flat_map(|routine| &routine.call_sites);
+        sites.filter_map(|(at, target)| {
+            Some((*at, self.python_api.get(target).or(self.symbols.get(target))?.as_str()))
+        })
+    }
+
     pub(super) fn uses_python(&self, routine: &Routine) -> bool {
         let mut targets = routine.calls.iter().chain(routine.loads.iter().map(|load| &load.target));
-        targets.any(|target| self.python_api.contains(target))
+        targets.any(|target| self.python_api.contains_key(target))
     }
 
     /// Of the names that a function adds to tracebacks, its own. The others are of calls inlined

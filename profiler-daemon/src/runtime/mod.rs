@@ -7,7 +7,7 @@ mod generated_c;
 mod mypyc;
 pub(crate) mod python;
 
-use self::extension::Extension;
+pub(crate) use self::extension::Extension;
 use crate::binary::Elf;
 use crate::symbolize::Call;
 use crate::worker::Companions;
@@ -16,6 +16,10 @@ use crate::worker::Companions;
 pub(crate) trait CompiledModule {
     /// Turns the native calls at `address`, outermost first, into those of the source.
     fn rename(&mut self, address: u64, calls: &mut Vec<Call>, companions: &Companions);
+}
+
+pub(crate) fn is_compiled_module(elf: &Elf) -> bool {
+    [mypyc::MARK, cython::MARK].iter().any(|mark| Extension::is_marked(elf, mark))
 }
 
 pub(crate) fn compiled_module(elf: &Elf) -> Option<Box<dyn CompiledModule>> {

@@ -1,5 +1,6 @@
 //! The gRPC API.
 
+mod probes;
 mod socket;
 
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use profiler_proto::v1::profiler_server::{Profiler, ProfilerServer};
 use profiler_proto::v1::record_event::Event;
 use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{
-    self, Filter, GetProfileRequest, GetStatusRequest, GetTableRequest, ProfileChunk, RecordEvent,
+    self, Done, Filter, GetProfileRequest, GetStatusRequest, GetTableRequest, ProfileChunk, RecordEvent,
     RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
 };
 use profiler_proto::{DESCRIPTOR, MAX_FREQUENCY_HZ};
@@ -16,11 +17,11 @@ use profiler_report::{DEFAULT_ROWS, Profile, Selector, chunks};
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 pub(crate) use self::socket::Socket;
 use crate::clock::{self, SECOND};
-use crate::engine::{Inbox, Message, Question, RecordingRequest, Refusal};
+use crate::engine::{Inbox, Message, Order, Question, RecordingRequest, Refusal};
 use crate::process::Targets;
 use crate::store::Snapshot;
 
@@ -63,6 +64,18 @@ fn stopping(_: impl std::error::Error) -> Status {
     Status::unavailable("the daemon is stopping")
 }
 
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::NoSuchProcess(_) | Refusal::NoSuchSession(_) => Code::NotFound,
+            Refusal::OutOfScope | Refusal::NotYours(_) => Code::PermissionDenied,
+            Refusal::TooMany(_) => Code::ResourceExhausted,
+            Refusal::Kernel(_) => Code::FailedPrecondition,
+        };
+        Self::new(code, refusal.to_string())
+    }
+}
+
 impl Service {
     async fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
@@ -97,8 +110,15 @@ impl Service {
         selector: Selector,
         finish: impl FnOnce(Profile) -> T + Send + 'static,
     ) -> Result<T, Status> {
+        self.in_turn(move || finish(snapshot.into_profile(&selector))).await
+    }
+
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Status> {
         let turn = self.builders.clone().acquire_owned().await.map_err(stopping)?;
-        let built = tokio::task::spawn_blocking(move || (finish(snapshot.into_profile(&selector)), turn));
+        let built = tokio::task::spawn_blocking(move || (work(), turn));
         Ok(built.await.map_err(stopping)?.0)
     }
 }
@@ -123,6 +143,34 @@ async fn send_chunks<T>(
 impl Profiler for Service {
     type GetProfileStream = Stream<ProfileChunk>;
     type RecordStream = Stream<RecordEvent>;
+    type ProbeStream = Stream<v1::ProbeEvent>;
+    type ReadCallsStream = Stream<v1::CallsChunk>;
+
+    async fn probe(&self, request: Request<v1::ProbeRequest>) -> Result<Response<Self::ProbeStream>, Status> {
+        self.start_probing(request).await.map(Response::new)
+    }
+
+    async fn read_calls(
+        &self,
+        request: Request<v1::ReadCallsRequest>,
+    ) -> Result<Response<Self::ReadCallsStream>, Status> {
+        self.calls(request).await.map(Response::new)
+    }
+
+    async fn clear_calls(&self, request: Request<v1::ProbeId>) -> Result<Response<Done>, Status> {
+        self.order(&request, request.get_ref().id, Order::Clear).await.map(|()| Response::new(Done {}))
+    }
+
+    async fn stop_probes(&self, request: Request<v1::ProbeId>) -> Result<Response<Done>, Status> {
+        self.order(&request, request.get_ref().id, Order::Stop).await.map(|()| Response::new(Done {}))
+    }
+
+    async fn await_probes(&self, request: Request<v1::AwaitProbesRequest>) -> Result<Response<Done>, Status> {
+        let v1::AwaitProbesRequest { id, pid } = *request.get_ref();
+        self.order(&request, id, |reply| Order::AwaitProbes(pid, reply))
+            .await
+            .map(|()| Response::new(Done {}))
+    }
 
     async fn get_profile(
         &self,
@@ -171,12 +219,7 @@ impl Profiler for Service {
         let begin = |started| {
             Message::Record(RecordingRequest { targets, frequency_hz, duration_ns, started, finished })
         };
-        let id = self.ask(begin).await?.map_err(|refusal| match refusal {
-            Refusal::NoSuchProcess(_) => Status::not_found(refusal.to_string()),
-            Refusal::OutOfScope => Status::permission_denied(refusal.to_string()),
-            Refusal::TooMany(_) => Status::resource_exhausted(refusal.to_string()),
-            Refusal::Kernel(_) => Status::failed_precondition(refusal.to_string()),
-        })?;
+        let id = self.ask(begin).await??;
 
         let (client, stream) = mpsc::channel(2);
         let service = self.clone();

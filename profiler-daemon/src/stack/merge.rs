@@ -26,7 +26,14 @@ pub(super) enum Role {
     Generated,
 }
 
-impl<T> Managed<T> {
+impl<T: Clone> Managed<T> {
+    pub(super) fn frame(&self) -> Option<T> {
+        match self {
+            Self::Frame(frame) => Some(frame.clone()),
+            Self::Anchor(_) => None,
+        }
+    }
+
     pub(super) fn anchor(&self) -> Option<u64> {
         match self {
             Self::Frame(_) => None,
@@ -62,7 +69,7 @@ pub(super) fn anchor_each_call<T: Clone>(
 }
 
 /// The native frame at which the running greenlet began. What lies beyond it is another greenlet's.
-pub(super) fn greenlet_root<T>(
+pub(super) fn greenlet_root<T: Clone>(
     native: &[Native<T>],
     managed: &[Managed<T>],
     has_anchors: bool,
@@ -114,12 +121,7 @@ fn interleave<T: Clone>(
     out: &mut Vec<T>,
 ) -> WalkEnd {
     let mut runs = managed.split_inclusive(|entry| matches!(entry, Managed::Anchor(_))).peekable();
-    let append = |run: &[Managed<T>], out: &mut Vec<T>| {
-        out.extend(run.iter().filter_map(|entry| match entry {
-            Managed::Frame(frame) => Some(frame.clone()),
-            Managed::Anchor(_) => None,
-        }));
-    };
+    let append = |run: &[Managed<T>], out: &mut Vec<T>| out.extend(run.iter().filter_map(Managed::frame));
     for (index, frame) in native.iter().enumerate() {
         // An evaluator that has no frame yet, or an anchor that was never on the stack.
         while runs.next_if(|run| matches!(run, [Managed::Anchor(_)])).is_some() {}

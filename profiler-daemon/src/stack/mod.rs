@@ -29,6 +29,8 @@ pub(crate) struct Sample {
     pub(crate) thread: ThreadLabel,
     space: Rc<AddressSpace>,
     python: PythonStack,
+    /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
+    pub(crate) leaf: Option<Arc<Site>>,
 }
 
 impl Sample {
@@ -40,7 +42,20 @@ impl Sample {
             process_name: process.name.clone(),
             name: header.thread_name,
         };
-        Self { python: PythonStack::new(&raw, process, codes), thread, space: process.space.clone(), raw }
+        Self {
+            python: PythonStack::new(&raw, process, codes),
+            leaf: None,
+            thread,
+            space: process.space.clone(),
+            raw,
+        }
+    }
+
+    /// The binary and file offset at which the thread was in user mode.
+    pub(crate) fn position(&self) -> Option<(u64, u64)> {
+        let address = self.raw.native().first().map_or(self.raw.header.registers.pc, |frame| frame.address);
+        let region = self.space.find(address).filter(|_| self.raw.header.first_sp != 0)?;
+        Some((region.binary.as_ref()?.id, region.file_offset_of(address)))
     }
 
     pub(crate) fn session(&self) -> Session {
@@ -116,6 +131,9 @@ impl Assembler {
                 None => Native { frame: symbolizer.no_file.clone(), sp: frame.sp, role: Role::Generated },
             })
             .collect();
+        if let Some((leaf, innermost)) = sample.leaf.clone().zip(native.first_mut()) {
+            innermost.frame = leaf;
+        }
         // All but the first are return addresses.
         let kernel = sample
             .raw

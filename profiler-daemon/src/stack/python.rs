@@ -71,6 +71,13 @@ impl PythonStack {
         mut native_end: WalkEnd,
         sites: &mut Vec<Arc<Site>>,
     ) -> WalkEnd {
+        // A probe of a program that has only Python functions to count walks no native frames.
+        if native.is_empty() && native_end == WalkEnd::Root && !self.entries.is_empty() {
+            if matches!(self.end, WalkEnd::Root | WalkEnd::Truncated) {
+                sites.extend(self.entries.iter().filter_map(Managed::frame));
+            }
+            return self.end;
+        }
         let mut entries = Cow::Borrowed(&self.entries[..]);
         if let Some(root) =
             greenlet_root(native, &entries, self.has_anchors).filter(|_| self.end == WalkEnd::Root)

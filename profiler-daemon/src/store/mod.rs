@@ -10,7 +10,7 @@ use std::sync::Arc;
 use profiler_report::{Coverage, Profile, Selector};
 
 use self::export::Exporter;
-pub(crate) use self::window::{ThreadLabel, Window};
+pub(crate) use self::window::{Node, ThreadLabel, Window};
 use crate::clock::SECOND;
 
 const WINDOW_NS: i64 = 5 * SECOND as i64;

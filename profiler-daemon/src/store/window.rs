@@ -32,7 +32,7 @@ impl ThreadLabel {
 }
 
 /// A node's index plus one; zero is the empty stack.
-type Node = u32;
+pub(crate) type Node = u32;
 
 #[derive(Clone, Default)]
 pub(crate) struct Window {
@@ -50,14 +50,28 @@ pub(crate) struct Window {
 impl Window {
     /// `sites` runs from the leaf.
     pub(crate) fn add(&mut self, thread: ThreadLabel, sites: Vec<Arc<Site>>) {
-        let leaf = sites.into_iter().rev().fold(0, |caller, site| {
+        let leaf = self.stack(sites);
+        self.count(thread, leaf, 1);
+    }
+
+    pub(crate) fn count(&mut self, thread: ThreadLabel, stack: Node, samples: u64) {
+        *self.counts.entry((thread, stack)).or_default() += samples;
+    }
+
+    /// Drops the samples, and keeps the stacks under their numbers.
+    pub(crate) fn clear(&mut self) {
+        self.counts.clear();
+        self.lost.clear();
+    }
+
+    pub(crate) fn stack(&mut self, sites: Vec<Arc<Site>>) -> Node {
+        sites.into_iter().rev().fold(0, |caller, site| {
             *self.index.entry((caller, Arc::as_ptr(&site).addr())).or_insert_with(|| {
                 self.site_bytes += site.charge();
                 self.nodes.push((caller, site));
                 self.nodes.len() as Node
             })
-        });
-        *self.counts.entry((thread, leaf)).or_default() += 1;
+        })
     }
 
     /// Gives back the memory that only adding needs.

@@ -16,7 +16,7 @@ use profiler_report::{Function, Kind};
 
 pub(crate) use self::demangle::source_name;
 use self::kernel::KernelSymbols;
-pub(crate) use self::native::{Call, Names, NativeSymbols};
+pub(crate) use self::native::{Call, Counting, Names, NativeSymbols, Symbols};
 pub(crate) use self::site::{Site, SiteCache, SiteFrame, Stage};
 use crate::binary::Binary;
 use crate::engine::{Inbox, Message};

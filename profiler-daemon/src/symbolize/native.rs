@@ -32,6 +32,19 @@ pub(crate) struct Call {
     pub(crate) stage: Stage,
     pub(crate) file: String,
     pub(crate) line: u32,
+    pub(crate) counting: Counting,
+}
+
+/// What counting a function's calls needs to know of the machine function that a frame lies in.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counting {
+    /// Of one source function's machine functions, those of the highest rank are counted.
+    pub(crate) rank: u8,
+    pub(crate) has_dwarf: bool,
+    /// It is only ever called through a pointer.
+    pub(crate) is_never_inlined: bool,
+    /// Its calls are followed by a check for errors, so none can become a jump.
+    pub(crate) checks_its_calls: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -81,7 +94,7 @@ impl NativeSymbols {
         let mut ids = HashMap::default();
         for file_offset in file_offsets {
             let places = symbols.calls(module, *file_offset, companions).into_iter().map(
-                |Call { function, stage, file, line }| {
+                |Call { function, stage, file, line, .. }| {
                     let file = if file == function.file { String::new() } else { file };
                     let function = *ids.entry(function).or_insert_with_key(|function| {
                         names.functions.push(function.clone());
@@ -99,18 +112,19 @@ impl NativeSymbols {
     }
 }
 
-struct Symbols {
+pub(crate) struct Symbols {
     symbolizer: Symbolizer,
     /// With DWARF, and then without: broken DWARF should not cost the symbol table.
     sources: Vec<Source<'static>>,
-    segments: Segments,
+    pub(crate) segments: Segments,
     functions: Vec<Range<u64>>,
     compiled: Option<Box<dyn CompiledModule>>,
-    _files: Vec<File>,
+    /// Its debug file if it has one, and then itself.
+    pub(crate) files: Vec<File>,
 }
 
 impl Symbols {
-    fn open(file: File, companions: &Companions) -> Result<Self> {
+    pub(crate) fn open(file: File, companions: &Companions) -> Result<Self> {
         let (segments, functions, compiled, debug) = with_elf(&file, |elf| {
             Ok((
                 Segments::of(elf),
@@ -130,7 +144,7 @@ impl Symbols {
             .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
             .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
             .collect();
-        Ok(Self { sources, symbolizer, segments, functions, compiled, _files: files })
+        Ok(Self { sources, symbolizer, segments, functions, compiled, files })
     }
 
     fn symbol(&self, address: u64) -> Option<Sym<'_>> {
@@ -139,7 +153,7 @@ impl Symbols {
     }
 
     /// Outermost first.
-    fn calls(&mut self, module: &str, file_offset: u64, companions: &Companions) -> Vec<Call> {
+    pub(crate) fn calls(&mut self, module: &str, file_offset: u64, companions: &Companions) -> Vec<Call> {
         let Some(address) = self.segments.address(file_offset) else { return Vec::new() };
         let mut calls = self.native_calls(module, address, file_offset);
         if let Some(compiled) = &mut self.compiled {
@@ -163,12 +177,14 @@ impl Symbols {
                 stage: Stage::Body,
                 file: String::new(),
                 line: 0,
+                counting: Counting::default(),
             }];
         };
 
         let (file, line) = file_and_line(sym.code_info.as_deref());
         // A function's lines may lie in several files. It belongs to the one that it starts in.
         let entry = start.and_then(|start| self.symbol(start)).filter(|entry| entry.name == sym.name);
+        let first_line = entry.as_ref().map_or(0, |entry| file_and_line(entry.code_info.as_deref()).1);
         let home = entry.map_or_else(|| file.clone(), |entry| file_and_line(entry.code_info.as_deref()).0);
         let call = |symbol: &str, home: String, (file, line)| {
             let name = source_name(symbol);
@@ -181,13 +197,28 @@ impl Symbols {
                 kind: Kind::Native.into(),
                 ..Function::default()
             };
-            Call { function, stage, file, line }
+            Call {
+                function,
+                stage,
+                file,
+                line,
+                counting: Counting { has_dwarf: line != 0, ..Counting::default() },
+            }
         };
         let inlined = sym.inlined.iter().filter(|inlined| !inlined.name.is_empty()).map(|inlined| {
             let place = file_and_line(inlined.code_info.as_ref());
             call(&inlined.name, place.0.clone(), place)
         });
-        std::iter::once(call(&sym.name, home, (file, line))).chain(inlined).collect()
+        let mut calls: Vec<Call> =
+            std::iter::once(call(&sym.name, home, (file, line))).chain(inlined).collect();
+        // gcc splits a function, inlines the piece back, and records that as a call from the first line.
+        if let [outer, inner, ..] = &mut calls[..]
+            && outer.function.name == inner.function.name
+            && outer.line <= first_line
+        {
+            inner.stage = Stage::Part;
+        }
+        calls
     }
 }
 

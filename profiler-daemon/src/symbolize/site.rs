@@ -47,8 +47,12 @@ pub(crate) struct Site {
 
 impl Site {
     pub(crate) fn at_line(function: Arc<Function>, line: u32) -> Arc<Self> {
+        Self::with(vec![SiteFrame::new(function, line)])
+    }
+
+    pub(crate) fn with(frames: Vec<SiteFrame>) -> Arc<Self> {
         let site = Arc::<Self>::default();
-        site.set(vec![SiteFrame::new(function, line)]);
+        site.set(frames);
         site
     }
 

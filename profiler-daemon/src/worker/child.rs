@@ -22,11 +22,14 @@ pub fn serve() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut symbols = NativeSymbols::default();
     while let Some(file) = wire::receive_file(&socket)? {
+        let companions = Companions { socket: &socket, binary_written: file.metadata()?.modified()? };
         match wire::receive(&socket)? {
             Request::Inspect => answer(&socket, inspect(&file)),
             Request::CompileTable => answer(&socket, compile_table(&file).map(bytemuck::cast_vec::<_, u64>)),
+            Request::PlanProbes { module, wish } => {
+                answer(&socket, crate::probe::plan(&file, &module, &wish, &companions))
+            }
             Request::Symbolize { binary, module, file_offsets } => {
-                let companions = Companions { socket: &socket, binary_written: file.metadata()?.modified()? };
                 answer(&socket, symbols.name(binary, &module, file, &file_offsets, &companions))
             }
         }?;

@@ -36,6 +36,8 @@ pub(crate) enum Request {
     Inspect,
     /// Gives the words of [`profiler_common::native::Row`]s.
     CompileTable,
+    /// Gives a [`crate::probe::Plan`].
+    PlanProbes { module: String, wish: crate::probe::Wish },
     /// Gives [`crate::symbolize::Names`]. `binary` lets the child keep the file's index.
     Symbolize { binary: u64, module: String, file_offsets: Vec<u64> },
 }

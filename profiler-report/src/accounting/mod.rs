@@ -3,6 +3,7 @@
 //! Stacks are deduplicated on the key being grouped by, so a row counts once for each sample
 //! however often it recurs. No table is derived from another's rows.
 
+pub(crate) mod calls;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +11,7 @@ use std::cmp::Reverse;
 
 use profiler_proto::v1::{GroupBy, Kind, Row, SortBy, Table, Thread};
 
-use crate::profile::{Frame, Profile, Set, StackId, Weight};
+use crate::profile::{Frame, FrameId, Profile, Set, StackId, Weight};
 
 /// How many rows a table shows unless it is asked for more.
 pub const DEFAULT_ROWS: usize = 25;
@@ -18,6 +19,8 @@ pub const DEFAULT_ROWS: usize = 25;
 #[derive(Clone, Copy, Default)]
 struct Counts {
     at_leaf: Weight,
+    /// Of those, the samples that have the key nowhere else.
+    only_at_leaf: u64,
     on_stack: Weight,
     recursive: u64,
     frames: u64,
@@ -33,7 +36,7 @@ pub fn table(profile: &Profile, by: GroupBy, sort: SortBy) -> Table {
     } else {
         let key_of: Vec<usize> =
             profile.frames.iter().map(|frame| keys.insert_full(frame_key(profile, frame, by)).0).collect();
-        count_frames(profile, &key_of, keys.len())
+        count_frames(profile, |_, leaf| key_of[leaf.0 as usize])
     };
 
     let mut rows: Vec<Row> = (keys.into_iter().zip(counts))
@@ -110,9 +113,11 @@ fn count_threads(profile: &Profile, key_of_thread: &[usize], keys: usize) -> Vec
     counts
 }
 
+/// Keys are small numbers, given to each call by its caller's stack and its frame.
+///
 /// One pass over the tree. A key's first node on a path earns it the samples below, and its second
 /// makes those samples recursive.
-fn count_frames(profile: &Profile, key_of_frame: &[usize], keys: usize) -> Vec<Counts> {
+fn count_frames(profile: &Profile, mut key_of_call: impl FnMut(StackId, FrameId) -> usize) -> Vec<Counts> {
     let mut at_leaf = vec![Weight::default(); profile.stack_count()];
     for ((_, stack), weight) in &profile.samples {
         at_leaf[stack.index()] += *weight;
@@ -124,10 +129,11 @@ fn count_frames(profile: &Profile, key_of_frame: &[usize], keys: usize) -> Vec<C
     for (stack, caller, frame) in profile.stacks().rev() {
         let weight = below[stack.index()];
         below[caller.index()] += weight;
-        key_of[stack.index()] = key_of_frame[frame.0 as usize];
+        key_of[stack.index()] = key_of_call(caller, frame);
         next_sibling[stack.index()] = first_callee[caller.index()].replace(stack);
     }
 
+    let keys = key_of.iter().max().map_or(0, |last| last + 1);
     let mut counts = vec![Counts::default(); keys];
     let mut depth = vec![0u32; keys];
     let mut path: Vec<StackId> = Vec::new();
@@ -140,7 +146,10 @@ fn count_frames(profile: &Profile, key_of_frame: &[usize], keys: usize) -> Vec<C
             counts.frames = counts.frames.saturating_add(below.samples);
             depth[key] += 1;
             match depth[key] {
-                1 => counts.on_stack += below,
+                1 => {
+                    counts.on_stack += below;
+                    counts.only_at_leaf = counts.only_at_leaf.saturating_add(at_leaf[stack.index()].samples);
+                }
                 2 => counts.recursive = counts.recursive.saturating_add(below.samples),
                 _ => {}
             }

@@ -58,16 +58,12 @@ pub fn write(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()
 }
 
 fn json_row(row: &Row) -> JsonRow<'_> {
-    fn known<T: Default + PartialEq>(value: T) -> Option<T> {
-        (value != T::default()).then_some(value)
-    }
     JsonRow {
         name: &row.name,
         module: known(&row.module),
         file: known(&row.file),
         line: known(row.line),
-        kind: known(row.kind())
-            .map(|kind: Kind| kind.as_str_name().trim_start_matches("KIND_").to_lowercase()),
+        kind: known(row.kind()).map(kind_name),
         pid: known(row.pid),
         tid: known(row.tid),
         self_samples: row.self_samples,
@@ -77,4 +73,13 @@ fn json_row(row: &Row) -> JsonRow<'_> {
         self_ns: row.self_ns,
         cumul_ns: row.cumul_ns,
     }
+}
+
+/// The API says "unknown" with a zero or an empty string, and JSON with null.
+pub(super) fn known<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+pub(super) fn kind_name(kind: Kind) -> String {
+    kind.as_str_name().trim_start_matches("KIND_").to_lowercase()
 }

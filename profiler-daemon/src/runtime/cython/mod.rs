@@ -13,7 +13,7 @@ use self::symbol::Role;
 use super::CompiledModule;
 use super::extension::{Extension, Owners, is_cpython_inline};
 use super::generated_c::{Mark, Sources};
-use crate::symbolize::{Call, Stage};
+use crate::symbolize::{Call, Counting, Stage};
 use crate::worker::Companions;
 
 pub(super) const MARK: &str = "cython_runtime";
@@ -195,7 +195,21 @@ impl Module {
             (Role::Entry, _) => Stage::Entry,
             (_, stage) => stage,
         };
-        Call { function, stage, file, line }
+        // A closure may be called past its entry, and a generator runs each time that it is resumed.
+        let rank = match (role, function.name.contains("<locals>")) {
+            (Role::Generator, _) => 3,
+            (Role::Body, _) | (Role::Entry, false) | (Role::Def, true) => 2,
+            _ => 1,
+        };
+        let is_never_inlined =
+            role == Role::Generator || name == MODULE_BODY || (role == Role::Entry && rank == 2);
+        let counting = Counting {
+            rank,
+            is_never_inlined,
+            checks_its_calls: self.known.contains(&name),
+            ..native.counting
+        };
+        Call { function, stage, file, line, counting }
     }
 }
 

@@ -12,7 +12,7 @@ use super::CompiledModule;
 use super::extension::{Extension, Owners};
 use super::generated_c::{Mark, Sources};
 use crate::binary::Routine;
-use crate::symbolize::{Call, Stage};
+use crate::symbolize::{Call, Counting, Stage};
 use crate::worker::Companions;
 
 pub(super) const MARK: &str = "__mypyc_attrs__";
@@ -24,6 +24,7 @@ struct Identity {
     name: String,
     file: String,
     is_wrapper: bool,
+    is_generator: bool,
 }
 
 /// One or many modules.
@@ -112,7 +113,8 @@ impl Library {
             for Routine { start, calls, .. } in routines {
                 // A traceback names no class, and methods of one name must not be merged.
                 let name = if routines.len() == 1 { name.into() } else { format!("{name} [{start:#x}]") };
-                recovered.insert(*start, Identity { name, file: file.into(), is_wrapper });
+                recovered
+                    .insert(*start, Identity { name, file: file.into(), is_wrapper, is_generator: false });
                 holding_their_body.extend(
                     (is_wrapper && !bodies.iter().any(|body| calls.contains(&body.start))).then_some(*start),
                 );
@@ -135,7 +137,7 @@ impl Library {
         let mark = source
             .and_then(|source| source.mark_at_or_before(native.line))
             .filter(|mark| mark.c_line == native.line);
-        let Identity { name, file, is_wrapper } = identity;
+        let Identity { name, file, is_wrapper, is_generator } = identity;
         let module = file.trim_end_matches(".py").trim_end_matches("/__init__").replace('/', ".");
         let function = Function {
             name: name + if is_wrapper { " (wrapper)" } else { "" },
@@ -145,7 +147,11 @@ impl Library {
             kind: Kind::Mypyc.into(),
             plumbing: false,
         };
-        Call { function, stage: native.stage, file, line: mark.map_or(0, |mark| mark.line) }
+        // A generator runs each time that it is resumed.
+        let rank = if native.stage < Stage::Body { 0 } else { 1 + u8::from(is_generator) };
+        let counting =
+            Counting { rank, is_never_inlined: is_wrapper, checks_its_calls: true, ..native.counting };
+        Call { function, stage: native.stage, file, line: mark.map_or(0, |mark| mark.line), counting }
     }
 }
 
@@ -164,6 +170,7 @@ impl CompiledModule for Library {
                 name: parsed.name,
                 file: self.files.get(&parsed.prefix).cloned().unwrap_or_default(),
                 is_wrapper: parsed.is_wrapper,
+                is_generator: parsed.is_generator,
             });
             let Some(identity) = parsed.or_else(|| self.recovered.get(&owner).cloned()) else {
                 call.function.plumbing = has_dwarf || self.helpers.contains(&owner);

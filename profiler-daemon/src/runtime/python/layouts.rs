@@ -80,6 +80,7 @@ const V3_12: Layout = Layout {
     frame_is_entry: 0,
     code_first_line: 68,
     code_version: 92,
+    code_instrumentation: 160,
     code_bytecode: 192,
     str_ascii_data: 40,
     str_wide_data: 56,
@@ -107,6 +108,8 @@ struct Table {
     has_thread_bytecode: bool,
     /// Not published. A wrong one only costs a search, since what it leads to is checked.
     thread_key: u32,
+    /// Not published either. Free-threaded builds have no JIT.
+    jit: u32,
 }
 
 const FREE_THREADED: usize = 2;
@@ -123,6 +126,7 @@ const TABLE_3_13: Table = Table {
     str: 68,
     has_thread_bytecode: false,
     thread_key: 2160,
+    jit: 193_104,
 };
 
 const TABLE_3_14: Table = Table {
@@ -136,6 +140,7 @@ const TABLE_3_14: Table = Table {
     str: 78,
     has_thread_bytecode: true,
     thread_key: 2336,
+    jit: 223_184,
 };
 
 const TABLE_3_15: Table = Table {
@@ -146,6 +151,7 @@ const TABLE_3_15: Table = Table {
     bytes: 87,
     str: 90,
     thread_key: 0,
+    jit: 223_408,
     ..TABLE_3_14
 };
 
@@ -173,6 +179,8 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         code_line_table: at(table.code + 3)?,
         code_first_line: at(table.code + 4)?,
         code_version: at(table.code + 4)? + 24,
+        code_instrumentation: at(table.code + 3)? + 32,
+        interpreter_jit: if at(FREE_THREADED)? == 0 { table.jit } else { 0 },
         code_bytecode: at(table.code + 8)?,
         code_thread_bytecodes: if_thread_bytecode(table.code + 9)?,
         object_type: at(table.object_type)?,

@@ -2,6 +2,7 @@
 
 mod catalog;
 pub(crate) mod command_line;
+mod entries;
 mod layouts;
 mod line_table;
 mod module_name;
@@ -14,7 +15,7 @@ use profiler_common::python::{Interpreter, Layout};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::catalog::CodeCatalog;
-pub(crate) use self::remote::{RemoteCode, Resolved};
+pub(crate) use self::remote::{RemoteCode, Resolved, is_jit_on};
 use crate::binary::{Disassembly, Elf, Segments, bytes_at};
 use crate::cursor::until_nul;
 

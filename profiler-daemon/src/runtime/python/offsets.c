@@ -78,6 +78,12 @@ int main(void) {
 #endif
 #if MINOR >= 12
     FIELD(code_version, PyCodeObject, co_version);
+    FIELD(code_instrumentation, PyCodeObject, _co_instrumentation_version);
+#endif
+#if MINOR == 13 && !defined(Py_GIL_DISABLED)
+    FIELD(interpreter_jit, PyInterpreterState, optimizer);
+#elif MINOR >= 14 && !defined(Py_GIL_DISABLED)
+    FIELD(interpreter_jit, PyInterpreterState, jit);
 #endif
 #if MINOR >= 13
     FIELD(thread_frame, PyThreadState, current_frame);

@@ -95,3 +95,15 @@ impl<'a> RemoteCode<'a> {
         Some(Resolved::Code(id))
     }
 }
+
+/// Whether the process's newest interpreter has its JIT on.
+pub(crate) fn is_jit_on(pid: u32, (interpreter, layout): (Interpreter, &Layout)) -> bool {
+    let flag = || {
+        let memory = ProcessMemory(File::open(format!("/proc/{pid}/mem")).ok()?);
+        let state = memory.word(interpreter.runtime + u64::from(layout.runtime_interpreters))?;
+        let word = memory.word(state.checked_add(layout.interpreter_jit.into()).filter(|_| state != 0)?)?;
+        // A pointer in 3.13, and a byte after that.
+        Some(if layout.minor_version == 13 { word } else { word & 0xff })
+    };
+    layout.interpreter_jit != 0 && flag().is_some_and(|flag| flag != 0)
+}

@@ -1,0 +1,113 @@
+//! Holding a command's processes back until their probes are attached, so that no call is missed.
+//!
+//! The command runs under ptrace, which stops it at each fork and exec. A probe in the loader sends
+//! it SIGURG for each new library, which stops it too. If we die, the kernel lets them all go.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+use rustix::process::WaitOptions;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::command::{Caller, exit_code};
+
+/// The hidden subcommand that waits to be traced, and then becomes the command.
+pub(crate) const GATE: &str = "exec-when-traced";
+
+pub(crate) enum Stop {
+    /// The process goes on when the sender is dropped.
+    NeedsProbes(u32, oneshot::Sender<()>),
+    Exited(ExitCode),
+    Failed(anyhow::Error),
+}
+
+fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<u32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}
+
+pub(crate) fn gate(command: &[OsString]) -> Result<ExitCode> {
+    let parent = std::os::unix::process::parent_id();
+    while status_field("self", "TracerPid:") == Some(0) {
+        anyhow::ensure!(std::os::unix::process::parent_id() == parent, "the command was never started");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let (program, arguments) = command.split_first().context("there is no command")?;
+    let error = std::process::Command::new(program).args(arguments).exec();
+    Err(anyhow!("cannot run {}: {error}", program.display()))
+}
+
+/// A command that does not start until it is released.
+pub(crate) struct Held {
+    pub(crate) pid: u32,
+}
+
+impl Held {
+    pub(crate) fn spawn(caller: &Caller, command: &[OsString]) -> Result<Self> {
+        let gate = caller.command("/proc/self/exe").arg0("profctl").arg(GATE).arg("--").args(command).spawn();
+        Ok(Self { pid: gate.context("cannot start the command")?.id() })
+    }
+
+    pub(crate) fn release(&self) -> mpsc::UnboundedReceiver<Stop> {
+        let (stops, received) = mpsc::unbounded_channel();
+        let root = Pid::from_raw(self.pid as i32);
+        std::thread::spawn(move || stops.send(trace(root, &stops).map_or_else(Stop::Failed, Stop::Exited)));
+        received
+    }
+}
+
+fn trace(root: Pid, stops: &mpsc::UnboundedSender<Stop>) -> Result<ExitCode> {
+    let options = Options::PTRACE_O_TRACEFORK
+        | Options::PTRACE_O_TRACEVFORK
+        | Options::PTRACE_O_TRACECLONE
+        | Options::PTRACE_O_TRACEEXEC;
+    ptrace::seize(root, options).context("cannot hold the command back with ptrace")?;
+    let await_probes = |thread: Pid| {
+        let (done, wait) = oneshot::channel();
+        let _ = stops.send(Stop::NeedsProbes(status_field(thread, "Tgid:").unwrap_or(0), done));
+        let _ = wait.blocking_recv();
+    };
+    let mut seen = HashSet::from([root]);
+    loop {
+        let every_thread = WaitOptions::from_bits_retain(libc::__WALL as u32);
+        let Some((thread, status)) = rustix::io::retry_on_intr(|| rustix::process::wait(every_thread))?
+        else {
+            continue;
+        };
+        let thread = Pid::from_raw(thread.as_raw_pid());
+        let Some(signal) = status.stopping_signal() else {
+            seen.remove(&thread);
+            if thread == root {
+                return Ok(exit_code(ExitStatus::from_raw(status.as_raw())));
+            }
+            continue;
+        };
+        let event = status.as_raw() >> 16;
+        let is_new = seen.insert(thread) && status_field(thread, "Tgid:") == Some(thread.as_raw() as u32);
+        let has_loaded = event == 0
+            && signal == libc::SIGURG
+            && ptrace::getsiginfo(thread).is_ok_and(|info| info.si_code == libc::SI_KERNEL);
+        if is_new || has_loaded || event == libc::PTRACE_EVENT_EXEC {
+            await_probes(thread);
+        }
+        match event {
+            // A stop by job control, which lasts until SIGCONT.
+            libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => resume(libc::PTRACE_LISTEN, thread, 0),
+            0 if !has_loaded => resume(libc::PTRACE_CONT, thread, signal),
+            _ => resume(libc::PTRACE_CONT, thread, 0),
+        }
+    }
+}
+
+/// It fails only if the thread has been killed meanwhile.
+#[expect(unsafe_code, reason = "nix can pass on no real-time signal, and has no PTRACE_LISTEN")]
+fn resume(request: libc::c_uint, thread: Pid, signal: i32) {
+    // SAFETY: neither request reads or writes our memory.
+    unsafe { libc::ptrace(request, thread.as_raw(), 0usize, signal as usize) };
+}

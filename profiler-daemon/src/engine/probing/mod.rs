@@ -1,0 +1,262 @@
+//! Probing sessions, from attaching to ending.
+
+mod attachments;
+mod counts;
+mod session;
+mod trace;
+
+use std::os::unix::fs::MetadataExt;
+
+use profiler_common::probe::ProbeControl;
+use profiler_proto::v1::ProbeId;
+use profiler_proto::v1::probe_event::Event;
+use tokio::sync::oneshot;
+
+use self::attachments::{Attachments, Occasion, add_once};
+use self::counts::Counts;
+use self::session::Phase;
+pub(super) use self::session::Probing;
+pub(crate) use self::session::{ProbingRequest, Reading};
+use super::sampling::Sampling;
+use super::{Engine, Message, Refusal};
+use crate::clock::{self, MILLISECOND, Now};
+use crate::probe::Plan;
+use crate::process::Targets;
+use crate::runtime::python::is_jit_on;
+use crate::store::Store;
+use crate::worker::{Failure, Request};
+
+const TIMER_HZ: u32 = 1999;
+const TIME_BUDGET_BYTES: usize = 256 << 20;
+/// How often a session's budget is checked and its trace is sent.
+pub(super) const TICK_NS: u64 = 10 * MILLISECOND;
+const JIT: &str = "CPython's JIT is on, and the calls that it compiles pass no probe: run with PYTHON_JIT=0";
+
+type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+
+/// What a client asks of its session.
+pub(crate) enum Order {
+    Read(Reply<Reading>),
+    Clear(Reply<()>),
+    Stop(Reply<()>),
+    AwaitProbes(u32, Reply<()>),
+}
+
+/// `/proc` shows a process that has gained privileges as root's, whoever started it.
+fn may_probe(uid: u32, pid: u32) -> bool {
+    uid == 0 || std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|process| process.uid() == uid)
+}
+
+impl Engine {
+    pub(super) fn begin_probing(&mut self, mut request: ProbingRequest, now: Now) {
+        let exists = std::fs::exists(format!("/proc/{}", request.pid)).unwrap_or(false);
+        let session = if exists && !may_probe(request.uid, request.pid) {
+            Err(Refusal::NotYours(request.pid))
+        } else {
+            let loaded = self.probes.program().map(drop).map_err(Refusal::Kernel);
+            loaded.and_then(|()| self.open_session(&Targets::Trees(vec![request.pid]), now))
+        };
+        let session = match session {
+            Ok(session) => session,
+            Err(refusal) => return drop(request.started.take().map(|started| started.send(Err(refusal)))),
+        };
+        self.probings.push(Probing {
+            id: self.last_session,
+            request,
+            phase: Phase::Attaching,
+            sampling: Sampling::new(
+                session,
+                TIMER_HZ,
+                Store::recording(TIME_BUDGET_BYTES, now.unix_ns),
+                &self.kernel,
+            ),
+            attachments: Attachments::default(),
+            counts: Counts::new(),
+            hits: Vec::new(),
+            unsent: Default::default(),
+            lost_hits: self.probes.lost_hits.get(session.slot()).unwrap_or(0),
+            in_probes: 0,
+            in_probes_cleared: 0,
+            held: Vec::new(),
+            notes_traced: 0,
+        });
+    }
+
+    pub(super) fn planned(&mut self, id: u32, binary: u64, path: String, plan: Result<Plan, Failure>) {
+        if let Some(probing) = self.probings.iter_mut().find(|probing| probing.id == id) {
+            let plan = plan.unwrap_or_else(|failure| Plan {
+                notes: vec![format!("it cannot be probed: {failure}")],
+                ..Plan::default()
+            });
+            probing.attachments.planned(binary, path, plan);
+        }
+    }
+
+    /// Every hit and event before the order was given must have been applied.
+    pub(super) fn obey(&mut self, id: u32, uid: u32, order: Order, now: Now) {
+        let is_theirs = |probing: &Probing| probing.id == id && (uid == 0 || uid == probing.request.uid);
+        let Some(index) = self.probings.iter().position(is_theirs) else {
+            return match order {
+                Order::Read(reply) => drop(reply.send(Err(Refusal::NoSuchSession(id)))),
+                Order::Clear(reply) | Order::Stop(reply) | Order::AwaitProbes(_, reply) => {
+                    drop(reply.send(Err(Refusal::NoSuchSession(id))))
+                }
+            };
+        };
+        let mut probing = self.probings.swap_remove(index);
+        match order {
+            Order::Read(reply) => {
+                probing.counts.collect(&self.probes.hits);
+                let reading = probing.read(now);
+                self.assembler.symbolizer.when_named(move || drop(reply.send(Ok(reading))));
+            }
+            Order::Clear(reply) => {
+                probing.counts.collect(&self.probes.hits);
+                probing.counts.store.window(0).clear();
+                probing.sampling.store = Store::recording(TIME_BUDGET_BYTES, now.unix_ns);
+                (probing.counts.lost, probing.in_probes_cleared) = (0, probing.in_probes);
+                let _ = reply.send(Ok(()));
+            }
+            Order::Stop(reply) => {
+                self.stop_probing(&mut probing, "it was stopped");
+                let _ = reply.send(Ok(()));
+            }
+            Order::AwaitProbes(pid, reply) => probing.held.push((pid, reply)),
+        }
+        self.probings.push(probing);
+    }
+
+    pub(super) fn stop_probings(&mut self) {
+        for mut probing in std::mem::take(&mut self.probings) {
+            self.stop_probing(&mut probing, "the daemon stopped");
+            self.probings.push(probing);
+        }
+    }
+
+    fn stop_probing(&mut self, probing: &mut Probing, why: &'static str) {
+        if matches!(probing.phase, Phase::Attaching | Phase::Running { .. }) {
+            self.probes.control.set(probing.sampling.session.slot(), ProbeControl::default());
+            probing.sampling.timer = None;
+            probing.attachments.keep_only(|_| false);
+            probing.phase = Phase::Draining { stopped: Now::read(), why };
+        }
+    }
+
+    pub(super) fn advance_probings(&mut self, now: Now) {
+        for mut probing in std::mem::take(&mut self.probings) {
+            if probing.request.events.is_closed() {
+                self.stop_probing(&mut probing, "its client went away");
+            }
+            self.advance_probing(&mut probing, now);
+            if !(probing.request.events.is_closed() && matches!(probing.phase, Phase::Ended { .. })) {
+                self.probings.push(probing);
+            }
+        }
+    }
+
+    fn advance_probing(&mut self, probing: &mut Probing, now: Now) {
+        let session = probing.sampling.session;
+        let lost_hits = self.probes.lost_hits.get(session.slot()).unwrap_or(0);
+        let newly_lost = lost_hits - std::mem::replace(&mut probing.lost_hits, lost_hits);
+        probing.lose(newly_lost);
+        let mut last = None;
+        let is_attached =
+            matches!(probing.phase, Phase::Attaching | Phase::Running { .. }) && self.attach(probing, now);
+        match probing.phase {
+            Phase::Attaching if is_attached && self.processes.prepare(session) => {
+                let started = probing.sampling.start(&self.kernel).map_err(Refusal::Kernel);
+                let duration_ns = probing.request.duration_ns.unwrap_or(u64::MAX);
+                probing.phase =
+                    Phase::Running { until_ns: clock::monotonic_ns().saturating_add(duration_ns) };
+                self.switch_on(probing);
+                last = Some(Event::Started(ProbeId { id: probing.id }));
+                let _ = probing.request.started.take().map(|reply| reply.send(started));
+            }
+            Phase::Attaching => {}
+            Phase::Running { until_ns } => {
+                if until_ns <= now.ns {
+                    self.stop_probing(probing, "its time was up");
+                } else if probing
+                    .request
+                    .budget_ns
+                    .is_some_and(|budget_ns| budget_ns <= probing.overhead_ns())
+                {
+                    self.stop_probing(probing, "the probes had cost their budget");
+                } else if !self.processes.any_alive(session) {
+                    self.stop_probing(probing, "the target exited");
+                }
+            }
+            // A probe that had begun when they were switched off is given a tick to finish.
+            Phase::Draining { stopped, why } if self.has_stored_until(stopped.ns + TICK_NS, now) => {
+                probing.counts.release(&mut self.probes.hits);
+                self.processes.release(session);
+                probing.phase = Phase::Ended { stopped, why };
+                last = Some(Event::Ended(why.into()));
+            }
+            Phase::Draining { .. } | Phase::Ended { .. } => {
+                probing.held.drain(..).for_each(|(.., reply)| drop(reply.send(Ok(()))))
+            }
+        }
+        probing.flush(&mut self.assembler.symbolizer, last);
+    }
+
+    fn switch_on(&self, probing: &Probing) {
+        let (session, trace) = (probing.sampling.session, probing.request.wish.trace);
+        let control = ProbeControl {
+            session: session.0,
+            walks_native: probing.attachments.has_compiled.into(),
+            sends_every_hit: trace.into(),
+        };
+        self.probes.control.set(session.slot(), control);
+    }
+
+    /// Probes what the session's processes have mapped, and lets go of those held that have all
+    /// theirs. True if nothing is left to do.
+    fn attach(&mut self, probing: &mut Probing, now: Now) -> bool {
+        let (session, is_running) =
+            (probing.sampling.session, matches!(probing.phase, Phase::Running { .. }));
+        if is_running {
+            self.switch_on(probing);
+        }
+        let Ok(program) = self.probes.program() else { return false };
+        let (attachments, wish) = (&mut probing.attachments, &probing.request.wish);
+        let (mut alive, mut unfinished) = (Vec::new(), Vec::new());
+        for (pid, process) in self.processes.chosen_by(session) {
+            alive.push(pid);
+            if !may_probe(probing.request.uid, pid) {
+                attachments.keep_only(|other| other != pid);
+                continue;
+            }
+            let occasion = match () {
+                () if !is_running || probing.held.iter().any(|(held, ..)| *held == pid) => Occasion::InTime,
+                () if wish.held => Occasion::Held,
+                () => Occasion::Late,
+            };
+            for binary in process.space.binaries() {
+                if attachments.needs_plan(binary) {
+                    let (id, binary, file, wish, inbox) =
+                        (probing.id, binary.id, binary.file.clone(), wish.clone(), self.inbox.clone());
+                    self.planner.run(move |worker| {
+                        let plan = file.ask(worker, &Request::PlanProbes { module: file.name(), wish });
+                        inbox.send(Message::Planned(id, binary, file.path.display().to_string(), plan));
+                    });
+                }
+                if !attachments.attach((session, program), pid, binary, occasion, now.ns) {
+                    unfinished.push(pid);
+                }
+            }
+            if process.space.python().is_some_and(|python| is_jit_on(pid, python)) {
+                add_once(&mut attachments.doubts.about_python, JIT);
+                add_once(&mut attachments.doubts.notes, JIT);
+            }
+        }
+        attachments.keep_only(|pid| alive.contains(&pid));
+        if !probing.held.is_empty() && self.processes.prepare(session) {
+            probing
+                .held
+                .extract_if(.., |(pid, ..)| !unfinished.contains(pid))
+                .for_each(|(.., reply)| drop(reply.send(Ok(()))));
+        }
+        unfinished.is_empty()
+    }
+}

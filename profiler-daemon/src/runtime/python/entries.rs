@@ -1,0 +1,83 @@
+//! Where a probe sees each Python function start or resume. This runs in a worker.
+
+use foldhash::HashMap;
+use object::elf::R_X86_64_RELATIVE;
+use object::{Object, ObjectSection, RelocationFlags};
+use profiler_common::probe::ProbeKind;
+
+use super::Build;
+use crate::binary::{Disassembly, Elf, quick_probe_site};
+
+const OPCODES: usize = 256;
+
+/// The opcodes of `RESUME`, then of the form that it takes once it is warm, then of any others.
+fn resume_opcodes(minor: u8) -> &'static [usize] {
+    match minor {
+        11 => &[151, 150],
+        12 => &[151, 240],
+        13 => &[149, 207, 236],
+        14 => &[128, 196, 245],
+        _ => &[128, 200, 201, 244],
+    }
+}
+
+impl Build {
+    /// The error completes a sentence about the file.
+    pub(crate) fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, &'static str> {
+        let minor = self.version.to_be_bytes()[1];
+        match minor {
+            8 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateFirst)]),
+            9 | 10 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateSecond)]),
+            _ => {}
+        }
+        let pieces = Disassembly::pieces_of(elf, self.evaluator);
+        let opcodes = resume_opcodes(minor);
+        let handlers = handler_table(elf, opcodes, |address| {
+            pieces.iter().any(|piece| piece.contains(&address))
+        })
+        .ok_or(
+            "its table of opcode handlers was not found, as in a build with the tail-calling interpreter",
+        )?;
+        let mut sites: Vec<u64> = opcodes.iter().map(|opcode| handlers[*opcode]).collect();
+        sites[1] = quick_probe_site(elf, &pieces, sites[1], &handlers);
+        sites.sort_unstable();
+        sites.dedup();
+        Ok(sites
+            .into_iter()
+            .map(|site| (site, ProbeKind::Resume))
+            .chain([(self.evaluator, ProbeKind::Throw)])
+            .collect())
+    }
+}
+
+/// The run of 256 pointers into the evaluator, most of them different, in which `RESUME`'s forms
+/// have handlers of their own. Other such tables send every opcode to one place.
+fn handler_table(elf: &Elf, resumes: &[usize], is_in_evaluator: impl Fn(u64) -> bool) -> Option<Vec<u64>> {
+    let relative = elf.dynamic_relocations().into_iter().flatten();
+    let relative = relative
+        .filter(|(_, relocation)| relocation.flags() == RelocationFlags::Elf { r_type: R_X86_64_RELATIVE });
+    let relocated: HashMap<u64, u64> = relative
+        .map(|(at, relocation)| (at, relocation.addend() as u64))
+        .filter(|(_, target)| is_in_evaluator(*target))
+        .collect();
+    [".data.rel.ro", ".rodata", ".data"].into_iter().filter_map(|name| elf.section_by_name(name)).find_map(
+        |section| {
+            let stored: Vec<u64> = bytemuck::pod_collect_to_vec(section.data().ok()?);
+            let addresses = (section.address()..).step_by(8);
+            let words: Vec<u64> = stored
+                .into_iter()
+                .zip(addresses)
+                .map(|(word, at)| relocated.get(&at).copied().unwrap_or(word))
+                .collect();
+            let runs = words.split(|word| !is_in_evaluator(*word)).filter(|run| run.len() % OPCODES == 0);
+            let is_unique = |table: &[u64], opcode: usize| {
+                table.iter().filter(|handler| **handler == table[opcode]).count() == 1
+            };
+            let is_the_one = |table: &&[u64]| {
+                is_unique(table, resumes[0])
+                    && (0..OPCODES).filter(|opcode| is_unique(table, *opcode)).count() > 128
+            };
+            runs.flat_map(|run| run.chunks(OPCODES)).find(is_the_one).map(<[u64]>::to_vec)
+        },
+    )
+}

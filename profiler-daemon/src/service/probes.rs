@@ -1,0 +1,96 @@
+//! The API's probing sessions.
+
+use profiler_proto::v1::{CallsChunk, Filter, ProbeEvent, ProbeRequest, ReadCallsRequest};
+use profiler_report::{Calls, Matcher};
+use tokio::sync::{mpsc, oneshot};
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Request, Status};
+
+use super::{Service, Stream, selector};
+use crate::engine::{Message, Order, ProbingRequest, Question, Reading, Refusal};
+use crate::probe::Wish;
+
+const MAX_GLOBS: usize = 256;
+const MAX_GLOB_BYTES: usize = 1024;
+/// Messages of a trace that may wait for a slow client.
+const BACKLOG: usize = 1024;
+const ROWS_IN_CHUNK: usize = 64;
+
+fn user<T>(request: &Request<T>) -> Result<u32, Status> {
+    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
+    peer.map(|peer| peer.uid())
+        .ok_or_else(|| Status::permission_denied("probing needs a connection whose user is known"))
+}
+
+impl Service {
+    pub(super) async fn start_probing(
+        &self,
+        request: Request<ProbeRequest>,
+    ) -> Result<Stream<ProbeEvent>, Status> {
+        let uid = user(&request)?;
+        let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns } = request.into_inner();
+        if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
+            return Err(Status::invalid_argument(format!(
+                "there may be {MAX_GLOBS} globs at most, of {MAX_GLOB_BYTES} bytes each"
+            )));
+        }
+        let [duration_ns, budget_ns] = [duration_ns, budget_ns].map(|ns| (ns != 0).then_some(ns));
+        let (wish, (events, stream)) = (Wish { matches, trace, held }, mpsc::channel(BACKLOG));
+        self.ask(|started| {
+            Message::Probe(ProbingRequest {
+                pid,
+                wish,
+                uid,
+                duration_ns,
+                budget_ns,
+                started: Some(started),
+                events,
+            })
+        })
+        .await??;
+        Ok(stream.into())
+    }
+
+    pub(super) async fn order<R, T>(
+        &self,
+        request: &Request<R>,
+        id: u32,
+        order: impl FnOnce(oneshot::Sender<Result<T, Refusal>>) -> Order,
+    ) -> Result<T, Status> {
+        let uid = user(request)?;
+        Ok(self.ask(|reply| Message::Ask(Question::Probing(id, uid, order(reply)))).await??)
+    }
+
+    pub(super) async fn calls(
+        &self,
+        request: Request<ReadCallsRequest>,
+    ) -> Result<Stream<CallsChunk>, Status> {
+        let ReadCallsRequest { id, stacks } = *request.get_ref();
+        let Reading { hits, time, matches, doubts, mut summary } =
+            self.order(&request, id, Order::Read).await?;
+        let everything = selector(Filter::default())?;
+        let account = move || {
+            let (hits, time) = (hits.into_profile(&everything), time.into_profile(&everything));
+            let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
+            (time.total().ns, calls.rows(|function| doubts.about(function)), stacks.then(|| calls.stacks()))
+        };
+        let (rows, stacks);
+        (summary.total_ns, rows, stacks) = self.in_turn(account).await?;
+
+        let (client, stream) = mpsc::channel(2);
+        tokio::spawn(async move {
+            let _ = client.send(Ok(CallsChunk { summary: Some(summary), ..CallsChunk::default() })).await;
+            for rows in rows.chunks(ROWS_IN_CHUNK) {
+                let _ = client.send(Ok(CallsChunk { rows: rows.to_vec(), ..CallsChunk::default() })).await;
+            }
+            if let Some(stacks) = stacks {
+                super::send_chunks(stacks, client, |chunk| CallsChunk {
+                    stacks: Some(chunk),
+                    ..CallsChunk::default()
+                })
+                .await;
+            }
+        });
+        Ok(stream.into())
+    }
+}

@@ -1,0 +1,123 @@
+//! The uprobe program. A hit is counted under its whole stack, from which the daemon derives calls,
+//! primitive calls and callers. No return is probed, so no exception or switch of stacks can confuse it.
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::generated as bpf;
+use aya_ebpf::macros::uprobe;
+use aya_ebpf::programs::ProbeContext;
+use profiler_common::probe::{HOLD_SIGNAL, Probe, ProbeControl, ProbeKind};
+use profiler_common::record::mix;
+
+use crate::helpers::entry_mut;
+use crate::maps::{ENTERED, ENTERED_SLOTS, HITS, LOST_HITS, PROBE_CONTROL, PROBE_SCRATCH, SCRATCH, Scratch};
+use crate::stack;
+use crate::task::Task;
+
+const MOST_SCRATCH: u32 = 32;
+
+#[uprobe]
+pub(crate) fn on_probe(context: ProbeContext) -> u32 {
+    hit(&context);
+    0
+}
+
+#[inline(always)]
+fn hit(context: &ProbeContext) -> Option<()> {
+    // SAFETY: these only read the program's own context, which is the probed thread's registers.
+    let (probe, registers) = unsafe { (Probe(bpf::bpf_get_attach_cookie(context.as_ptr())), &*context.regs) };
+    let (first, second, third) = (registers.rdi, registers.rsi, registers.rdx as u32);
+    if probe.is(ProbeKind::Throw) && third == 0 {
+        return None;
+    }
+    let control = PROBE_CONTROL.get(probe.slot())?;
+    let pid = Task::current().leader().id();
+    if !probe.belongs_to(control.session, pid) {
+        return None;
+    }
+    if probe.is(ProbeKind::Hold) {
+        // SAFETY: the helper takes only a number.
+        unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) };
+        return None;
+    }
+    let is_second = probe.is(ProbeKind::EvaluateSecond) || probe.is(ProbeKind::Throw);
+    let entering = if probe.is(ProbeKind::EvaluateFirst) { first } else { second * u64::from(is_second) };
+
+    let is_accounted_for = claim_scratch().is_some_and(|scratch| {
+        stack::begin(scratch, control.session, pid, pid);
+        scratch.header.probe = probe.0;
+        let is_accounted_for = count(scratch, probe, control, entering);
+        // SAFETY: a valid reference. Volatile, so that it stays after the work above.
+        unsafe { (&raw mut scratch.claimed).write_volatile(0) };
+        is_accounted_for
+    });
+    if !is_accounted_for {
+        increment(LOST_HITS.get_ptr_mut(probe.slot())?);
+    }
+    Some(())
+}
+
+/// A probe can be interrupted by the timer and preempted by another probe, so its CPU's will not do.
+#[inline(always)]
+fn claim_scratch() -> Option<&'static mut Scratch> {
+    let [first, len] = PROBE_SCRATCH.load();
+    // SAFETY: the helper takes no arguments.
+    let cpu = unsafe { bpf::bpf_get_smp_processor_id() };
+    for attempt in 0..MOST_SCRATCH {
+        let scratch = SCRATCH.get_ptr_mut(first + (cpu + attempt).checked_rem(len)?)?;
+        // SAFETY: whoever turns the flag from zero has the entry to itself.
+        unsafe {
+            if atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(&raw mut (*scratch).claimed, 1) == 0 {
+                return Some(&mut *scratch);
+            }
+        }
+    }
+    None
+}
+
+#[inline(always)]
+fn increment(counter: *mut u64) {
+    // SAFETY: the pointer is to a map's value.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
+}
+
+/// False if the hit is lost.
+#[inline(always)]
+fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: u64) -> bool {
+    if !probe.is(ProbeKind::Operation) {
+        stack::walk(scratch, entering, control.walks_native != 0);
+    }
+    if probe.is(ProbeKind::Resume) && is_repeat(scratch) {
+        return true;
+    }
+    // The daemon has yet to finish an urgent stack, so its digest does not tell it from others.
+    let is_countable = control.sends_every_hit == 0 && scratch.is_urgent == 0;
+    let outcomes = u64::from(scratch.header.python_outcome) << 32 | u64::from(scratch.header.native_outcome);
+    let key = mix(mix(mix(scratch.words.digest, probe.0), control.session), outcomes) | 1;
+    if is_countable {
+        if let Some(hits) = HITS.get_ptr_mut(key) {
+            increment(hits);
+            return true;
+        }
+        scratch.header.stack_key = key;
+    }
+    scratch.header.tid = Task::current().id();
+    let is_sent = stack::send_record(scratch);
+    if is_sent && is_countable {
+        let _ = HITS.insert(key, 0, BPF_NOEXIST.into());
+    }
+    is_sent
+}
+
+#[inline(always)]
+fn is_repeat(scratch: &Scratch) -> bool {
+    // SAFETY: the helper takes no arguments. Threads that share a slot can only miss a repeat.
+    let last = unsafe { entry_mut(&ENTERED, bpf::bpf_get_current_pid_tgid() as u32 % ENTERED_SLOTS) };
+    last.is_some_and(|last| {
+        let repeats = scratch.python.leaf.repeats(last);
+        *last = scratch.python.leaf;
+        repeats
+    })
+}

@@ -1,0 +1,64 @@
+//! One whole user stack, for a timer's tick or a probe's hit.
+
+use profiler_common::record::{SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
+use profiler_common::walk::WalkEnd;
+
+use crate::helpers::{now_ns, send};
+use crate::lifecycle::{current_view, start_ns};
+use crate::maps::Scratch;
+use crate::task::{UserMode, user_mode};
+use crate::{native, python};
+
+/// Starts a record with no frames.
+#[inline(always)]
+pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
+    let header = &mut scratch.header;
+    (header.tag, header.session, header.pid, header.tid) = (SAMPLE_TAG, session, pid, tid);
+    (header.probe, header.stack_key, header.view_ns, header.first_sp) = (0, 0, 0, 0);
+    (header.kernel_end, header.python_end, header.native_end) = (0, 0, 0);
+    header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
+    header.native_outcome = WalkEnd::Root as u32;
+    header.time_ns = now_ns();
+    (scratch.words.len, scratch.words.digest, scratch.is_urgent) = (0, 0, 0);
+}
+
+/// `entering` is a Python frame that is about to run, or zero.
+#[inline(always)]
+pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
+    let header = &mut scratch.header;
+    (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
+    header.first_sp = match user_mode(&mut scratch.native.registers) {
+        UserMode::Running { first_sp } => first_sp,
+        UserMode::None => return,
+        UserMode::Not64Bit => return header.native_outcome = WalkEnd::Not64Bit as u32,
+        UserMode::InProbe => return header.native_outcome = WalkEnd::InProbe as u32,
+    };
+    scratch.native.first_sp = header.first_sp;
+    let start_ns = start_ns(header.pid);
+    match current_view(header.pid, start_ns) {
+        Some(view) => scratch.view = *view,
+        None => scratch.view = bytemuck::zeroed(),
+    }
+    header.view_ns = scratch.view.as_of_ns;
+    scratch.pages.clear();
+    scratch.words.digest = start_ns;
+
+    python::walk(scratch, start_ns, entering);
+    scratch.header.python_end = scratch.words.len as u32;
+    if with_native {
+        native::walk(scratch);
+    }
+    scratch.header.native_end = scratch.words.len as u32;
+    if scratch.header.native_outcome == WalkEnd::NeedsTable as u32 {
+        native::copy_stack(scratch);
+        scratch.is_urgent = 1;
+    }
+}
+
+/// False if the ring buffer is full.
+#[inline(always)]
+pub(crate) fn send_record(scratch: &Scratch) -> bool {
+    let bytes = size_of::<SampleHeader>() as u64 + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;
+    // SAFETY: the words follow the header in `Scratch`.
+    unsafe { send((&raw const scratch.header).cast(), bytes, scratch.is_urgent != 0) }
+}

@@ -1,0 +1,278 @@
+//! `profctl calls`.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+
+use profiler_tests::{
+    Background, Built, Counted, Daemon, Interpreter, Scratch, WITH_DWARF, WITHOUT_DWARF, assert_in,
+    count_calls, failure, profctl, program, stdout, wait_until, workload,
+};
+use rustix::process::Signal;
+use xtask::tools::tool;
+
+fn command(words: &[String]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    command
+}
+
+#[test]
+fn every_cpython_agrees_with_cprofile() {
+    let scratch = Scratch::default();
+    let (theirs, ours) = (scratch.path("theirs"), scratch.path("ours.pstats"));
+    for python in Interpreter::builds(&scratch) {
+        let python = python.with("PYTHONHASHSEED", "0");
+        stdout(&mut command(&python.run("counted.py", &[&theirs])));
+        stdout(profctl().args(["calls", "-o", &ours, "--"]).args(python.run("counted.py", &[])));
+        let agreeing = stdout(&mut command(&python.run("compare_stats.py", &[&theirs, &ours])));
+        assert_in("the functions compared", agreeing.trim().parse().unwrap(), 25.0..);
+    }
+}
+
+#[test]
+fn counts_are_the_same_while_cprofile_runs_too() {
+    let scratch = Scratch::default();
+    for python in Interpreter::versions() {
+        let counted =
+            count_calls(&["--match=counted.*"], &python.run("counted.py", &[&scratch.path("theirs")]));
+        counted.assert_exactly("recurse", 501 + 600, 201);
+        counted.assert_exactly("key", 500, 500);
+    }
+}
+
+#[test]
+fn threads_and_children_are_counted_from_their_first_call() {
+    for python in Interpreter::versions() {
+        let counted = count_calls(&[], &python.run("crowd.py", &[]));
+        let calls = counted.printed.lines().last().unwrap().parse().unwrap();
+        counted.assert_exactly("called", calls, calls);
+        counted.assert_exactly("caller", 6, 6);
+        assert_eq!(counted.status, Some(3));
+    }
+}
+
+const RECURSIVE: &str =
+    "from recursive import *\nfor _ in range(5): f(2); plain(1); list(generate()); loop(2)";
+
+#[test]
+fn a_cpdef_and_its_wrapper_are_counted_apart() {
+    for packages in ["wheels", "old-cython"] {
+        for (binding, profile) in [(true, true), (true, false), (false, true), (false, false)] {
+            let directives = format!("binding={binding},profile={profile}")
+                .replace("true", "True")
+                .replace("false", "False");
+            let built = Built::new(
+                WITH_DWARF,
+                packages,
+                "recursive.pyx",
+                &["-m", "Cython.Build.Cythonize", "-i", "-X", &directives],
+            );
+            let counted = count_calls(&[], &built.python().command_line(&["-c", RECURSIVE]));
+            counted.assert_exactly("f (wrapper)", 5, 5);
+            counted.assert_exactly("f", 15, 5);
+            let callers = counted.row("f").callers.iter().map(|caller| (caller.name.as_str(), caller.ncalls));
+            assert_eq!(
+                callers.collect::<std::collections::BTreeMap<_, _>>(),
+                [("f", 10), ("f (wrapper)", 5)].into()
+            );
+            counted.assert_exactly("plain", 5, 5);
+            counted.assert_exactly("plain.<locals>.closure", 5, 5);
+            counted.assert_exactly("generate", 15, 15);
+            let looped = counted.row("looped");
+            assert!(!looped.exact || looped.ncalls == 15, "{looped:?}");
+        }
+    }
+}
+
+#[test]
+fn without_dwarf_only_what_python_calls_is_exact() {
+    let built = Built::new(WITHOUT_DWARF, "wheels", "recursive.pyx", &["-m", "Cython.Build.Cythonize", "-i"]);
+    let command = built.python().command_line(&["-c", RECURSIVE]);
+    let counted = count_calls(&[], &command);
+    counted.assert_exactly("f (wrapper)", 5, 5);
+    counted.assert_inexact("f", "build it with -g");
+    let table = stdout(profctl().args(["calls", "--match=f", "--"]).args(&command));
+    assert!(
+        table.contains("~15/5") && table.contains("recursive.pyx(f) [1]") && table.contains("CPU time"),
+        "{table}"
+    );
+    let stacks = stdout(profctl().args(["calls", "--stacks", "--match=f", "--"]).args(&command));
+    assert!(stacks.contains("python;<module>;f (wrapper);f;f;f 5\n"), "{stacks}");
+}
+
+#[test]
+fn native_functions_are_counted_when_matched() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("counted.c", "counted", &["-g"]);
+    assert!(count_calls(&[], &[&program]).rows.is_empty());
+    let counted = count_calls(&["--match=recurse", "--match=small", "--match=loop*"], &[&program, "3"]);
+    counted.assert_exactly("recurse", 3000, 600);
+    counted.assert_exactly("small", 3000, 3000);
+    counted.assert_inexact("looped", "-fno-optimize-sibling-calls");
+    assert!(
+        counted
+            .row("recurse")
+            .callers
+            .iter()
+            .any(|caller| (caller.name.as_str(), caller.ncalls) == ("work", 600))
+    );
+
+    let program = scratch.compile("counted.c", "counted", &["-g", "-fno-optimize-sibling-calls"]);
+    count_calls(&["--match=looped"], &[program]).assert_exactly("looped", 1000, 200);
+}
+
+#[test]
+fn the_jit_makes_counts_inexact() {
+    let python = Interpreter::conda("3.14").with("PYTHON_JIT", "1");
+    count_calls(&[], &python.run("timed.py", &[])).assert_inexact("empty", "PYTHON_JIT=0");
+}
+
+#[test]
+fn times_leave_out_the_probes() {
+    for python in [Interpreter::debian(), Interpreter::conda("3.13")] {
+        let counted = count_calls(&[], &python.run("timed.py", &[]));
+        let truth_ns = counted.printed.trim().parse::<f64>().unwrap() * 1e9;
+        counted.assert_exactly("empty", 100_000, 100_000);
+        assert_in("its time over the truth", counted.row("working").tottime_ns as f64 / truth_ns, 0.9..1.1);
+        assert!(counted.row("empty").cumtime_ns < counted.overhead_ns / 4, "{:?}", counted.row("empty"));
+    }
+}
+
+struct Server(Background, BufReader<std::process::ChildStdout>);
+
+impl Server {
+    fn start() -> Self {
+        let mut server = Background::spawn(
+            command(&Interpreter::debian().run("serve.py", &[])).stdin(Stdio::piped()).stdout(Stdio::piped()),
+        );
+        let mut answers = BufReader::new(server.0.stdout.take().unwrap());
+        answers.read_line(&mut String::new()).unwrap();
+        Self(server, answers)
+    }
+
+    fn call(&mut self, times: i32) {
+        writeln!(self.0.0.stdin.as_mut().unwrap(), "{times}").unwrap();
+        if times >= 0 {
+            self.1.read_line(&mut String::new()).unwrap();
+        }
+    }
+
+    /// Whether its code differs from the file's, as it does while it holds a breakpoint.
+    fn is_probed(&self) -> bool {
+        use std::os::unix::fs::FileExt;
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.0.pid())).unwrap();
+        let fields: Vec<&str> =
+            maps.lines().find(|line| line.contains("r-xp")).unwrap().split([' ', '-']).collect();
+        let [start, end, offset] = [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
+        let read = |path: String, at| {
+            let mut bytes = vec![0; (end - start) as usize];
+            std::fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
+            bytes
+        };
+        read(format!("/proc/{}/mem", self.0.pid()), start)
+            != read(format!("/proc/{}/exe", self.0.pid()), offset)
+    }
+}
+
+fn start_counting(daemon: &Daemon, server: &Server) -> Background {
+    let mut calls = daemon.profctl();
+    let mut calls = Background::spawn(
+        calls
+            .args(["calls", "-fjson", "--pid", &server.0.pid()])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped()),
+    );
+    BufReader::new(calls.0.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    calls
+}
+
+#[test]
+fn a_running_process_alone_is_probed_until_the_client_or_the_daemon_goes() {
+    let (mut server, bystander) = (Server::start(), Server::start());
+    let daemon = Daemon::on(&server.0.pid(), &[]);
+    server.call(7);
+    let mut calls = start_counting(&daemon, &server);
+    assert!(server.is_probed() && !bystander.is_probed());
+    server.call(1000);
+    calls.signal(Signal::INT);
+    serde_json::from_reader::<_, Counted>(calls.0.stdout.take().unwrap())
+        .unwrap()
+        .assert_exactly("served", 1000, 1000);
+    wait_until("the probes have gone", || !server.is_probed());
+
+    drop(start_counting(&daemon, &server));
+    wait_until("a killed client's probes have gone", || !server.is_probed());
+    let _calls = start_counting(&daemon, &server);
+    drop(daemon);
+    wait_until("a killed daemon's probes have gone", || !server.is_probed());
+    server.call(1);
+}
+
+#[test]
+fn a_pid_is_probed_only_within_its_budget() {
+    let mut server = Server::start();
+    server.call(-1);
+    let counted: Counted =
+        serde_json::from_str(&stdout(profctl().args(["calls", "-fjson", "--pid", &server.0.pid()]))).unwrap();
+    assert_eq!(counted.ended, "the probes had cost their budget");
+    assert_in("the cost in seconds", counted.overhead_ns as f64 / 1e9, 1.0..1.3);
+}
+
+#[test]
+fn a_session_is_read_and_cleared_through_the_api() {
+    let mut server = Server::start();
+    let daemon = Daemon::on(&server.0.pid(), &[]);
+    let _calls = start_counting(&daemon, &server);
+    let call = |method: &str| {
+        let mut grpcurl = Command::new(tool("grpcurl"));
+        grpcurl.args(["-plaintext", "-d", r#"{"id": 1}"#, &format!("unix://{}", daemon.socket)]);
+        stdout(grpcurl.arg(format!("profiler.v1.Profiler/{method}")))
+    };
+    server.call(123);
+    assert!(call("ReadCalls").contains(r#""ncalls": "123""#));
+    call("ClearCalls");
+    server.call(45);
+    assert!(call("ReadCalls").contains(r#""ncalls": "45""#));
+}
+
+#[test]
+fn a_user_may_probe_only_their_own_processes() {
+    let scratch = Scratch::default();
+    std::fs::copy(program("profctl"), scratch.path("profctl")).unwrap();
+    let nobody = |program: &str| {
+        let mut command = Command::new("setpriv");
+        command.args(["--reuid=65534", "--regid=65534", "--clear-groups", program]);
+        command
+    };
+    let roots = Server::start();
+    let mut theirs = Background::spawn(
+        nobody("/usr/bin/python3")
+            .args(["-uc", "print(); input()"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped()),
+    );
+    BufReader::new(theirs.0.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let daemon = Daemon::on(&roots.0.pid(), &["--pid", &theirs.pid(), "--socket-group=nogroup"]);
+    let calls = |pid: String| {
+        let mut calls = nobody(&scratch.path("profctl"));
+        calls.args([&format!("--server=unix:{}", daemon.socket), "calls", "-d0.1s", "--pid", &pid]);
+        calls
+    };
+    assert!(failure(&mut calls(roots.0.pid())).contains("is not yours"));
+    assert!(stdout(&mut calls(theirs.pid())).contains("until its time was up"));
+}
+
+#[test]
+fn counts_are_exact_on_kernel_6_1_with_preemption() {
+    let scratch = Scratch::default();
+    let script = "uname -r; echo ==\nprofctl calls -fjson --match recurse -- counted 6; echo ==\nprofctl calls -fjson -- python3 -S crowd.py child";
+    let printed = profiler_tests::guest::run(
+        script,
+        &[scratch.compile("counted.c", "counted", &["-g"]), workload("crowd.py")],
+    );
+    let [release, c, python] = printed.split("==\n").collect::<Vec<_>>()[..] else { panic!("{printed}") };
+    assert!(release.starts_with("6.1."));
+    let [c, python] = [c, python].map(|json| serde_json::from_str::<Counted>(json).unwrap());
+    c.assert_exactly("recurse", 6000, 1200);
+    python.assert_exactly("called", 3000, 3000);
+}
