@@ -1,6 +1,6 @@
 //! Holding a command's processes back until their probes are attached, so that no call is missed.
 //!
-//! The command runs under ptrace, which stops it at each fork and exec. A probe in the loader sends
+//! The command runs under ptrace, which stops it at each fork, exec and exit. A probe in the loader sends
 //! it SIGURG for each new library, which stops it too. If we die, the kernel lets them all go.
 
 use std::collections::HashSet;
@@ -66,7 +66,8 @@ fn trace(root: Pid, stops: &mpsc::UnboundedSender<Stop>) -> Result<ExitCode> {
     let options = Options::PTRACE_O_TRACEFORK
         | Options::PTRACE_O_TRACEVFORK
         | Options::PTRACE_O_TRACECLONE
-        | Options::PTRACE_O_TRACEEXEC;
+        | Options::PTRACE_O_TRACEEXEC
+        | Options::PTRACE_O_TRACEEXIT;
     ptrace::seize(root, options).context("cannot hold the command back with ptrace")?;
     let await_probes = |thread: Pid| {
         let (done, wait) = oneshot::channel();
@@ -89,11 +90,14 @@ fn trace(root: Pid, stops: &mpsc::UnboundedSender<Stop>) -> Result<ExitCode> {
             continue;
         };
         let event = status.as_raw() >> 16;
-        let is_new = seen.insert(thread) && status_field(thread, "Tgid:") == Some(thread.as_raw() as u32);
+        let is_leader = || status_field(thread, "Tgid:") == Some(thread.as_raw() as u32);
+        let is_new = seen.insert(thread) && is_leader();
+        // The daemon may yet have to read names from its memory.
+        let is_ending = event == libc::PTRACE_EVENT_EXIT && is_leader();
         let has_loaded = event == 0
             && signal == libc::SIGURG
             && ptrace::getsiginfo(thread).is_ok_and(|info| info.si_code == libc::SI_KERNEL);
-        if is_new || has_loaded || event == libc::PTRACE_EVENT_EXEC {
+        if is_new || is_ending || has_loaded || event == libc::PTRACE_EVENT_EXEC {
             await_probes(thread);
         }
         match event {

@@ -67,7 +67,6 @@ impl Target {
         Connected { mut client, caller, _private }: Connected,
         trace: bool,
     ) -> Result<Session> {
-        let signals = Signals::new()?;
         let held = caller.map(|caller| Held::spawn(&caller, &self.command)).transpose()?;
         let ns = |duration: Option<Duration>| {
             duration.map_or(0, |duration| duration.as_nanos().try_into().unwrap_or(u64::MAX))
@@ -84,6 +83,7 @@ impl Target {
         let Some(Event::Started(ProbeId { id })) = next(&mut events).await? else {
             bail!("the daemon attached no probes")
         };
+        let signals = Signals::new()?;
         if held.is_none() {
             eprintln!("Probing. Ctrl-C stops.");
         }

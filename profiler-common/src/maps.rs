@@ -94,6 +94,7 @@ pub struct KernelLayout {
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
     pub task_mm: u32,
+    pub task_blocked: u32,
     pub task_fsbase: u32,
     pub mm_end_code: u32,
     pub mm_start_stack: u32,

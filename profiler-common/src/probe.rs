@@ -72,6 +72,16 @@ pub struct ProbeControl {
     pub sends_every_hit: u64,
 }
 
+/// One for each session slot. They only grow.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mishaps {
+    /// Hits that were neither counted nor sent.
+    pub lost_hits: u64,
+    /// Libraries loaded by a thread that blocks [`HOLD_SIGNAL`], and so ran on.
+    pub missed_holds: u64,
+}
+
 /// The last Python frame that a thread entered. From 3.12, `RESUME` runs a second time after it
 /// has instrumented its code, or given its thread a copy of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

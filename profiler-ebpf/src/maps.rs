@@ -10,7 +10,7 @@ use profiler_common::maps::{
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
-use profiler_common::probe::{Entered, MAX_COUNTED_STACKS, ProbeControl};
+use profiler_common::probe::{Entered, MAX_COUNTED_STACKS, Mishaps, ProbeControl};
 use profiler_common::python::{Layout, PythonWalk};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
 
@@ -75,14 +75,13 @@ pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUT
 pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
-/// For each session slot, the hits that were neither counted nor sent.
 #[map]
-pub(crate) static LOST_HITS: Array<u64> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
+pub(crate) static MISHAPS: Array<Mishaps> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
 
 /// From a stack's key to its hits after the first, which was sent.
 #[map]
 pub(crate) static HITS: HashMap<u64, u64> = HashMap::with_max_entries(MAX_COUNTED_STACKS, 0);
-/// Indexed by thread id, modulo its size.
+/// Indexed by thread id and session slot, modulo its size.
 #[map]
 pub(crate) static ENTERED: Array<Entered> = Array::with_max_entries(ENTERED_SLOTS, 0);
-pub(crate) const ENTERED_SLOTS: u32 = 4096;
+pub(crate) const ENTERED_SLOTS: u32 = 16 * 1024;

@@ -2,17 +2,19 @@
 //! primitive calls and callers. No return is probed, so no exception or switch of stacks can confuse it.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
+use core::mem::offset_of;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
-use profiler_common::probe::{HOLD_SIGNAL, Probe, ProbeControl, ProbeKind};
+use profiler_common::maps::SESSION_SLOTS;
+use profiler_common::probe::{HOLD_SIGNAL, Mishaps, Probe, ProbeControl, ProbeKind};
 use profiler_common::record::mix;
 
 use crate::helpers::entry_mut;
-use crate::maps::{ENTERED, ENTERED_SLOTS, HITS, LOST_HITS, PROBE_CONTROL, PROBE_SCRATCH, SCRATCH, Scratch};
+use crate::maps::{ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_SCRATCH, SCRATCH, Scratch};
 use crate::stack;
 use crate::task::Task;
 
@@ -39,7 +41,11 @@ fn hit(context: &ProbeContext) -> Option<()> {
     }
     if probe.is(ProbeKind::Hold) {
         // SAFETY: the helper takes only a number.
-        unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) };
+        if Task::current().blocks(HOLD_SIGNAL)
+            || unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) } != 0
+        {
+            increment(mishap(probe, offset_of!(Mishaps, missed_holds))?);
+        }
         return None;
     }
     let is_second = probe.is(ProbeKind::EvaluateSecond) || probe.is(ProbeKind::Throw);
@@ -54,7 +60,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
         is_accounted_for
     });
     if !is_accounted_for {
-        increment(LOST_HITS.get_ptr_mut(probe.slot())?);
+        increment(mishap(probe, offset_of!(Mishaps, lost_hits))?);
     }
     Some(())
 }
@@ -78,6 +84,11 @@ fn claim_scratch() -> Option<&'static mut Scratch> {
 }
 
 #[inline(always)]
+fn mishap(probe: Probe, field: usize) -> Option<*mut u64> {
+    Some(MISHAPS.get_ptr_mut(probe.slot())?.wrapping_byte_add(field).cast())
+}
+
+#[inline(always)]
 fn increment(counter: *mut u64) {
     // SAFETY: the pointer is to a map's value.
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
@@ -89,7 +100,8 @@ fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: 
     if !probe.is(ProbeKind::Operation) {
         stack::walk(scratch, entering, control.walks_native != 0);
     }
-    if probe.is(ProbeKind::Resume) && is_repeat(scratch) {
+    if probe.is(ProbeKind::Resume) && (is_repeat(scratch, probe) || scratch.python.leaf_makes_generator != 0)
+    {
         return true;
     }
     // The daemon has yet to finish an urgent stack, so its digest does not tell it from others.
@@ -112,9 +124,15 @@ fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: 
 }
 
 #[inline(always)]
-fn is_repeat(scratch: &Scratch) -> bool {
+fn is_repeat(scratch: &Scratch, probe: Probe) -> bool {
     // SAFETY: the helper takes no arguments. Threads that share a slot can only miss a repeat.
-    let last = unsafe { entry_mut(&ENTERED, bpf::bpf_get_current_pid_tgid() as u32 % ENTERED_SLOTS) };
+    let last = unsafe {
+        entry_mut(
+            &ENTERED,
+            (bpf::bpf_get_current_pid_tgid() as u32 + probe.slot() * (ENTERED_SLOTS / SESSION_SLOTS))
+                % ENTERED_SLOTS,
+        )
+    };
     last.is_some_and(|last| {
         let repeats = scratch.python.leaf.repeats(last);
         *last = scratch.python.leaf;

@@ -69,6 +69,11 @@ impl Task {
     }
 
     #[inline(always)]
+    pub(crate) fn blocks(self, signal: i32) -> bool {
+        kernel_field::<u64>(self.0, offset!(task_blocked)) >> (signal - 1) & 1 != 0
+    }
+
+    #[inline(always)]
     pub(crate) fn thread_pointer(self) -> u64 {
         kernel_field(self.0, offset!(task_fsbase))
     }

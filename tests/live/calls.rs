@@ -23,7 +23,9 @@ fn every_cpython_agrees_with_cprofile() {
     for python in Interpreter::builds(&scratch) {
         let python = python.with("PYTHONHASHSEED", "0");
         stdout(&mut command(&python.run("counted.py", &[&theirs])));
-        stdout(profctl().args(["calls", "-o", &ours, "--"]).args(python.run("counted.py", &[])));
+        let counted =
+            profctl().args(["calls", "-o", &ours, "--"]).args(python.run("counted.py", &[])).output();
+        assert_eq!(String::from_utf8(counted.unwrap().stderr).unwrap(), "Counted until the target exited.\n");
         let agreeing = stdout(&mut command(&python.run("compare_stats.py", &[&theirs, &ours])));
         assert_in("the functions compared", agreeing.trim().parse().unwrap(), 25.0..);
     }
@@ -49,6 +51,13 @@ fn threads_and_children_are_counted_from_their_first_call() {
         counted.assert_exactly("caller", 6, 6);
         assert_eq!(counted.status, Some(3));
     }
+}
+
+#[test]
+fn native_calls_inside_the_evaluator_are_not_pythons() {
+    let counted = count_calls(&["--match=call*"], &Interpreter::conda("3.9").run("crowd.py", &["child"]));
+    counted.assert_exactly("caller", 1, 1);
+    assert!(counted.row("call_function").ncalls >= 3000);
 }
 
 const RECURSIVE: &str =
@@ -117,8 +126,31 @@ fn native_functions_are_counted_when_matched() {
             .any(|caller| (caller.name.as_str(), caller.ncalls) == ("work", 600))
     );
 
+    count_calls(&["--match=squared"], &[&program]).assert_exactly("squared", 101, 101);
+    let program = scratch.compile("counted.c", "counted", &["-g", "-O3"]);
+    count_calls(&["--match=squared"], &[&program]).assert_inexact("squared", "-fno-inline");
     let program = scratch.compile("counted.c", "counted", &["-g", "-fno-optimize-sibling-calls"]);
     count_calls(&["--match=looped"], &[program]).assert_exactly("looped", 1000, 200);
+}
+
+#[test]
+fn a_library_loaded_with_the_hold_signal_blocked_is_not_exact() {
+    let built = Built::new(WITH_DWARF, "wheels", "recursive.pyx", &["-m", "Cython.Build.Cythonize", "-i"]);
+    let code = "import signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+from recursive import f
+for _ in range(200): f(0); time.sleep(0.005)";
+    count_calls(&[], &built.python().command_line(&["-c", code])).assert_inexact("f", "before it was probed");
+}
+
+#[test]
+fn an_exec_from_another_thread_is_not_exact() {
+    let code = "import os, threading
+def f(): pass
+f()
+threading.Thread(target=os.execv, args=('/usr/bin/python3', ['python3', '-c', ''])).start()";
+    count_calls(&[], &Interpreter::debian().command_line(&["-c", code]))
+        .assert_inexact("f", "without its first thread");
 }
 
 #[test]

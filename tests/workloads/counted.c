@@ -19,11 +19,22 @@ FRAME void looped(int depth) {
         looped(depth - 1);
 }
 
+static inline int squared(int n) { return n * n; }
+
+FRAME int vectorised(const int *numbers, int count) {
+    int sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += squared(numbers[i]);
+    return sum;
+}
+
 FRAME void *work(void *unused) {
     for (int round = 0; round < 200; round++) {
         recurse(4);
         looped(4);
     }
+    static int numbers[101];
+    sink = vectorised(numbers, 101);
     return unused;
 }
 

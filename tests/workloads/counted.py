@@ -81,8 +81,10 @@ def work():
 
 
 if sys.argv[1:]:
-    profile = cProfile.Profile(builtins=False)
-    profile.runcall(work)
+    profile = cProfile.Profile()
+    profile.enable(builtins=False)
+    work()
+    profile.disable()
     profile.dump_stats(sys.argv[1])
 else:
     work()

@@ -110,6 +110,13 @@ impl CodeReader {
         if layout.code_instrumentation == 0 { 0 } else { self.code.field(layout.code_instrumentation) }
     }
 
+    /// Whether the code object just read is a generator's, as far as the layout tells.
+    #[inline(always)]
+    pub(super) fn is_generator(&self, layout: &Layout) -> bool {
+        const GENERATOR_OR_ASYNC_GENERATOR: u64 = 0x20 | 0x200;
+        layout.code_flags != 0 && self.code.field(layout.code_flags) & GENERATOR_OR_ASYNC_GENERATOR != 0
+    }
+
     /// Makes the rest of this walk give the address of the code object just read, not its id.
     #[inline(always)]
     pub(super) fn leave_to_daemon(&mut self) -> u64 {

@@ -64,6 +64,8 @@ pub struct Layout {
     pub code_file: u32,
     pub code_line_table: u32,
     pub code_first_line: u32,
+    /// `co_flags`, where a generator may run a `RESUME` before it is made. Optional.
+    pub code_flags: u32,
     /// `co_version`. Optional.
     pub code_version: u32,
     pub code_bytecode: u32,
@@ -77,4 +79,5 @@ pub struct Layout {
     pub str_kind_bit: u32,
     pub str_ascii_data: u32,
     pub str_wide_data: u32,
+    pub padding: u32,
 }

@@ -47,6 +47,8 @@ pub struct PythonWalk {
     entering: [u64; 2],
     /// The first frame that the walk took.
     pub leaf: Entered,
+    /// Nonzero if that frame only makes a generator, which cProfile counts as no call.
+    pub leaf_makes_generator: u64,
 }
 
 impl PythonWalk {
@@ -61,6 +63,7 @@ impl PythonWalk {
         self.passed = 0;
         self.entering = [0; 2];
         self.leaf = bytemuck::zeroed();
+        self.leaf_makes_generator = 0;
     }
 
     /// After `start`: puts a frame above the thread's, as the evaluator at `sp` is about to.
@@ -176,6 +179,8 @@ impl PythonWalk {
             if self.frames == 0 {
                 let preparation = bytecode.wrapping_sub(code) ^ self.code.instrumentation(&self.layout) << 32;
                 self.leaf = Entered { frame, code: id, preparation };
+                self.leaf_makes_generator =
+                    u64::from(owner != OWNED_BY_GENERATOR && self.code.is_generator(&self.layout));
             }
             self.last_entry = out.len;
             out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);

@@ -28,6 +28,8 @@ pub(crate) struct Routine {
     /// Tail calls too.
     pub(crate) calls: Vec<u64>,
     pub(crate) has_loop: bool,
+    /// The loops that work on packed vectors.
+    vector_loops: Vec<Range<u64>>,
     /// Such a jump would count as a call.
     pub(crate) jumps_to_start: bool,
     /// Each `call`, and the function or GOT slot that it goes to.
@@ -66,7 +68,7 @@ fn follow<'a>(
     let (mut owned, mut done) = (vec![entry], 0);
     while let Some(range) = owned.get(done).map(|index| &pieces[*index].0) {
         done += 1;
-        let mut lea_into = [None; 2];
+        let (mut lea_into, mut last_packed) = ([None; 2], None);
         for instruction in decode(code(range).unwrap_or_default(), range.start) {
             let argument = [Register::RDI, Register::RSI]
                 .iter()
@@ -97,9 +99,22 @@ fn follow<'a>(
                 routine.call_sites.push((instruction.ip(), target));
             }
             let is_call = instruction.is_call_near();
+            if instruction.memory_size().is_packed() {
+                last_packed = Some(instruction.ip());
+            } else if is_call
+                || matches!(
+                    instruction.flow_control(),
+                    FlowControl::Return | FlowControl::UnconditionalBranch
+                )
+            {
+                last_packed = None;
+            }
             if let Some(target) = branch_target(&instruction).filter(|_| !is_call) {
                 routine.has_loop |=
                     (routine.start..=instruction.ip()).contains(&target) && range.contains(&target);
+                let is_vector_loop =
+                    range.contains(&target) && last_packed.is_some_and(|packed| target <= packed);
+                routine.vector_loops.extend(is_vector_loop.then(|| target..instruction.next_ip()));
                 routine.jumps_to_start |= target == routine.start;
             }
             let Some(target) =
@@ -142,6 +157,11 @@ impl<'a> Disassembly<'a> {
     pub(crate) fn routine_at(&self, address: u64) -> Option<&Routine> {
         let start = self.pieces[piece_at(&self.pieces, address)?].1;
         self.routines.get(self.routines.binary_search_by_key(&start, |routine| routine.start).ok()?)
+    }
+
+    pub(crate) fn is_in_vector_loop(&self, code: &Range<u64>) -> bool {
+        let mut loops = self.routine_at(code.start).into_iter().flat_map(|routine| &routine.vector_loops);
+        loops.any(|body| body.start < code.end && code.start < body.end)
     }
 
     /// All the code of one function, without decoding the others.

@@ -22,6 +22,7 @@ pub(super) fn kernel_layout(btf: &[u8]) -> Result<KernelLayout> {
         task_group_leader: offset("task_struct", "group_leader")?,
         task_thread_pid: offset("task_struct", "thread_pid")?,
         task_mm: offset("task_struct", "mm")?,
+        task_blocked: offset("task_struct", "blocked")?,
         task_fsbase: offset("task_struct", "thread")? + offset("thread_struct", "fsbase")?,
         mm_end_code: offset("mm_struct", "end_code")?,
         mm_start_stack: offset("mm_struct", "start_stack")?,

@@ -17,7 +17,7 @@ use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use profiler_common::maps::{Counters, Mapping, SESSION_SLOTS, Session, View};
 use profiler_common::native::{Row, Table};
-use profiler_common::probe::ProbeControl;
+use profiler_common::probe::{Mishaps, ProbeControl};
 use profiler_common::python::Layout;
 use profiler_host::BTF_PATH;
 
@@ -76,7 +76,7 @@ pub(crate) struct TableMaps {
 /// The maps of the uprobe program, and the program once it is needed.
 pub(crate) struct ProbeMaps {
     pub(crate) control: SharedArray<ProbeControl>,
-    pub(crate) lost_hits: SharedArray<u64>,
+    pub(crate) mishaps: SharedArray<Mishaps>,
     pub(crate) hits: KernelMap<u64, u64>,
     all: std::collections::HashMap<String, OwnedFd>,
     program: Option<UprobeProgram>,
@@ -162,7 +162,7 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
     let tables = TableMaps { tables: SharedArray::new(take("TABLES")?)?, rows: Arena::new(take("ROWS")?)? };
     let probes = ProbeMaps {
         control: SharedArray::new(take("PROBE_CONTROL")?)?,
-        lost_hits: SharedArray::new(take("LOST_HITS")?)?,
+        mishaps: SharedArray::new(take("MISHAPS")?)?,
         hits: KernelMap(take("HITS")?.try_into()?),
         all,
         program: None,

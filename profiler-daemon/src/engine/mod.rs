@@ -117,7 +117,9 @@ impl Engine {
         loop {
             self.round();
             std::thread::sleep(SHORTEST_ROUND);
-            self.wait();
+            if !self.processes.has_unpublished() {
+                self.wait();
+            }
         }
     }
 
@@ -143,9 +145,14 @@ impl Engine {
     }
 
     fn round(&mut self) {
+        // A session begins after the events from before its request, such as its target's fork.
+        let (beginnings, messages): (Vec<_>, Vec<_>) = self
+            .messages
+            .try_iter()
+            .partition(|message| matches!(message, Message::Record(_) | Message::Probe(_)));
         let now = Now::read();
         let mut workers_delivered = false;
-        while let Ok(message) = self.messages.try_recv() {
+        for message in messages {
             workers_delivered |= matches!(message, Message::Inspected(..) | Message::Compiled(..));
             self.receive(message, now);
         }
@@ -156,10 +163,12 @@ impl Engine {
             .into_iter()
             .filter_map(|(ns, happening)| self.apply(happening, ns, now))
             .collect();
+        beginnings.into_iter().for_each(|message| self.receive(message, now));
         self.processes.publish(now.ns);
         let is_overdue = |sample: &Sample| sample.raw.header.time_ns + MAX_WAIT_NS < now.ns;
         if workers_delivered || self.waiting.front().is_some_and(is_overdue) {
             self.waiting_bytes = 0;
+            self.probings.iter_mut().for_each(|probing| probing.has_waiting_hits = false);
             std::mem::take(&mut self.waiting).into_iter().for_each(|sample| self.store(sample, now));
         }
         samples.into_iter().for_each(|sample| self.store(sample, now));
@@ -232,9 +241,12 @@ impl Engine {
     fn store(&mut self, mut sample: Sample, now: Now) {
         let probing = self.probings.iter_mut().find(|probing| probing.sampling.session == sample.session());
         probing.iter().for_each(|probing| probing.prepare(&mut sample));
+        let is_behind = probing.as_ref().is_some_and(|probing| probing.has_waiting_hits);
         let time_ns = sample.raw.header.time_ns;
         let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && now.ns <= time_ns + MAX_WAIT_NS;
-        let Some(stack) = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait) else {
+        let stack = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait);
+        let Some(stack) = stack.filter(|_| !(is_behind && may_wait)) else {
+            probing.into_iter().for_each(Probing::keep_order);
             self.waiting_bytes += sample.raw.bytes();
             return self.waiting.push_back(sample);
         };

@@ -18,6 +18,11 @@ use crate::symbolize::{Call, Stage, source_name};
 const NO_DWARF: &str = "it has no DWARF, so calls that were inlined are unknown: build it with -g";
 const UNMARKED: &str =
     "it was inlined, and its DWARF does not say where those calls begin: build it with -fno-inline";
+const VECTORISED: &str =
+    "it was inlined in a loop that may make several calls at once: build it with -fno-inline";
+const DAMAGED: &str = "its DWARF is damaged, so calls that were inlined are unknown: build it again";
+const SHARED: &str =
+    "it shares its code with another function, whose calls count too: build it with -fno-ipa-icf";
 const LOOP: &str =
     "the compiler may have turned its recursion into a loop: build it with -fno-optimize-sibling-calls";
 const JUMP: &str = "it jumps to its own first instruction, which counts as a call: build it with -O0";
@@ -56,19 +61,22 @@ impl Planner<'_, '_> {
             let is_generated = ["__pyx_", "CPyDef_", "CPyPy_"].iter().any(|prefix| name.contains(prefix));
             (is_compiled && is_generated) || self.matcher.names(module, &source_name(name))
         };
-        let debug =
-            with_elf(&self.symbols.files[0], |elf| Ok(inlined::read(elf, is_wanted)?)).unwrap_or_default();
+        let debug = with_elf(&self.symbols.files[0], |elf| Ok(inlined::read(elf, is_wanted)?));
+        let damage = debug.is_err().then_some(DAMAGED);
+        let debug = debug.unwrap_or_default();
 
         let mut entries = self.outlined_entries(&code, is_compiled);
         for inlined in &debug.inlined {
-            let mut calls = self.calls_at(inlined.inside);
+            let mut calls = self.calls_at(inlined.ranges[0].start);
             if inlined.depth < calls.len() {
                 calls.truncate(inlined.depth + 1);
-                entries.push(Entry {
-                    address: inlined.entry,
-                    calls,
-                    doubt: (!inlined.is_marked).then_some(UNMARKED),
-                });
+                let is_vectorised = inlined.ranges.iter().any(|range| code.is_in_vector_loop(range));
+                let doubt = (!inlined.is_marked).then_some(UNMARKED).or(is_vectorised.then_some(VECTORISED));
+                entries.extend(inlined.entries.iter().map(|&address| Entry {
+                    address,
+                    calls: calls.clone(),
+                    doubt,
+                }));
             }
         }
         entries.retain(|entry| {
@@ -94,7 +102,8 @@ impl Planner<'_, '_> {
                 continue;
             };
             let loops = code.routine_at(address).is_some_and(|routine| routine.has_loop);
-            let doubt = doubt.or_else(|| (loops && self.may_recur_by_jump(call, &debug)).then_some(LOOP));
+            let doubt =
+                doubt.or(damage).or_else(|| (loops && self.may_recur_by_jump(call, &debug)).then_some(LOOP));
             doubts.extend(doubt.map(|doubt| (call.function.clone(), doubt.to_owned())));
             self.plan.sites.push(PlannedSite::new(address, ProbeKind::Function, &calls));
         }
@@ -125,10 +134,13 @@ impl Planner<'_, '_> {
             let lacks_dwarf = !call.counting.has_dwarf;
             has_dwarf &= !(lacks_dwarf && call.function.kind() != Kind::Native);
             let doubt = (lacks_dwarf && !call.counting.is_never_inlined).then_some(NO_DWARF);
+            // Names that begin with an underscore are a library's own aliases, unless they are Cython's.
+            let mut own = names.iter().filter(|name| !name.starts_with('_') || name.starts_with("__pyx_"));
+            let is_shared = own.next().is_some_and(|first| own.any(|other| other != first));
             entries.push(Entry {
                 address: routine.start,
                 calls,
-                doubt: doubt.or(routine.jumps_to_start.then_some(JUMP)),
+                doubt: doubt.or(is_shared.then_some(SHARED)).or(routine.jumps_to_start.then_some(JUMP)),
             });
         }
         if !has_dwarf {

@@ -41,6 +41,7 @@ pub(crate) enum Event {
     /// Of any thread. The process may or may not live on.
     ThreadExit {
         pid: u32,
+        is_leader: bool,
     },
     /// The ring overflowed, so anything may have happened.
     Lost,
@@ -58,7 +59,10 @@ impl Event {
                 let [child, parent, tid] = body.read()?;
                 (child == tid).then_some(Self::Fork { parent, child })?
             }
-            sys::PERF_RECORD_EXIT => Self::ThreadExit { pid: body.read()? },
+            sys::PERF_RECORD_EXIT => {
+                let [pid, _parent, tid] = body.read()?;
+                Self::ThreadExit { pid, is_leader: pid == tid }
+            }
             sys::PERF_RECORD_COMM => {
                 let [pid, tid] = body.read()?;
                 let name = String::from_utf8_lossy(until_nul(body.0)).into_owned();

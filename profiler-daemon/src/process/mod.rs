@@ -35,6 +35,9 @@ pub(crate) struct Process {
     children_chosen_by: Vec<Session>,
     /// Set once it has been seen dead. It stays until the samples before that time are in.
     dead_ns: Option<u64>,
+    leader_has_exited: bool,
+    /// It runs on without its first thread, which is the one that probes are tied to.
+    pub(crate) outlives_leader: bool,
 }
 
 impl Process {
@@ -186,7 +189,15 @@ impl Processes {
     }
 
     fn insert(&mut self, pid: u32, name: ProcessName, space: Rc<AddressSpace>, chosen_by: Vec<Session>) {
-        let process = Process { name, space, chosen_by, children_chosen_by: Vec::new(), dead_ns: None };
+        let process = Process {
+            name,
+            space,
+            chosen_by,
+            children_chosen_by: Vec::new(),
+            dead_ns: None,
+            leader_has_exited: false,
+            outlives_leader: false,
+        };
         if let Some(old) = self.all.insert(pid, process) {
             self.publisher.retire(old.space);
         }
@@ -198,6 +209,7 @@ impl Processes {
         let (Some(scanned), Some(process)) = (scan::process(pid), self.all.get_mut(&pid)) else { return };
         (process.name, process.dead_ns) = (ProcessName::new(scanned.name), None);
         if !scanned.mappings.is_empty() {
+            process.outlives_leader |= scanned.tid != pid;
             self.replace_space(pid, |_| AddressSpace::default());
         }
         for mapped in scanned.mappings {
@@ -210,7 +222,10 @@ impl Processes {
             Event::Fork { parent, child } => self.fork(parent, child, time_ns),
             Event::Exec { pid, name } => {
                 self.replace_space(pid, |_| AddressSpace::default());
-                self.all.entry(pid).and_modify(|process| process.name = ProcessName::new(name));
+                self.all.entry(pid).and_modify(|process| {
+                    process.name = ProcessName::new(name);
+                    process.outlives_leader |= process.leader_has_exited;
+                });
             }
             Event::Rename { pid, name } => {
                 self.all.entry(pid).and_modify(|process| process.name = process.name.renamed(name));
@@ -218,7 +233,8 @@ impl Processes {
             Event::Map { pid, tid, mapped } if self.all.contains_key(&pid) => {
                 self.map(pid, tid, mapped, time_ns)
             }
-            Event::ThreadExit { pid } if self.all.contains_key(&pid) => {
+            Event::ThreadExit { pid, is_leader } if self.all.contains_key(&pid) => {
+                self.all.entry(pid).and_modify(|process| process.leader_has_exited |= is_leader);
                 self.exiting.insert(pid);
             }
             Event::Lost => {
@@ -283,18 +299,21 @@ impl Processes {
 
     /// Every event up to `now_ns` must have been applied.
     pub(crate) fn publish(&mut self, now_ns: u64) {
-        for pid in self.changed.drain() {
-            if let Some(process) = self.all.get(&pid) {
-                self.publisher.publish(pid, &process.space, now_ns);
-                if process.name.lacks_program()
-                    && let Some(launcher) =
-                        process.space.binaries().find_map(|binary| binary.python_launcher())
-                {
-                    process.name.learn_python_program(pid, launcher);
-                }
+        self.changed.retain(|pid| {
+            let Some(process) = self.all.get(pid) else { return false };
+            let is_published = self.publisher.publish(*pid, &process.space, now_ns);
+            if process.name.lacks_program()
+                && let Some(launcher) = process.space.binaries().find_map(|binary| binary.python_launcher())
+            {
+                process.name.learn_python_program(*pid, launcher);
             }
-        }
+            !is_published
+        });
         self.publisher.free_retired(now_ns);
+    }
+
+    pub(crate) fn has_unpublished(&self) -> bool {
+        !self.changed.is_empty()
     }
 
     /// Looks for deaths, and forgets the dead whose samples are in. As for `publish`.

@@ -26,8 +26,14 @@ impl Publisher {
         Self { maps, last_serial: 0, layouts: Vec::new(), retired: VecDeque::new() }
     }
 
-    /// Without room for the view, the kernel sends the process's stacks as copies.
-    pub(super) fn publish(&mut self, pid: u32, space: &AddressSpace, as_of_ns: u64) {
+    /// Without room for the view, the kernel sends the process's stacks as copies. False if the
+    /// kernel would ignore it: it notes a fork or an exec a moment after perf does.
+    pub(super) fn publish(&mut self, pid: u32, space: &AddressSpace, as_of_ns: u64) -> bool {
+        let is_current =
+            |maps: &ProcessMaps| maps.starts.get(pid).is_none_or(|start_ns| start_ns <= as_of_ns);
+        if !is_current(&self.maps) {
+            return false;
+        }
         if space.placed.get().is_none() {
             let mappings = space.regions.iter().take(MAX_PROCESS_MAPPINGS as usize).map(|region| Mapping {
                 start: region.range.start,
@@ -55,6 +61,7 @@ impl Publisher {
             python,
         };
         self.maps.views.insert(pid, view);
+        is_current(&self.maps)
     }
 
     fn layout_index(&mut self, layout: &Layout) -> Option<u32> {

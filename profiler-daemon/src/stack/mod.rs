@@ -58,6 +58,10 @@ impl Sample {
         Some((region.binary.as_ref()?.id, region.file_offset_of(address)))
     }
 
+    pub(crate) fn has_named_python_leaf(&self) -> bool {
+        self.python.has_named_leaf()
+    }
+
     pub(crate) fn session(&self) -> Session {
         Session(self.raw.header.session)
     }
@@ -143,6 +147,12 @@ impl Assembler {
             .map(|(index, address)| address.wrapping_sub(u64::from(index > 0)));
         let mut sites: Vec<_> = kernel.map(|address| symbolizer.kernel_site(address)).collect();
         let end = sample.python.merge_with(&mut native, native_end, &mut sites);
+        // A function that is inlined in an evaluator lies above that evaluator's Python frames.
+        if let Some(at) =
+            sample.leaf.as_ref().and_then(|leaf| sites.iter().position(|site| Arc::ptr_eq(site, leaf)))
+        {
+            sites[..=at].rotate_right(1);
+        }
         if end != WalkEnd::Root {
             sites.push(symbolizer.marker(end));
         }

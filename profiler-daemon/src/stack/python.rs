@@ -10,7 +10,7 @@ use profiler_common::walk::WalkEnd;
 use super::merge::{Managed, Native, Role, anchor_each_call, greenlet_root, merge};
 use super::{RawSample, outcome};
 use crate::process::Process;
-use crate::runtime::python::{CodeCatalog, RemoteCode, Resolved};
+use crate::runtime::python::{CodeCatalog, RemoteCode, Resolved, UNKNOWN_FUNCTION};
 use crate::symbolize::Site;
 
 /// The id under which no names are ever learnt.
@@ -46,7 +46,8 @@ impl PythonStack {
                 entry.code
             } else {
                 let program = header.first_sp ^ u64::from(header.pid) << 47;
-                let remote = remote.get_or_insert_with(|| RemoteCode::new(header.tid, program, interpreter));
+                let remote = remote
+                    .get_or_insert_with(|| RemoteCode::new([header.tid, header.pid], program, interpreter));
                 match remote.resolve(entry, catalog, header.time_ns) {
                     Resolved::Code(id) => id,
                     Resolved::Unknown => UNKNOWN_CODE,
@@ -62,6 +63,11 @@ impl PythonStack {
                 .extend(catalog.site(id, Some(entry.instruction()), header.time_ns).map(Managed::Frame));
         }
         stack
+    }
+
+    pub(super) fn has_named_leaf(&self) -> bool {
+        let leaf = self.entries.iter().find_map(Managed::frame);
+        leaf.is_some_and(|leaf| leaf.frames().iter().all(|frame| frame.function.name != UNKNOWN_FUNCTION))
     }
 
     /// Appends the user stack to `sites`.

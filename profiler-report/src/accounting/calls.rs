@@ -26,8 +26,13 @@ impl Matcher {
     /// name without parameters.
     pub fn names(&self, module: &str, name: &str) -> bool {
         let short = name.strip_suffix(WRAPPER).or(name.split('(').next()).unwrap_or(name);
-        let matches =
-            |glob: &WildMatch, name: &str| glob.matches(name) || glob.matches(&format!("{module}.{name}"));
+        // `m.*` means the functions of the Python module, and not all the C in `m.cpython-311.so`.
+        let is_extension = module.contains(".cpython-") || module.ends_with(".abi3.so");
+        let matches = |glob: &WildMatch, name: &str| {
+            let sees_file = !is_extension || glob.pattern().contains(".so");
+            (glob.matches(name) && (sees_file || !name.starts_with(module)))
+                || (sees_file && glob.matches(&format!("{module}.{name}")))
+        };
         self.0.iter().any(|glob| matches(glob, name) || matches(glob, short))
     }
 

@@ -30,7 +30,7 @@ pub(super) struct Meaning {
 pub(crate) struct Doubts {
     by_function: HashMap<Function, Vec<String>>,
     pub(super) about_python: Vec<String>,
-    pub(super) about_all: Vec<String>,
+    about_all: Vec<String>,
     pub(crate) notes: Vec<String>,
 }
 
@@ -41,6 +41,11 @@ pub(super) fn add_once(list: &mut Vec<String>, text: &str) {
 }
 
 impl Doubts {
+    pub(super) fn add_about_all(&mut self, reason: &str) {
+        add_once(&mut self.about_all, reason);
+        add_once(&mut self.notes, reason);
+    }
+
     pub(crate) fn about(&self, function: &Function) -> Vec<String> {
         let python = self.about_python.iter().filter(|_| function.kind() == Kind::Python);
         self.by_function
@@ -71,6 +76,8 @@ pub(super) struct Attachments {
     attached: HashMap<(u32, u64), Option<Attached>>,
     /// Since when each has been mapped without its probes.
     waiting: HashMap<(u32, u64), u64>,
+    /// Binaries that ran without probes before they had a plan.
+    missed: HashSet<u64>,
     pub(super) doubts: Doubts,
     pub(super) has_compiled: bool,
 }
@@ -92,10 +99,17 @@ impl Attachments {
         !self.plans.contains_key(&binary.id) && self.plans.insert(binary.id, None).is_none()
     }
 
-    pub(super) fn planned(&mut self, binary: u64, path: String, plan: Plan) {
+    pub(super) fn is_planning(&self) -> bool {
+        self.plans.values().any(Option::is_none)
+    }
+
+    pub(super) fn planned(&mut self, binary: u64, path: String, plan: Plan, is_trace: bool) {
         self.in_probe.extend(plan.in_probe.iter().map(|offset| (binary, *offset)));
         plan.notes.iter().for_each(|note| add_once(&mut self.doubts.notes, &format!("{path}: {note}")));
         for (function, doubt) in plan.doubts {
+            if is_trace {
+                self.doubts.notes.push(format!("calls of {} may be missing: {doubt}", function.name));
+            }
             add_once(self.doubts.by_function.entry(function).or_default(), &doubt);
         }
         let sites = plan.sites.into_iter().filter_map(|site| {
@@ -114,6 +128,9 @@ impl Attachments {
         });
         let sites = sites.collect();
         self.plans.insert(binary, Some(Planned { path, sites }));
+        if self.missed.remove(&binary) {
+            self.doubt(binary, LATE);
+        }
     }
 
     /// Gives a process the probes of one of its binaries. True if nothing is left to do.
@@ -156,7 +173,10 @@ impl Attachments {
 
     /// Casts doubt on all that a binary's probes count.
     fn doubt(&mut self, binary: u64, reason: &str) {
-        let Some(Some(planned)) = self.plans.get(&binary) else { return };
+        let Some(Some(planned)) = self.plans.get(&binary) else {
+            self.missed.insert(binary);
+            return;
+        };
         for (_, _, site) in planned.sites.iter().filter(|(_, kind, _)| *kind != ProbeKind::Hold) {
             match self.meanings[*site as usize].frames.as_ref().and_then(|site| site.frames().last()) {
                 Some(frame) => {

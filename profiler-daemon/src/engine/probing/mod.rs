@@ -30,7 +30,10 @@ const TIMER_HZ: u32 = 1999;
 const TIME_BUDGET_BYTES: usize = 256 << 20;
 /// How often a session's budget is checked and its trace is sent.
 pub(super) const TICK_NS: u64 = 10 * MILLISECOND;
+const EXITED: &str = "the target exited";
 const JIT: &str = "CPython's JIT is on, and the calls that it compiles pass no probe: run with PYTHON_JIT=0";
+
+const NO_LEADER: &str = "a process went on without its first thread, and its calls since then are missing";
 
 type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
@@ -42,15 +45,27 @@ pub(crate) enum Order {
     AwaitProbes(u32, Reply<()>),
 }
 
-/// `/proc` shows a process that has gained privileges as root's, whoever started it.
+/// False too for a process that is exiting.
+fn exists(pid: u32) -> bool {
+    std::fs::read_link(format!("/proc/{pid}/exe")).is_ok()
+}
+
+/// As for ptrace: every one of its user ids is the caller's, and it has gained no privileges.
 fn may_probe(uid: u32, pid: u32) -> bool {
-    uid == 0 || std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|process| process.uid() == uid)
+    let is_theirs = || {
+        let status = procfs::process::Process::new(pid as i32).ok()?.status().ok()?;
+        // The kernel gives this file to root if the process is not dumpable.
+        let memory_owner = std::fs::metadata(format!("/proc/{pid}/mem")).ok()?.uid();
+        Some([status.ruid, status.euid, status.suid, memory_owner] == [uid; 4] && status.capprm == 0)
+    };
+    uid == 0 || is_theirs() == Some(true)
 }
 
 impl Engine {
     pub(super) fn begin_probing(&mut self, mut request: ProbingRequest, now: Now) {
-        let exists = std::fs::exists(format!("/proc/{}", request.pid)).unwrap_or(false);
-        let session = if exists && !may_probe(request.uid, request.pid) {
+        let session = if std::fs::exists(format!("/proc/{}", request.pid)).unwrap_or(true)
+            && !may_probe(request.uid, request.pid)
+        {
             Err(Refusal::NotYours(request.pid))
         } else {
             let loaded = self.probes.program().map(drop).map_err(Refusal::Kernel);
@@ -74,7 +89,8 @@ impl Engine {
             counts: Counts::new(),
             hits: Vec::new(),
             unsent: Default::default(),
-            lost_hits: self.probes.lost_hits.get(session.slot()).unwrap_or(0),
+            has_waiting_hits: false,
+            mishaps: self.probes.mishaps.get(session.slot()).unwrap_or_default(),
             in_probes: 0,
             in_probes_cleared: 0,
             held: Vec::new(),
@@ -88,7 +104,7 @@ impl Engine {
                 notes: vec![format!("it cannot be probed: {failure}")],
                 ..Plan::default()
             });
-            probing.attachments.planned(binary, path, plan);
+            probing.attachments.planned(binary, path, plan, probing.request.wish.trace);
         }
     }
 
@@ -118,7 +134,8 @@ impl Engine {
                 let _ = reply.send(Ok(()));
             }
             Order::Stop(reply) => {
-                self.stop_probing(&mut probing, "it was stopped");
+                let is_alive = exists(probing.request.pid);
+                self.stop_probing(&mut probing, if is_alive { "it was stopped" } else { EXITED });
                 let _ = reply.send(Ok(()));
             }
             Order::AwaitProbes(pid, reply) => probing.held.push((pid, reply)),
@@ -156,14 +173,14 @@ impl Engine {
 
     fn advance_probing(&mut self, probing: &mut Probing, now: Now) {
         let session = probing.sampling.session;
-        let lost_hits = self.probes.lost_hits.get(session.slot()).unwrap_or(0);
-        let newly_lost = lost_hits - std::mem::replace(&mut probing.lost_hits, lost_hits);
+        let lost_hits = self.probes.mishaps.get(session.slot()).unwrap_or_default().lost_hits;
+        let newly_lost = lost_hits - std::mem::replace(&mut probing.mishaps.lost_hits, lost_hits);
         probing.lose(newly_lost);
         let mut last = None;
         let is_attached =
             matches!(probing.phase, Phase::Attaching | Phase::Running { .. }) && self.attach(probing, now);
         match probing.phase {
-            Phase::Attaching if is_attached && self.processes.prepare(session) => {
+            Phase::Attaching if is_attached => {
                 let started = probing.sampling.start(&self.kernel).map_err(Refusal::Kernel);
                 let duration_ns = probing.request.duration_ns.unwrap_or(u64::MAX);
                 probing.phase =
@@ -179,15 +196,17 @@ impl Engine {
                 } else if probing
                     .request
                     .budget_ns
-                    .is_some_and(|budget_ns| budget_ns <= probing.overhead_ns())
+                    .is_some_and(|budget_ns| budget_ns <= probing.most_overhead_ns())
                 {
                     self.stop_probing(probing, "the probes had cost their budget");
                 } else if !self.processes.any_alive(session) {
-                    self.stop_probing(probing, "the target exited");
+                    self.stop_probing(probing, EXITED);
                 }
             }
             // A probe that had begun when they were switched off is given a tick to finish.
-            Phase::Draining { stopped, why } if self.has_stored_until(stopped.ns + TICK_NS, now) => {
+            Phase::Draining { stopped, why }
+                if self.has_stored_until(stopped.ns + TICK_NS, now) && !probing.attachments.is_planning() =>
+            {
                 probing.counts.release(&mut self.probes.hits);
                 self.processes.release(session);
                 probing.phase = Phase::Ended { stopped, why };
@@ -210,6 +229,21 @@ impl Engine {
         self.probes.control.set(session.slot(), control);
     }
 
+    fn request_plans(&self, probing: &mut Probing) {
+        let binaries = self
+            .processes
+            .chosen_by(probing.sampling.session)
+            .flat_map(|(_, process)| process.space.binaries());
+        for binary in binaries.filter(|binary| probing.attachments.needs_plan(binary)) {
+            let (id, binary, file) = (probing.id, binary.id, binary.file.clone());
+            let (wish, inbox) = (probing.request.wish.clone(), self.inbox.clone());
+            self.planner.run(move |worker| {
+                let plan = file.ask(worker, &Request::PlanProbes { module: file.name(), wish });
+                inbox.send(Message::Planned(id, binary, file.path.display().to_string(), plan));
+            });
+        }
+    }
+
     /// Probes what the session's processes have mapped, and lets go of those held that have all
     /// theirs. True if nothing is left to do.
     fn attach(&mut self, probing: &mut Probing, now: Now) -> bool {
@@ -218,29 +252,36 @@ impl Engine {
         if is_running {
             self.switch_on(probing);
         }
+        self.request_plans(probing);
+        // Probes cost the target from the moment that they are in, and the budget runs only from the start.
+        if !is_running && (!self.processes.prepare(session) || probing.attachments.is_planning()) {
+            return false;
+        }
+        let missed_holds = self.probes.mishaps.get(session.slot()).unwrap_or_default().missed_holds;
+        let is_held = probing.request.wish.held && missed_holds == probing.mishaps.missed_holds;
         let Ok(program) = self.probes.program() else { return false };
-        let (attachments, wish) = (&mut probing.attachments, &probing.request.wish);
+        let attachments = &mut probing.attachments;
         let (mut alive, mut unfinished) = (Vec::new(), Vec::new());
         for (pid, process) in self.processes.chosen_by(session) {
-            alive.push(pid);
             if !may_probe(probing.request.uid, pid) {
-                attachments.keep_only(|other| other != pid);
+                if exists(pid) {
+                    attachments
+                        .doubts
+                        .add_about_all(&format!("process {pid} is not yours, and is not counted"));
+                }
                 continue;
             }
-            let occasion = match () {
-                () if !is_running || probing.held.iter().any(|(held, ..)| *held == pid) => Occasion::InTime,
-                () if wish.held => Occasion::Held,
-                () => Occasion::Late,
+            alive.push(pid);
+            if process.outlives_leader {
+                attachments.doubts.add_about_all(NO_LEADER);
+            }
+            let occasion = match (is_running, is_held) {
+                (false, _) => Occasion::InTime,
+                (true, true) if probing.held.iter().any(|(held, _)| *held == pid) => Occasion::InTime,
+                (true, true) => Occasion::Held,
+                (true, false) => Occasion::Late,
             };
             for binary in process.space.binaries() {
-                if attachments.needs_plan(binary) {
-                    let (id, binary, file, wish, inbox) =
-                        (probing.id, binary.id, binary.file.clone(), wish.clone(), self.inbox.clone());
-                    self.planner.run(move |worker| {
-                        let plan = file.ask(worker, &Request::PlanProbes { module: file.name(), wish });
-                        inbox.send(Message::Planned(id, binary, file.path.display().to_string(), plan));
-                    });
-                }
                 if !attachments.attach((session, program), pid, binary, occasion, now.ns) {
                     unfinished.push(pid);
                 }

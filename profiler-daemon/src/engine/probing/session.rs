@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use profiler_common::probe::{Probe, ProbeKind};
+use profiler_common::probe::{Mishaps, Probe, ProbeKind};
 use profiler_common::walk::WalkEnd;
 use profiler_proto::v1::probe_event::Event;
 use profiler_proto::v1::{CallsSummary, ProbeEvent, Trace};
 use profiler_report::Matcher;
+use profiler_report::text::total;
 use tokio::sync::{mpsc, oneshot};
 
-use super::attachments::{Attachments, Doubts, add_once};
+use super::attachments::{Attachments, Doubts};
 use super::counts::Counts;
 use super::trace::{Hit, KEPT_SITES};
 use crate::clock::Now;
@@ -73,8 +74,10 @@ pub(in crate::engine) struct Probing {
     pub(super) hits: Vec<Hit>,
     /// Events that the client was too slow for. The naming thread counts them.
     pub(super) unsent: Arc<std::sync::atomic::AtomicU64>,
-    /// The kernel's count of lost hits when it was last read.
-    pub(super) lost_hits: u64,
+    /// Later hits of a trace wait behind these.
+    pub(in crate::engine) has_waiting_hits: bool,
+    /// The kernel's count of lost hits when it was last read, and of missed holds at the start.
+    pub(super) mishaps: Mishaps,
     /// Samples that fell inside a probe, in all and before the counts were last cleared.
     pub(super) in_probes: u64,
     pub(super) in_probes_cleared: u64,
@@ -90,6 +93,10 @@ impl Probing {
             sample.leaf =
                 self.attachments.meanings.get(probe.site()).and_then(|meaning| meaning.frames.clone());
         }
+    }
+
+    pub(in crate::engine) fn keep_order(&mut self) {
+        self.has_waiting_hits = self.request.wish.trace;
     }
 
     pub(in crate::engine) fn add(&mut self, sample: Sample, mut stack: Stack, unix_ns: i64) {
@@ -108,7 +115,7 @@ impl Probing {
         // Without Python's frames, a hit in the interpreter could be a call of anything.
         let is_known = sample.leaf.is_some()
             || !matches!(stack.end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown)
-                && header.python_end > 0;
+                && sample.has_named_python_leaf();
         if probe.is(ProbeKind::Operation) || (sample.leaf.is_some() && header.native_end == header.python_end)
         {
             stack.sites = Vec::from_iter(sample.leaf.clone());
@@ -132,8 +139,9 @@ impl Probing {
         }
     }
 
-    pub(super) fn overhead_ns(&self) -> u64 {
-        self.in_probes * self.sampling.period_ns
+    /// What the probes may have cost: a sample that was lost may have fallen inside one.
+    pub(super) fn most_overhead_ns(&self) -> u64 {
+        (self.in_probes + total(&self.sampling.books.lost)) * self.sampling.period_ns
     }
 
     /// Sends a trace's hits once they have names, and then `last`.
@@ -188,8 +196,10 @@ impl Probing {
                 "{} calls were lost, of unknown functions: count fewer functions, or for less time",
                 self.counts.lost
             );
-            doubts.about_all.push(lost.clone());
-            add_once(&mut doubts.notes, &lost);
+            doubts.add_about_all(&lost);
+        }
+        if total(&self.sampling.books.lost) + self.sampling.books.throttled > 0 {
+            doubts.notes.push("some of the timer's samples are missing, so the times are too low".into());
         }
         let (store, period_ns) = (&self.sampling.store, self.sampling.period_ns);
         let summary = CallsSummary {

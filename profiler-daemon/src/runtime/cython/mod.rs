@@ -26,6 +26,7 @@ pub(super) struct Module {
     /// Every function's dotted name, and those of the `cdef` and `cpdef` ones.
     known: HashSet<String>,
     with_c_body: HashSet<String>,
+    raising: HashSet<String>,
     functions: HashMap<u64, Identity>,
     /// Wrappers that never call their body, since it was inlined.
     holding_their_body: HashSet<u64>,
@@ -130,6 +131,7 @@ impl Module {
             scope,
             known,
             with_c_body,
+            raising: tracebacks.raising_names(),
             functions,
             holding_their_body,
             helpers,
@@ -206,7 +208,7 @@ impl Module {
         let counting = Counting {
             rank,
             is_never_inlined,
-            checks_its_calls: self.known.contains(&name),
+            checks_its_calls: self.raising.contains(&name),
             ..native.counting
         };
         Call { function, stage, file, line, counting }

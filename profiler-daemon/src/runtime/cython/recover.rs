@@ -55,6 +55,15 @@ impl<'a> Tracebacks<'a> {
         self.sites.values().flatten().map(|(_, name)| name.clone()).collect()
     }
 
+    /// The functions that can raise. A `noexcept` one may name itself too, to report what it swallows.
+    pub(super) fn raising_names(&self) -> HashSet<String> {
+        let swallowing =
+            self.extension.named_calls().filter(|(_, callee)| callee.contains("WriteUnraisable"));
+        let swallowing = swallowing.filter_map(|(at, _)| self.extension.code.routine_at(at));
+        let swallowing: HashSet<&str> = swallowing.flat_map(|routine| self.names(routine.start)).collect();
+        self.all_names().into_iter().filter(|name| !swallowing.contains(&**name)).collect()
+    }
+
     pub(super) fn names_any(&self, function: u64) -> bool {
         self.names(function).next().is_some()
     }

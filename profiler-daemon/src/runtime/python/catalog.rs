@@ -15,6 +15,8 @@ use crate::bpf::SharedArray;
 use crate::clock::SECOND;
 use crate::symbolize::Site;
 
+pub(crate) const UNKNOWN_FUNCTION: &str = "[unknown Python function]";
+
 const KEEP_UNUSED_NS: u64 = 120 * SECOND;
 const BUDGET_BYTES: usize = 32 << 20;
 /// What an entry costs beyond its names and lines.
@@ -104,7 +106,7 @@ impl CodeCatalog {
         let function = code.function.get_or_insert_with(|| {
             let file = code.file.clone().unwrap_or_default();
             let function = Arc::new(Function {
-                name: code.name.clone().unwrap_or_else(|| "[unknown Python function]".into()),
+                name: code.name.clone().unwrap_or_else(|| UNKNOWN_FUNCTION.into()),
                 module: module_name::of_file(&file),
                 file,
                 line: code.first_line,

@@ -11,7 +11,10 @@ pub(super) fn of_version(major: u8, minor: u8, debug_offsets: &[u64]) -> Option<
         (3, 12) => V3_12,
         (3, 13) => published(debug_offsets, &TABLE_3_13)?,
         (3, 14) => published(debug_offsets, &TABLE_3_14)?,
-        (3, 15) => published(debug_offsets, &TABLE_3_15)?,
+        (3, 15) => {
+            let layout = published(debug_offsets, &TABLE_3_15)?;
+            Layout { code_flags: layout.code_first_line.checked_sub(20)?, ..layout }
+        }
         _ => return None,
     };
     Some(Layout { minor_version: minor.into(), ..layout })

@@ -14,7 +14,7 @@ use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 use profiler_common::python::{Interpreter, Layout};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::catalog::CodeCatalog;
+pub(crate) use self::catalog::{CodeCatalog, UNKNOWN_FUNCTION};
 pub(crate) use self::remote::{RemoteCode, Resolved, is_jit_on};
 use crate::binary::{Disassembly, Elf, Segments, bytes_at};
 use crate::cursor::until_nul;

@@ -80,6 +80,9 @@ int main(void) {
     FIELD(code_version, PyCodeObject, co_version);
     FIELD(code_instrumentation, PyCodeObject, _co_instrumentation_version);
 #endif
+#if MINOR >= 15
+    FIELD(code_flags, PyCodeObject, co_flags);
+#endif
 #if MINOR == 13 && !defined(Py_GIL_DISABLED)
     FIELD(interpreter_jit, PyInterpreterState, optimizer);
 #elif MINOR >= 14 && !defined(Py_GIL_DISABLED)

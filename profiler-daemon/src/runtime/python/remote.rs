@@ -42,12 +42,17 @@ pub(crate) struct RemoteCode<'a> {
 }
 
 impl<'a> RemoteCode<'a> {
-    /// `process` tells apart the code of different programs.
-    pub(crate) fn new(tid: u32, process: u64, (interpreter, layout): (Interpreter, &'a Layout)) -> Self {
-        let memory = File::open(format!("/proc/{tid}/mem")).ok().map(ProcessMemory);
+    /// Either of two of its threads may have exited. `process` tells apart the code of different programs.
+    pub(crate) fn new(
+        tids: [u32; 2],
+        process: u64,
+        (interpreter, layout): (Interpreter, &'a Layout),
+    ) -> Self {
         let mut reader = bytemuck::zeroed_box::<CodeReader>();
         reader.start(process);
-        let memory = memory.filter(|memory| memory.word(interpreter.code_type).is_some());
+        let mut opened =
+            tids.into_iter().filter_map(|tid| File::open(format!("/proc/{tid}/mem")).ok().map(ProcessMemory));
+        let memory = opened.find(|memory| memory.word(interpreter.code_type).is_some());
         Self { memory, interpreter, layout, reader, resolved: HashMap::default() }
     }
 
@@ -102,8 +107,11 @@ pub(crate) fn is_jit_on(pid: u32, (interpreter, layout): (Interpreter, &Layout))
         let memory = ProcessMemory(File::open(format!("/proc/{pid}/mem")).ok()?);
         let state = memory.word(interpreter.runtime + u64::from(layout.runtime_interpreters))?;
         let word = memory.word(state.checked_add(layout.interpreter_jit.into()).filter(|_| state != 0)?)?;
-        // A pointer in 3.13, and a byte after that.
-        Some(if layout.minor_version == 13 { word } else { word & 0xff })
+        if layout.minor_version > 13 {
+            return Some(word as u8 != 0);
+        }
+        // A pointer to an optimizer. The one that does nothing is immortal: its count is negative.
+        Some(memory.word(word)? as i32 > 0)
     };
-    layout.interpreter_jit != 0 && flag().is_some_and(|flag| flag != 0)
+    layout.interpreter_jit != 0 && flag().unwrap_or(false)
 }
