@@ -8,11 +8,11 @@ Each operation that has a line gets one `nop` to probe, and a record in a sectio
 
 from __future__ import annotations
 
-import importlib.machinery as machinery
 import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from importlib import machinery
 from typing import Any
 
 SECTION = ".profilerd_operations"
@@ -66,7 +66,9 @@ def mark_operations() -> None:
     def marked(visit: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         def visit_marked(visitor: Any, op: Any) -> None:
             if op.line > 0:
-                visitor.emit_line(marker(op.line, [visitor.module_name, current[0], type(op).__name__, detail(op)]))
+                visitor.emit_line(
+                    marker(op.line, [visitor.module_name, current[0], type(op).__name__, detail(op)])
+                )
             visit(visitor, op)
 
         return visit_marked

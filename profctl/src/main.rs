@@ -52,6 +52,11 @@ enum Command {
     Doctor,
 }
 
+/// A mistake in the command line that shows only later.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Usage(String);
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let Arguments { server, command } = Arguments::parse();
@@ -66,7 +71,7 @@ async fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         eprintln!("profctl: {}", profiler_report::text::printable(&format!("{error:#}")));
-        ExitCode::FAILURE
+        if error.is::<Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use profiler_report::format::{folded, json, pprof, table};
-use profiler_report::{DEFAULT_ROWS, FrameView, GroupBy, Profile, SortBy};
+use profiler_report::{DEFAULT_ROWS, FrameView, GroupBy, Key, Profile, SortBy, label};
 
 use crate::destination::{Destination, extension};
 
@@ -25,15 +25,12 @@ pub(crate) enum Format {
     Pprof,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Key {
-    Function,
-    Line,
-    File,
-    Module,
-    Process,
-    Thread,
-    Comm,
+fn key(name: &str) -> Result<Key, &'static str> {
+    match GroupBy::from_str_name(&format!("GROUP_BY_{}", name.to_uppercase())) {
+        Some(GroupBy::Label) => Err("give the label's own name, such as unit"),
+        Some(by) => Ok(by.into()),
+        None => Ok(Key { by: GroupBy::Label, label: name.into() }),
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -56,8 +53,8 @@ enum Sort {
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// What a row stands for
-    #[arg(long, value_enum, value_name = "KEY", default_value_t = Key::Function, help_heading = "Output")]
+    /// What a row stands for: function, line, file, module, process, thread, comm, or a label such as unit
+    #[arg(long, value_name = "KEY", default_value = "function", value_parser = key, help_heading = "Output")]
     by: Key,
     /// Which frames to show; a hidden frame's time goes to its caller [default: mixed]
     #[arg(long, value_enum, help_heading = "Output")]
@@ -107,6 +104,16 @@ impl Output {
     }
 
     pub(crate) fn write(self, profile: &Profile, default_view: FrameView) -> Result<()> {
+        let Key { by, label } = &self.options.by;
+        if *by == GroupBy::Label
+            && !label::BUILT_IN.contains(&&**label)
+            && profile.threads().all(|thread| !thread.labels.contains_key(label))
+        {
+            return Err(crate::Usage(format!(
+                "--by {label} is neither a key, such as function or line, nor a label of these samples"
+            ))
+            .into());
+        }
         let profile = profile.view(match self.options.frames {
             None => default_view,
             Some(Frames::Mixed) => FrameView::Mixed,
@@ -118,15 +125,7 @@ impl Output {
 }
 
 fn render(mut out: &mut dyn Write, profile: &Profile, format: Format, options: &Options) -> io::Result<()> {
-    let by = match options.by {
-        Key::Function => GroupBy::Function,
-        Key::Line => GroupBy::Line,
-        Key::File => GroupBy::File,
-        Key::Module => GroupBy::Module,
-        Key::Process => GroupBy::Process,
-        Key::Thread => GroupBy::Thread,
-        Key::Comm => GroupBy::Comm,
-    };
+    let by = &options.by;
     let sort = match options.sort {
         Sort::Own => SortBy::Self_,
         Sort::Cumul => SortBy::Cumul,
@@ -134,9 +133,11 @@ fn render(mut out: &mut dyn Write, profile: &Profile, format: Format, options: &
     };
     let limit = options.limit.unwrap_or(if format == Format::Table { DEFAULT_ROWS } else { usize::MAX });
     match format {
-        Format::Table => table::write(&mut out, &profiler_report::table(profile, by, sort), by, limit),
-        Format::Json => json::write(&mut out, &profiler_report::table(profile, by, sort), limit),
-        Format::Folded => folded::write(&mut out, profile, by == GroupBy::Line, limit),
+        Format::Table => {
+            table::write(&mut out, &profiler_report::table(profile, by.clone(), sort), by, limit)
+        }
+        Format::Json => json::write(&mut out, &profiler_report::table(profile, by.clone(), sort), limit),
+        Format::Folded => folded::write(&mut out, profile, by.by == GroupBy::Line, limit),
         Format::Pprof => pprof::write(&mut out, profile),
     }
 }

@@ -11,7 +11,7 @@ use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTableRe
 use profiler_report::chunks::Joiner;
 use profiler_report::format::pprof;
 use profiler_report::text::{local_time, printable};
-use profiler_report::{FrameView, GroupBy, Profile, Selector, SortBy, Table};
+use profiler_report::{FrameView, GroupBy, Profile, Selector, SortBy, Table, label};
 
 use crate::client::{Client, Server, explain};
 use crate::output::{Format, Mode, Options};
@@ -45,6 +45,18 @@ pub(crate) struct Arguments {
     /// Only threads of this name or id; may be repeated
     #[arg(long = "thread", value_name = "NAME", help_heading = "Filters")]
     threads: Vec<String>,
+    /// Only this systemd unit; may be repeated
+    #[arg(long = "unit", value_name = "NAME", help_heading = "Filters")]
+    units: Vec<String>,
+
+    /// Only this container, by its id or its name in its pod; may be repeated
+    #[arg(long = "container", value_name = "NAME", help_heading = "Filters")]
+    containers: Vec<String>,
+
+    /// Only samples with this label, such as cgroup=/system.slice; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = key_and_value, help_heading = "Filters")]
+    labels: Vec<String>,
+
     /// Only stacks with a function whose name matches
     #[arg(long, value_name = "REGEX", value_parser = pattern, help_heading = "Filters")]
     focus: Option<String>,
@@ -59,8 +71,19 @@ fn pattern(text: &str) -> Result<String, String> {
         .map_err(|error| error.cause)
 }
 
+fn key_and_value(text: &str) -> Result<String, String> {
+    Selector::new(Filter { labels: vec![text.into()], ..Filter::default() })
+        .map(|_| text.into())
+        .map_err(|error| error.cause)
+}
+
 pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode> {
+    let named = [(label::UNIT, arguments.units), (label::CONTAINER, arguments.containers)];
+    let named = named
+        .into_iter()
+        .flat_map(|(key, values)| values.into_iter().map(move |value| format!("{key}={value}")));
     let filter = Filter {
+        labels: named.chain(arguments.labels).collect(),
         pids: arguments.pids,
         comms: arguments.comms,
         threads: arguments.threads,
@@ -130,6 +153,7 @@ fn explain_empty(filter: &Filter, source: &str, processes: &Table) {
     asked.extend(filter.pids.iter().map(|pid| format!("--pid {pid}")));
     asked.extend(filter.comms.iter().map(|name| format!("--comm {name}")));
     asked.extend(filter.threads.iter().map(|name| format!("--thread {name}")));
+    asked.extend(filter.labels.iter().map(|label| format!("--label {label}")));
     let patterns = [("--focus", &filter.focus), ("--ignore", &filter.ignore)];
     asked.extend(
         patterns

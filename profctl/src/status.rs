@@ -52,7 +52,12 @@ fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         ("unwind tables", mebibytes(status.unwind_table_bytes)),
     ];
     let problems = status.problems.iter().map(|problem| ("problem", printable(problem).into()));
+    let processes = status.incomplete_processes.iter().map(|process| {
+        let (name, reasons) = (printable(&process.name), total_with_reasons(&process.incomplete));
+        ("incomplete in", format!("{name} (pid {}): {reasons}", process.pid))
+    });
     rows.into_iter()
+        .chain(processes)
         .chain(problems)
         .try_for_each(|(name, value): (_, String)| writeln!(out, "{name:<14} {value}"))
 }

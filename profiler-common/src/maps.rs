@@ -13,6 +13,12 @@ pub const PYTHON_LAYOUTS: u32 = 64;
 /// Slots in the direct-mapped set of code objects whose names the daemon holds.
 pub const KNOWN_CODE_SLOTS: u32 = 64 * 1024;
 
+/// Slots in the direct-mapped set of cgroups whose paths the daemon holds.
+pub const KNOWN_CGROUP_SLOTS: u32 = 4096;
+/// Set there on the id of a cgroup that the always-on timer passes over.
+pub const CGROUP_IGNORED: u64 = 1 << 63;
+pub const ALWAYS_ON_SLOT: u32 = 0;
+
 /// One timer's identity, attached to its perf events as their BPF cookie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Session(pub u64);
@@ -96,6 +102,15 @@ pub struct KernelLayout {
     pub task_mm: u32,
     pub task_blocked: u32,
     pub task_fsbase: u32,
+    pub task_cgroups: u32,
+    pub css_set_unified: u32,
+    /// The state of a controller that is mounted as cgroup v1. Zero if none is.
+    pub css_set_controller: u32,
+    pub css_cgroup: u32,
+    pub cgroup_parent: u32,
+    pub cgroup_serial: u32,
+    pub cgroup_node: u32,
+    pub node_name: u32,
     pub mm_end_code: u32,
     pub mm_start_stack: u32,
     pub pid_level: u32,

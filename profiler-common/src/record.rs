@@ -8,6 +8,7 @@ use crate::walk::MAX_FRAMES;
 
 pub const SAMPLE_TAG: u32 = 1;
 pub const CODE_PART_TAG: u32 = 2;
+pub const CGROUP_TAG: u32 = 3;
 
 /// The default of `kernel.perf_event_max_stack`, which bounds the kernel's own walk.
 pub const MAX_KERNEL_FRAMES: usize = 127;
@@ -42,6 +43,8 @@ pub struct SampleHeader {
     pub view_ns: u64,
     /// The stack pointer with which the process began; zero if the sample has no user stack.
     pub first_sp: u64,
+    /// The id of the thread's cgroup, or zero.
+    pub cgroup: u64,
     pub copy: CopySpan,
     /// Where the native walk stopped.
     pub registers: Registers,
@@ -171,4 +174,14 @@ pub struct CodePartHeader {
     /// Bytes to a character: 1, 2 or 4.
     pub char_width: u16,
     pub minor_version: u16,
+}
+
+/// Followed by the names of a cgroup and its ancestors, each ended by a NUL. Sent when it is first seen.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CgroupHeader {
+    pub tag: u32,
+    /// Zero if it lies too deep for the names to reach the root.
+    pub is_whole: u32,
+    pub id: u64,
 }

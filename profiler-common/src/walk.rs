@@ -32,6 +32,8 @@ pub enum WalkEnd {
     InterpreterNotKnown,
     /// The thread is stepping over a uprobe, in a copy of the instruction.
     InProbe,
+    /// The daemon had fallen behind, and missed what the process ran.
+    EventsLost,
 }
 
 impl WalkEnd {
@@ -47,6 +49,7 @@ impl WalkEnd {
             Self::TablesFull => "unwind tables full",
             Self::UnknownCode => "unknown code",
             Self::CodeReplaced => "code replaced",
+            Self::EventsLost => "process events lost",
             Self::InProbe => "in a probe",
             Self::Not64Bit => "32-bit process",
             Self::InterpreterInTransition => "interpreter in transition",

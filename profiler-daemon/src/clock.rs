@@ -5,7 +5,7 @@ use rustix::time::{ClockId, clock_gettime};
 pub(crate) const MILLISECOND: u64 = 1_000_000;
 pub(crate) const SECOND: u64 = 1_000_000_000;
 
-fn read_ns(clock: ClockId) -> i64 {
+pub(crate) fn read_ns(clock: ClockId) -> i64 {
     let time = clock_gettime(clock);
     time.tv_sec * SECOND as i64 + time.tv_nsec
 }

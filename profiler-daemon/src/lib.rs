@@ -5,6 +5,7 @@ mod bpf;
 mod clock;
 mod cursor;
 mod engine;
+mod labels;
 mod probe;
 mod process;
 mod runtime;
@@ -36,6 +37,9 @@ pub struct Config {
     pub socket_group: Option<String>,
     /// `None` for a daemon that samples only for recordings.
     pub always_on: Option<Targets>,
+    /// If there are any, history holds only these and what lies below them.
+    pub cgroups: Vec<PathBuf>,
+    pub debuginfod: Vec<String>,
     pub frequency_hz: u32,
     pub history_bytes: u64,
     pub unwind_bytes: u64,
@@ -45,6 +49,8 @@ pub struct Config {
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
     profiler_host::require()?;
     Socket::claim(&config.socket)?;
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds without CMake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     // Each mapped file is held open.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;

@@ -28,6 +28,14 @@ struct Arguments {
     /// Sample only this process and its descendants; may be repeated
     #[arg(long = "pid", env = "PROFILERD_PID", value_name = "PID", value_delimiter = ',')]
     pids: Vec<u32>,
+    /// Keep history only of this cgroup and those below it; may be repeated
+    #[arg(long = "cgroup", env = "PROFILERD_CGROUP", value_name = "PATH", value_delimiter = ',')]
+    cgroups: Vec<PathBuf>,
+
+    /// Fetch missing debug files from this server; may be repeated
+    #[arg(long, env = "PROFILERD_DEBUGINFOD", value_name = "URL", value_delimiter = ',')]
+    debuginfod: Vec<String>,
+
     /// Memory for history; past it the oldest samples go
     #[arg(long, env = "PROFILERD_HISTORY_MEMORY", value_name = "SIZE", default_value = "128MiB", value_parser = memory_size)]
     history_memory: u64,
@@ -103,6 +111,8 @@ async fn serve(arguments: Arguments) -> anyhow::Result<()> {
         socket: arguments.socket,
         socket_group: arguments.socket_group,
         always_on: (!arguments.private).then_some(targets),
+        cgroups: arguments.cgroups,
+        debuginfod: arguments.debuginfod,
         frequency_hz: arguments.frequency,
         history_bytes: arguments.history_memory,
         unwind_bytes: arguments.unwind_memory,

@@ -10,6 +10,7 @@
 )]
 #![expect(unsafe_code, reason = "BPF helpers and map values are raw pointers")]
 
+mod cgroup;
 mod helpers;
 mod lifecycle;
 mod maps;

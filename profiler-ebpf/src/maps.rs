@@ -5,8 +5,8 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use profiler_common::maps::{
-    Counters, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_TABLES, Mapping, PYTHON_LAYOUTS,
-    SESSION_SLOTS, View,
+    Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_TABLES, Mapping,
+    PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
@@ -33,6 +33,7 @@ pub(crate) struct Scratch {
     /// A code part's record: this header and the bytes after it.
     pub(crate) part_header: CodePartHeader,
     pub(crate) part: [u8; MAX_CODE_PART_BYTES],
+    pub(crate) cgroup: crate::cgroup::Description,
 }
 
 #[unsafe(no_mangle)]
@@ -73,6 +74,9 @@ pub(crate) static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static KNOWN_CGROUPS: Array<u64> = Array::with_max_entries(KNOWN_CGROUP_SLOTS, BPF_F_MMAPABLE);
+
 #[map]
 pub(crate) static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
 #[map]

@@ -41,9 +41,8 @@ fn hit(context: &ProbeContext) -> Option<()> {
     }
     if probe.is(ProbeKind::Hold) {
         // SAFETY: the helper takes only a number.
-        if Task::current().blocks(HOLD_SIGNAL)
-            || unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) } != 0
-        {
+        let signal = || unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) };
+        if Task::current().blocks(HOLD_SIGNAL) || signal() != 0 {
             increment(mishap(probe, offset_of!(Mishaps, missed_holds))?);
         }
         return None;

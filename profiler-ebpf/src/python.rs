@@ -72,7 +72,8 @@ fn send_part(scratch: &mut Scratch, part: CodePart) -> u32 {
     if bytes > MAX_CODE_PART_BYTES || !UserMemory.read(text.address, &mut scratch.part[..bytes]) {
         return UNREADABLE;
     }
-    let len = (size_of::<CodePartHeader>() + bytes) as u64;
+    // Bounded again, since 6.1 forgets the bound of a value that was put on the stack before its check.
+    let len = (size_of::<CodePartHeader>() + core::hint::black_box(bytes).min(MAX_CODE_PART_BYTES)) as u64;
     // SAFETY: the part follows its header in `Scratch`.
     if unsafe { send((&raw const scratch.part_header).cast(), len, false) } { SENT } else { RING_FULL }
 }

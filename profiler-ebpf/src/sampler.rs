@@ -5,13 +5,13 @@ use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::debug;
-use profiler_common::maps::{SESSION_SLOTS, Session, choice_key};
+use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, Session, choice_key};
 use profiler_common::record::MAX_KERNEL_FRAMES;
 
 use crate::helpers::{entry_mut, lookup};
 use crate::maps::{CHOSEN, COUNTERS, SCRATCH, Scratch};
-use crate::stack;
 use crate::task::Task;
+use crate::{cgroup, stack};
 
 #[perf_event]
 pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
@@ -37,6 +37,11 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         let cpu = bpf::bpf_get_smp_processor_id();
         (cpu, entry_mut(&SCRATCH, cpu)?, entry_mut(&COUNTERS, cpu * SESSION_SLOTS + session.slot())?)
     };
+    let cgroup = cgroup::identify(scratch);
+    if cgroup & CGROUP_IGNORED != 0 && session.slot() == ALWAYS_ON_SLOT {
+        return None;
+    }
+    scratch.header.cgroup = cgroup & !CGROUP_IGNORED;
     counters.taken += 1;
     stack::begin(scratch, session.0, pid, if task == leader { pid } else { task.id() });
     take_kernel_stack(context, scratch);

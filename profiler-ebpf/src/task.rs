@@ -2,11 +2,10 @@
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated as bpf;
-use profiler_common::maps::KernelLayout;
 use profiler_common::native::Registers;
 
 use crate::helpers::kernel_field;
-use crate::maps::{KERNEL_LAYOUT, PID_NAMESPACE};
+use crate::maps::PID_NAMESPACE;
 
 /// `MAX_PID_NS_LEVEL`
 const DEEPEST_NAMESPACE: u32 = 32;
@@ -14,14 +13,15 @@ const TRAP_FLAG: u64 = 1 << 8;
 /// `__USER_CS`
 const CODE_SEGMENT_64: u64 = 0x33;
 
-/// One field of [`KERNEL_LAYOUT`], without a copy of them all on the stack.
+/// One field of `KERNEL_LAYOUT`, without a copy of them all on the stack.
 macro_rules! offset {
     ($field:ident) => {{
-        let layout = (&raw const KERNEL_LAYOUT).cast::<KernelLayout>();
+        let layout = (&raw const $crate::maps::KERNEL_LAYOUT).cast::<profiler_common::maps::KernelLayout>();
         // SAFETY: a `Global` is transparent, and the loader has filled it.
         unsafe { (&raw const (*layout).$field).read_volatile() }
     }};
 }
+pub(crate) use offset;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Task(pub(crate) u64);

@@ -3,10 +3,11 @@
 use profiler_proto::v1::{Filter, Thread};
 use regex::Regex;
 
-use crate::profile::Profile;
+use crate::label;
+use crate::profile::{Map, Profile};
 
 #[derive(Debug, thiserror::Error)]
-#[error("the {field} pattern is not a regular expression: {cause}")]
+#[error("the {field} filter is malformed: {cause}")]
 pub struct BadFilter {
     field: &'static str,
     pub cause: String,
@@ -17,6 +18,8 @@ pub struct Selector {
     filter: Filter,
     focus: Option<Regex>,
     ignore: Option<Regex>,
+    /// The values that will do for each key.
+    labels: Map<String, Vec<String>>,
 }
 
 impl Selector {
@@ -29,7 +32,15 @@ impl Selector {
                 BadFilter { field, cause }
             })
         };
+        let mut labels = Map::<String, Vec<String>>::default();
+        for label in &filter.labels {
+            let malformed = || BadFilter { field: "label", cause: "write it as KEY=VALUE".into() };
+            let (key, value) =
+                label.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or_else(malformed)?;
+            labels.entry(key.into()).or_default().push(value.into());
+        }
         Ok(Self {
+            labels,
             focus: compile("focus", &filter.focus)?,
             ignore: compile("ignore", &filter.ignore)?,
             filter,
@@ -39,6 +50,10 @@ impl Selector {
     pub fn accepts(&self, thread: &Thread) -> bool {
         let Filter { pids, comms, threads, .. } = &self.filter;
         (pids.is_empty() || pids.contains(&thread.pid))
+            && self
+                .labels
+                .iter()
+                .all(|(key, values)| values.iter().any(|value| has_label(thread, key, value)))
             && (comms.is_empty() || comms.iter().any(|name| is_process_named(thread, name)))
             && (threads.is_empty()
                 || threads.contains(&thread.name)
@@ -61,6 +76,22 @@ impl Selector {
         );
         selected
     }
+}
+
+fn has_label(thread: &Thread, key: &str, wanted: &str) -> bool {
+    /// Shorter, and a container's name such as `db` would match ids too.
+    const SHORTEST_ID: usize = 6;
+    let Some(value) = thread.labels.get(key) else { return false };
+    value == wanted
+        || match key {
+            label::CGROUP => std::path::Path::new(value).starts_with(wanted),
+            label::UNIT => value.strip_suffix(".service") == Some(wanted),
+            label::CONTAINER => {
+                wanted.len() >= SHORTEST_ID
+                    && thread.labels.get(label::CONTAINER_ID).is_some_and(|id| id.starts_with(wanted))
+            }
+            _ => false,
+        }
 }
 
 fn is_process_named(thread: &Thread, name: &str) -> bool {
@@ -114,6 +145,6 @@ mod tests {
     #[test]
     fn a_bad_pattern_is_one_line() {
         let error = Selector::new(Filter { focus: "(".into(), ..Filter::default() }).err().unwrap();
-        assert_eq!(error.to_string(), "the focus pattern is not a regular expression: unclosed group");
+        assert_eq!(error.to_string(), "the focus filter is malformed: unclosed group");
     }
 }

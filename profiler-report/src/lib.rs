@@ -4,6 +4,7 @@ mod accounting;
 pub mod chunks;
 mod filter;
 pub mod format;
+pub mod label;
 mod profile;
 #[cfg(test)]
 mod testing;
@@ -13,6 +14,6 @@ mod view;
 pub use profiler_proto::v1::{Coverage, FrameView, Function, GroupBy, Kind, Row, SortBy, Table, Thread};
 
 pub use self::accounting::calls::{Calls, Matcher};
-pub use self::accounting::{DEFAULT_ROWS, table};
+pub use self::accounting::{DEFAULT_ROWS, Key, table};
 pub use self::filter::{BadFilter, Selector};
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};

@@ -21,7 +21,15 @@ pub(crate) fn seeded() -> ProptestConfig {
 }
 
 fn thread(pid: u32, tid: u32) -> Thread {
-    Thread { pid, tid, process_name: format!("p{}", pid % 2), name: format!("t{tid}"), comm: "p".into() }
+    let labels = (pid > 1).then(|| ("unit".into(), format!("u{tid}.service"))).into_iter().collect();
+    Thread {
+        pid,
+        tid,
+        process_name: format!("p{}", pid % 2),
+        name: format!("t{tid}"),
+        comm: "p".into(),
+        labels,
+    }
 }
 
 /// Few distinct values, so that stacks recurse and keys collide.

@@ -299,6 +299,7 @@ fn counts_are_exact_on_kernel_6_1_with_preemption() {
     let scratch = Scratch::default();
     let script = "uname -r; echo ==\nprofctl calls -fjson --match recurse -- counted 6; echo ==\nprofctl calls -fjson -- python3 -S crowd.py child";
     let printed = profiler_tests::guest::run(
+        2,
         script,
         &[scratch.compile("counted.c", "counted", &["-g"]), workload("crowd.py")],
     );

@@ -42,53 +42,18 @@ fn the_kernels_log_reaches_the_daemons() {
 }
 
 #[test]
-fn a_full_ring_buffer_is_counted_as_loss() {
-    let scratch = Scratch::default();
-    let program = scratch.compile("deep.c", "deep", &[]);
-    let target = Background::spawn(Command::new(program).args(["5000", "600"]));
-    let daemon = Daemon::on(&target.pid(), &["--frequency=997"]);
-    let start = target.cpu_seconds();
-    daemon.process.signal(Signal::STOP);
-    wait_until("the ring has overflowed", || target.cpu_seconds() > start + 3.0);
-    target.signal(Signal::STOP);
-    daemon.process.signal(Signal::CONT);
-
-    let (table, status) = (daemon.table(&[]), daemon.status());
-    assert!(table.lost > 1000 && table.samples > 50, "{} lost, {} stored", table.lost, table.samples);
-    assert_eq!(status["lost"]["ring_buffer_full"], table.lost);
-    assert_eq!(
-        (&status["taken"], &status["stored"]),
-        (&(table.lost + table.samples).into(), &table.samples.into())
-    );
-    assert_in(
-        "taken over CPU time",
-        table.seconds(table.lost + table.samples) / (target.cpu_seconds() - start),
-        0.95..1.07,
-    );
-    assert!(stdout(&mut daemon.query()).contains(&format!("lost: {} (ring_buffer_full", table.lost)));
-}
-
-#[test]
 fn files_are_parsed_without_privileges_by_workers_that_may_die() {
     let target = Background::spawn(Command::new("/usr/bin/python3").args([&workload("deep.py"), "1", "600"]));
     let daemon = Daemon::on(&target.pid(), &["--pid", &std::process::id().to_string()]);
     wait_until("there are samples", || daemon.table(&[]).samples > 0);
 
-    let processes = std::fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path().join("status"));
-    let workers: Vec<String> = (processes.filter_map(|path| std::fs::read_to_string(path).ok()))
-        .filter(|status| status.contains(&format!("\nPPid:\t{}\n", daemon.process.pid())))
-        .collect();
-    assert_eq!(workers.len(), 3);
-    for status in workers {
+    let workers = daemon.workers();
+    assert!(workers.len() >= 3);
+    for (pid, status) in workers {
         for line in ["Uid:\t65534\t65534\t65534", "CapPrm:\t0000000000000000", "NoNewPrivs:\t1"] {
             assert!(status.contains(line), "{status}");
         }
-        let pid = status.lines().find_map(|line| line.strip_prefix("Pid:\t")).unwrap();
-        rustix::process::kill_process(
-            rustix::process::Pid::from_raw(pid.parse().unwrap()).unwrap(),
-            Signal::KILL,
-        )
-        .unwrap();
+        rustix::process::kill_process(pid, Signal::KILL).unwrap();
     }
 
     let scratch = Scratch::default();

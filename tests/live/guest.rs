@@ -1,6 +1,6 @@
 //! The oldest kernel that a current Debian runs.
 
-use profiler_tests::{Folded, Scratch, guest, workload};
+use profiler_tests::{Folded, Scratch, Table, guest, workload};
 
 use crate::native::depth;
 
@@ -18,7 +18,7 @@ echo ==; profctl record -F 97 --format folded -- dd if=/dev/urandom of=/dev/null
 #[test]
 fn profiles_on_kernel_6_1() {
     let scratch = Scratch::default();
-    let printed = guest::run(SCRIPT, &[scratch.compile("deep.c", "deep", &[]), workload("deep.py")]);
+    let printed = guest::run(2, SCRIPT, &[scratch.compile("deep.c", "deep", &[]), workload("deep.py")]);
     let [release, c, python, kernel] = printed.split("==\n").collect::<Vec<_>>()[..] else {
         panic!("{printed}")
     };
@@ -27,4 +27,50 @@ fn profiles_on_kernel_6_1() {
     Folded::parse(python)
         .assert_nearly_all("bottom", 200, |stack| stack[0] == "<module>" && depth(stack) == 200);
     assert!(Folded::parse(kernel).count(|stack| stack.contains(&"vfs_read_[k]".into())) > 10, "{kernel}");
+}
+
+const CGROUPS: &str = r#"
+start() { profilerd "$@" & until profctl status >/dev/null 2>&1; do kill -0 $! || exit; sleep 0.2; done; }
+within() { mkdir -p "$1"; sh -c 'echo $$ >"$0/cgroup.procs"; exec taskset -c "$1" deep 3 0.7' "$1" "$2"; }
+show() { profctl query --format json --comm deep "$@"; }
+id=0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef
+mkdir /v1 /v2; mount -t cgroup2 none /v2
+echo 0 >/sys/devices/system/cpu/cpu1/online
+start
+within /v2/system.slice/shop.service 2
+within /v2/system.slice/docker-$id.scope 3
+echo 1 >/sys/devices/system/cpu/cpu1/online
+until profctl status | grep -q '4 CPUs'; do sleep 0.2; done
+within /v2/system.slice/late.service 1
+show --by unit; show --by cgroup --container 01234567; show --by process --unit shop
+kill $!; wait
+mount -t cgroup -o pids none /v1
+start --cgroup /docker --data-dir /tmp/second
+within /v1/docker/$id 0
+within /v1/system.slice/shop.service 0
+show --by container --since 1h; profctl status --format json
+"#;
+
+#[test]
+fn cgroups_of_both_versions_are_labels_and_cpus_may_come_and_go() {
+    let scratch = Scratch::default();
+    let printed = guest::run(
+        4,
+        &CGROUPS.replace(" --data-dir /tmp/second", ""),
+        &[scratch.compile("deep.c", "deep", &[])],
+    );
+    let [units, container, shop, v1, status] = printed.lines().collect::<Vec<_>>()[..] else {
+        panic!("{printed}")
+    };
+    let names = |json| {
+        let rows = serde_json::from_str::<Table>(json).unwrap().rows.into_iter();
+        rows.filter(|row| row.cumul > 30).map(|row| row.name).collect::<std::collections::BTreeSet<_>>()
+    };
+    let scope = format!("docker-{}.scope", "0123456789abcdef".repeat(4));
+    assert_eq!(names(units), [scope.clone(), "late.service".into(), "shop.service".into()].into());
+    assert_eq!(names(container), [format!("/system.slice/{scope}")].into());
+    assert_eq!(serde_json::from_str::<Table>(shop).unwrap().rows.len(), 1);
+    assert_eq!(names(v1), ["0123456789ab".into()].into());
+    let status: serde_json::Value = serde_json::from_str(status).unwrap();
+    assert_eq!(status["taken"], status["stored"]);
 }

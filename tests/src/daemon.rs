@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
+use rustix::process::Pid;
 use serde_json::Value;
 
 use crate::{Background, Scratch, Source, profctl, program, stdout, wait_until};
@@ -53,6 +54,37 @@ impl Daemon {
 
     pub fn status(&self) -> Value {
         serde_json::from_str(&stdout(self.profctl().args(["status", "--format=json"]))).unwrap()
+    }
+
+    /// Each child's pid and the text of its status.
+    pub fn workers(&self) -> Vec<(Pid, String)> {
+        let processes = std::fs::read_dir("/proc").unwrap().filter_map(|entry| {
+            let entry = entry.ok()?;
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+            Some((pid, std::fs::read_to_string(entry.path().join("status")).ok()?))
+        });
+        processes
+            .filter(|(_, status)| status.contains(&format!("\nPPid:\t{}\n", self.process.pid())))
+            .collect()
+    }
+
+    /// The megabytes of its own, its workers' and its BPF maps' memory, and its open files.
+    pub fn footprint(&self) -> (f64, usize) {
+        let field = |text: &str, name: &str| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok())
+        };
+        let own = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
+        let statuses = self.workers().into_iter().map(|(_, status)| status).chain([own]);
+        let private_kb: f64 = statuses.filter_map(|status| field(&status, "RssAnon:")).sum();
+        let code_bytes = std::fs::metadata(program("profilerd")).unwrap().len() as f64;
+        let files = std::fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid())).unwrap();
+        let files: Vec<String> =
+            files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok()).collect();
+        let maps =
+            files.iter().filter_map(|info| Some((field(info, "map_id:")? as u64, field(info, "memlock:")?)));
+        let map_bytes: f64 = maps.collect::<std::collections::HashMap<_, _>>().values().sum();
+        ((private_kb * 1024.0 + code_bytes + map_bytes) / 1e6, files.len())
     }
 
     /// A command that runs in the PID namespace of a system-wide daemon.

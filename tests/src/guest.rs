@@ -7,7 +7,7 @@ use xtask::tools::{guest_root, qemu_root};
 use crate::{Scratch, program, stdout};
 
 /// Runs a shell script as root in `/work`, beside our programs and `files`. Returns what it printed.
-pub fn run(script: &str, files: &[String]) -> String {
+pub fn run(cpus: u32, script: &str, files: &[String]) -> String {
     let scratch = Scratch::default();
     let (root, disk, console, printed) =
         (scratch.path("root"), scratch.path("disk"), scratch.path("console"), scratch.path("out"));
@@ -32,7 +32,18 @@ pub fn run(script: &str, files: &[String]) -> String {
     for firmware in ["share/qemu", "share/seabios"] {
         command.arg("-L").arg(qemu.join(firmware));
     }
-    command.args(["-accel", "tcg", "-smp", "2", "-m", "1G", "-nodefaults", "-display", "none", "-no-reboot"]);
+    command.args([
+        "-accel",
+        "tcg",
+        "-smp",
+        &cpus.to_string(),
+        "-m",
+        "1G",
+        "-nodefaults",
+        "-display",
+        "none",
+        "-no-reboot",
+    ]);
     command.args(["-serial", &format!("file:{console}"), "-serial", &format!("file:{printed}")]);
     command.args([
         "-drive",

@@ -71,9 +71,18 @@ impl Background {
 
     /// Its time on a CPU so far.
     pub fn cpu_seconds(&self) -> f64 {
+        self.sum_of_times(2)
+    }
+
+    /// The same, with the children that it has waited for.
+    pub fn family_cpu_seconds(&self) -> f64 {
+        self.sum_of_times(4)
+    }
+
+    fn sum_of_times(&self, count: usize) -> f64 {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
         let fields = stat.rsplit(')').next().unwrap().split_whitespace();
-        let ticks: f64 = fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+        let ticks: f64 = fields.skip(11).take(count).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
         ticks / rustix::param::clock_ticks_per_second() as f64
     }
 }

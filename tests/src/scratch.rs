@@ -26,7 +26,23 @@ impl Scratch {
 
     /// Optimised and without frame pointers, as distributions build.
     pub fn compile(&self, source: &str, name: &str, flags: &[&str]) -> String {
-        let mut compiler = Command::new(if source.ends_with(".cc") { "g++" } else { "gcc" });
+        self.compile_with(if source.ends_with(".cc") { "g++" } else { "gcc" }, source, name, flags)
+    }
+
+    /// `lives.c`, in which both the program and its hot function have this name.
+    pub fn compile_lives(&self, name: &str, flags: &[&str]) -> String {
+        self.compile("lives.c", name, &[&[&*format!("-DNAME={name}")], flags].concat())
+    }
+
+    pub fn compile_go(&self, name: &str, flags: &[&str]) -> String {
+        let mut go = Command::new(xtask::tools::tool("go"));
+        go.env("GOCACHE", xtask::cache().join("go-build")).env("CGO_ENABLED", "0");
+        stdout(go.args(["build", "-o", &self.path(name)]).args(flags).arg(workload("chain.go")));
+        self.path(name)
+    }
+
+    pub fn compile_with(&self, compiler: &str, source: &str, name: &str, flags: &[&str]) -> String {
+        let mut compiler = Command::new(compiler);
         compiler.args(["-O2", "-fomit-frame-pointer", "-Wall", "-Wextra", "-Werror", "-pthread"]);
         stdout(compiler.arg(workload(source)).arg("-o").arg(self.path(name)).args(flags));
         self.path(name)

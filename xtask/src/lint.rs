@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use anyhow::Result;
-use xtask::shell::{cargo, run};
+use anyhow::{Result, ensure};
+use xtask::shell::{cargo, output, run};
 use xtask::tools::tool;
 use xtask::{ebpf, target_dir, workspace};
 
@@ -18,6 +18,19 @@ pub(crate) fn all() -> Result<()> {
     in_workspace("ruff", &["format", "--check", "--quiet"])?;
     in_workspace("ruff", &["check", "--quiet"])?;
     in_workspace("mypy", &["--strict", "examples", "tools"])?;
+    let (go, rust) =
+        (workspace().join("tests/workloads/chain.go"), workspace().join("tests/workloads/chain.rs"));
+    ensure!(
+        output(Command::new(tool("gofmt")).arg("-l").arg(&go))?.is_empty(),
+        "run gofmt on {}",
+        go.display()
+    );
+    run(Command::new(tool("go")).env("GOCACHE", xtask::cache().join("go-build")).arg("vet").arg(&go))?;
+    run(Command::new("rustfmt").arg("--check").arg(&rust))?;
+    run(Command::new("clippy-driver")
+        .args(["-Dwarnings", "--emit=metadata", "--out-dir"])
+        .arg(target_dir())
+        .arg(&rust))?;
     in_workspace("shellcheck", &[".ci/run", "tests/guest/init"])
     // The C workloads are compiled with -Wall -Wextra -Werror by the tests that run them.
 }

@@ -16,7 +16,8 @@ usage: cargo xtask TASK
   build          build profilerd and profctl in target/release
   demo           build, start the daemon, and profile a recursive Python program
   lint           check the format of all code, and lint it
-  test [FILTER]  lint and run every test, or only run those whose names contain FILTER";
+  test [FILTER]  lint and run every test, or only run those whose names contain FILTER
+  test --slow    run the tests that take minutes each";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -26,6 +27,9 @@ fn main() -> ExitCode {
         ["demo"] => build().and_then(|()| demo::run()),
         ["lint"] => install_all().and_then(|()| lint::all()),
         ["test"] => install_all().and_then(|()| lint::all()).and_then(|()| test(&[])),
+        ["test", "--slow", ref filters @ ..] => {
+            install_all().and_then(|()| test(&[&["--ignored", "--nocapture"], filters].concat()))
+        }
         ["test", ref filters @ ..] => install_all().and_then(|()| test(filters)),
         _ => {
             eprintln!("{USAGE}");

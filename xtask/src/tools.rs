@@ -14,8 +14,14 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
-const DEBIAN_PACKAGES: [&str; 9] = [
+const DEBIAN_PACKAGES: [&str; 15] = [
     "binutils",
+    "debuginfod",
+    "iproute2",
+    "libc6-dbg",
+    "musl-tools",
+    "redis-tools",
+    "xz-utils",
     "e2fsprogs",
     "g++",
     "gcc",
@@ -25,7 +31,7 @@ const DEBIAN_PACKAGES: [&str; 9] = [
     "python3-pygments",
     "util-linux",
 ];
-const CONDA_TOOLS: [&str; 6] = ["go-nocgo", "grpcurl", "mypy", "py-spy", "ruff", "shellcheck"];
+const CONDA_TOOLS: [&str; 7] = ["go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "ruff", "shellcheck"];
 const GUEST_PACKAGES: [&str; 4] =
     ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
 

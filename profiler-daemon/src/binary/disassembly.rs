@@ -198,6 +198,17 @@ impl<'a> Disassembly<'a> {
         seen
     }
 
+    /// `main`, as the entry point passes it to the C library.
+    pub(crate) fn main(elf: &Elf) -> Option<u64> {
+        let mut start = decode(bytes_at(elf, elf.entry(), 48)?, elf.entry());
+        let load = start.find(|instruction| instruction.op0_register().full_register() == Register::RDI)?;
+        if load.mnemonic() == Mnemonic::Lea {
+            Some(load.ip_rel_memory_address())
+        } else {
+            load.try_immediate(1).ok()
+        }
+    }
+
     /// Whether the short function at `function` does nothing but hand over to `target`.
     pub(crate) fn leads_to(elf: &Elf, function: u64, target: u64) -> bool {
         let mut instructions = decode(bytes_at(elf, function, 64).unwrap_or_default(), function);

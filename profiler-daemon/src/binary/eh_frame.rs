@@ -11,6 +11,7 @@ use gimli::{
 use object::{Object, ObjectSection};
 use profiler_common::native::{Cfa, Row, Rule, Saved, Table};
 
+use super::GoTable;
 use super::elf::{Elf, Segments, with_elf};
 use super::plt::{self, Plt};
 
@@ -21,12 +22,14 @@ type Fde<'a> = FrameDescriptionEntry<Bytes<'a>>;
 enum Described<'a> {
     Function(Fde<'a>),
     Stubs(Plt),
+    Go(Vec<(u64, Rule)>),
 }
 
 pub(crate) fn compile_table(file: &File) -> Result<Vec<Row>> {
     with_elf(file, |elf| {
         let segments = Segments::of(elf);
-        let rows = Section::of(elf)?.rows(plt::of(elf), |address| segments.file_offset(address))?;
+        let rows = Section::of(elf)?
+            .rows(plt::of(elf), GoTable::of(elf), |address| segments.file_offset(address))?;
         Ok(super::gaps::fill(elf, rows))
     })
 }
@@ -85,13 +88,23 @@ impl<'a> Section<'a> {
         Ok(functions)
     }
 
-    fn rows(&self, plt: Option<Plt>, file_offset: impl Fn(u64) -> Option<u64>) -> Result<Vec<Row>> {
+    fn rows(
+        &self,
+        plt: Option<Plt>,
+        go: Option<GoTable>,
+        file_offset: impl Fn(u64) -> Option<u64>,
+    ) -> Result<Vec<Row>> {
         let functions = self.functions()?;
         // GNU ld describes its PLT, and lld does not.
         let plt = plt.filter(|plt| !functions.iter().any(|fde| fde.contains(plt.addresses.start)));
         let described = (functions.into_iter())
             .map(|fde| (fde.initial_address()..fde.end_address(), Described::Function(fde)))
-            .chain(plt.map(|plt| (plt.addresses.clone(), Described::Stubs(plt))));
+            .chain(plt.map(|plt| (plt.addresses.clone(), Described::Stubs(plt))))
+            .chain(
+                go.iter()
+                    .flat_map(GoTable::rules)
+                    .map(|(addresses, rules)| (addresses, Described::Go(rules))),
+            );
         let mut placed: Vec<_> = described
             .filter_map(|(addresses, described)| {
                 let start = file_offset(addresses.start)?;
@@ -114,6 +127,7 @@ impl<'a> Section<'a> {
                 }
             };
             match described {
+                Described::Go(rules) => rules.into_iter().for_each(|(address, rule)| add(address, rule)),
                 Described::Stubs(plt) => plt.add_rules(&mut add),
                 Described::Function(fde) if fde.is_signal_trampoline() => add(addresses.start, Rule::SIGNAL),
                 Described::Function(fde) => {
@@ -242,7 +256,7 @@ mod tests {
 
     fn rows(bytes: &[u8]) -> Result<Vec<(u32, Rule)>> {
         Ok(Section::new(bytes, 0)
-            .rows(None, Some)?
+            .rows(None, None, Some)?
             .into_iter()
             .map(|row| (row.file_offset, row.rule))
             .collect())

@@ -2,15 +2,18 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::Discriminant;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 
+use super::Debuginfod;
 use super::open::Origin;
-use crate::worker::{Failure, Request, Worker};
+use crate::worker::{Companion, Failure, Request, Worker};
 
 pub(crate) struct BinaryFile {
     file: File,
@@ -18,18 +21,39 @@ pub(crate) struct BinaryFile {
     pub(crate) path: PathBuf,
     origin: Option<Origin>,
     contents: (u64, SystemTime),
+    /// What ran out of time once, and is not tried again.
+    too_slow: OnceLock<(Discriminant<Request>, Duration)>,
+    debuginfod: Arc<Debuginfod>,
+    downloaded: OnceLock<Option<Arc<File>>>,
 }
 
 impl BinaryFile {
-    pub(super) fn new(file: File, path: &Path, origin: Option<Origin>) -> io::Result<Self> {
+    pub(super) fn new(
+        file: File,
+        path: &Path,
+        origin: Option<Origin>,
+        debuginfod: Arc<Debuginfod>,
+    ) -> io::Result<Self> {
         let path = path.as_os_str().as_bytes();
         let path = std::ffi::OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into();
-        Ok(Self { contents: contents(&file)?, file, path, origin })
+        Ok(Self {
+            contents: contents(&file)?,
+            file,
+            path,
+            origin,
+            too_slow: OnceLock::new(),
+            debuginfod,
+            downloaded: OnceLock::new(),
+        })
     }
 
     /// A path at which the kernel finds this very file.
     pub(crate) fn descriptor_path(&self) -> String {
         format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&self.file))
+    }
+
+    pub(super) fn is_intact(&self) -> bool {
+        contents(&self.file).ok() == Some(self.contents)
     }
 
     pub(crate) fn name(&self) -> String {
@@ -41,10 +65,22 @@ impl BinaryFile {
         worker: &mut Worker,
         request: &Request,
     ) -> Result<T, Failure> {
-        let open_companion = |path: &Path| self.origin.as_ref()?.open(&self.path.parent()?.join(path)).ok();
+        let open_companion = |companion| match companion {
+            Companion::Path(path) => self.origin.as_ref()?.open(&self.path.parent()?.join(path)).ok(),
+            Companion::BuildId(id) => {
+                self.downloaded.get_or_init(|| self.debuginfod.fetch(&id)).as_ref()?.try_clone().ok()
+            }
+        };
+        let kind = std::mem::discriminant(request);
+        if let Some((_, limit)) = self.too_slow.get().filter(|(slow, _)| *slow == kind) {
+            return Err(Failure::TooSlow(*limit));
+        }
         let answer = worker.call(request, &self.file, open_companion);
+        if let Err(Failure::TooSlow(limit)) = answer {
+            let _ = self.too_slow.set((kind, limit));
+        }
         // `cp` writes into the same inode, and the answer would be about a program that never ran.
-        if contents(&self.file).ok() != Some(self.contents) {
+        if !self.is_intact() {
             return Err(Failure::Refused("it was overwritten after it had run".into()));
         }
         answer

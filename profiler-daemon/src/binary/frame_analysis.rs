@@ -1,132 +1,35 @@
-//! Unwind rules worked out from machine code, for assembly such as OpenBLAS's that has none.
+//! Unwind rules worked out from machine code, for code that has none: OpenBLAS's assembly, all of musl.
 //!
-//! It follows each function from its entry, tracking the stack pointer. The result is used only if
-//! every path agrees, and some path returns with the stack as it found it.
+//! It follows each function from its entry, tracking the stack pointer, and keeps only what every
+//! path agrees on. Two things are unknown: whether a call returns, and where a switch jumps. The code
+//! after a call, and the blocks that nothing reaches, are tried on trust and dropped if they do not fit.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
-use profiler_common::native::{Cfa, Rule, Saved};
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 
-/// What is known of `rbp` or `rbx`. Distances are in bytes below the canonical frame address.
-#[derive(Clone, Copy, PartialEq)]
-struct Kept {
-    saved_at: Option<i64>,
-    points_at: Option<i64>,
-    overwritten: bool,
-}
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use profiler_common::native::Rule;
 
-#[derive(Clone, Copy, PartialEq)]
-struct Frame {
-    sp: Option<i64>,
-    bp: Kept,
-    bx: Kept,
-}
+use super::frame_state::Frame;
 
-impl Frame {
-    const AT_ENTRY: Self = Self { sp: Some(8), bp: Kept::NEW, bx: Kept::NEW };
-
-    fn kept(&mut self, register: Register) -> Option<&mut Kept> {
-        match register.full_register() {
-            Register::RBP => Some(&mut self.bp),
-            Register::RBX => Some(&mut self.bx),
-            _ => None,
-        }
-    }
-
-    fn distance(&mut self, register: Register) -> Option<i64> {
-        if register == Register::RSP {
-            self.sp
-        } else {
-            self.kept(register).filter(|_| register.is_gpr64())?.points_at
-        }
-    }
-
-    fn save(&mut self, register: Register, at: Option<i64>) {
-        if let Some(kept) = self.kept(register).filter(|kept| !kept.overwritten && kept.saved_at.is_none()) {
-            kept.saved_at = at;
-        }
-    }
-
-    fn write(&mut self, register: Register, distance: Option<i64>) {
-        if register.full_register() == Register::RSP {
-            self.sp = distance;
-        } else if let Some(kept) = self.kept(register) {
-            (kept.points_at, kept.overwritten) = (distance, true);
-        }
-    }
-
-    fn after(mut self, instruction: &Instruction) -> Self {
-        let (target, source) = (instruction.op0_register(), instruction.op1_register());
-        let base =
-            self.distance(instruction.memory_base()).filter(|_| instruction.memory_index() == Register::None);
-        let in_memory = base.map(|base| base.wrapping_sub(instruction.memory_displacement64() as i64));
-        let constant = instruction.try_immediate(1).ok().map(|constant| constant as i64);
-        let moved = |distance: Option<i64>, by: Option<i64>| distance?.checked_add(by?);
-        let current = self.distance(target);
-        match instruction.mnemonic() {
-            Mnemonic::Push | Mnemonic::Pushfq => {
-                self.sp = moved(self.sp, Some(8));
-                self.save(target, self.sp);
-            }
-            Mnemonic::Pop | Mnemonic::Popfq => {
-                self.sp = moved(self.sp, Some(-8));
-                self.write(target, None);
-            }
-            Mnemonic::Leave => {
-                self.sp = moved(self.bp.points_at, Some(-8));
-                self.write(Register::RBP, None);
-            }
-            Mnemonic::Mov if instruction.op0_kind() == OpKind::Memory => {
-                self.save(source, in_memory.filter(|_| source.is_gpr64()))
-            }
-            Mnemonic::Mov => {
-                let distance = self.distance(source);
-                self.write(target, distance);
-            }
-            Mnemonic::Lea => self.write(target, in_memory),
-            Mnemonic::Sub => self.write(target, moved(current, constant)),
-            Mnemonic::Add => self.write(target, moved(current, constant.map(i64::wrapping_neg))),
-            Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Call | Mnemonic::Jmp => {}
-            Mnemonic::Cpuid => self.write(Register::RBX, None),
-            Mnemonic::Xchg => [target, source].into_iter().for_each(|register| self.write(register, None)),
-            _ => self.write(target, None),
-        }
-        // With the frame gone, the function has put back what it saved.
-        if self.sp == Some(8) && instruction.op0_register() == Register::RSP { Self::AT_ENTRY } else { self }
-    }
-
-    fn rule(&self) -> Rule {
-        let saved = |kept: Kept| match kept.saved_at {
-            Some(at @ 0..) => Saved::BelowCfa(at as u64),
-            None if !kept.overwritten => Saved::Unchanged,
-            _ => Saved::Lost,
-        };
-        let bases = [(Cfa::Sp, self.sp), (Cfa::Bx, self.bx.points_at), (Cfa::Bp, self.bp.points_at)];
-        let base = bases.into_iter().find_map(|(cfa, distance)| {
-            Some((cfa, u64::try_from(distance?).ok().filter(|bytes| *bytes >= 8)?))
-        });
-        base.map_or(Rule::NO_INFO, |(cfa, bytes)| Rule::new(cfa, bytes, saved(self.bp), saved(self.bx)))
-    }
-}
-
-impl Kept {
-    const NEW: Self = Self { saved_at: None, points_at: None, overwritten: false };
-}
+/// How often each byte may be tried, on average.
+const EFFORT: usize = 4;
 
 /// The rule from each offset in `code` on, where it changes. `code` begins with a function or padding.
 pub(super) fn rules(code: &[u8]) -> Vec<(usize, Rule)> {
-    let mut analysis =
-        Analysis { decoder: Decoder::new(64, code, DecoderOptions::NONE), rules: vec![None; code.len()] };
+    let mut analysis = Analysis {
+        decoder: Decoder::new(64, code, DecoderOptions::NONE),
+        rules: vec![None; code.len()],
+        called: called(code),
+        steps_left: EFFORT * code.len(),
+    };
+    for entry in analysis.called.clone() {
+        analysis.function(entry);
+    }
     let mut offset = 0;
-    while offset < code.len() {
-        if analysis.rules[offset].is_none() {
-            let instruction = analysis.decode(offset);
-            if matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) {
-                offset += instruction.len();
-                continue;
-            }
-            analysis.function(offset);
-        }
-        offset += 1;
+    while let Some(entry) = analysis.next_unreached(offset) {
+        analysis.function(entry);
+        offset = entry + 1;
     }
     let mut changes: Vec<(usize, Rule)> = Vec::new();
     for (offset, rule) in analysis.rules.into_iter().map(|rule| rule.unwrap_or(Rule::NO_INFO)).enumerate() {
@@ -137,10 +40,42 @@ pub(super) fn rules(code: &[u8]) -> Vec<(usize, Rule)> {
     changes
 }
 
+/// The instructions that a direct call goes to.
+fn called(code: &[u8]) -> BTreeSet<usize> {
+    let (mut starts, mut targets) = (vec![false; code.len()], BTreeSet::new());
+    for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
+        starts[instruction.ip() as usize] = true;
+        targets.extend(instruction.is_call_near().then(|| instruction.near_branch_target() as usize));
+    }
+    targets.retain(|target| starts.get(*target) == Some(&true));
+    targets
+}
+
 struct Analysis<'a> {
     decoder: Decoder<'a>,
     /// For each byte, once it has been reached.
     rules: Vec<Option<Rule>>,
+    called: BTreeSet<usize>,
+    steps_left: usize,
+}
+
+/// The code that runs from one place up to the next calls.
+#[derive(Default)]
+struct Stretch {
+    reached: Vec<Range<usize>>,
+    after_calls: Vec<(usize, Frame)>,
+    /// The frame at a jump through a table.
+    switch: Option<Frame>,
+    is_unsound: bool,
+    returns: bool,
+    /// It ran into code that was known, with the same frame.
+    joins: bool,
+}
+
+/// The ABI aligns the stack at each call. So code that is entered with another's frame, one word
+/// off from its own, shows at its first call.
+fn is_aligned(frame: &Frame) -> Option<bool> {
+    frame.sp.map(|bytes| bytes % 16 == 0)
 }
 
 impl Analysis<'_> {
@@ -150,46 +85,129 @@ impl Analysis<'_> {
         self.decoder.decode()
     }
 
+    fn next_unreached(&mut self, mut offset: usize) -> Option<usize> {
+        loop {
+            offset += self.rules.get(offset..)?.iter().position(Option::is_none)?;
+            let instruction = self.decode(offset);
+            if !matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) {
+                return Some(offset);
+            }
+            offset += instruction.len();
+        }
+    }
+
+    fn set(&mut self, reached: &[Range<usize>], rule: Option<Rule>) {
+        reached.iter().for_each(|bytes| self.rules[bytes.clone()].fill(rule));
+    }
+
     fn function(&mut self, entry: usize) {
-        let (mut pending, mut reached) = (vec![(entry, Frame::AT_ENTRY)], Vec::new());
-        let (mut is_sound, mut returns) = (true, false);
+        let mut whole = self.stretch(entry, Frame::AT_ENTRY);
+        let calls_aligned = whole.after_calls.iter().any(|(_, frame)| is_aligned(frame) == Some(true));
+        if !whole.is_unsound {
+            self.follow_calls(&mut whole);
+            self.follow_switch(entry, &mut whole);
+        }
+        if whole.is_unsound || !(whole.returns || calls_aligned || self.called.contains(&entry)) {
+            self.set(&whole.reached, Some(Rule::NO_INFO));
+        }
+    }
+
+    fn follow_calls(&mut self, whole: &mut Stretch) {
+        let mut pending = VecDeque::from(std::mem::take(&mut whole.after_calls));
+        while let Some((offset, frame)) = pending.pop_front() {
+            let next = self.stretch(offset, frame);
+            let is_off = |(_, later): &(usize, Frame)| {
+                (is_aligned(&frame), is_aligned(later)) == (Some(true), Some(false))
+            };
+            if next.is_unsound || next.after_calls.iter().any(is_off) {
+                self.set(&next.reached, None);
+            } else {
+                pending.extend(whole.take_in(next));
+            }
+        }
+    }
+
+    fn follow_switch(&mut self, entry: usize, whole: &mut Stretch) {
+        let Some(frame) = whole.switch else { return };
+        let next_function = self.called.range(entry + 1..).next().map_or(self.rules.len(), |next| *next);
+        let mut end = whole.reached.iter().map(|bytes| bytes.end).filter(|end| *end <= next_function).max();
+        let mut offset = entry;
+        while let Some(case) = self.next_unreached(offset).filter(|case| *case < next_function) {
+            let next = self.stretch(case, frame);
+            let is_inside = Some(case) < end;
+            let calls_fit = next.after_calls.iter().all(|(_, frame)| is_aligned(frame) != Some(false));
+            if !next.is_unsound
+                && calls_fit
+                && (is_inside || next.returns || next.joins || !next.after_calls.is_empty())
+            {
+                end = end.max(Some(case));
+                whole.after_calls = whole.take_in(next);
+                self.follow_calls(whole);
+            } else {
+                self.set(&next.reached, None);
+                if !is_inside || self.steps_left == 0 {
+                    return;
+                }
+            }
+            offset = case + self.decode(case).len().max(1);
+        }
+    }
+
+    fn stretch(&mut self, start: usize, frame: Frame) -> Stretch {
+        let (mut stretch, mut pending) = (Stretch::default(), vec![(start, frame)]);
         while let Some((offset, frame)) = pending.pop() {
-            let rule = frame.rule();
-            match self.rules.get(offset) {
-                Some(None) => {}
-                Some(Some(known)) => {
-                    is_sound &= known.has_same_frame(rule);
+            let (rule, is_bare) = (frame.rule(), frame.sp == Some(8));
+            let is_own_entry = offset == start && is_bare;
+            match self.rules.get(offset).filter(|_| is_own_entry || !self.called.contains(&offset)) {
+                Some(None) if self.steps_left > 0 => self.steps_left -= 1,
+                Some(Some(known)) if known.has_same_frame(rule) => {
+                    stretch.joins = true;
                     continue;
                 }
-                // A jump to other code, which expects a frame of its own.
-                None => {
-                    is_sound &= frame.sp == Some(8);
+                // A jump to another function, which expects a frame of its own.
+                None if is_bare => {
+                    stretch.returns |= offset < self.rules.len();
+                    continue;
+                }
+                _ => {
+                    stretch.is_unsound = true;
                     continue;
                 }
             }
             let instruction = self.decode(offset);
             let next = (offset + instruction.len().max(1)).min(self.rules.len());
             self.rules[offset..next].fill(Some(rule));
-            reached.push(offset..next);
+            stretch.reached.push(offset..next);
             let (after, target) = (frame.after(&instruction), instruction.near_branch_target() as usize);
             match instruction.flow_control() {
-                FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => {
-                    pending.push((next, after))
-                }
+                _ if instruction.mnemonic() == Mnemonic::Hlt => {}
+                _ if instruction.mnemonic() == Mnemonic::Syscall => pending.push((next, after)),
+                FlowControl::Next => pending.push((next, after)),
+                FlowControl::Call | FlowControl::IndirectCall => stretch.after_calls.push((next, after)),
                 FlowControl::ConditionalBranch => pending.extend([(target, after), (next, after)]),
                 FlowControl::UnconditionalBranch => pending.push((target, after)),
-                FlowControl::Return => (is_sound, returns) = (is_sound && frame.sp == Some(8), true),
-                _ => is_sound &= !instruction.is_invalid(),
+                FlowControl::IndirectBranch if !is_bare => stretch.switch = Some(after),
+                FlowControl::Return if is_bare => stretch.returns = true,
+                flow => stretch.is_unsound |= flow == FlowControl::Return || instruction.is_invalid(),
             }
         }
-        if !(is_sound && returns) {
-            reached.into_iter().for_each(|bytes| self.rules[bytes].fill(Some(Rule::NO_INFO)));
-        }
+        stretch
+    }
+}
+
+impl Stretch {
+    /// Gives back the other's calls, which are yet to be followed.
+    fn take_in(&mut self, other: Self) -> Vec<(usize, Frame)> {
+        self.reached.extend(other.reached);
+        self.switch = self.switch.or(other.switch);
+        self.returns |= other.returns;
+        other.after_calls
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use profiler_common::native::{Cfa, Saved};
     use proptest::prelude::*;
 
     use super::*;

@@ -1,5 +1,8 @@
 //! Rules for code that `.eh_frame` leaves out, where its bytes show what its frames are.
 
+use std::ops::Range;
+
+use memchr::memmem;
 use object::{Object, ObjectSection, ReadRef};
 use profiler_common::native::{Row, Rule, Table};
 
@@ -7,6 +10,10 @@ use super::{Elf, frame_analysis};
 
 /// `syscall; test rax, rax`. glibc ends `clone`'s entry here, since the child has another stack.
 const CLONE_TAIL: &[u8] = &[0x0f, 0x05, 0x48, 0x85, 0xc0];
+/// `syscall; test eax, eax; jnz`, which the child follows with `xor ebp, ebp`.
+const MUSL_CLONE: &[u8] = &[0x0f, 0x05, 0x85, 0xc0, 0x75];
+/// `mov rax, 15; syscall`
+const SIGNAL_RETURN: &[u8] = &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
 /// `push rbp; mov rbp, rsp`
 const FRAME_POINTER_PROLOGUE: &[u8] = &[0x55, 0x48, 0x89, 0xe5];
 /// Shorter gaps are padding, and there is one after most functions.
@@ -59,5 +66,27 @@ fn rules(gap: &[u8]) -> Vec<(usize, Rule)> {
             .filter(|(_, rule)| *rule == Rule::NO_INFO)
             .for_each(|(_, rule)| *rule = Rule::FRAME_POINTER);
     }
+    if let Some(at) = memmem::find(gap, SIGNAL_RETURN) {
+        // From the byte before it, since a return address is looked up less one.
+        overlay(&mut rules, at.saturating_sub(1)..at + SIGNAL_RETURN.len(), Rule::SIGNAL, gap.len());
+    }
+    for at in memmem::find_iter(gap, MUSL_CLONE).take(16) {
+        if let Some(&[child_bytes @ ..0x80, 0x31, 0xed, ..]) = gap.get(at + MUSL_CLONE.len()..) {
+            let child = at + MUSL_CLONE.len() + 1;
+            overlay(&mut rules, at + 2..child, Rule::CLONE, gap.len());
+            overlay(&mut rules, child..child + usize::from(child_bytes), Rule::ROOT, gap.len());
+        }
+    }
     rules
+}
+
+fn overlay(rules: &mut Vec<(usize, Rule)>, bytes: Range<usize>, rule: Rule, len: usize) {
+    let (first, after) = (
+        rules.partition_point(|(at, _)| *at < bytes.start),
+        rules.partition_point(|(at, _)| *at <= bytes.end),
+    );
+    let resumed = (bytes.end < len).then(|| (bytes.end, rules[after - 1].1));
+    if !bytes.is_empty() {
+        rules.splice(first..after, std::iter::once((bytes.start, rule)).chain(resumed));
+    }
 }

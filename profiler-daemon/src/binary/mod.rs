@@ -1,11 +1,16 @@
 //! The files that processes run: one record for each, shared by all who map it.
 
+mod debuginfod;
 mod disassembly;
 mod eh_frame;
 mod elf;
 mod file;
 mod frame_analysis;
+mod frame_state;
+#[cfg(test)]
+mod fuzz;
 mod gaps;
+mod go;
 mod open;
 mod plt;
 mod probe_site;
@@ -16,7 +21,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -24,29 +29,34 @@ use foldhash::HashMap;
 use profiler_common::maps::MAX_TABLES;
 use profiler_common::native::{Row, Table};
 use profiler_common::python::Layout;
+use profiler_report::Function;
 use profiler_report::text::printable;
 
+pub(crate) use self::debuginfod::Debuginfod;
 pub(crate) use self::disassembly::{Disassembly, Routine, piece_at};
 pub(crate) use self::eh_frame::{compile_table, function_ranges};
 pub(crate) use self::elf::{Elf, Facts, Segments, bytes_at, inspect, with_elf};
 pub(crate) use self::file::BinaryFile;
-use self::open::Origin;
+pub(crate) use self::go::GoTable;
+pub(crate) use self::open::Origin;
 pub(crate) use self::probe_site::{addresses_in_probe, quick_probe_site};
 use self::tables::Residence;
 pub(crate) use self::tables::Tables;
 use crate::bpf::TableMaps;
-use crate::clock::SECOND;
+use crate::clock::{Now, SECOND};
 use crate::engine::{Inbox, Message};
 use crate::process::Mapped;
 use crate::runtime::python;
 use crate::symbolize::SiteCache;
-use crate::worker::{Failure, Lane, Request, Worker};
+use crate::worker::{Failure, Lane, Request, SPARES, Worker};
 
 /// The slot of the table for code that has no file.
 pub(crate) const NO_TABLE_SLOT: u32 = 0;
 /// An open file pins its mount and its disk space, so one that nobody maps is not kept for long.
 const KEEP_UNUSED_NS: u64 = 60 * SECOND;
-const MAX_UNUSED: usize = 512;
+const MAX_UNUSED: usize = 128;
+/// About 24 MiB of names.
+const MAX_SITES: usize = 64 * 1024;
 const MAX_UNOPENED: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +88,7 @@ pub(crate) struct Binary {
     pub(crate) sampled_ns: Cell<u64>,
     mapped_ns: Cell<u64>,
     residence: RefCell<Residence>,
+    stand_in: OnceCell<Arc<Function>>,
     problem: OnceCell<String>,
 }
 
@@ -85,6 +96,16 @@ impl Binary {
     /// The interpreter in it, if that is one whose frames can be walked.
     pub(crate) fn python(&self) -> Option<&(python::Build, Layout)> {
         self.facts.get()?.python.as_ref()
+    }
+
+    /// What its addresses are shown with while they have no names.
+    pub(crate) fn stand_in(&self) -> Arc<Function> {
+        let new = || Function {
+            module: self.file.name(),
+            plumbing: self.python().is_some(),
+            ..Function::default()
+        };
+        self.stand_in.get_or_init(|| Arc::new(new())).clone()
     }
 
     /// Its inode, if it is a program whose command line is Python's.
@@ -112,6 +133,9 @@ fn describe_problem(path: &Path, cause: &str) -> String {
 
 pub(crate) struct Binaries {
     by_key: HashMap<FileKey, Rc<Binary>>,
+    /// By the device, inode and path of a mapping: for when its process and its mount have gone.
+    by_mapping: HashMap<(u64, u64, PathBuf), FileKey>,
+    debuginfod: Arc<Debuginfod>,
     free_slots: Vec<u32>,
     last_id: u64,
     /// The latest problems with files that could not be opened.
@@ -123,15 +147,17 @@ pub(crate) struct Binaries {
 }
 
 impl Binaries {
-    pub(crate) fn new(maps: TableMaps, inbox: Inbox) -> io::Result<Self> {
+    pub(crate) fn new(maps: TableMaps, inbox: Inbox, debuginfod: Debuginfod) -> io::Result<Self> {
         maps.tables.set(NO_TABLE_SLOT, Table::NONE);
         let mut binaries = Self {
             by_key: HashMap::default(),
+            by_mapping: HashMap::default(),
+            debuginfod: Arc::new(debuginfod),
             free_slots: (NO_TABLE_SLOT + 1..MAX_TABLES).rev().collect(),
             last_id: 0,
             unopened: VecDeque::new(),
             vdso: None,
-            inspector: Lane::spawn("inspect")?,
+            inspector: Lane::spawn("inspect", SPARES)?,
             tables: Tables::new(maps, inbox.clone())?,
             inbox,
         };
@@ -149,8 +175,16 @@ impl Binaries {
         if mapped.inode == 0 || is_shared_memory(&mapped.path) {
             return None;
         }
-        match open::mapped_file(tid, mapped).and_then(|file| self.register(file, &mapped.path, Some(tid))) {
+        let mapping = (mapped.device, mapped.inode, mapped.path.clone());
+        let opened = open::mapped_file(tid, mapped, Now::read().to_unix_ns(now_ns))
+            .and_then(|file| self.register(file, &mapped.path, Some(tid)));
+        // We hold that file open, so no other can have taken its inode.
+        let seen = || self.by_key.get(self.by_mapping.get(&mapping)?).filter(|seen| seen.file.is_intact());
+        match opened.or_else(|error| seen().cloned().ok_or(error)) {
             Ok(binary) => {
+                if self.by_mapping.len() < MAX_TABLES as usize {
+                    self.by_mapping.insert(mapping, binary.key);
+                }
                 binary.mapped_ns.set(now_ns);
                 Some(binary)
             }
@@ -176,17 +210,18 @@ impl Binaries {
             return Ok(known.clone());
         }
         self.last_id += 1;
-        let origin = tid.and_then(|tid| Origin::of(tid, &file).ok());
+        let origin = tid.and_then(|tid| Origin::of_binary(tid, &file).ok());
         let binary = Rc::new(Binary {
             id: self.last_id,
             key,
-            file: Arc::new(BinaryFile::new(file, path, origin)?),
+            file: Arc::new(BinaryFile::new(file, path, origin, self.debuginfod.clone())?),
             slot: self.free_slots.pop().ok_or_else(|| io::Error::other("too many files are mapped"))?,
             facts: OnceCell::new(),
             sites: RefCell::default(),
             sampled_ns: Cell::new(0),
             mapped_ns: Cell::new(0),
             residence: RefCell::default(),
+            stand_in: OnceCell::new(),
             problem: OnceCell::new(),
         });
         let (file, inbox) = (binary.file.clone(), self.inbox.clone());
@@ -246,7 +281,6 @@ impl Binaries {
         let mut unused = Vec::new();
         for binary in self.by_key.values() {
             self.tables.retry_if_refused(binary, now_ns);
-            binary.sites.borrow_mut().sweep(now_ns);
             if Rc::strong_count(binary) == 1 {
                 unused.push((now_ns.saturating_sub(binary.mapped_ns.get()), binary.key));
             } else {
@@ -259,5 +293,7 @@ impl Binaries {
             self.tables.unload(&binary);
             self.free_slots.push(binary.slot);
         }
+        self.by_mapping.retain(|_, key| self.by_key.contains_key(key));
+        SiteCache::trim(self.by_key.values().map(|binary| binary.sites.borrow_mut()).collect(), MAX_SITES);
     }
 }

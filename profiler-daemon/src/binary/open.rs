@@ -1,49 +1,69 @@
 //! Opening the very file that a process has mapped, whatever its path leads to by now.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 
+use crate::clock::SECOND;
 use crate::process::Mapped;
 
 pub(super) const VDSO: &str = "[vdso]";
 
-pub(super) fn mapped_file(tid: u32, mapped: &Mapped) -> io::Result<File> {
-    let link = format!("/proc/{tid}/map_files/{:x}-{:x}", mapped.range.start, mapped.range.end);
+/// `mapped_unix_ns` is a time at which the process had it mapped.
+pub(super) fn mapped_file(tid: u32, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result<File> {
+    let link =
+        PathBuf::from(format!("/proc/{tid}/map_files/{:x}-{:x}", mapped.range.start, mapped.range.end));
     let mut in_its_root = PathBuf::from(format!("/proc/{tid}/root"));
     in_its_root.as_mut_os_string().push(&mapped.path);
+    // Before 6.8, a mapping on overlayfs shows the inode of the layer below, which `stat` may not.
+    let is_overlaid = || {
+        rustix::fs::statfs(&link).is_ok_and(|system| system.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+            && std::fs::read_link(&link).is_ok_and(|path| path == mapped.path)
+    };
+    // A file that took the place of a deleted one often gets its inode too.
+    let is_unchanged = |stat: &Metadata| {
+        let changed_ns = stat.ctime().saturating_mul(SECOND as i64).saturating_add(stat.ctime_nsec());
+        stat.ino() == mapped.inode && !(mapped_unix_ns..=crate::clock::unix_ns()).contains(&changed_ns)
+    };
     // The link is gone once the mapping is split, and the root once the process has exited.
-    regular_file(Path::new(&link), mapped.inode)
-        .or_else(|_| regular_file(&in_its_root, mapped.inode))
-        .or_else(|_| regular_file(&mapped.path, mapped.inode))
+    regular_file(&link, |stat| stat.ino() == mapped.inode || is_overlaid())
+        .or_else(|_| regular_file(&in_its_root, is_unchanged))
+        .or_else(|_| regular_file(&mapped.path, is_unchanged))
 }
 
 /// Where, and as whom, a binary's companions are looked for: its debug file and generated source.
 /// The binary chooses their paths, so it gets no file that its process could not read.
-pub(super) struct Origin {
+pub(crate) struct Origin {
     root: OwnedFd,
     user: (Uid, Gid),
 }
 
 impl Origin {
-    pub(super) fn of(tid: u32, binary: &File) -> io::Result<Self> {
-        let open = |path: &str| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let (root, owner) =
-            match (open(&format!("/proc/{tid}/root")), std::fs::metadata(format!("/proc/{tid}"))) {
-                (Ok(root), Ok(process)) => (root, process),
-                // The process has gone, so the binary was found by its path in our own root.
-                _ => (open("/")?, binary.metadata()?),
-            };
+    pub(crate) fn of_process(tid: u32) -> io::Result<Self> {
+        Self::new(&format!("/proc/{tid}/root"), &std::fs::metadata(format!("/proc/{tid}"))?)
+    }
+
+    pub(super) fn of_binary(tid: u32, binary: &File) -> io::Result<Self> {
+        // If the process has gone, the binary was found by its path in our own root.
+        Self::of_process(tid).or_else(|_| Self::new("/", &binary.metadata()?))
+    }
+
+    fn new(root: &str, owner: &Metadata) -> io::Result<Self> {
+        let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self { root, user: (owner.uid().into(), owner.gid().into()) })
     }
 
-    pub(super) fn open(&self, path: &Path) -> io::Result<File> {
+    pub(crate) fn trusts(&self, file: &Metadata) -> bool {
+        [0, self.user.0.as_raw()].contains(&file.uid())
+    }
+
+    pub(crate) fn open(&self, path: &Path) -> io::Result<File> {
         // These change only this thread, and report only the previous value.
         let ours = (setfsuid(self.user.0), setfsgid(self.user.1));
         let file = if setfsuid(self.user.0) == self.user.0 {
@@ -60,18 +80,22 @@ impl Origin {
     }
 }
 
-fn regular_file(path: &Path, inode: u64) -> io::Result<File> {
+fn regular_file(path: &Path, is_the_one: impl Fn(&Metadata) -> bool) -> io::Result<File> {
     let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    reopen(&handle.into(), |found| found == inode)
+    reopen(&handle.into(), is_the_one)
 }
 
 /// Looks before it opens: opening a FIFO blocks, and opening a device may act on it.
-fn reopen(handle: &File, is_its_inode: impl Fn(u64) -> bool) -> io::Result<File> {
+fn reopen(handle: &File, is_the_one: impl Fn(&Metadata) -> bool) -> io::Result<File> {
     let stat = handle.metadata()?;
-    if !stat.is_file() || !is_its_inode(stat.ino()) {
+    if !stat.is_file() || !is_the_one(&stat) {
         return Err(io::Error::other("another file lies at its path"));
     }
-    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+    // Its owner could hold us up for 45 seconds with a lease.
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
 }
 
 /// A copy of our own vDSO, which is every 64-bit process's.

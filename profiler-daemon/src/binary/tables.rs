@@ -1,16 +1,19 @@
 //! Which unwind tables are in the kernel. One is loaded when a sample first needs it.
 
+use std::cell::RefCell;
+use std::hash::BuildHasher;
 use std::io;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use profiler_common::native::{Row, Rule, Table};
 
 use super::Binary;
 use crate::bpf::{Lease, TableMaps};
 use crate::clock::SECOND;
 use crate::engine::{Inbox, Message};
-use crate::worker::{Failure, Lane, Request, Worker};
+use crate::worker::{Failure, Lane, Request, SPARES, Worker};
 
 /// A table that was used this recently is not evicted, so that too small a budget cannot thrash.
 const PROTECTED_NS: u64 = 10 * SECOND;
@@ -24,7 +27,7 @@ pub(super) enum Residence {
     Absent,
     Compiling,
     Loaded {
-        _rows: Lease,
+        _rows: Rc<Lease>,
     },
     Empty,
     Refused {
@@ -36,11 +39,13 @@ pub(crate) struct Tables {
     maps: TableMaps,
     compiler: Lane<Worker>,
     inbox: Inbox,
+    /// Every container has a file of its own for one library, and they share its rows.
+    by_content: RefCell<HashMap<u64, Weak<Lease>>>,
 }
 
 impl Tables {
     pub(super) fn new(maps: TableMaps, inbox: Inbox) -> io::Result<Self> {
-        Ok(Self { maps, compiler: Lane::spawn("unwind")?, inbox })
+        Ok(Self { maps, compiler: Lane::spawn("unwind", SPARES)?, inbox, by_content: RefCell::default() })
     }
 
     /// Has the table loaded if it is absent. True once there is nothing to wait for.
@@ -80,9 +85,7 @@ impl Tables {
             (Table::NONE, Residence::Refused { at_ns: now_ns })
         } else if rows.is_empty() {
             (Table::NONE, Residence::Empty)
-        } else if let Some(lease) =
-            self.maps.rows.store(&rows).or_else(|| self.store_by_evicting(&rows, all, now_ns))
-        {
+        } else if let Some(lease) = self.store(&rows, all, now_ns) {
             (Table::new(lease.range.start, rows.len() as u32), Residence::Loaded { _rows: lease })
         } else {
             binary.report("its unwind table did not fit; raise --unwind-memory");
@@ -90,6 +93,30 @@ impl Tables {
         };
         self.maps.tables.set(binary.slot, table);
         binary.residence.replace(residence);
+    }
+
+    fn store<'a>(
+        &self,
+        rows: &[Row],
+        all: impl Iterator<Item = &'a Rc<Binary>>,
+        now_ns: u64,
+    ) -> Option<Rc<Lease>> {
+        let mut by_content = self.by_content.borrow_mut();
+        by_content.retain(|_, lease| lease.strong_count() > 0);
+        let hash = by_content.hasher().hash_one(bytemuck::cast_slice::<_, u8>(rows));
+        let holds_them = |lease: &Rc<Lease>| {
+            lease
+                .range
+                .clone()
+                .map(|index| self.maps.rows.array.get(index))
+                .eq(rows.iter().copied().map(Some))
+        };
+        by_content.get(&hash).and_then(Weak::upgrade).filter(holds_them).or_else(|| {
+            let lease =
+                Rc::new(self.maps.rows.store(rows).or_else(|| self.store_by_evicting(rows, all, now_ns))?);
+            by_content.insert(hash, Rc::downgrade(&lease));
+            Some(lease)
+        })
     }
 
     fn store_by_evicting<'a>(

@@ -8,17 +8,30 @@ use crate::cursor::Cursor;
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 const MEMBER_BYTES: usize = 12;
 /// How deeply anonymous members may nest.
 const MAX_NESTING: u32 = 8;
 
-pub(super) fn kernel_layout(btf: &[u8]) -> Result<KernelLayout> {
+/// `controller` is one that is mounted as cgroup v1.
+pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<KernelLayout> {
     let types = Types::parse(btf).context("the kernel's BTF is malformed")?;
     let offset = |structure: &str, member: &str| {
         let offset = types.structure(structure).and_then(|found| types.offset(found, member, MAX_NESTING));
         offset.with_context(|| format!("the kernel's BTF has no {structure}.{member}"))
     };
+    let controller = controller.and_then(|name| types.constant(&format!("{name}_cgrp_id")));
+    let subsystems = offset("css_set", "subsys")?;
     Ok(KernelLayout {
+        task_cgroups: offset("task_struct", "cgroups")?,
+        css_set_unified: offset("css_set", "dfl_cgrp")?,
+        // Never zero: the first controller is cpuset.
+        css_set_controller: controller.map_or(0, |index| subsystems + index * 8),
+        css_cgroup: offset("cgroup_subsys_state", "cgroup")?,
+        cgroup_parent: offset("cgroup_subsys_state", "parent")?,
+        cgroup_serial: offset("cgroup_subsys_state", "serial_nr")?,
+        cgroup_node: offset("cgroup", "kn")?,
+        node_name: offset("kernfs_node", "name")?,
         task_group_leader: offset("task_struct", "group_leader")?,
         task_thread_pid: offset("task_struct", "thread_pid")?,
         task_mm: offset("task_struct", "mm")?,
@@ -44,6 +57,8 @@ struct Composite<'a> {
 struct Types<'a> {
     /// By type id; `None` for what is neither a struct nor a union.
     composites: Vec<Option<Composite<'a>>>,
+    /// The name and value of each member of an enum.
+    constants: Vec<[u32; 2]>,
     strings: &'a [u8],
 }
 
@@ -55,7 +70,7 @@ impl<'a> Types<'a> {
             header.read::<[u32; 5]>()?.map(|n| n as usize);
         let body = btf.get(header_len..).filter(|_| magic == MAGIC)?;
         let mut types = Cursor(body.get(types_at..types_at + types_len)?);
-        let mut composites = vec![None];
+        let (mut composites, mut constants) = (vec![None], Vec::new());
         while let Some([name, info, size]) = types.read::<[u32; 3]>() {
             let (kind, count) = (info >> 24 & 0x1f, (info & 0xffff) as usize);
             // What follows each kind of type, as in <linux/btf.h>.
@@ -63,19 +78,26 @@ impl<'a> Types<'a> {
                 2 | 7..=12 | 16 | 18 => 0,
                 1 | 14 | 17 => 4,
                 3 => 12,
-                6 | 13 => 8 * count,
+                ENUM | 13 => 8 * count,
                 STRUCT | UNION | 15 | 19 => MEMBER_BYTES * count,
                 // A kind newer than this reader. What we need comes early, and is reported if missing.
                 _ => break,
             })?;
+            if kind == ENUM {
+                constants.extend(members.chunks(8).filter_map(|member| Cursor(member).read::<[u32; 2]>()));
+            }
             composites.push(matches!(kind, STRUCT | UNION).then_some(Composite { name, size, members }));
         }
-        Some(Self { composites, strings: body.get(strings_at..strings_at + strings_len)? })
+        Some(Self { composites, constants, strings: body.get(strings_at..strings_at + strings_len)? })
     }
 
     fn is_named(&self, string: u32, name: &str) -> bool {
         let rest = self.strings.get(string as usize..).and_then(|text| text.strip_prefix(name.as_bytes()));
         rest.is_some_and(|rest| rest.starts_with(b"\0"))
+    }
+
+    fn constant(&self, name: &str) -> Option<u32> {
+        self.constants.iter().find(|[string, _]| self.is_named(*string, name)).map(|[_, value]| *value)
     }
 
     fn structure(&self, name: &str) -> Option<Composite<'a>> {
@@ -135,7 +157,7 @@ mod tests {
 
     #[test]
     fn reads_the_running_kernel() {
-        let layout = kernel_layout(&std::fs::read(profiler_host::BTF_PATH).unwrap()).unwrap();
+        let layout = kernel_layout(&std::fs::read(profiler_host::BTF_PATH).unwrap(), Some("pids")).unwrap();
         assert_eq!((layout.upid_size, layout.upid_ns), (16, 8));
         assert!(layout.task_fsbase > layout.task_mm);
     }

@@ -15,7 +15,7 @@ use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use profiler_common::maps::{Counters, Mapping, SESSION_SLOTS, Session, View};
+use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{Mishaps, ProbeControl};
 use profiler_common::python::Layout;
@@ -51,6 +51,10 @@ impl<K: bytemuck::Pod, V: bytemuck::Pod> KernelMap<K, V> {
 
     pub(crate) fn get(&self, key: K) -> Option<V> {
         self.0.get(&Plain(key), 0).ok().map(|value| value.0)
+    }
+
+    pub(crate) fn keys(&self) -> Vec<K> {
+        self.0.keys().take(2 * MAX_PROCESSES as usize).filter_map(|key| Some(key.ok()?.0)).collect()
     }
 
     pub(crate) fn remove(&mut self, key: K) {
@@ -97,6 +101,7 @@ pub(crate) struct Loaded {
     pub(crate) processes: ProcessMaps,
     pub(crate) tables: TableMaps,
     pub(crate) known_code: SharedArray<u64>,
+    pub(crate) known_cgroups: SharedArray<u64>,
 }
 
 /// The loaded programs and what they send. Dropping it detaches them.
@@ -111,7 +116,7 @@ pub(crate) struct Kernel {
 
 pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
     let btf = std::fs::read(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
-    let layout = Plain(btf::kernel_layout(&btf)?);
+    let layout = Plain(btf::kernel_layout(&btf, crate::labels::v1_controller())?);
     let namespace =
         std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc/self/ns/pid")?.ino() as u32;
     let possible_cpus =
@@ -140,7 +145,9 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         program.attach(tracepoint).with_context(|| format!("cannot attach to {tracepoint}"))?;
     }
     let on_tick: &mut PerfEvent = programs.program_mut("on_tick").context("on_tick")?.try_into()?;
-    on_tick.load().context("the kernel refused the sampler")?;
+    on_tick
+        .load()
+        .map_err(|error| anyhow!("the kernel refused the sampler: {}", verdict(&error.to_string())))?;
     let on_tick = on_tick.fd()?.try_clone()?;
     let descriptor = |(name, map): (&str, &Map)| match map {
         Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
@@ -168,16 +175,33 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         program: None,
     };
     let known_code = SharedArray::new(take("KNOWN_CODE")?)?;
+    let known_cgroups = SharedArray::new(take("KNOWN_CGROUPS")?)?;
     let (records, counters) = (take("RECORDS")?.try_into()?, SharedArray::new(take("COUNTERS")?)?);
     let open = |cpu| EventRing::open(cpu).with_context(|| format!("cannot open a perf event on CPU {cpu}"));
     let events = online_cpus.into_iter().map(open).collect::<Result<_>>()?;
     let kernel = Kernel { _programs: programs, on_tick, records, log, counters, events };
-    Ok(Loaded { probes, kernel, processes, tables, known_code })
+    Ok(Loaded { probes, kernel, processes, tables, known_code, known_cgroups })
+}
+
+/// The end of the verifier's log, which runs to megabytes.
+fn verdict(log: &str) -> String {
+    log.lines().rev().take(8).collect::<Vec<_>>().join(" < ")
 }
 
 impl Kernel {
     pub(crate) fn cpus(&self) -> usize {
         self.events.len()
+    }
+
+    /// Follows CPUs that have come online. True if any has, and so every timer must start again.
+    /// An event does not survive its CPU's going offline, as all but one do when the machine sleeps.
+    pub(crate) fn follow_cpus(&mut self) -> bool {
+        self.events.retain_mut(EventRing::is_alive);
+        let mut online = aya::util::online_cpus().unwrap_or_default();
+        online.retain(|cpu| self.events.iter().all(|ring| ring.cpu != *cpu));
+        let before = self.events.len();
+        self.events.extend(online.into_iter().filter_map(|cpu| EventRing::open(cpu).ok()));
+        self.events.len() > before
     }
 
     pub(crate) fn start_timer(&self, session: Session, period_ns: u64) -> Result<Timer> {
@@ -205,9 +229,10 @@ impl Kernel {
         self.log.flush();
     }
 
-    /// Passes on perf's records of mappings, forks, execs and exits.
-    pub(crate) fn drain_events(&mut self, mut receive: impl FnMut(&[u8])) {
-        self.events.iter_mut().for_each(|ring| ring.drain(&mut receive));
+    /// Passes on perf's records of mappings, forks, execs and exits. If a ring had filled up, gives the
+    /// time from which some may be missing.
+    pub(crate) fn drain_events(&mut self, mut receive: impl FnMut(&[u8])) -> Option<u64> {
+        self.events.iter_mut().filter_map(|ring| ring.drain(&mut receive)).min()
     }
 
     /// A slot's counters over all CPUs, since the programs were loaded.

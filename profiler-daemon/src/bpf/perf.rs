@@ -9,6 +9,8 @@ use perf_event_open_sys::{bindings as sys, ioctls, perf_event_open};
 use profiler_common::maps::Session;
 
 const RING_BYTES: usize = 256 * 1024;
+/// A mapping with the longest path.
+const LONGEST_RECORD_BYTES: usize = 4352;
 
 pub(super) fn checked(result: i64) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
@@ -34,7 +36,8 @@ fn open(config: u32, cpu: u32, configure: impl FnOnce(&mut sys::perf_event_attr)
 
 /// One CPU's records of mappings, forks, execs and exits.
 pub(super) struct EventRing {
-    cpu: u32,
+    pub(super) cpu: u32,
+    enabled_ns: u64,
     event: OwnedFd,
     memory: MmapRaw,
     unread: Vec<u8>,
@@ -49,6 +52,7 @@ impl AsFd for EventRing {
 impl EventRing {
     pub(super) fn open(cpu: u32) -> io::Result<Self> {
         let event = open(sys::PERF_COUNT_SW_DUMMY, cpu, |attr| {
+            attr.read_format = sys::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
             attr.set_mmap(1);
             attr.set_mmap2(1);
             attr.set_comm(1);
@@ -59,10 +63,18 @@ impl EventRing {
             attr.__bindgen_anon_2.wakeup_watermark = 1;
         })?;
         let memory = MmapOptions::new().len(rustix::param::page_size() + RING_BYTES).map_raw(&event)?;
-        Ok(Self { cpu, event, memory, unread: Vec::new() })
+        Ok(Self { cpu, enabled_ns: 0, event, memory, unread: Vec::new() })
     }
 
-    pub(super) fn drain(&mut self, mut receive: impl FnMut(&[u8])) {
+    /// Whether it has been enabled since this was last asked.
+    pub(super) fn is_alive(&mut self) -> bool {
+        let mut count_and_time = [0u64; 2];
+        let _ = rustix::io::read(&self.event, bytemuck::bytes_of_mut(&mut count_and_time));
+        std::mem::replace(&mut self.enabled_ns, count_and_time[1]) < count_and_time[1]
+    }
+
+    /// If it was full, gives the time of its last record. The kernel's own notice comes only with the next.
+    pub(super) fn drain(&mut self, mut receive: impl FnMut(&[u8])) -> Option<u64> {
         let control = self.memory.as_mut_ptr().cast::<sys::perf_event_mmap_page>();
         self.unread.clear();
         // SAFETY: the mapping is a control page and then the ring. The kernel leaves the bytes from
@@ -84,6 +96,8 @@ impl EventRing {
             receive(record);
             rest = after;
         }
+        let was_full = self.unread.len() + LONGEST_RECORD_BYTES > RING_BYTES;
+        self.unread.last_chunk().filter(|_| was_full).map(|time| u64::from_ne_bytes(*time))
     }
 }
 

@@ -153,10 +153,7 @@ fn load(maps: &HashMap<String, OwnedFd>, attach_type: u32) -> Result<OwnedFd> {
             (load.log_buf, load.log_size, load.log_level) = (log.as_mut_ptr() as u64, log.len() as u32, 1);
             let _ = bpf_open(BPF_PROG_LOAD, &attr);
             let log = String::from_utf8_lossy(crate::cursor::until_nul(&log));
-            anyhow!(
-                "the kernel refused the probe program ({error}): {}",
-                log.lines().rev().take(6).collect::<Vec<_>>().join(" < ")
-            )
+            anyhow!("the kernel refused the probe program ({error}): {}", super::verdict(&log))
         })
     }
 }

@@ -4,6 +4,7 @@
 //! that time. The rings are not ordered with each other, so what is later waits for the next round.
 //! It never parses a file or builds a profile, so that nothing slow keeps it from the rings.
 
+mod books;
 mod inbox;
 mod probing;
 mod questions;
@@ -16,7 +17,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::Result;
-use profiler_common::maps::{SESSION_SLOTS, Session};
+use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, Session};
 use profiler_common::native::Row;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -26,24 +27,26 @@ pub(crate) use self::probing::{Order, ProbingRequest, Reading};
 use self::recording::Recording;
 use self::sampling::Sampling;
 use crate::Config;
-use crate::binary::Binaries;
+use crate::binary::{Binaries, Debuginfod};
 use crate::bpf::{self, Kernel, ProbeMaps};
 use crate::clock::{self, MILLISECOND, Now, SECOND};
+use crate::labels::Cgroups;
 use crate::process::{Event, Processes, Targets};
 use crate::runtime::python::CodeCatalog;
 use crate::stack::{Assembler, RawSample, Record, Sample};
 use crate::store::Store;
 use crate::symbolize::Symbolizer;
-use crate::worker::{Lane, Worker};
+use crate::worker::{Lane, SPARES, Worker};
 
-const ALWAYS_ON_SLOT: u32 = 0;
 /// A storm of wake-ups becomes rounds this far apart.
 const SHORTEST_ROUND: Duration = Duration::from_micros(500);
 const BURY_EVERY_NS: u64 = 250 * MILLISECOND;
 const SWEEP_EVERY_NS: u64 = 2 * SECOND;
 /// Past either limit, a sample that waits for a table is stored with the frames that it has.
-const MAX_WAITING_BYTES: usize = 128 << 20;
+const MAX_WAITING_BYTES: usize = 48 << 20;
 const MAX_WAIT_NS: u64 = 10 * SECOND;
+/// Queries of history wait for these, so one slow table must not hold them for long.
+const MAX_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
 
 enum Happening {
     Event(Event),
@@ -56,6 +59,7 @@ pub(crate) struct Engine {
     messages: Receiver<Message>,
     processes: Processes,
     codes: CodeCatalog,
+    cgroups: Cgroups,
     assembler: Assembler,
     /// Drained, but later than the round's time.
     early: Vec<(u64, Happening)>,
@@ -67,6 +71,10 @@ pub(crate) struct Engine {
     probings: Vec<Probing>,
     probes: ProbeMaps,
     planner: Lane<Worker>,
+    /// Sends traces, in order, once they have their names.
+    courier: Lane<()>,
+    /// The time of the last round, or of the last sample if that is later.
+    ring_had_room_ns: u64,
     last_session: u32,
     questions: VecDeque<(u64, Question)>,
     started_unix_ns: i64,
@@ -77,11 +85,16 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn start(config: &Config, inbox: Inbox, messages: Receiver<Message>) -> Result<Self> {
         let loaded = bpf::load((config.unwind_bytes / size_of::<Row>() as u64) as u32)?;
+        let debuginfod = Debuginfod::new(&config.debuginfod, std::env::temp_dir());
         let now = Now::read();
         let mut engine = Self {
             kernel: loaded.kernel,
-            processes: Processes::new(loaded.processes, Binaries::new(loaded.tables, inbox.clone())?),
+            processes: Processes::new(
+                loaded.processes,
+                Binaries::new(loaded.tables, inbox.clone(), debuginfod)?,
+            ),
             codes: CodeCatalog::new(loaded.known_code),
+            cgroups: Cgroups::new(loaded.known_cgroups, &config.cgroups),
             assembler: Assembler::new(Symbolizer::new(inbox.clone())?),
             inbox,
             messages,
@@ -92,7 +105,9 @@ impl Engine {
             recordings: Vec::new(),
             probings: Vec::new(),
             probes: loaded.probes,
-            planner: Lane::spawn("probes")?,
+            planner: Lane::spawn("probes", SPARES)?,
+            courier: Lane::spawn("trace", 0)?,
+            ring_had_room_ns: now.ns,
             last_session: 0,
             questions: VecDeque::new(),
             started_unix_ns: now.unix_ns,
@@ -165,15 +180,15 @@ impl Engine {
             .collect();
         beginnings.into_iter().for_each(|message| self.receive(message, now));
         self.processes.publish(now.ns);
-        let is_overdue = |sample: &Sample| sample.raw.header.time_ns + MAX_WAIT_NS < now.ns;
-        if workers_delivered || self.waiting.front().is_some_and(is_overdue) {
+        if workers_delivered || self.waiting.front().is_some_and(|sample| is_overdue(sample, now)) {
             self.waiting_bytes = 0;
             self.probings.iter_mut().for_each(|probing| probing.has_waiting_hits = false);
             std::mem::take(&mut self.waiting).into_iter().for_each(|sample| self.store(sample, now));
         }
         samples.into_iter().for_each(|sample| self.store(sample, now));
         samplings(&mut self.always_on, &mut self.recordings, &mut self.probings)
-            .for_each(|sampling| sampling.read_counters(&self.kernel, now));
+            .for_each(|sampling| sampling.read_counters(&self.kernel, self.ring_had_room_ns, now));
+        self.ring_had_room_ns = now.ns;
 
         self.tidy(now);
         self.advance_recordings(now);
@@ -210,11 +225,17 @@ impl Engine {
                 happenings.push((sample.header.time_ns, Happening::Sample(sample)))
             }
             Some(Record::CodePart(header, part, bytes)) => self.codes.learn(&header, part, bytes, now.ns),
+            Some(Record::Cgroup(header, names)) => self.cgroups.learn(&header, names),
             None => tracing::error!("the kernel programs sent a malformed record"),
         });
-        self.kernel.drain_events(|bytes| {
+        let full_since_ns = self.kernel.drain_events(|bytes| {
             happenings.extend(Event::parse(bytes).map(|(time_ns, event)| (time_ns, Happening::Event(event))));
         });
+        if let Some(since_ns) = full_since_ns {
+            let events = [(since_ns, Event::Blind), (clock::monotonic_ns(), Event::Recovered)];
+            happenings.extend(events.map(|(time_ns, event)| (time_ns, Happening::Event(event))));
+            self.probings.iter_mut().for_each(Probing::lose_events);
+        }
         happenings.sort_by_key(|(time_ns, _)| *time_ns);
         self.early = happenings.split_off(happenings.partition_point(|(time_ns, _)| *time_ns <= now.ns));
         happenings
@@ -224,9 +245,15 @@ impl Engine {
         match happening {
             Happening::Sample(raw) => {
                 let header = &raw.header;
+                self.ring_had_room_ns = self.ring_had_room_ns.max(time_ns);
+                if Session(header.session).slot() == ALWAYS_ON_SLOT && !self.cgroups.admit(header.cgroup) {
+                    self.always_on.iter_mut().for_each(Sampling::disown);
+                    return None;
+                }
+                let cgroup = self.cgroups.get(header.cgroup);
                 let has_view = header.view_ns != 0 || header.first_sp == 0;
                 let process = self.processes.sampled(header.pid, Session(header.session), has_view, now.ns);
-                return Some(Sample::new(raw, process, &mut self.codes));
+                return Some(Sample::new(raw, process, cgroup, &mut self.codes));
             }
             // The record does not say whose timer it was, and the cause is common to them all.
             Happening::Event(Event::Throttled) => {
@@ -243,7 +270,7 @@ impl Engine {
         probing.iter().for_each(|probing| probing.prepare(&mut sample));
         let is_behind = probing.as_ref().is_some_and(|probing| probing.has_waiting_hits);
         let time_ns = sample.raw.header.time_ns;
-        let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && now.ns <= time_ns + MAX_WAIT_NS;
+        let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && !is_overdue(&sample, now);
         let stack = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait);
         let Some(stack) = stack.filter(|_| !(is_behind && may_wait)) else {
             probing.into_iter().for_each(Probing::keep_order);
@@ -280,6 +307,9 @@ impl Engine {
     }
 
     fn tidy(&mut self, now: Now) {
+        if self.assembler.symbolizer.has_newcomer {
+            self.assembler.symbolizer.name_new_sites();
+        }
         if self.next_burial_ns <= now.ns {
             self.next_burial_ns = now.ns + BURY_EVERY_NS;
             self.processes.bury(now.ns);
@@ -287,12 +317,23 @@ impl Engine {
         if self.next_sweep_ns <= now.ns {
             self.next_sweep_ns = now.ns + SWEEP_EVERY_NS;
             self.assembler.symbolizer.name_new_sites();
-            self.assembler.symbolizer.sweep(now.ns);
+            self.assembler.symbolizer.sweep();
+            self.cgroups.sweep();
+            if self.kernel.follow_cpus() {
+                self.early.push((clock::monotonic_ns(), Happening::Event(Event::Recovered)));
+                samplings(&mut self.always_on, &mut self.recordings, &mut self.probings)
+                    .for_each(|sampling| sampling.restart(&self.kernel));
+            }
             self.processes.binaries.sweep(now.ns);
             self.codes.sweep(now.ns);
             self.always_on.iter_mut().for_each(|sampling| sampling.store.sweep(now.unix_ns));
         }
     }
+}
+
+fn is_overdue(sample: &Sample, now: Now) -> bool {
+    let most_ns = if sample.session().slot() == ALWAYS_ON_SLOT { MAX_ALWAYS_ON_WAIT_NS } else { MAX_WAIT_NS };
+    sample.raw.header.time_ns + most_ns < now.ns
 }
 
 fn samplings<'a>(

@@ -17,7 +17,8 @@ impl Engine {
                     let history = self.always_on.as_ref();
                     let snapshot =
                         history.map(|history| history.store.snapshot(span, now.unix_ns, history.period_ns));
-                    self.assembler.symbolizer.when_named(move || drop(reply.send(snapshot)));
+                    self.assembler.symbolizer.name_new_sites();
+                    let _ = reply.send(snapshot);
                 }
                 Some(Question::Status(reply)) => drop(reply.send(self.status())),
                 Some(Question::Probing(id, uid, order)) => self.obey(id, uid, order, now),
@@ -47,6 +48,7 @@ impl Engine {
             lost: books.lost.clone(),
             in_flight: books.taken.saturating_sub(books.stored + total(&books.lost)),
             incomplete: books.incomplete.clone(),
+            incomplete_processes: books.incomplete_processes(),
             throttled: books.throttled,
             history_start_unix_ns: sampling.store.start_ns,
             history_bytes: sampling.store.bytes() as u64,

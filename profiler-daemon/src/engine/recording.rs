@@ -108,7 +108,8 @@ impl Engine {
                 self.processes.release(session);
                 let Recording { sampling, finished, .. } = recording;
                 let snapshot = sampling.store.snapshot(0..i64::MAX, stopped.unix_ns, sampling.period_ns);
-                self.assembler.symbolizer.when_named(move || drop(finished.send(snapshot)));
+                self.assembler.symbolizer.name_new_sites();
+                let _ = finished.send(snapshot);
                 return None;
             }
             _ => {}

@@ -1,10 +1,9 @@
 //! One timer, the store that its samples go to, and its books.
 
-use std::collections::BTreeMap;
-
 use profiler_common::maps::{Counters, Session};
 use profiler_common::walk::WalkEnd;
 
+use super::books::Books;
 use crate::bpf::{Kernel, Timer};
 use crate::clock::{Now, SECOND};
 use crate::stack::Stack;
@@ -23,21 +22,9 @@ pub(super) struct Sampling {
     pub(super) books: Books,
 }
 
-#[derive(Default)]
-pub(super) struct Books {
-    pub(super) taken: u64,
-    pub(super) stored: u64,
-    pub(super) lost: BTreeMap<String, u64>,
-    pub(super) incomplete: BTreeMap<String, u64>,
-    pub(super) throttled: u64,
-}
-
 impl Sampling {
     pub(super) fn new(session: Session, frequency_hz: u32, store: Store, kernel: &Kernel) -> Self {
-        let books = Books {
-            lost: [RING_FULL, STORE_FULL].map(|reason| (reason.into(), 0)).into(),
-            ..Books::default()
-        };
+        let books = Books::new([RING_FULL, STORE_FULL]);
         let period_ns = SECOND / u64::from(frequency_hz);
         Self { session, period_ns, timer: None, store, counted: kernel.counters(session.slot()), books }
     }
@@ -48,20 +35,27 @@ impl Sampling {
         Ok(())
     }
 
-    pub(super) fn add(&mut self, unix_ns: i64, thread: ThreadLabel, stack: Stack) {
-        let Some(window) = self.store.window_with_room(unix_ns) else {
-            return self.lose(unix_ns, STORE_FULL, 1);
-        };
-        window.add(thread, stack.sites);
-        self.books.stored += 1;
-        if stack.end != WalkEnd::Root {
-            *self.books.incomplete.entry(stack.end.reason().into()).or_default() += 1;
+    pub(super) fn restart(&mut self, kernel: &Kernel) {
+        if self.timer.take().is_some() {
+            let timer = kernel.start_timer(self.session, self.period_ns);
+            self.timer = timer.inspect_err(|error| tracing::error!("{error:#}")).ok();
         }
     }
 
-    fn lose(&mut self, unix_ns: i64, reason: &'static str, count: u64) {
+    pub(super) fn add(&mut self, unix_ns: i64, thread: ThreadLabel, stack: Stack) {
+        let Some(window) = self.store.window_with_room(unix_ns) else {
+            return self.lose(unix_ns..unix_ns, STORE_FULL, 1);
+        };
+        self.books.stored += 1;
+        if stack.end != WalkEnd::Root {
+            self.books.note_incomplete(&thread, stack.end);
+        }
+        window.add(thread, stack.sites);
+    }
+
+    fn lose(&mut self, span: std::ops::Range<i64>, reason: &'static str, count: u64) {
         *self.books.lost.entry(reason.into()).or_default() += count;
-        *self.store.window(unix_ns).lost.entry(reason).or_default() += count;
+        self.store.lose(span, reason, count);
     }
 
     pub(super) fn throttled(&mut self, unix_ns: i64) {
@@ -69,12 +63,18 @@ impl Sampling {
         self.store.window(unix_ns).throttled += 1;
     }
 
-    pub(super) fn read_counters(&mut self, kernel: &Kernel, now: Now) {
+    /// A sample that the kernel took before it had been told to pass over its cgroup.
+    pub(super) fn disown(&mut self) {
+        self.counted.taken += 1;
+    }
+
+    /// The ring had room until `room_ns` at least.
+    pub(super) fn read_counters(&mut self, kernel: &Kernel, room_ns: u64, now: Now) {
         let counters = kernel.counters(self.session.slot());
         let before = std::mem::replace(&mut self.counted, counters);
-        self.books.taken += counters.taken - before.taken;
+        self.books.taken = self.books.taken.wrapping_add(counters.taken.wrapping_sub(before.taken));
         if counters.ring_full > before.ring_full {
-            self.lose(now.unix_ns, RING_FULL, counters.ring_full - before.ring_full);
+            self.lose(now.to_unix_ns(room_ns)..now.unix_ns, RING_FULL, counters.ring_full - before.ring_full);
         }
     }
 }

@@ -14,6 +14,8 @@ use crate::cursor::{Cursor, until_nul};
 pub(crate) struct Mapped {
     pub(crate) range: Range<u64>,
     pub(crate) file_offset: u64,
+    /// The major number, and the minor one above it.
+    pub(crate) device: u64,
     /// Zero for memory without a file.
     pub(crate) inode: u64,
     pub(crate) path: PathBuf,
@@ -43,8 +45,10 @@ pub(crate) enum Event {
         pid: u32,
         is_leader: bool,
     },
-    /// The ring overflowed, so anything may have happened.
-    Lost,
+    /// A ring has filled up, so anything may happen unseen.
+    Blind,
+    /// No more are being lost.
+    Recovered,
     Throttled,
 }
 
@@ -74,16 +78,21 @@ impl Event {
             }
             sys::PERF_RECORD_MMAP2 => {
                 let [pid, tid] = body.read()?;
-                let [start, len, file_offset, _device, inode, _generation, _protection] =
+                let [start, len, file_offset, device, inode, _generation, _protection] =
                     body.read::<[u64; 7]>()?;
                 let path = OsStr::from_bytes(until_nul(body.0)).into();
                 Self::Map {
                     pid,
                     tid,
-                    mapped: Mapped { range: start..start.checked_add(len)?, file_offset, inode, path },
+                    mapped: Mapped {
+                        range: start..start.checked_add(len)?,
+                        file_offset,
+                        device,
+                        inode,
+                        path,
+                    },
                 }
             }
-            sys::PERF_RECORD_LOST => Self::Lost,
             sys::PERF_RECORD_THROTTLE => Self::Throttled,
             _ => return None,
         };
@@ -108,7 +117,7 @@ mod tests {
 
         #[test]
         fn reads_a_mapping(start in 0..1u64 << 47, len in 1..1u64 << 30, path in "/\\PC{0,40}", time: u64) {
-            let mapped = Mapped { range: start..start + len, file_offset: 0x2000, inode: 99, path: path.clone().into() };
+            let mapped = Mapped { range: start..start + len, file_offset: 0x2000, device: 0, inode: 99, path: path.clone().into() };
             let event = Event::Map { pid: 7, tid: 8, mapped };
             prop_assert_eq!(Event::parse(&mmap(start, len, &path, time)), Some((time, event)));
         }

@@ -17,6 +17,7 @@ use self::publish::Publisher;
 pub(crate) use self::space::{AddressSpace, Region};
 use crate::binary::{Binaries, Binary};
 use crate::bpf::ProcessMaps;
+use crate::symbolize::GeneratedCode;
 
 /// Which processes a session samples.
 #[derive(Clone, Debug)]
@@ -30,6 +31,7 @@ pub enum Targets {
 pub(crate) struct Process {
     pub(crate) name: ProcessName,
     pub(crate) space: Rc<AddressSpace>,
+    pub(crate) generated: Rc<GeneratedCode>,
     /// The sessions that sample it by choice, and those that sample only its children.
     chosen_by: Vec<Session>,
     children_chosen_by: Vec<Session>,
@@ -41,6 +43,19 @@ pub(crate) struct Process {
 }
 
 impl Process {
+    pub(crate) fn new(pid: u32, name: ProcessName) -> Self {
+        Self {
+            name,
+            space: Rc::default(),
+            generated: Rc::new(GeneratedCode::new(pid)),
+            chosen_by: Vec::new(),
+            children_chosen_by: Vec::new(),
+            dead_ns: None,
+            leader_has_exited: false,
+            outlives_leader: false,
+        }
+    }
+
     fn sessions(&self) -> impl Iterator<Item = Session> {
         self.chosen_by.iter().chain(&self.children_chosen_by).copied()
     }
@@ -53,6 +68,8 @@ pub(crate) struct Processes {
     changed: HashSet<u32>,
     /// Those that have lost a thread since they were last seen alive.
     exiting: HashSet<u32>,
+    /// Events are being lost.
+    is_blind: bool,
     publisher: Publisher,
     pub(crate) binaries: Binaries,
 }
@@ -64,6 +81,7 @@ impl Processes {
             sampling_everything: Vec::new(),
             changed: HashSet::default(),
             exiting: HashSet::default(),
+            is_blind: false,
             publisher: Publisher::new(maps),
             binaries,
         }
@@ -169,15 +187,25 @@ impl Processes {
         self.all.values().filter(move |process| process.sessions().any(|other| other == session))
     }
 
-    /// The process in which the kernel took a sample, even if its events were missed.
-    pub(crate) fn sampled(&mut self, pid: u32, session: Session, has_view: bool, now_ns: u64) -> &Process {
+    /// The process in which the kernel took a sample, even if its events were missed. `None` if what
+    /// we know of it, or could read now, may be about another program.
+    pub(crate) fn sampled(
+        &mut self,
+        pid: u32,
+        session: Session,
+        has_view: bool,
+        now_ns: u64,
+    ) -> Option<&Process> {
+        if self.is_blind {
+            return self.all.get(&pid).filter(|_| has_view);
+        }
         if !has_view {
             self.changed.insert(pid);
         }
         if !session.samples_everything() && !self.all.contains_key(&pid) {
             self.mark_chosen(pid, session, now_ns);
         }
-        self.adopt(pid, now_ns)
+        Some(self.adopt(pid, now_ns))
     }
 
     fn adopt(&mut self, pid: u32, now_ns: u64) -> &mut Process {
@@ -189,15 +217,7 @@ impl Processes {
     }
 
     fn insert(&mut self, pid: u32, name: ProcessName, space: Rc<AddressSpace>, chosen_by: Vec<Session>) {
-        let process = Process {
-            name,
-            space,
-            chosen_by,
-            children_chosen_by: Vec::new(),
-            dead_ns: None,
-            leader_has_exited: false,
-            outlives_leader: false,
-        };
+        let process = Process { space, chosen_by, ..Process::new(pid, name) };
         if let Some(old) = self.all.insert(pid, process) {
             self.publisher.retire(old.space);
         }
@@ -224,6 +244,7 @@ impl Processes {
                 self.replace_space(pid, |_| AddressSpace::default());
                 self.all.entry(pid).and_modify(|process| {
                     process.name = ProcessName::new(name);
+                    process.generated = Rc::new(GeneratedCode::new(pid));
                     process.outlives_leader |= process.leader_has_exited;
                 });
             }
@@ -237,11 +258,18 @@ impl Processes {
                 self.all.entry(pid).and_modify(|process| process.leader_has_exited |= is_leader);
                 self.exiting.insert(pid);
             }
-            Event::Lost => {
-                tracing::warn!("process events were lost; reading /proc again");
+            Event::Blind => self.is_blind = true,
+            Event::Recovered => {
+                tracing::warn!("process events may have been lost; reading /proc again");
+                self.is_blind = false;
                 for pid in self.all.keys().copied().collect::<Vec<_>>() {
                     self.rescan(pid, time_ns);
                 }
+                // Those that came and went unseen.
+                let gone =
+                    self.publisher.maps.starts.keys().into_iter().filter(|pid| !self.all.contains_key(pid));
+                gone.filter(|pid| scan::life(*pid) == scan::Life::Dead)
+                    .for_each(|pid| self.publisher.withdraw(pid));
             }
             Event::Map { .. } | Event::ThreadExit { .. } | Event::Throttled => {}
         }

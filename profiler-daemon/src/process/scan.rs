@@ -34,11 +34,12 @@ fn executable_mapping(line: &[u8]) -> Option<Mapped> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
-    let ((start, end), permissions, offset, _device, inode) =
-        (text()?.split_once('-')?, text()?, text()?, text()?, text()?);
+    let ((start, end), permissions, offset, (major, minor), inode) =
+        (text()?.split_once('-')?, text()?, text()?, text()?.split_once(':')?, text()?);
     permissions.contains('x').then_some(Mapped {
         range: hex(start)?..hex(end)?,
         file_offset: hex(offset)?,
+        device: hex(major)? | hex(minor)? << 32,
         inode: inode.parse().ok()?,
         path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
     })
@@ -96,7 +97,7 @@ mod tests {
             let line = |permissions| {
                 [format!("{start:08x}-{:08x} {permissions} 00026000 fe:00 {inode}     ", start + 1).as_bytes(), &path].concat()
             };
-            let mapped = Mapped { range: start..start + 1, file_offset: 0x26000, inode, path: OsStr::from_bytes(&path).into() };
+            let mapped = Mapped { range: start..start + 1, file_offset: 0x26000, device: 0xfe, inode, path: OsStr::from_bytes(&path).into() };
             prop_assert_eq!(executable_mapping(&line("r-xp")), Some(mapped));
             prop_assert_eq!(executable_mapping(&line("rw-p")), None);
         }

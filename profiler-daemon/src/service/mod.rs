@@ -13,7 +13,7 @@ use profiler_proto::v1::{
     RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
 };
 use profiler_proto::{DESCRIPTOR, MAX_FREQUENCY_HZ};
-use profiler_report::{DEFAULT_ROWS, Profile, Selector, chunks};
+use profiler_report::{DEFAULT_ROWS, Key, Profile, Selector, chunks};
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
@@ -185,7 +185,7 @@ impl Profiler for Service {
     async fn get_table(&self, request: Request<GetTableRequest>) -> Result<Response<Table>, Status> {
         let request = request.into_inner();
         let unknown = |error: prost::UnknownEnumValue| Status::invalid_argument(error.to_string());
-        let by = request.by.try_into().map_err(unknown)?;
+        let by = Key { by: request.by.try_into().map_err(unknown)?, label: request.label };
         let view = request.frames.try_into().map_err(unknown)?;
         let sort = request.sort.try_into().map_err(unknown)?;
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };

@@ -18,35 +18,56 @@ use self::merge::{Native, Role};
 use self::python::PythonStack;
 pub(crate) use self::record::{RawSample, Record};
 use crate::binary::{Binary, Tables};
-use crate::process::{AddressSpace, Process};
+use crate::cursor::until_nul;
+use crate::labels::Cgroup;
+use crate::process::{AddressSpace, Process, ProcessName};
 use crate::runtime::python::CodeCatalog;
 use crate::store::ThreadLabel;
-use crate::symbolize::{Site, Symbolizer};
+use crate::symbolize::{GeneratedCode, Site, Symbolizer};
 
 /// A sample with all that it needs of its process, so that it can wait for a table.
 pub(crate) struct Sample {
     pub(crate) raw: RawSample,
     pub(crate) thread: ThreadLabel,
     space: Rc<AddressSpace>,
+    generated: Rc<GeneratedCode>,
     python: PythonStack,
     /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
     pub(crate) leaf: Option<Arc<Site>>,
 }
 
 impl Sample {
-    pub(crate) fn new(raw: RawSample, process: &Process, codes: &mut CodeCatalog) -> Self {
+    /// Without a process, only its kernel frames can be trusted.
+    pub(crate) fn new(
+        mut raw: RawSample,
+        process: Option<&Process>,
+        cgroup: Cgroup,
+        codes: &mut CodeCatalog,
+    ) -> Self {
+        let unknown;
+        let process = match process {
+            Some(process) => process,
+            None => {
+                raw.drop_user_stack(WalkEnd::EventsLost);
+                let name = String::from_utf8_lossy(until_nul(&raw.header.thread_name)).into_owned();
+                unknown = Process::new(raw.header.pid, ProcessName::new(name));
+                &unknown
+            }
+        };
         let header = &raw.header;
         let thread = ThreadLabel {
             pid: header.pid,
             tid: header.tid,
             process_name: process.name.clone(),
             name: header.thread_name,
+            cgroup,
         };
         Self {
             python: PythonStack::new(&raw, process, codes),
             leaf: None,
             thread,
             space: process.space.clone(),
+            generated: process.generated.clone(),
             raw,
         }
     }
@@ -127,12 +148,16 @@ impl Assembler {
                     binary.sampled_ns.set(header.time_ns);
                     let file_offset = region.file_offset_of(frame.address);
                     Native {
-                        frame: symbolizer.native_site(binary, file_offset),
+                        frame: symbolizer.native_site(binary, file_offset, header.time_ns),
                         sp: frame.sp,
                         role: role(binary, file_offset),
                     }
                 }
-                None => Native { frame: symbolizer.no_file.clone(), sp: frame.sp, role: Role::Generated },
+                None => Native {
+                    frame: symbolizer.generated_site(&sample.generated, frame.address),
+                    sp: frame.sp,
+                    role: Role::Generated,
+                },
             })
             .collect();
         if let Some((leaf, innermost)) = sample.leaf.clone().zip(native.first_mut()) {
@@ -145,7 +170,8 @@ impl Assembler {
             .iter()
             .enumerate()
             .map(|(index, address)| address.wrapping_sub(u64::from(index > 0)));
-        let mut sites: Vec<_> = kernel.map(|address| symbolizer.kernel_site(address)).collect();
+        let mut sites: Vec<_> =
+            kernel.map(|address| symbolizer.kernel_site(address, header.time_ns)).collect();
         let end = sample.python.merge_with(&mut native, native_end, &mut sites);
         // A function that is inlined in an evaluator lies above that evaluator's Python frames.
         if let Some(at) =

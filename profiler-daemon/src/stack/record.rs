@@ -1,13 +1,18 @@
 //! The kernel programs' records.
 
 use bytemuck::Contiguous;
-use profiler_common::record::{CODE_PART_TAG, CodePart, CodePartHeader, SAMPLE_TAG, SampleHeader};
+use profiler_common::record::{
+    CGROUP_TAG, CODE_PART_TAG, CgroupHeader, CodePart, CodePartHeader, SAMPLE_TAG, SampleHeader,
+};
+
+use profiler_common::walk::WalkEnd;
 
 use crate::cursor::Cursor;
 
 pub(crate) enum Record<'a> {
     Sample(RawSample),
     CodePart(CodePartHeader, CodePart, &'a [u8]),
+    Cgroup(CgroupHeader, &'a [u8]),
 }
 
 pub(crate) struct RawSample {
@@ -31,6 +36,7 @@ impl<'a> Record<'a> {
                 let header: CodePartHeader = rest.read()?;
                 Some(Self::CodePart(header, CodePart::from_integer(header.part)?, rest.0))
             }
+            CGROUP_TAG => Some(Self::Cgroup(rest.read()?, rest.0)),
             _ => None,
         }
     }
@@ -51,6 +57,15 @@ impl RawSample {
 
     pub(super) fn copy(&self) -> &[u8] {
         bytemuck::cast_slice(&self.words[self.header.native_end as usize..])
+    }
+
+    pub(super) fn drop_user_stack(&mut self, why: WalkEnd) {
+        let header = &mut self.header;
+        self.words.truncate(header.kernel_end as usize);
+        (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
+        if header.first_sp != 0 {
+            (header.python_outcome, header.native_outcome) = (WalkEnd::Root as u32, why as u32);
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {

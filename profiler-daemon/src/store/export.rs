@@ -1,5 +1,7 @@
 //! From windows to a profile.
 
+use std::time::Instant;
+
 use foldhash::HashMap;
 use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, Weight};
 
@@ -17,12 +19,14 @@ struct Path {
 pub(super) struct Exporter<'a> {
     pub(super) profile: Profile,
     selector: &'a Selector,
+    /// Names are waited for until then.
+    deadline: Instant,
     frames: HashMap<*const Site, Vec<(FrameId, FunctionId, Stage)>>,
 }
 
 impl<'a> Exporter<'a> {
-    pub(super) fn new(profile: Profile, selector: &'a Selector) -> Self {
-        Self { profile, selector, frames: HashMap::default() }
+    pub(super) fn new(profile: Profile, selector: &'a Selector, deadline: Instant) -> Self {
+        Self { profile, selector, deadline, frames: HashMap::default() }
     }
 
     pub(super) fn add(&mut self, window: &Window) {
@@ -60,7 +64,15 @@ impl<'a> Exporter<'a> {
     fn call(&mut self, caller: Path, site: &Site) -> Path {
         let profile = &mut self.profile;
         let frames = self.frames.entry(site).or_insert_with(|| {
-            let frames = site.frames().iter().map(|frame| {
+            let stand_in;
+            let frames = match site.await_frames(self.deadline) {
+                Some(frames) => frames,
+                None => {
+                    stand_in = [site.stand_in()];
+                    &stand_in
+                }
+            };
+            let frames = frames.iter().map(|frame| {
                 let function = profile.add_function((*frame.function).clone());
                 (
                     profile.add_frame(Frame { function, file: frame.file.to_string(), line: frame.line }),

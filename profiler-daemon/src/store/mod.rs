@@ -6,6 +6,7 @@ mod window;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use profiler_report::{Coverage, Profile, Selector};
 
@@ -14,6 +15,10 @@ pub(crate) use self::window::{Node, ThreadLabel, Window};
 use crate::clock::SECOND;
 
 const WINDOW_NS: i64 = 5 * SECOND as i64;
+/// How long an answer waits for names, before it shows offsets. A recording is not asked for twice.
+const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const RECORDING_PATIENCE: Duration = Duration::from_secs(180);
+const LONGEST_LOSS_NS: i64 = 3600 * SECOND as i64;
 const RETENTION_NS: i64 = 24 * 3600 * SECOND as i64;
 
 /// Times here are Unix times.
@@ -45,6 +50,23 @@ impl Store {
     pub(crate) fn window_with_room(&mut self, time_ns: i64) -> Option<&mut Window> {
         let budget_bytes = self.budget_bytes;
         Some(self.window(time_ns)).filter(|window| window.bytes() < budget_bytes)
+    }
+
+    /// Shares out a loss among the windows of the span in which it happened.
+    pub(crate) fn lose(&mut self, span: Range<i64>, reason: &'static str, mut count: u64) {
+        let mut start = span.start.clamp(span.end - LONGEST_LOSS_NS, span.end);
+        while count > 0 {
+            let end = (window_start(start) + WINDOW_NS).min(span.end);
+            let share = if end == span.end {
+                count
+            } else {
+                (i128::from(count) * i128::from(end - start) / i128::from(span.end - start)) as u64
+            };
+            if share > 0 {
+                *self.window(start).lost.entry(reason).or_default() += share;
+            }
+            (start, count) = (end, count - share);
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -82,6 +104,7 @@ impl Store {
                 .filter(|(start, _)| overlaps(**start))
                 .map(|(_, window)| window.clone())
                 .collect(),
+            patience: if self.is_history { HISTORY_PATIENCE } else { RECORDING_PATIENCE },
             coverage: Coverage { start_unix_ns, end_unix_ns, period_ns, ..Coverage::default() },
         }
     }
@@ -94,12 +117,14 @@ fn window_start(time_ns: i64) -> i64 {
 pub(crate) struct Snapshot {
     windows: Vec<Arc<Window>>,
     coverage: Coverage,
+    patience: Duration,
 }
 
 impl Snapshot {
-    /// Its sites must have their names by now.
+    /// Its sites must be on their way to being named.
     pub(crate) fn into_profile(self, selector: &Selector) -> Profile {
-        let mut exporter = Exporter::new(Profile::covering(self.coverage), selector);
+        let mut exporter =
+            Exporter::new(Profile::covering(self.coverage), selector, Instant::now() + self.patience);
         self.windows.iter().for_each(|window| exporter.add(window));
         selector.select(&exporter.profile)
     }
@@ -114,8 +139,13 @@ mod tests {
     use crate::symbolize::Site;
 
     fn add(store: &mut Store, second: i64, name: &str) -> bool {
-        let thread =
-            ThreadLabel { pid: 1, tid: 1, process_name: ProcessName::new("p".into()), name: [0; 16] };
+        let thread = ThreadLabel {
+            pid: 1,
+            tid: 1,
+            process_name: ProcessName::new("p".into()),
+            name: [0; 16],
+            cgroup: Default::default(),
+        };
         let window = store.window_with_room(second * SECOND as i64);
         window.map(|window| window.add(thread, vec![Site::named(name, Kind::Native)])).is_some()
     }

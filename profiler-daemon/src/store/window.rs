@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use profiler_report::Thread;
 
 use crate::cursor::until_nul;
+use crate::labels::Cgroup;
 use crate::process::ProcessName;
 use crate::symbolize::Site;
 
@@ -16,6 +17,7 @@ pub(crate) struct ThreadLabel {
     pub(crate) tid: u32,
     pub(crate) process_name: ProcessName,
     pub(crate) name: [u8; 16],
+    pub(crate) cgroup: Cgroup,
 }
 
 impl ThreadLabel {
@@ -27,6 +29,7 @@ impl ThreadLabel {
             process_name: self.process_name.whole(),
             comm: self.process_name.comm().into(),
             name,
+            labels: self.cgroup.labels(),
         }
     }
 }

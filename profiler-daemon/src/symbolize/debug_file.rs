@@ -26,7 +26,9 @@ pub(super) fn find(elf: &Elf, companions: &Companions) -> Option<File> {
         Some(_) => debug.build_id().ok().flatten() == build_id,
         None => checksum(debug) == link.map(|(_, checksum)| checksum),
     };
-    let mut candidates = paths.iter().filter_map(|path| companions.open(path));
+    let download = || companions.download(build_id.filter(|_| elf.section_by_name(".debug_info").is_none())?);
+    let mut candidates =
+        paths.iter().filter_map(|path| companions.open(path)).chain(std::iter::once_with(download).flatten());
     candidates.find(|file| with_elf(file, |debug| Ok(is_its(debug))).unwrap_or(false))
 }
 

@@ -9,6 +9,8 @@ use profiler_report::{Function, Kind};
 
 use super::{Site, SiteFrame};
 
+pub(super) const MODULE: &str = "kernel";
+
 pub(super) struct KernelSymbols(Symbolizer);
 
 impl Default for KernelSymbols {
@@ -26,15 +28,11 @@ impl KernelSymbols {
         let symbols = symbols
             .inspect_err(|error| tracing::debug!("cannot name kernel frames: {error}"))
             .unwrap_or_default();
-        for (index, (_, site)) in sites.iter().enumerate() {
-            // Never the address: it would tell any client where the kernel lies.
-            let name = symbols
-                .get(index)
-                .and_then(|symbol| symbol.as_sym())
-                .map_or("[unknown kernel function]", |sym| &sym.name);
+        for ((_, site), symbol) in sites.iter().zip(&symbols) {
+            let Some(name) = symbol.as_sym().map(|sym| &sym.name) else { continue };
             let function = Function {
                 name: super::demangle::source_name(name),
-                module: "kernel".into(),
+                module: MODULE.into(),
                 kind: Kind::Kernel.into(),
                 ..Function::default()
             };

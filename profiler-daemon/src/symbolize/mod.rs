@@ -1,9 +1,12 @@
 //! Naming addresses. Samples are stored by address at once, and named in batches off the hot path.
 
+mod cache;
 mod debug_file;
 mod demangle;
+mod generated;
 mod kernel;
 mod native;
+mod perf_map;
 mod site;
 
 use std::io;
@@ -14,44 +17,56 @@ use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
 use profiler_report::{Function, Kind};
 
+pub(crate) use self::cache::SiteCache;
 pub(crate) use self::demangle::source_name;
+pub(crate) use self::generated::GeneratedCode;
 use self::kernel::KernelSymbols;
 pub(crate) use self::native::{Call, Counting, Names, NativeSymbols, Symbols};
-pub(crate) use self::site::{Site, SiteCache, SiteFrame, Stage};
+pub(crate) use self::perf_map::PerfMaps;
+pub(crate) use self::site::{Site, SiteFrame, Stage};
 use crate::binary::Binary;
 use crate::engine::{Inbox, Message};
-use crate::worker::{Failure, Lane, Request, Worker};
+use crate::worker::{Lane, Request, SPARES, Worker};
 
-/// Keeps each request to a worker within its time limit.
-const BATCH: usize = 4096;
-
-#[derive(Default)]
-struct Tools {
-    worker: Worker,
-    kernel: KernelSymbols,
-    /// Binaries that ran out of time once, and would hold up every query again.
-    too_slow: Vec<u64>,
-}
+const MAX_KERNEL_SITES: usize = 16 * 1024;
 
 pub(crate) struct Symbolizer {
-    lane: Lane<Tools>,
+    lane: Lane<Worker>,
+    kernel_lane: Lane<KernelSymbols>,
     inbox: Inbox,
     kernel: SiteCache,
-    /// The binaries that have sites without names.
-    waiting: Vec<Rc<Binary>>,
+    /// What has sites without names.
+    binaries: Vec<Rc<Binary>>,
+    generated: Vec<Rc<GeneratedCode>>,
+    /// Some of that is in its first sample. Its debug file or perf map may be on a mount that goes with it.
+    pub(crate) has_newcomer: bool,
     markers: HashMap<WalkEnd, Arc<Site>>,
-    pub(crate) no_file: Arc<Site>,
+    no_file: Arc<Function>,
+    unknown_kernel: Arc<Function>,
 }
 
 impl Symbolizer {
     pub(crate) fn new(inbox: Inbox) -> io::Result<Self> {
+        let function = |name: &str, module: &str, kind: Kind| {
+            Arc::new(Function {
+                name: name.into(),
+                module: module.into(),
+                kind: kind.into(),
+                ..Function::default()
+            })
+        };
         Ok(Self {
-            lane: Lane::spawn("symbolize")?,
+            lane: Lane::spawn("symbolize", SPARES)?,
+            kernel_lane: Lane::spawn("kallsyms", 0)?,
             inbox,
             kernel: SiteCache::default(),
-            waiting: Vec::new(),
+            binaries: Vec::new(),
+            generated: Vec::new(),
+            has_newcomer: false,
             markers: HashMap::default(),
-            no_file: Site::named("[code without a file]", Kind::Native),
+            no_file: function("[code without a file]", "", Kind::Native),
+            // Never the address: it would tell any client where the kernel lies.
+            unknown_kernel: function("[unknown kernel function]", kernel::MODULE, Kind::Kernel),
         })
     }
 
@@ -62,77 +77,61 @@ impl Symbolizer {
             .clone()
     }
 
-    pub(crate) fn kernel_site(&mut self, address: u64) -> Arc<Site> {
-        self.kernel.site(address)
+    pub(crate) fn kernel_site(&mut self, address: u64, now_ns: u64) -> Arc<Site> {
+        self.kernel.site(address, now_ns, || Site::unnamed(self.unknown_kernel.clone(), None)).0
     }
 
-    pub(crate) fn native_site(&mut self, binary: &Rc<Binary>, file_offset: u64) -> Arc<Site> {
-        let mut sites = binary.sites.borrow_mut();
-        let was_waiting = !sites.unnamed.is_empty();
-        let site = sites.site(file_offset);
-        if !was_waiting && !sites.unnamed.is_empty() {
-            self.waiting.push(binary.clone());
-        }
+    pub(crate) fn native_site(&mut self, binary: &Rc<Binary>, file_offset: u64, now_ns: u64) -> Arc<Site> {
+        self.has_newcomer |= binary.sites.borrow().is_new();
+        let new = || Site::unnamed(binary.stand_in(), Some(file_offset));
+        let (site, is_first) = binary.sites.borrow_mut().site(file_offset, now_ns, new);
+        self.binaries.extend(is_first.then(|| binary.clone()));
+        site
+    }
+
+    pub(crate) fn generated_site(&mut self, code: &Rc<GeneratedCode>, address: u64) -> Arc<Site> {
+        self.has_newcomer |= code.is_new();
+        let (site, is_first) = code.sites().site(address, 0, || Site::unnamed(self.no_file.clone(), None));
+        self.generated.extend(is_first.then(|| code.clone()));
         site
     }
 
     /// Starts naming the sites that are new.
     pub(crate) fn name_new_sites(&mut self) {
-        for binary in self.waiting.drain(..) {
-            let unnamed = std::mem::take(&mut binary.sites.borrow_mut().unnamed);
+        self.has_newcomer = false;
+        for binary in self.binaries.drain(..) {
             let plumbing = binary.python().is_some();
             let (id, file, inbox) = (binary.id, binary.file.clone(), self.inbox.clone());
-            self.lane.run(move |tools| {
-                for batch in unnamed.chunks(BATCH) {
-                    let file_offsets = batch.iter().map(|(offset, _)| *offset).collect();
-                    let request = Request::Symbolize { binary: id, module: file.name(), file_offsets };
-                    let names =
-                        (!tools.too_slow.contains(&id)).then(|| file.ask(&mut tools.worker, &request));
-                    let names = names.transpose().unwrap_or_else(|failure| {
-                        tools.too_slow.extend(matches!(failure, Failure::TooSlow).then_some(id));
-                        inbox.send(Message::Unnameable(id, failure.to_string()));
-                        None
-                    });
-                    give_names(batch, names.unwrap_or_default(), &file.name(), plumbing);
+            binary.sites.borrow_mut().name_fresh(&self.lane, move |worker, batch| {
+                let file_offsets = batch.iter().map(|(offset, _)| *offset).collect();
+                match file.ask(worker, &Request::Symbolize { binary: id, module: file.name(), file_offsets })
+                {
+                    Ok(names) => give_names(batch, names, plumbing),
+                    Err(failure) => inbox.send(Message::Unnameable(id, failure.to_string())),
                 }
             });
         }
-        let unnamed = std::mem::take(&mut self.kernel.unnamed);
-        if !unnamed.is_empty() {
-            self.lane.run(move |tools| tools.kernel.give_names(&unnamed));
-        }
+        self.generated.drain(..).for_each(|code| code.name_fresh(&self.lane));
+        self.kernel.name_fresh(&self.kernel_lane, |symbols, batch| symbols.give_names(batch));
     }
 
-    /// Calls `then`, on another thread, once every site made so far has its names.
-    pub(crate) fn when_named(&mut self, then: impl FnOnce() + Send + 'static) {
-        self.name_new_sites();
-        self.lane.run(|_| then());
-    }
-
-    pub(crate) fn sweep(&mut self, now_ns: u64) {
-        self.kernel.sweep(now_ns);
+    pub(crate) fn sweep(&mut self) {
+        SiteCache::trim(vec![&mut self.kernel], MAX_KERNEL_SITES);
     }
 }
 
-fn give_names(sites: &[(u64, Arc<Site>)], names: Names, module: &str, plumbing: bool) {
+fn give_names(sites: &[(u64, Arc<Site>)], names: Names, plumbing: bool) {
     let adopt =
         |function: Function| Arc::new(Function { plumbing: function.plumbing || plumbing, ..function });
     let functions: Vec<Arc<Function>> = names.functions.into_iter().map(adopt).collect();
-    let mut places = names.places.into_iter();
-    for (offset, site) in sites {
-        let mut frames: Vec<SiteFrame> = (places.next().unwrap_or_default().into_iter())
-            .filter_map(|place| {
-                Some(SiteFrame {
-                    function: functions.get(place.function)?.clone(),
-                    stage: place.stage,
-                    file: place.file.into(),
-                    line: place.line,
-                })
-            })
-            .collect();
-        if frames.is_empty() {
-            frames.push(SiteFrame::new(adopt(native::unnamed(module, *offset)), 0));
+    for ((_, site), places) in sites.iter().zip(names.places) {
+        let frames = places.into_iter().filter_map(|place| {
+            let function = functions.get(place.function)?.clone();
+            Some(SiteFrame { function, stage: place.stage, file: place.file.into(), line: place.line })
+        });
+        let frames: Vec<SiteFrame> = frames.collect();
+        if !frames.is_empty() {
+            site.set(frames);
         }
-        site.set(frames);
     }
 }

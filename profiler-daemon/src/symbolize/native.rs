@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::demangle::source_name;
 use super::{Stage, debug_file};
-use crate::binary::{Segments, function_ranges, with_elf};
+use crate::binary::{GoTable, Segments, function_ranges, with_elf};
 use crate::runtime::{CompiledModule, compiled_module};
 use crate::worker::Companions;
 
@@ -119,17 +119,19 @@ pub(crate) struct Symbols {
     pub(crate) segments: Segments,
     functions: Vec<Range<u64>>,
     compiled: Option<Box<dyn CompiledModule>>,
+    go: Option<GoTable>,
     /// Its debug file if it has one, and then itself.
     pub(crate) files: Vec<File>,
 }
 
 impl Symbols {
     pub(crate) fn open(file: File, companions: &Companions) -> Result<Self> {
-        let (segments, functions, compiled, debug) = with_elf(&file, |elf| {
+        let (segments, functions, compiled, go, debug) = with_elf(&file, |elf| {
             Ok((
                 Segments::of(elf),
                 function_ranges(elf).unwrap_or_default(),
                 compiled_module(elf),
+                GoTable::of(elf),
                 debug_file::find(elf, companions),
             ))
         })?;
@@ -144,7 +146,7 @@ impl Symbols {
             .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
             .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
             .collect();
-        Ok(Self { sources, symbolizer, segments, functions, compiled, files })
+        Ok(Self { sources, symbolizer, segments, functions, compiled, go, files })
     }
 
     fn symbol(&self, address: u64) -> Option<Sym<'_>> {
@@ -170,7 +172,20 @@ impl Symbols {
         let covers = |sym: &Sym| {
             sym.size.is_some() || sym.code_info.is_some() || start.is_none_or(|start| start <= sym.addr)
         };
-        let Some(sym) = self.symbol(address).filter(covers) else {
+        let sym = self.symbol(address).filter(covers);
+        // DWARF knows inlined calls too.
+        let go = self.go.as_ref().filter(|_| sym.as_ref().is_none_or(|sym| sym.code_info.is_none()));
+        if let Some(place) = go.and_then(|go| go.place(address)) {
+            let function = Function { name: place.name, file: place.home, ..unnamed(module, file_offset) };
+            return vec![Call {
+                function,
+                stage: Stage::Body,
+                file: place.file,
+                line: place.line,
+                counting: Counting::default(),
+            }];
+        }
+        let Some(sym) = sym else {
             let file_offset = start.and_then(|start| self.segments.file_offset(start)).unwrap_or(file_offset);
             return vec![Call {
                 function: unnamed(module, file_offset),

@@ -2,15 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use profiler_report::{Function, Kind};
-
-use crate::clock::SECOND;
 
 /// A site with its frames and its cache entry. A native site's names are not known when it is charged.
 const TYPICAL_BYTES: usize = 384;
-const SWEEP_EVERY_NS: u64 = 60 * SECOND;
 
 /// One function of the source may be several in machine code, which call each other in this order.
 /// A frame at a later stage of the function that called it continues that call, and is no recursion.
@@ -42,10 +39,16 @@ impl SiteFrame {
 #[derive(Default)]
 pub(crate) struct Site {
     frames: OnceLock<Box<[SiteFrame]>>,
+    /// What stands in while it has no names: its file, and its offset there if that may be shown.
+    stand_in: Option<(Arc<Function>, Option<u64>)>,
     is_charged: AtomicBool,
 }
 
 impl Site {
+    pub(super) fn unnamed(file: Arc<Function>, offset: Option<u64>) -> Arc<Self> {
+        Arc::new(Self { stand_in: Some((file, offset)), ..Self::default() })
+    }
+
     pub(crate) fn at_line(function: Arc<Function>, line: u32) -> Arc<Self> {
         Self::with(vec![SiteFrame::new(function, line)])
     }
@@ -58,6 +61,24 @@ impl Site {
 
     pub(crate) fn named(name: &str, kind: Kind) -> Arc<Self> {
         Self::at_line(Arc::new(Function { name: name.into(), kind: kind.into(), ..Function::default() }), 0)
+    }
+
+    pub(crate) fn stand_in(&self) -> SiteFrame {
+        let function = match self.stand_in.clone().unwrap_or_default() {
+            (file, Some(offset)) => {
+                Arc::new(Function { plumbing: file.plumbing, ..super::native::unnamed(&file.module, offset) })
+            }
+            (file, None) => file,
+        };
+        SiteFrame::new(function, 0)
+    }
+
+    /// Its frames, unless they take until `deadline` to arrive.
+    pub(crate) fn await_frames(&self, deadline: Instant) -> Option<&[SiteFrame]> {
+        while self.frames.get().is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.frames.get().map(|frames| &**frames)
     }
 
     pub(crate) fn set(&self, frames: Vec<SiteFrame>) {
@@ -76,32 +97,5 @@ impl Site {
     /// The function and then the calls inlined into it. Empty until the site is named.
     pub(crate) fn frames(&self) -> &[SiteFrame] {
         self.frames.get().map_or(&[], |frames| frames)
-    }
-}
-
-/// The sites of one file or of the kernel, so that each address is named once.
-#[derive(Default)]
-pub(crate) struct SiteCache {
-    sites: HashMap<u64, Arc<Site>>,
-    pub(super) unnamed: Vec<(u64, Arc<Site>)>,
-    swept_ns: u64,
-}
-
-impl SiteCache {
-    pub(super) fn site(&mut self, address: u64) -> Arc<Site> {
-        let site = self.sites.entry(address).or_insert_with(|| {
-            let site = Arc::<Site>::default();
-            self.unnamed.push((address, site.clone()));
-            site
-        });
-        site.clone()
-    }
-
-    /// Now and then drops the sites that no stored stack uses.
-    pub(crate) fn sweep(&mut self, now_ns: u64) {
-        if self.swept_ns + SWEEP_EVERY_NS < now_ns {
-            self.swept_ns = now_ns;
-            self.sites.retain(|_, site| Arc::strong_count(site) > 1);
-        }
     }
 }

@@ -10,9 +10,9 @@ use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::Serialize;
 
-use super::{Reply, Request, wire};
+use super::{Companion, Reply, Request, wire};
 use crate::binary::{compile_table, inspect};
-use crate::symbolize::NativeSymbols;
+use crate::symbolize::{NativeSymbols, PerfMaps};
 
 const NOBODY: u32 = 65534;
 const MEMORY_LIMIT_BYTES: u64 = 4 << 30;
@@ -20,7 +20,7 @@ const MEMORY_LIMIT_BYTES: u64 = 4 << 30;
 pub fn serve() -> io::Result<()> {
     confine()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut symbols = NativeSymbols::default();
+    let (mut symbols, mut perf_maps) = (NativeSymbols::default(), PerfMaps::default());
     while let Some(file) = wire::receive_file(&socket)? {
         let companions = Companions { socket: &socket, binary_written: file.metadata()?.modified()? };
         match wire::receive(&socket)? {
@@ -28,6 +28,9 @@ pub fn serve() -> io::Result<()> {
             Request::CompileTable => answer(&socket, compile_table(&file).map(bytemuck::cast_vec::<_, u64>)),
             Request::PlanProbes { module, wish } => {
                 answer(&socket, crate::probe::plan(&file, &module, &wish, &companions))
+            }
+            Request::NameGenerated { map, addresses } => {
+                answer(&socket, perf_maps.name(map, &file, &addresses))
             }
             Request::Symbolize { binary, module, file_offsets } => {
                 answer(&socket, symbols.name(binary, &module, file, &file_offsets, &companions))
@@ -46,7 +49,15 @@ pub(crate) struct Companions<'a> {
 impl Companions<'_> {
     /// A relative path starts from the binary's folder.
     pub(crate) fn open(&self, path: &Path) -> Option<File> {
-        wire::send(self.socket, &Reply::<()>::Open(path.into())).ok()?;
+        self.ask(Companion::Path(path.into()))
+    }
+
+    pub(crate) fn download(&self, build_id: &[u8]) -> Option<File> {
+        self.ask(Companion::BuildId(build_id.into()))
+    }
+
+    fn ask(&self, companion: Companion) -> Option<File> {
+        wire::send(self.socket, &Reply::<()>::Open(companion)).ok()?;
         wire::receive_file(self.socket).ok()?
     }
 }

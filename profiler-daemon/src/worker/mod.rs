@@ -4,17 +4,17 @@
 //! It passes a descriptor to a child without privileges, and replaces the child if that dies.
 
 mod child;
+mod lane;
 mod wire;
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -22,13 +22,13 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::child::Companions;
 pub use self::child::serve;
+pub(crate) use self::lane::{Lane, SPARES};
 
 /// The argument that makes `profilerd` run as a worker.
 pub const ARGUMENT: &str = "--parse-worker";
 const MAX_COMPANIONS: usize = 1024;
-const TIME_LIMIT: Duration = Duration::from_secs(60);
-/// After this long without work a lane gives back its child and its caches.
-const IDLE_LIMIT: Duration = Duration::from_secs(120);
+/// A child that has grown past this over several files is replaced.
+const KEPT_BYTES: u64 = 96 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -40,12 +40,32 @@ pub(crate) enum Request {
     PlanProbes { module: String, wish: crate::probe::Wish },
     /// Gives [`crate::symbolize::Names`]. `binary` lets the child keep the file's index.
     Symbolize { binary: u64, module: String, file_offsets: Vec<u64> },
+    /// Gives the same, for a perf map.
+    NameGenerated { map: (u64, u64), addresses: Vec<u64> },
+}
+
+impl Request {
+    fn time_limit(&self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Inspect | Self::NameGenerated { .. } => 10,
+            Self::CompileTable => 20,
+            Self::PlanProbes { .. } | Self::Symbolize { .. } => 60,
+        })
+    }
+}
+
+/// Another file that a worker needs.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Companion {
+    /// It may be relative to the binary's folder.
+    Path(OsString),
+    /// The debug file with this build id, from a server.
+    BuildId(Vec<u8>),
 }
 
 #[derive(Serialize, Deserialize)]
 enum Reply<T> {
-    /// Asks for a file, by a path that may be relative to the binary's folder.
-    Open(OsString),
+    Open(Companion),
     Answer(Result<T, String>),
 }
 
@@ -54,8 +74,8 @@ enum Reply<T> {
 pub(crate) enum Failure {
     #[error("{0}")]
     Refused(String),
-    #[error("parsing it took more than {} s", TIME_LIMIT.as_secs())]
-    TooSlow,
+    #[error("parsing it took more than {} s", .0.as_secs())]
+    TooSlow(Duration),
     #[error("its parser died ({0})")]
     Broke(io::Error),
 }
@@ -66,6 +86,14 @@ pub(crate) struct Worker(Option<Running>);
 struct Running {
     child: Child,
     socket: UnixStream,
+    last_inode: u64,
+}
+
+impl Running {
+    fn private_bytes(&self) -> u64 {
+        let pages = procfs::process::Process::new(self.child.id() as i32).and_then(|child| child.statm());
+        pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+    }
 }
 
 impl Drop for Running {
@@ -81,13 +109,13 @@ impl Worker {
         &mut self,
         request: &Request,
         file: &File,
-        open: impl Fn(&Path) -> Option<File>,
+        open: impl Fn(Companion) -> Option<File>,
     ) -> Result<T, Failure> {
         let mut attempt = || {
             self.exchange(request, file, &open).unwrap_or_else(|error| {
                 self.0 = None;
                 Err(if error.kind() == io::ErrorKind::WouldBlock {
-                    Failure::TooSlow
+                    Failure::TooSlow(request.time_limit())
                 } else {
                     Failure::Broke(error)
                 })
@@ -104,17 +132,22 @@ impl Worker {
         &mut self,
         request: &Request,
         file: &File,
-        open: &impl Fn(&Path) -> Option<File>,
+        open: &impl Fn(Companion) -> Option<File>,
     ) -> io::Result<Result<T, Failure>> {
+        let inode = file.metadata()?.ino();
+        self.0.take_if(|running| running.last_inode != inode && running.private_bytes() > KEPT_BYTES);
         let running = match &mut self.0 {
             Some(running) => running,
             empty => empty.insert(spawn()?),
         };
+        running.last_inode = inode;
+        running.socket.set_read_timeout(Some(request.time_limit()))?;
+        running.socket.set_write_timeout(Some(request.time_limit()))?;
         wire::send_file(&running.socket, Some(file))?;
         wire::send(&running.socket, request)?;
         for _ in 0..=MAX_COMPANIONS {
             match wire::receive(&running.socket)? {
-                Reply::Open(path) => wire::send_file(&running.socket, open(Path::new(&path)).as_ref())?,
+                Reply::Open(companion) => wire::send_file(&running.socket, open(companion).as_ref())?,
                 Reply::Answer(answer) => return Ok(answer.map_err(Failure::Refused)),
             }
         }
@@ -124,36 +157,8 @@ impl Worker {
 
 fn spawn() -> io::Result<Running> {
     let (socket, childs) = UnixStream::pair()?;
-    socket.set_read_timeout(Some(TIME_LIMIT))?;
-    socket.set_write_timeout(Some(TIME_LIMIT))?;
     let mut command = Command::new("/proc/self/exe");
     command.arg0("profilerd").arg(ARGUMENT).env_clear().current_dir("/");
     let child = command.stdin(OwnedFd::from(childs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    Ok(Running { child, socket })
-}
-
-type Job<Tools> = Box<dyn FnOnce(&mut Tools) + Send>;
-
-/// A thread that runs jobs in order, so that slow work of one kind does not hold up another kind.
-pub(crate) struct Lane<Tools>(mpsc::Sender<Job<Tools>>);
-
-impl<Tools: Default + 'static> Lane<Tools> {
-    pub(crate) fn spawn(name: &str) -> io::Result<Self> {
-        let (sender, jobs) = mpsc::channel::<Job<Tools>>();
-        std::thread::Builder::new().name(name.into()).spawn(move || {
-            let mut tools = Tools::default();
-            loop {
-                match jobs.recv_timeout(IDLE_LIMIT) {
-                    Ok(job) => job(&mut tools),
-                    Err(RecvTimeoutError::Timeout) => tools = Tools::default(),
-                    Err(RecvTimeoutError::Disconnected) => return,
-                }
-            }
-        })?;
-        Ok(Self(sender))
-    }
-
-    pub(crate) fn run(&self, job: impl FnOnce(&mut Tools) + Send + 'static) {
-        self.0.send(Box::new(job)).expect("a lane runs until it is dropped");
-    }
+    Ok(Running { child, socket, last_inode: 0 })
 }

@@ -26,16 +26,41 @@ struct Counts {
     frames: u64,
 }
 
-pub fn table(profile: &Profile, by: GroupBy, sort: SortBy) -> Table {
+/// What a row stands for.
+#[derive(Clone, Debug, Default)]
+pub struct Key {
+    pub by: GroupBy,
+    /// For [`GroupBy::Label`].
+    pub label: String,
+}
+
+impl From<GroupBy> for Key {
+    fn from(by: GroupBy) -> Self {
+        Self { by, label: String::new() }
+    }
+}
+
+impl Key {
+    /// Whether rows are made of whole threads, whatever their stacks.
+    pub fn is_of_threads(&self) -> bool {
+        matches!(self.by, GroupBy::Process | GroupBy::Thread | GroupBy::Comm | GroupBy::Label)
+    }
+}
+
+pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
+    let key = key.into();
     // A row's identity is the row itself, with its counts still zero.
     let mut keys = Set::<Row>::default();
-    let counts = if matches!(by, GroupBy::Process | GroupBy::Thread | GroupBy::Comm) {
+    let counts = if key.is_of_threads() {
         let key_of: Vec<usize> =
-            profile.threads().map(|thread| keys.insert_full(thread_key(thread, by)).0).collect();
+            profile.threads().map(|thread| keys.insert_full(thread_key(thread, &key)).0).collect();
         count_threads(profile, &key_of, keys.len())
     } else {
-        let key_of: Vec<usize> =
-            profile.frames.iter().map(|frame| keys.insert_full(frame_key(profile, frame, by)).0).collect();
+        let key_of: Vec<usize> = profile
+            .frames
+            .iter()
+            .map(|frame| keys.insert_full(frame_key(profile, frame, key.by)).0)
+            .collect();
         count_frames(profile, |_, leaf| key_of[leaf.0 as usize])
     };
 
@@ -71,8 +96,12 @@ pub fn table(profile: &Profile, by: GroupBy, sort: SortBy) -> Table {
     }
 }
 
-fn thread_key(thread: &Thread, by: GroupBy) -> Row {
-    match by {
+fn thread_key(thread: &Thread, key: &Key) -> Row {
+    match key.by {
+        GroupBy::Label => Row {
+            name: thread.labels.get(&key.label).map_or(crate::label::NONE, |value| value).into(),
+            ..Row::default()
+        },
         GroupBy::Thread => {
             Row { name: thread.name.clone(), pid: thread.pid, tid: thread.tid, ..Row::default() }
         }

@@ -4,9 +4,11 @@ use std::io::{self, Write};
 
 use profiler_proto::v1::{GroupBy, Kind, Row, Table};
 
+use crate::Key;
 use crate::text::{duration, local_time, place, printable, total_with_reasons};
 
-pub fn write(out: &mut impl Write, table: &Table, by: GroupBy, limit: usize) -> io::Result<()> {
+pub fn write(out: &mut impl Write, table: &Table, key: &Key, limit: usize) -> io::Result<()> {
+    let by = key.by;
     let coverage = table.coverage.clone().unwrap_or_default();
     write!(out, "{} samples, {} of CPU time", table.samples, duration(table.total_ns))?;
     if coverage.end_unix_ns != 0 {
@@ -17,7 +19,10 @@ pub fn write(out: &mut impl Write, table: &Table, by: GroupBy, limit: usize) -> 
         write!(out, "; the kernel paused the timer {} times, so some time is missing", coverage.throttled)?;
     }
 
-    let key = by.as_str_name().trim_start_matches("GROUP_BY_").to_lowercase();
+    let key = match by {
+        GroupBy::Label => printable(&key.label).into(),
+        _ => by.as_str_name().trim_start_matches("GROUP_BY_").to_lowercase(),
+    };
     writeln!(
         out,
         "\n\n{:>7} {:>10} {:>7} {:>10} {:>10}  {key}",
@@ -75,8 +80,13 @@ mod tests {
         profile.coverage.end_unix_ns = 0;
         profile.coverage.lost.insert("ring_buffer_full".into(), 7);
         let mut out = Vec::new();
-        write(&mut out, &crate::table(&profile, GroupBy::Function, SortBy::Self_), GroupBy::Function, 1)
-            .unwrap();
+        write(
+            &mut out,
+            &crate::table(&profile, GroupBy::Function, SortBy::Self_),
+            &GroupBy::Function.into(),
+            1,
+        )
+        .unwrap();
         let expected = "4 samples, 4.0 ms of CPU time\nlost: 7 (ring_buffer_full 7), incomplete: 0\n\n  \
             self%       self  cumul%      cumul  recursive  function\n  \
             75.0%     3.0 ms   75.0%     3.0 ms     100.0%  f\\u{1b}[2J (app.py:1)\n\

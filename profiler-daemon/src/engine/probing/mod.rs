@@ -123,8 +123,8 @@ impl Engine {
         match order {
             Order::Read(reply) => {
                 probing.counts.collect(&self.probes.hits);
-                let reading = probing.read(now);
-                self.assembler.symbolizer.when_named(move || drop(reply.send(Ok(reading))));
+                self.assembler.symbolizer.name_new_sites();
+                let _ = reply.send(Ok(probing.read(now)));
             }
             Order::Clear(reply) => {
                 probing.counts.collect(&self.probes.hits);
@@ -216,7 +216,7 @@ impl Engine {
                 probing.held.drain(..).for_each(|(.., reply)| drop(reply.send(Ok(()))))
             }
         }
-        probing.flush(&mut self.assembler.symbolizer, last);
+        probing.flush(&mut self.assembler.symbolizer, &self.courier, last);
     }
 
     fn switch_on(&self, probing: &Probing) {

@@ -20,6 +20,7 @@ use crate::probe::Wish;
 use crate::stack::{Sample, Stack};
 use crate::store::Snapshot;
 use crate::symbolize::Symbolizer;
+use crate::worker::Lane;
 
 const EVENTS_IN_MESSAGE: usize = 512;
 
@@ -132,6 +133,12 @@ impl Probing {
         }
     }
 
+    pub(in crate::engine) fn lose_events(&mut self) {
+        self.attachments
+            .doubts
+            .add_about_all("the daemon fell behind, and may have missed processes and libraries");
+    }
+
     pub(super) fn lose(&mut self, hits: u64) {
         if hits > 0 {
             self.counts.lost += hits;
@@ -145,7 +152,7 @@ impl Probing {
     }
 
     /// Sends a trace's hits once they have names, and then `last`.
-    pub(super) fn flush(&mut self, symbolizer: &mut Symbolizer, last: Option<Event>) {
+    pub(super) fn flush(&mut self, symbolizer: &mut Symbolizer, courier: &Lane<()>, last: Option<Event>) {
         use std::sync::atomic::Ordering::Relaxed;
         let doubts = &self.attachments.doubts;
         if self.request.wish.trace {
@@ -158,7 +165,8 @@ impl Probing {
         let (hits, client, unsent) =
             (std::mem::take(&mut self.hits), self.request.events.clone(), self.unsent.clone());
         let matcher = Matcher::new(&self.request.wish.matches);
-        symbolizer.when_named(move || {
+        symbolizer.name_new_sites();
+        courier.run(move |()| {
             let send = |event| client.try_send(Ok(ProbeEvent { event: Some(event) })).is_ok();
             let gap = || {
                 (unsent.load(Relaxed) > 0)

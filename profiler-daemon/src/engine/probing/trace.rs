@@ -1,10 +1,12 @@
 //! A trace's hits, and the events that they become once their frames have names.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use profiler_proto::v1::TraceEvent;
 use profiler_report::{Kind, Matcher};
 
+use crate::store::RECORDING_PATIENCE;
 use crate::symbolize::{Site, SiteFrame, Stage};
 
 /// A caller lies within this many sites of its callee, however many helpers are between.
@@ -31,7 +33,9 @@ impl Hit {
         };
         let every = Matcher::new(&[]);
         let is_shown = |frame: &&SiteFrame| every.counts(&frame.function) || matcher.counts(&frame.function);
-        let frames = || sites.iter().flat_map(|site| site.frames().iter().rev());
+        let deadline = Instant::now() + RECORDING_PATIENCE;
+        let frames =
+            || sites.iter().flat_map(|site| site.await_frames(deadline).unwrap_or_default().iter().rev());
         let leaf = frames().find(is_shown)?;
         let event = |at: Option<&SiteFrame>, operation: &str, detail: &str| TraceEvent {
             pid,

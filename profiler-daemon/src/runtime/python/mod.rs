@@ -54,7 +54,7 @@ pub(crate) fn recognise(elf: &Elf) -> Facts {
     let exported = python_symbols(elf, ".dynstr", elf.dynamic_symbols());
     let has = |wanted: &str| exported.iter().any(|(name, _)| *name == wanted.as_bytes());
     // A program that links the interpreter in need not export it.
-    let private = if is_program && exported.iter().all(|(name, _)| *name == b"main") {
+    let private = if is_program && exported.is_empty() {
         python_symbols(elf, ".strtab", elf.symbols())
     } else {
         Vec::new()
@@ -62,7 +62,7 @@ pub(crate) fn recognise(elf: &Elf) -> Facts {
     let address =
         |wanted: &str| exported.iter().chain(&private).find(|(name, _)| *name == wanted.as_bytes())?.1;
     // One that links it in may export all of it, the function that reads a command line included.
-    let launches = |entry: &str| match (address(entry), address("main")) {
+    let launches = |entry: &str| match (address(entry), Disassembly::main(elf)) {
         (Some(entry), Some(main)) => Disassembly::leads_to(elf, main, entry),
         (entry_address, _) => entry_address.is_none() && has(entry),
     };
@@ -73,7 +73,7 @@ pub(crate) fn recognise(elf: &Elf) -> Facts {
     }
 }
 
-/// `main` and the symbols of CPython's API, each with its address if it is defined here. The names are read at
+/// The symbols of CPython's API, each with its address if it is defined here. The names are read at
 /// once, where `object` would make a system call for each.
 fn python_symbols<'a, 'file>(
     elf: &Elf<'a>,
@@ -86,7 +86,7 @@ where
     let names = elf.section_by_name(names).and_then(|section| section.data().ok()).unwrap_or_default();
     let symbols = symbols.filter_map(|symbol| {
         let name = names.get(symbol.elf_symbol().st_name.get(LittleEndian) as usize..)?;
-        let is_python = name.starts_with(b"Py") || name.starts_with(b"_Py") || name.starts_with(b"main\0");
+        let is_python = name.starts_with(b"Py") || name.starts_with(b"_Py");
         is_python.then(|| (until_nul(name), symbol.is_definition().then(|| symbol.address())))
     });
     symbols.collect()

@@ -100,7 +100,7 @@ impl<'a> Reader<'a> {
                 PROCESS => thread.process_name = self.text(label.text)?,
                 COMM => thread.comm = self.text(label.text)?,
                 THREAD => thread.name = self.text(label.text)?,
-                _ => {}
+                key => drop(thread.labels.insert(key.into(), self.text(label.text)?)),
             }
         }
         Ok(thread)

@@ -41,7 +41,7 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
     let mut out = GzEncoder::new(out, Compression::default());
     for ((thread, stack), weight) in &profile.samples {
         let thread = profile.thread(*thread);
-        let sample = Sample {
+        let mut sample = Sample {
             locations: profile.leaf_to_root(*stack).map(|frame| u64::from(frame.0) + 1).collect(),
             values: vec![weight.samples as i64, weight.ns as i64],
             labels: vec![
@@ -52,6 +52,9 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
                 Label { key: strings.id(THREAD), text: strings.id(&thread.name), number: 0 },
             ],
         };
+        for (key, value) in &thread.labels {
+            sample.labels.push(Label { key: strings.id(key), text: strings.id(value), number: 0 });
+        }
         out.write_all(
             &pprof::Profile { samples: vec![sample], ..pprof::Profile::default() }.encode_to_vec(),
         )?;

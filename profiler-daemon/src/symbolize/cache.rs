@@ -1,0 +1,98 @@
+//! The sites of one file or of the kernel, so that each address is named once.
+
+use std::ops::DerefMut;
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+
+use super::Site;
+use crate::worker::Lane;
+
+/// Keeps each request to a worker within its time limit.
+const BATCH: usize = 4096;
+
+pub(super) type Batch = Vec<(u64, Arc<Site>)>;
+
+#[derive(Default)]
+pub(crate) struct SiteCache {
+    /// Each with when a sample last had it.
+    sites: HashMap<u64, (Arc<Site>, u64)>,
+    fresh: Batch,
+    backlog: Arc<Mutex<Backlog>>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    sites: Batch,
+    /// One job works it off, so that a slow file takes up one thread only.
+    has_job: bool,
+}
+
+impl SiteCache {
+    /// Also tells whether it is the first new site since naming last began.
+    pub(super) fn site(
+        &mut self,
+        address: u64,
+        now_ns: u64,
+        new: impl FnOnce() -> Arc<Site>,
+    ) -> (Arc<Site>, bool) {
+        let had_fresh = !self.fresh.is_empty();
+        let (site, used_ns) = self.sites.entry(address).or_insert_with(|| {
+            let site = new();
+            self.fresh.push((address, site.clone()));
+            (site, now_ns)
+        });
+        *used_ns = now_ns;
+        (site.clone(), !had_fresh && !self.fresh.is_empty())
+    }
+
+    /// Has the new sites named. Those that `name` leaves keep their stand-ins.
+    pub(super) fn name_fresh<Tools: Default + 'static>(
+        &mut self,
+        lane: &Lane<Tools>,
+        mut name: impl FnMut(&mut Tools, &Batch) + Send + 'static,
+    ) {
+        let Ok(mut backlog) = self.backlog.lock() else { return };
+        backlog.sites.append(&mut self.fresh);
+        if backlog.sites.is_empty() || std::mem::replace(&mut backlog.has_job, true) {
+            return;
+        }
+        let backlog = self.backlog.clone();
+        let next = move || {
+            let mut backlog = backlog.lock().ok()?;
+            let kept = backlog.sites.len().saturating_sub(BATCH);
+            backlog.has_job = !backlog.sites.is_empty();
+            backlog.has_job.then(|| backlog.sites.split_off(kept))
+        };
+        lane.run(move |tools| {
+            while let Some(batch) = next() {
+                name(tools, &batch);
+                let nameless = batch.iter().filter(|(_, site)| site.frames().is_empty());
+                nameless.for_each(|(_, site)| site.set(vec![site.stand_in()]));
+            }
+        });
+    }
+
+    pub(super) fn is_new(&self) -> bool {
+        self.sites.is_empty()
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.sites.clear();
+    }
+
+    /// If the caches hold over `most` sites together, drops the quarter that has gone longest unused.
+    pub(crate) fn trim(mut caches: Vec<impl DerefMut<Target = Self>>, most: usize) {
+        if caches.iter().map(|cache| cache.sites.len()).sum::<usize>() <= most {
+            return;
+        }
+        let mut times: Vec<u64> =
+            caches.iter().flat_map(|cache| cache.sites.values()).map(|(_, used_ns)| *used_ns).collect();
+        let dropped = times.len() - most * 3 / 4;
+        let oldest_kept = *times.select_nth_unstable(dropped).1;
+        for cache in &mut caches {
+            cache.sites.retain(|_, (_, used_ns)| *used_ns >= oldest_kept);
+            cache.sites.shrink_to_fit();
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! A sample's cgroup. Its path is read here, where it is right however soon the process moves or
+//! exits, and whatever cgroup namespace the daemon is in.
+
+use aya_ebpf::helpers::generated as bpf;
+use profiler_common::maps::{CGROUP_IGNORED, KNOWN_CGROUP_SLOTS};
+use profiler_common::record::{CGROUP_TAG, CgroupHeader};
+
+use crate::helpers::{LoopBody, entry_mut, kernel_field, repeat, send};
+use crate::maps::{KNOWN_CGROUPS, Scratch};
+use crate::task::{Task, offset};
+
+const DEEPEST: u32 = 64;
+const NAME_BYTES: usize = 256;
+const PATH_BYTES: usize = 4096;
+
+/// A cgroup's record, and the state of the walk that fills it.
+#[repr(C)]
+pub(crate) struct Description {
+    header: CgroupHeader,
+    names: [u8; PATH_BYTES + NAME_BYTES],
+    len: u64,
+    next: u64,
+}
+
+#[inline(always)]
+fn current() -> u64 {
+    let set: u64 = kernel_field(Task::current().0, offset!(task_cgroups));
+    if offset!(css_set_controller) != 0 {
+        let cgroup = kernel_field(kernel_field(set, offset!(css_set_controller)), offset!(css_cgroup));
+        if kernel_field::<u64>(cgroup, offset!(cgroup_parent)) != 0 {
+            return cgroup;
+        }
+    }
+    kernel_field(set, offset!(css_set_unified))
+}
+
+/// The id of the current task's cgroup, with [`CGROUP_IGNORED`] if the daemon has set that.
+#[inline(always)]
+pub(crate) fn identify(scratch: &mut Scratch) -> u64 {
+    let cgroup = current();
+    // Serial numbers are never reused, and the root's is zero.
+    let id = kernel_field::<u64>(cgroup, offset!(cgroup_serial)) + 1;
+    // SAFETY: other CPUs store to this word too; losing that race only sends the path again.
+    let Some(known) = (unsafe { entry_mut(&KNOWN_CGROUPS, id as u32 % KNOWN_CGROUP_SLOTS) }) else {
+        return id;
+    };
+    let value = *known;
+    if value & !CGROUP_IGNORED == id {
+        return value;
+    }
+    scratch.cgroup.header = CgroupHeader { tag: CGROUP_TAG, is_whole: 0, id };
+    (scratch.cgroup.next, scratch.cgroup.len) = (cgroup, 0);
+    repeat::<TakeName>(DEEPEST, scratch);
+    let len = size_of::<CgroupHeader>() as u64 + scratch.cgroup.len.min(PATH_BYTES as u64);
+    // SAFETY: the names follow their header.
+    if unsafe { send((&raw const scratch.cgroup).cast(), len, false) } {
+        *known = id;
+    }
+    id
+}
+
+struct TakeName;
+
+impl LoopBody for TakeName {
+    #[inline(always)]
+    fn run(scratch: &mut Scratch) -> bool {
+        let description = &mut scratch.cgroup;
+        let (cgroup, len) = (description.next, description.len as usize);
+        if len >= PATH_BYTES {
+            return false;
+        }
+        let into = description.names[len..].as_mut_ptr();
+        // A cgroup begins with its own state, so the parent's state is the parent.
+        description.next = kernel_field(cgroup, offset!(cgroup_parent));
+        if description.next == 0 {
+            description.header.is_whole = 1;
+            return false;
+        }
+        let name: u64 = kernel_field(kernel_field(cgroup, offset!(cgroup_node)), offset!(node_name));
+        // SAFETY: there is room for one more name beyond the longest path.
+        let read = unsafe { bpf::bpf_probe_read_kernel_str(into.cast(), NAME_BYTES as u32, name as _) };
+        description.len = description.len.wrapping_add(read.max(0) as u64);
+        read > 0
+    }
+}

@@ -1,0 +1,99 @@
+//! Frames of every shape, and from every compiler.
+
+use std::process::Command;
+
+use profiler_tests::{Recorded, Scratch, Source, assert_in, record, stdout, workload};
+use xtask::tools::tool;
+
+fn has(stack: &[String], frame: &str) -> bool {
+    stack.iter().any(|other| other == frame)
+}
+
+#[track_caller]
+fn assert_whole(recorded: &Recorded, percent: f64) {
+    let table = recorded.table(&[]);
+    let stacks = recorded.folded(&[]).0;
+    let examples: Vec<_> = stacks.iter().filter(|(stack, _)| stack[0].starts_with('[')).take(6).collect();
+    assert_in(
+        &format!("the share that is whole, with {examples:?},"),
+        100.0 - table.percent(table.incomplete),
+        percent..,
+    );
+}
+
+#[test]
+fn irregular_frames_lead_to_main() {
+    let scratch = Scratch::default();
+    let builds = [("gcc", &[][..]), ("gcc", &["-static"]), ("musl-gcc", &[]), ("musl-gcc", &["-static"])];
+    for (compiler, flags) in builds {
+        println!("{compiler} {flags:?}");
+        let recorded = record(&[scratch.compile_with(compiler, "irregular.c", "irregular", flags)]);
+        assert_whole(&recorded, 99.0);
+        let stacks = recorded.folded(&[]);
+        for (inner, outer) in [
+            ("handler", "signalled"),
+            ("in_vdso", "main"),
+            ("through_plt", "main"),
+            ("all_prologue", "prologues"),
+            ("with_alloca", "main"),
+            ("realigned", "main"),
+            ("compare", "called_back"),
+            ("never_returns", "ends_in_a_call"),
+        ] {
+            stacks.assert_nearly_all(inner, 25, |stack| has(stack, outer) && has(stack, "main"));
+        }
+    }
+}
+
+#[test]
+fn go_is_whole_and_named_even_when_stripped() {
+    let scratch = Scratch::default();
+    for flags in [&[][..], &["-ldflags=-s -w"], &["-ldflags=-s -w", "-buildmode=pie"]] {
+        let recorded = record(&[scratch.compile_go("chain", flags)]);
+        assert_whole(&recorded, 99.5);
+        recorded.folded(&[]).assert_nearly_all("main.bottom", 500, |stack| {
+            stack[0] == "runtime.goexit"
+                && stack.iter().filter(|frame| *frame == "main.descend").count() == 50
+        });
+        let table = recorded.table(&["--by=line", "--sort=cumul"]);
+        let row = table.row("main.main");
+        assert_eq!((row.file.clone(), row.line), (Some(workload("chain.go")), Some(30)), "{flags:?}");
+    }
+}
+
+#[test]
+fn rust_is_whole_and_demangled() {
+    let scratch = Scratch::default();
+    for (mangling, name) in [
+        (&[][..], "chain::Spinner<T>::spin"),
+        (&["-Csymbol-mangling-version=v0"], "<chain::Spinner<u8>>::spin"),
+    ] {
+        stdout(
+            Command::new("rustc")
+                .args(["-O", "-Dwarnings", &workload("chain.rs"), "-o", &scratch.path("chain")])
+                .args(mangling),
+        );
+        let recorded = record(&[scratch.path("chain")]);
+        assert_whole(&recorded, 99.0);
+        recorded
+            .folded(&[])
+            .assert_nearly_all(name, 200, |stack| stack.iter().any(|frame| frame.contains("thread_start")));
+    }
+}
+
+#[test]
+fn nodes_jit_code_is_named_from_its_perf_map() {
+    let code = "function fib(n) { return n < 2 ? n : fib(n - 1) + fib(n - 2); }
+        function serve() { for (const end = Date.now() + 1000; Date.now() < end; ) fib(25); }
+        serve();";
+    let script = format!(
+        "mount -t tmpfs tmpfs /tmp; cd /tmp; echo '{code}' >hot.js; {} --perf-basic-prof --interpreted-frames-native-stack hot.js",
+        tool("node").display()
+    );
+    let recorded = record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", &script]);
+    assert_whole(&recorded, 90.0);
+    recorded.folded(&[]).assert_nearly_all("fib", 500, |stack| stack[0] != "fib");
+    let table = recorded.table(&[]);
+    assert_eq!((table.row("fib").file.clone(), table.row("fib").line), (Some("/tmp/hot.js".into()), Some(1)));
+    assert_in("serve over fib", table.row("serve").cumul as f64 / table.row("fib").cumul as f64, 0.9..);
+}

@@ -1,0 +1,125 @@
+//! Damaged and lying programs. Each costs that process its names, and nothing more.
+
+use std::process::Command;
+
+use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, record, stdout, wait_until};
+
+/// Runs `script`, and then a sound program, which must come out whole.
+fn beside_a_sound_program(scratch: &Scratch, script: &str) -> profiler_tests::Recorded {
+    let sound = scratch.compile_lives("sound", &["-Wl,--build-id=0x1234abcd"]);
+    let recorded = record(&["sh", "-c", &format!("cd {}; {script}; {sound} spin 0.2", scratch.path(""))]);
+    recorded.folded(&["--comm=sound"]).assert_nearly_all("sound", 180, |stack| stack[0] == "_start");
+    recorded
+}
+
+#[test]
+fn corrupt_dwarf_and_unwind_info() {
+    let scratch = Scratch::default();
+    let program = scratch.compile_lives("victim", &["-g"]);
+    let whole = std::fs::read(&program).unwrap();
+    let headers = stdout(Command::new("objdump").args(["-h", &program]));
+    for section in [".eh_frame", ".debug_info", ".debug_line", ".symtab"] {
+        let fields = headers
+            .lines()
+            .map(|line| line.split_whitespace().collect::<Vec<_>>())
+            .find(|fields| fields.get(1) == Some(&section));
+        let [size, offset] = fields.map_or([2000, whole.len() - 2000], |fields| {
+            [2, 5].map(|index| usize::from_str_radix(fields[index], 16).unwrap())
+        });
+        let mut bytes = whole.clone();
+        bytes[offset + 12..offset + size].fill(0xf3);
+        std::fs::copy(&program, scratch.path(section)).unwrap();
+        std::fs::write(scratch.path(section), bytes).unwrap();
+    }
+    let recorded = beside_a_sound_program(
+        &scratch,
+        "for program in .eh_frame .debug_info .debug_line .symtab; do ./$program spin 0.1; done",
+    );
+    for name in [".eh_frame", ".debug_info", ".debug_line"] {
+        assert!(recorded.table(&[&format!("--comm={name}")]).row("victim").cumul > 80, "{name}");
+    }
+    assert!(recorded.table(&["--comm=.symtab"]).samples > 80);
+}
+
+#[test]
+fn a_library_that_is_cut_short_while_in_use() {
+    let scratch = Scratch::default();
+    let library = scratch.compile_lives("shortened", &["-g", "-shared", "-fPIC"]);
+    scratch.compile_lives("host", &[]);
+    let script = format!(
+        "./host load {library} 5 >/dev/null & sleep 0.3; truncate -s 100 {library}; wait 2>/dev/null"
+    );
+    assert!(beside_a_sound_program(&scratch, &script).table(&["--comm=host"]).samples > 100);
+}
+
+#[test]
+fn a_forged_build_id_lends_and_borrows_no_names() {
+    let scratch = Scratch::default();
+    scratch.compile_lives("forger", &["-Wl,--build-id=0x1234abcd"]);
+    let recorded = beside_a_sound_program(&scratch, "./forger spin 0.2");
+    assert!(recorded.table(&["--comm=forger"]).row("forger").cumul > 180);
+}
+
+#[test]
+fn a_fake_interpreter() {
+    let scratch = Scratch::default();
+    for name in ["cyclic", "huge"] {
+        scratch.compile("impostor.c", name, &["-rdynamic"]);
+    }
+    let recorded = beside_a_sound_program(&scratch, "./cyclic cyclic; ./huge huge");
+    assert!(recorded.table(&["--comm=cyclic"]).row("[interpreter in transition]").cumul > 250);
+    assert!(recorded.table(&["--comm=huge"]).row("[unknown Python function]").cumul > 250);
+}
+
+const GENERATES_CODE: &str = "
+import ctypes, mmap, os, sys
+code = mmap.mmap(-1, 4096, flags=mmap.MAP_PRIVATE, prot=7)
+code.write(bytes.fromhex('b900000020 ffc9 75fc c3'))
+exec(sys.argv[1] % f'/tmp/perf-{os.getpid()}.map')
+ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
+
+#[test]
+fn a_perf_map_is_read_only_from_a_fresh_regular_file_in_its_root() {
+    let outside = Scratch::default();
+    std::fs::write(outside.path("map"), "0 7fffffffffff secret\n").unwrap();
+    let write = "path = %r; open(path, 'w').write('0 7fffffffffff named\\n')";
+    for (making, expected) in [
+        (write.into(), "named"),
+        (format!("{write}; os.utime(path, (1, 1))"), "[code without a file]"),
+        (format!("{write}; os.chown(path, 65534, 65534)"), "[code without a file]"),
+        ("os.mkfifo(%r)".into(), "[code without a file]"),
+        (
+            format!("os.symlink('/proc/{}/root{}', %r)", std::process::id(), outside.path("map")),
+            "[code without a file]",
+        ),
+    ] {
+        let private = ["unshare", "--mount", "sh", "-c", "mount -t tmpfs tmpfs /tmp; exec \"$@\"", "sh"]
+            .map(String::from);
+        let command =
+            [&private[..], &Interpreter::debian().command_line(&["-c", GENERATES_CODE, &making])].concat();
+        assert_eq!(record(&command).table(&[]).rows[0].name, expected, "{making}");
+    }
+}
+
+#[test]
+fn a_parser_that_hangs_holds_up_no_other_program() {
+    let scratch = Scratch::default();
+    let [first, second] = ["first", "second"].map(|name| scratch.compile_lives(name, &[]));
+    let daemon = Daemon::on(&std::process::id().to_string(), &[]);
+    let run = |program: &str| Background::spawn(Command::new(program).args(["spin", "600"]));
+    let is_named =
+        |name: &str| daemon.table(&[&format!("--comm={name}")]).rows.iter().any(|row| row.name == name);
+    let _first = run(&first);
+    wait_until("every kind of worker runs", || is_named("first"));
+    let workers = daemon.workers();
+    workers
+        .iter()
+        .for_each(|(pid, _)| rustix::process::kill_process(*pid, rustix::process::Signal::STOP).unwrap());
+    // New files that the stopped workers never answer about.
+    let _victim = run(&scratch.compile_lives("victim", &[]));
+    wait_until("the victim has samples", || daemon.table(&["--comm=victim"]).samples > 0);
+    let _second = run(&second);
+    wait_until("another program is named", || is_named("second"));
+    let stopped = daemon.workers().into_iter().filter(|(_, status)| status.contains("State:\tT"));
+    assert!(stopped.count() >= 2, "it had to wait for their time limits");
+}
