@@ -41,5 +41,5 @@ fn from_result(name: &'static str, result: Result<String>, fatal: bool) -> Check
 
 async fn describe_daemon(server: &Server) -> Result<String> {
     let status = server.connect().await?.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
-    Ok(format!("answers on {}, sampling at {} Hz", server.socket.display(), status.frequency_hz))
+    Ok(format!("answers on {server}, sampling at {} Hz", status.frequency_hz))
 }

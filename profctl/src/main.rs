@@ -19,19 +19,19 @@ mod trace;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use self::client::Server;
+use self::client::Access;
 
 /// Asks profilerd where the time goes.
 #[derive(Parser)]
 #[command(name = "profctl", version)]
 struct Arguments {
-    /// The daemon, as unix:PATH [default: unix:/run/profilerd/profilerd.sock]
-    #[arg(long, env = "PROFCTL_SERVER", global = true, value_name = "ADDRESS")]
-    server: Option<Server>,
     #[command(subcommand)]
     command: Command,
+
+    #[command(flatten)]
+    access: Access,
 }
 
 #[derive(Subcommand)]
@@ -39,7 +39,7 @@ enum Command {
     /// Profile a command or running processes, now
     Record(record::Arguments),
     /// Show where the time went, from the daemon's history or from files
-    Query(query::Arguments),
+    Query(Box<query::Arguments>),
     /// Count calls exactly, in a command or a running process
     Calls(calls::Arguments),
     /// Show each call and operation as it happens
@@ -50,6 +50,11 @@ enum Command {
     Status(status::Arguments),
     /// Check that this machine and user can profile, and say how to fix what is missing
     Doctor,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages
+    #[command(hide = true)]
+    Manuals { folder: std::path::PathBuf },
 }
 
 /// A mistake in the command line that shows only later.
@@ -59,20 +64,30 @@ struct Usage(String);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Arguments { server, command } = Arguments::parse();
-    let result = match command {
-        Command::Record(arguments) => record::run(server, arguments).await,
-        Command::Query(arguments) => query::run(server.unwrap_or_default(), arguments).await,
-        Command::Calls(arguments) => calls::run(server, arguments).await,
-        Command::Trace(arguments) => trace::run(server, arguments).await,
-        Command::Gate { command } => hold::gate(&command),
-        Command::Status(arguments) => status::run(server.unwrap_or_default(), arguments).await,
-        Command::Doctor => doctor::run(server.unwrap_or_default()).await,
-    };
-    result.unwrap_or_else(|error| {
+    run(Arguments::parse()).await.unwrap_or_else(|error| {
         eprintln!("profctl: {}", profiler_report::text::printable(&format!("{error:#}")));
         if error.is::<Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
+}
+
+async fn run(Arguments { command, access }: Arguments) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Record(arguments) => record::run(access.one()?, arguments).await,
+        Command::Query(arguments) => query::run(access.all(), *arguments).await,
+        Command::Calls(arguments) => calls::run(access.one()?, arguments).await,
+        Command::Trace(arguments) => trace::run(access.one()?, arguments).await,
+        Command::Gate { command } => hold::gate(&command),
+        Command::Status(arguments) => status::run(access.one()?.unwrap_or_default(), arguments).await,
+        Command::Doctor => doctor::run(access.one()?.unwrap_or_default()).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "profctl", &mut script);
+            print(|out| out.write_all(&script)).map(|()| ExitCode::SUCCESS)
+        }
+        Command::Manuals { folder } => {
+            Ok(clap_mangen::generate_to(Arguments::command(), folder).map(|()| ExitCode::SUCCESS)?)
+        }
+    }
 }
 
 /// Writes to standard output. A reader that stops early, such as `head`, is not an error.

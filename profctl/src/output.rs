@@ -1,13 +1,14 @@
 //! How a profile is shown.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
+use profiler_proto::v1::GetTableRequest;
 use profiler_report::format::{folded, json, pprof, table};
-use profiler_report::{DEFAULT_ROWS, FrameView, GroupBy, Key, Profile, SortBy, label};
+use profiler_report::{DEFAULT_ROWS, FrameView, GroupBy, Key, Profile, SortBy, Table, label};
 
+use crate::Usage;
 use crate::destination::{Destination, extension};
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -103,41 +104,74 @@ impl Output {
         self.destination.path()
     }
 
-    pub(crate) fn write(self, profile: &Profile, default_view: FrameView) -> Result<()> {
+    /// Fails if it is to group by a label that is not one of the daemon's own.
+    pub(crate) fn refuse_unknown_labels(&self) -> Result<()> {
         let Key { by, label } = &self.options.by;
-        if *by == GroupBy::Label
-            && !label::BUILT_IN.contains(&&**label)
-            && profile.threads().all(|thread| !thread.labels.contains_key(label))
-        {
-            return Err(crate::Usage(format!(
+        if *by == GroupBy::Label && !label::BUILT_IN.contains(&&**label) {
+            return Err(Usage(format!(
                 "--by {label} is neither a key, such as function or line, nor a label of these samples"
             ))
             .into());
         }
-        let profile = profile.view(match self.options.frames {
-            None => default_view,
+        Ok(())
+    }
+
+    fn view(&self, default: FrameView) -> FrameView {
+        match self.options.frames {
+            None => default,
             Some(Frames::Mixed) => FrameView::Mixed,
             Some(Frames::All) => FrameView::All,
             Some(Frames::Managed) => FrameView::Managed,
-        });
-        self.destination.write(|out| render(out, &profile, self.format, &self.options))
-    }
-}
-
-fn render(mut out: &mut dyn Write, profile: &Profile, format: Format, options: &Options) -> io::Result<()> {
-    let by = &options.by;
-    let sort = match options.sort {
-        Sort::Own => SortBy::Self_,
-        Sort::Cumul => SortBy::Cumul,
-        Sort::Name => SortBy::Name,
-    };
-    let limit = options.limit.unwrap_or(if format == Format::Table { DEFAULT_ROWS } else { usize::MAX });
-    match format {
-        Format::Table => {
-            table::write(&mut out, &profiler_report::table(profile, by.clone(), sort), by, limit)
         }
-        Format::Json => json::write(&mut out, &profiler_report::table(profile, by.clone(), sort), limit),
-        Format::Folded => folded::write(&mut out, profile, by.by == GroupBy::Line, limit),
-        Format::Pprof => pprof::write(&mut out, profile),
+    }
+
+    fn sort(&self) -> SortBy {
+        match self.options.sort {
+            Sort::Own => SortBy::Self_,
+            Sort::Cumul => SortBy::Cumul,
+            Sort::Name => SortBy::Name,
+        }
+    }
+
+    fn limit(&self) -> usize {
+        self.options.limit.unwrap_or(if self.format == Format::Table { DEFAULT_ROWS } else { usize::MAX })
+    }
+
+    /// If a table is all that it needs: one that a daemon can make, which saves sending the stacks.
+    pub(crate) fn table_request(&self) -> Option<GetTableRequest> {
+        matches!(self.format, Format::Table | Format::Json).then(|| GetTableRequest {
+            profile: None,
+            by: self.options.by.by.into(),
+            label: self.options.by.label.clone(),
+            frames: self.view(FrameView::Mixed).into(),
+            sort: self.sort().into(),
+            limit: self.limit().clamp(1, u32::MAX as usize) as u32,
+        })
+    }
+
+    pub(crate) fn write_table(self, table: &Table) -> Result<()> {
+        let by = &self.options.by;
+        if table.rows_left_out == 0 && matches!(&table.rows[..], [row] if row.name == label::NONE) {
+            self.refuse_unknown_labels()?;
+        }
+        self.destination.write(|mut out| match self.format {
+            Format::Json => json::write(&mut out, table, self.limit()),
+            _ => table::write(&mut out, table, by, self.limit()),
+        })
+    }
+
+    pub(crate) fn write(self, profile: &Profile, default_view: FrameView) -> Result<()> {
+        let profile = profile.view(self.view(default_view));
+        match self.format {
+            Format::Table | Format::Json => {
+                let table = profiler_report::table(&profile, self.options.by.clone(), self.sort());
+                self.write_table(&table)
+            }
+            Format::Folded => {
+                let with_lines = self.options.by.by == GroupBy::Line;
+                self.destination.write(|mut out| folded::write(&mut out, &profile, with_lines, self.limit()))
+            }
+            Format::Pprof => self.destination.write(|mut out| pprof::write(&mut out, &profile)),
+        }
     }
 }

@@ -44,16 +44,13 @@ impl PrivateDaemon {
         let folder =
             folder.prefix("profctl-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let folder = folder.tempdir().context("cannot create a temporary folder")?;
-        let server = Server { socket: folder.path().join("socket") };
+        let socket = folder.path().join("socket");
+        let server = Server::at(socket.clone());
 
         let mut command = Command::new(program().context(NO_PROGRAM)?);
-        command
-            .args(["--private", "--socket"])
-            .arg(&server.socket)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null());
+        command.args(["--private", "--socket"]).arg(socket).stdin(Stdio::piped()).stdout(Stdio::null());
         // In a group of its own, Ctrl-C leaves it running until it has handed over the profile.
-        command.arg("--log=off").stderr(Stdio::piped()).process_group(0);
+        command.args(["--log=off", "--log-format=text"]).stderr(Stdio::piped()).process_group(0);
         let mut daemon = Self(command.spawn().context("cannot start profilerd")?);
         while !server.is_listening() {
             if daemon.0.try_wait()?.is_some() {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -12,13 +13,16 @@ use profiler_report::chunks::Joiner;
 use profiler_report::format::pprof;
 use profiler_report::text::{local_time, printable};
 use profiler_report::{FrameView, GroupBy, Profile, Selector, SortBy, Table, label};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 use crate::client::{Client, Server, explain};
-use crate::output::{Format, Mode, Options};
+use crate::output::{Format, Mode, Options, Output};
 use crate::time::unix_ns;
 
 /// How many processes the note on an empty result names.
 const PROCESSES_NAMED: usize = 8;
+const DAEMONS_AT_ONCE: usize = 32;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -53,6 +57,14 @@ pub(crate) struct Arguments {
     #[arg(long = "container", value_name = "NAME", help_heading = "Filters")]
     containers: Vec<String>,
 
+    /// Only this Kubernetes pod; may be repeated
+    #[arg(long = "pod", value_name = "NAME", help_heading = "Filters")]
+    pods: Vec<String>,
+
+    /// Only the pods of this namespace; may be repeated
+    #[arg(long = "namespace", value_name = "NAME", help_heading = "Filters")]
+    namespaces: Vec<String>,
+
     /// Only samples with this label, such as cgroup=/system.slice; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = key_and_value, help_heading = "Filters")]
     labels: Vec<String>,
@@ -77,8 +89,13 @@ fn key_and_value(text: &str) -> Result<String, String> {
         .map_err(|error| error.cause)
 }
 
-pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode> {
-    let named = [(label::UNIT, arguments.units), (label::CONTAINER, arguments.containers)];
+pub(crate) async fn run(mut servers: Vec<Server>, arguments: Arguments) -> Result<ExitCode> {
+    let named = [
+        (label::UNIT, arguments.units),
+        (label::CONTAINER, arguments.containers),
+        (label::POD, arguments.pods),
+        (label::NAMESPACE, arguments.namespaces),
+    ];
     let named = named
         .into_iter()
         .flat_map(|(key, values)| values.into_iter().map(move |value| format!("{key}={value}")));
@@ -91,18 +108,64 @@ pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode
         ignore: arguments.ignore.unwrap_or_default(),
     };
     let output = arguments.output.open(Format::Table)?;
-    let profile = if arguments.inputs.is_empty() {
-        let (since_unix_ns, until_unix_ns) = (arguments.since.unwrap_or(0), arguments.until.unwrap_or(0));
-        from_daemon(
-            &mut server.connect().await?,
-            GetProfileRequest { since_unix_ns, until_unix_ns, filter: Some(filter) },
-        )
-        .await?
+    if !arguments.inputs.is_empty() {
+        return output
+            .write(&from_files(&arguments.inputs, filter)?, FrameView::Mixed)
+            .map(|()| ExitCode::SUCCESS);
+    }
+    let (since_unix_ns, until_unix_ns) = (arguments.since.unwrap_or(0), arguments.until.unwrap_or(0));
+    let request = GetProfileRequest { since_unix_ns, until_unix_ns, filter: Some(filter) };
+    if servers.len() > 1 {
+        return from_daemons(servers, request, output).await;
+    }
+    let mut client = servers.pop().unwrap_or_default().connect().await?;
+    let samples;
+    if let Some(table) = output.table_request() {
+        let table = GetTableRequest { profile: Some(request.clone()), ..table };
+        let table = client.get_table(table).await.map_err(explain)?.into_inner();
+        samples = table.samples;
+        output.write_table(&table)?;
     } else {
-        from_files(&arguments.inputs, filter)?
-    };
-    output.write(&profile, FrameView::Mixed)?;
+        let profile = from_daemon(&mut client, request.clone()).await?;
+        samples = profile.total().samples;
+        note_missing(&profile);
+        output.write(&profile, FrameView::Mixed)?;
+    }
+    if samples == 0 {
+        explain_empty_history(&mut client, request).await?;
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+fn note_missing(profile: &Profile) {
+    profile.coverage.missing.iter().for_each(|missing| eprintln!("Missing: {}.", printable(missing)));
+}
+
+/// Fails only if none answers. The answer names those that did not.
+async fn from_daemons(servers: Vec<Server>, request: GetProfileRequest, output: Output) -> Result<ExitCode> {
+    let (mut asking, turns) = (JoinSet::new(), Arc::new(Semaphore::new(DAEMONS_AT_ONCE)));
+    for server in servers {
+        let (request, turns) = (request.clone(), turns.clone());
+        asking.spawn(async move {
+            let _turn = turns.acquire().await;
+            let profile = async { from_daemon(&mut server.connect().await?, request).await };
+            profile.await.map_err(|error| format!("{server} did not answer: {error:#}"))
+        });
+    }
+    let (mut all, mut has_answer) = (Profile::default(), false);
+    while let Some(answer) = asking.join_next().await {
+        has_answer |= answer?
+            .map(|profile| all.merge(&profile))
+            .map_err(|missing| all.coverage.missing.push(missing))
+            .is_ok();
+    }
+    all.coverage.missing.sort();
+    ensure!(has_answer, "{}", all.coverage.missing.join("; "));
+    note_missing(&all);
+    if all.total().samples == 0 {
+        eprintln!("No daemon has samples that match. Ask one alone to see what it has.");
+    }
+    output.write(&all, FrameView::Mixed).map(|()| ExitCode::SUCCESS)
 }
 
 fn from_files(paths: &[PathBuf], filter: Filter) -> Result<Profile> {
@@ -124,25 +187,25 @@ fn read(path: &Path) -> Result<Profile> {
 }
 
 async fn from_daemon(client: &mut Client, request: GetProfileRequest) -> Result<Profile> {
-    let mut chunks = client.get_profile(request.clone()).await.map_err(explain)?.into_inner();
+    let mut chunks = client.get_profile(request).await.map_err(explain)?.into_inner();
     let mut joiner = Joiner::default();
     while let Some(chunk) = chunks.message().await.map_err(explain)? {
         joiner.add(chunk).context("the daemon sent a corrupt profile")?;
     }
-    let profile = joiner.finish();
-    if profile.total().samples == 0 {
-        let unfiltered = Some(GetProfileRequest { filter: None, ..request });
-        let processes = GetTableRequest {
-            profile: unfiltered,
-            by: GroupBy::Process.into(),
-            ..GetTableRequest::default()
-        };
-        let processes = client.get_table(processes).await.map_err(explain)?.into_inner();
-        explain_empty(&request.filter.unwrap_or_default(), "That span of time", &processes);
-        let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
-        eprintln!("The daemon's history begins at {}.", local_time(status.history_start_unix_ns));
+    Ok(joiner.finish())
+}
+
+async fn explain_empty_history(client: &mut Client, request: GetProfileRequest) -> Result<()> {
+    let unfiltered = Some(GetProfileRequest { filter: None, ..request });
+    let processes =
+        GetTableRequest { profile: unfiltered, by: GroupBy::Process.into(), ..GetTableRequest::default() };
+    // All that there is may be too much to ask for.
+    if let Ok(processes) = client.get_table(processes).await {
+        explain_empty(&request.filter.unwrap_or_default(), "That span of time", processes.get_ref());
     }
-    Ok(profile)
+    let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
+    eprintln!("The daemon's history begins at {}.", local_time(status.history_start_unix_ns));
+    Ok(())
 }
 
 fn explain_empty(filter: &Filter, source: &str, processes: &Table) {

@@ -56,6 +56,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let (private, mut client) = connect_or_start(server, !arguments.command.is_empty()).await?;
     let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
     let output = arguments.output.open(Format::Pprof)?;
+    output.refuse_unknown_labels()?;
     let mut signals = Signals::new()?;
 
     let duration_ns =

@@ -58,6 +58,8 @@ fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     });
     rows.into_iter()
         .chain(processes)
+        .chain((status.pods > 0).then(|| ("pods", status.pods.to_string())))
+        .chain(status.events.iter().map(|event| ("event", printable(event).into())))
         .chain(problems)
         .try_for_each(|(name, value): (_, String)| writeln!(out, "{name:<14} {value}"))
 }

@@ -17,66 +17,104 @@ mod symbolize;
 mod testing;
 pub mod worker;
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use profiler_report::label::NODE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::sync::oneshot;
+use sd_notify::NotifyState;
+use tokio::net::TcpListener;
+use tokio::sync::{oneshot, watch};
 
 use self::engine::{Engine, Inbox, Message};
+use self::labels::Labeller;
+pub use self::labels::Pods;
 pub use self::process::Targets;
-use self::service::Socket;
+pub use self::service::RemoteAccess;
+use self::service::{Listeners, Service, Socket};
+use self::store::Archive;
 
-/// How long clients get to receive their answers once the daemon is told to stop.
+/// How long history gets to be written, and clients to receive their answers, once the daemon is told to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Config {
     pub socket: PathBuf,
     pub socket_group: Option<String>,
-    /// `None` for a daemon that samples only for recordings.
+    pub remote: RemoteAccess,
+    pub metrics_listen: Option<SocketAddr>,
+    /// `None` for a daemon that samples only for recordings, and keeps no history.
     pub always_on: Option<Targets>,
     /// If there are any, history holds only these and what lies below them.
     pub cgroups: Vec<PathBuf>,
-    pub debuginfod: Vec<String>,
     pub frequency_hz: u32,
-    pub history_bytes: u64,
+    pub data_dir: PathBuf,
+    pub limits: profiler_history::Limits,
+    pub labels: BTreeMap<String, String>,
+    pub kubernetes_node: Option<String>,
+    pub debuginfod: Vec<String>,
     pub unwind_bytes: u64,
 }
 
 /// Runs until `shutdown` completes. The socket appears once sampling has begun.
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
+    profiler_proto::choose_tls_provider();
+    let guard = config.remote.listen.map(|_| config.remote.guard()).transpose()?;
     profiler_host::require()?;
     Socket::claim(&config.socket)?;
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds without CMake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let (remote, metrics) =
+        (listen(config.remote.listen).await?.zip(guard), listen(config.metrics_listen).await?);
     // Each mapped file is held open.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
-    let engine = start_engine(config.clone()).await?;
+    let labeller = labeller(&config).await?;
+    let archive = config.always_on.as_ref().map(|_| Archive::open(&config, labeller.clone())).transpose()?;
+    let engine = start_engine(config.clone(), archive.unwrap_or_default()).await?;
     let (_socket, listener) = Socket::bind(&config.socket, config.socket_group.as_deref())?;
     tracing::info!("listening on {}", config.socket.display());
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
 
-    let (stop, stopped) = oneshot::channel::<()>();
-    let server = service::serve(listener.try_into()?, engine.clone(), async { drop(stopped.await) });
+    let (stop, stopped) = watch::channel(());
+    let service = Service::new(engine.clone(), labeller, config.remote.allow_remote_probes);
+    let listeners = Listeners { socket: listener.try_into()?, remote, metrics };
+    let mut server = std::pin::pin!(service::serve(listeners, service, stopped));
     tokio::select! {
-        result = server => result,
-        () = async {
-            shutdown.await;
-            engine.send(Message::StopSessions);
-            drop(stop);
-            tokio::time::sleep(DRAIN_TIME).await;
-        } => Ok(()),
+        result = &mut server => return result,
+        () = shutdown => drop(stop),
     }
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    let (writing, written) = oneshot::channel();
+    engine.send(Message::Stop(writing));
+    tokio::time::timeout(DRAIN_TIME, async { tokio::join!(server, written).0 }).await.unwrap_or(Ok(()))
 }
 
-async fn start_engine(config: Config) -> Result<Inbox> {
+async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
+    let Some(address) = address else { return Ok(None) };
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    tracing::info!("listening on {}", listener.local_addr()?);
+    Ok(Some(listener))
+}
+
+async fn labeller(config: &Config) -> Result<Labeller> {
+    let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let mut fixed = config.labels.clone();
+    fixed.entry(NODE.into()).or_insert_with(|| config.kubernetes_node.clone().unwrap_or_else(host));
+    let pods = match &config.kubernetes_node {
+        Some(node) => Some(Pods::watch(node).await?),
+        None => None,
+    };
+    Ok(Labeller { fixed, pods })
+}
+
+async fn start_engine(config: Config, archive: Archive) -> Result<Inbox> {
     let (inbox, messages) = Inbox::new()?;
     let (report, started) = oneshot::channel();
     std::thread::Builder::new().name("engine".into()).spawn(move || {
-        match Engine::start(&config, inbox.clone(), messages) {
+        match Engine::start(&config, archive, inbox.clone(), messages) {
             Ok(engine) => {
                 let _ = report.send(Ok(inbox));
                 engine.run()

@@ -123,9 +123,9 @@ fn privilege_checks() -> [Check; 6] {
         ),
         check(
             "parsers",
-            !rustix::process::geteuid().is_root() || held.contains(Can::SETUID | Can::SETGID),
+            !rustix::process::geteuid().is_root() || held.contains(Can::SETUID | Can::SETGID | Can::KILL),
             "can run without privileges",
-            "as root it needs CAP_SETUID and CAP_SETGID, to run its parsers as nobody",
+            "as root it needs CAP_SETUID, CAP_SETGID and CAP_KILL, to run its parsers as nobody and to end them",
             "grant them, or run it as another user",
         ),
         check(

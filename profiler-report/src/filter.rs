@@ -14,6 +14,7 @@ pub struct BadFilter {
 }
 
 /// A [`Filter`] that has been checked.
+#[derive(Default)]
 pub struct Selector {
     filter: Filter,
     focus: Option<Regex>,
@@ -61,9 +62,20 @@ impl Selector {
     }
 
     pub fn select(&self, profile: &Profile) -> Profile {
+        self.select_among(profile, &profile.threads().map(|thread| self.accepts(thread)).collect::<Vec<_>>())
+    }
+
+    /// For a profile that holds only accepted threads.
+    pub fn select_stacks(&self, profile: Profile) -> Profile {
+        if self.focus.is_none() && self.ignore.is_none() {
+            return profile;
+        }
+        self.select_among(&profile, &vec![true; profile.threads.len()])
+    }
+
+    fn select_among(&self, profile: &Profile, accepted: &[bool]) -> Profile {
         let matching = |regex: &Regex| profile.stacks_holding(|function| regex.is_match(&function.name));
         let (focused, ignored) = (self.focus.as_ref().map(matching), self.ignore.as_ref().map(matching));
-        let accepted: Vec<bool> = profile.threads().map(|thread| self.accepts(thread)).collect();
         let mut selected = Profile::covering(profile.coverage.clone());
         selected.copy_from(
             profile,

@@ -6,8 +6,18 @@ pub const UNIT: &str = "unit";
 pub const CONTAINER: &str = "container";
 pub const CONTAINER_ID: &str = "container_id";
 pub const POD_UID: &str = "pod_uid";
+pub const POD: &str = "pod";
+pub const NAMESPACE: &str = "namespace";
+/// What owns the pod: the Deployment, say, and not its ReplicaSet.
+pub const WORKLOAD: &str = "workload";
+pub const WORKLOAD_KIND: &str = "workload_kind";
+pub const NODE: &str = "node";
 
-pub const BUILT_IN: [&str; 5] = [CGROUP, UNIT, CONTAINER, CONTAINER_ID, POD_UID];
+pub const BUILT_IN: [&str; 10] =
+    [CGROUP, UNIT, CONTAINER, CONTAINER_ID, POD_UID, POD, NAMESPACE, WORKLOAD, WORKLOAD_KIND, NODE];
+/// Keys to group by, and fields of a saved profile. No label may have these names.
+pub const RESERVED: [&str; 10] =
+    ["function", "line", "file", "module", "process", "thread", "comm", "label", "pid", "tid"];
 
 /// The row of the samples that lack the label being grouped by.
 pub const NONE: &str = "[none]";

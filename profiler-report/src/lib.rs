@@ -14,6 +14,6 @@ mod view;
 pub use profiler_proto::v1::{Coverage, FrameView, Function, GroupBy, Kind, Row, SortBy, Table, Thread};
 
 pub use self::accounting::calls::{Calls, Matcher};
-pub use self::accounting::{DEFAULT_ROWS, Key, table};
+pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
 pub use self::filter::{BadFilter, Selector};
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};

@@ -22,7 +22,7 @@ pub struct StackId(pub(crate) u32);
 impl StackId {
     pub const EMPTY: Self = Self(0);
 
-    pub(crate) fn index(self) -> usize {
+    pub fn index(self) -> usize {
         self.0 as usize
     }
 }
@@ -111,6 +111,16 @@ impl Profile {
         self.threads.iter()
     }
 
+    pub fn samples(&self) -> impl Iterator<Item = (ThreadId, StackId, Weight)> {
+        self.samples.iter().map(|((thread, stack), weight)| (*thread, *stack, *weight))
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        let small = self.calls.len() + self.samples.len() + 2 * self.frames.len();
+        40 * small + 300 * self.functions.len() + 1000 * self.threads.len()
+    }
+
     /// Adds another profile's samples, span and losses to this one's.
     pub fn merge(&mut self, other: &Self) {
         let least_set = |a: u64, b: u64| if a == 0 || b == 0 { a.max(b) } else { a.min(b) };
@@ -119,6 +129,7 @@ impl Profile {
         ours.end_unix_ns = ours.end_unix_ns.max(theirs.end_unix_ns);
         ours.period_ns = least_set(ours.period_ns, theirs.period_ns);
         ours.throttled = ours.throttled.saturating_add(theirs.throttled);
+        ours.missing.extend(theirs.missing.iter().cloned());
         for (reason, count) in &theirs.lost {
             let lost = ours.lost.entry(reason.clone()).or_default();
             *lost = lost.saturating_add(*count);
@@ -162,15 +173,15 @@ impl Profile {
         }
     }
 
-    pub(crate) fn function(&self, id: FunctionId) -> &Function {
+    pub fn function(&self, id: FunctionId) -> &Function {
         &self.functions[id.0 as usize]
     }
 
-    pub(crate) fn frame(&self, id: FrameId) -> &Frame {
+    pub fn frame(&self, id: FrameId) -> &Frame {
         &self.frames[id.0 as usize]
     }
 
-    pub(crate) fn function_of(&self, id: FrameId) -> &Function {
+    pub fn function_of(&self, id: FrameId) -> &Function {
         self.function(self.frame(id).function)
     }
 
@@ -179,23 +190,23 @@ impl Profile {
         if frame.file.is_empty() { &self.function(frame.function).file } else { &frame.file }
     }
 
-    pub(crate) fn thread(&self, id: ThreadId) -> &Thread {
+    pub fn thread(&self, id: ThreadId) -> &Thread {
         &self.threads[id.0 as usize]
     }
 
-    pub(crate) fn stack_count(&self) -> usize {
+    pub fn stack_count(&self) -> usize {
         self.calls.len() + 1
     }
 
     /// Each stack with its caller and its leaf, callers first.
-    pub(crate) fn stacks(&self) -> impl DoubleEndedIterator<Item = (StackId, StackId, FrameId)> {
+    pub fn stacks(&self) -> impl DoubleEndedIterator<Item = (StackId, StackId, FrameId)> {
         self.calls
             .iter()
             .enumerate()
             .map(|(index, (caller, frame))| (StackId(index as u32 + 1), *caller, *frame))
     }
 
-    pub(crate) fn leaf_to_root(&self, mut stack: StackId) -> impl Iterator<Item = FrameId> {
+    pub fn leaf_to_root(&self, mut stack: StackId) -> impl Iterator<Item = FrameId> {
         std::iter::from_fn(move || {
             let (caller, frame) = self.calls[stack.index().checked_sub(1)?];
             stack = caller;

@@ -11,6 +11,17 @@ pub const MAX_FREQUENCY_HZ: u32 = 20_000;
 /// The API's description, for gRPC reflection.
 pub const DESCRIPTOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptor.bin"));
 
+/// Call it before any use of TLS.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]
+pub fn choose_tls_provider() {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// The token or PEM in a file's text, as any editor may have saved it.
+pub fn secret_in(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}
+
 pub mod profiler {
     pub mod v1 {
         tonic::include_proto!("profiler.v1");

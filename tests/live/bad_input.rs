@@ -60,7 +60,14 @@ fn a_missing_pid() {
     assert_fails(profctl().args(["record", "--pid", NO_PID]), "there is no process 5000000");
     let mut daemon = Command::new(program("profilerd"));
     assert_fails(
-        daemon.args(["--pid", NO_PID, "--socket", &scratch.path("socket")]),
+        daemon.args([
+            "--data-dir",
+            &scratch.path("history"),
+            "--pid",
+            NO_PID,
+            "--socket",
+            &scratch.path("socket"),
+        ]),
         "there is no process 5000000",
     );
 }

@@ -81,7 +81,7 @@ fn debuginfod_is_asked_only_when_it_is_configured() {
     shell(&scratch, "mkdir files; objcopy --only-keep-debug served files/served.debug; strip served");
     // elfutils' server listens on every address, so it gets a network of its own.
     let script = format!(
-        "ip link set lo up; debuginfod -F -d :memory: -p 8002 {} 2>/dev/null &
+        "ip link set lo up; DEBUGINFOD_URLS= debuginfod -F -d :memory: -p 8002 {} 2>/dev/null &
         until debuginfod-find debuginfo {program} >/dev/null 2>&1; do kill -0 $!; rm -rf $DEBUGINFOD_CACHE_PATH; sleep 0.1; done
         \"$0\" record -fjson {program} spin 0.2
         PROFILERD_DEBUGINFOD=$DEBUGINFOD_URLS \"$0\" record -fjson {program} spin 0.2

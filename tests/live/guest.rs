@@ -54,11 +54,7 @@ show --by container --since 1h; profctl status --format json
 #[test]
 fn cgroups_of_both_versions_are_labels_and_cpus_may_come_and_go() {
     let scratch = Scratch::default();
-    let printed = guest::run(
-        4,
-        &CGROUPS.replace(" --data-dir /tmp/second", ""),
-        &[scratch.compile("deep.c", "deep", &[])],
-    );
+    let printed = guest::run(4, CGROUPS, &[scratch.compile("deep.c", "deep", &[])]);
     let [units, container, shop, v1, status] = printed.lines().collect::<Vec<_>>()[..] else {
         panic!("{printed}")
     };

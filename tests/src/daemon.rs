@@ -28,18 +28,23 @@ impl Daemon {
         Self::start(unshare.arg(program("profilerd")).args(arguments))
     }
 
-    fn start(command: &mut Command) -> Self {
+    /// `command` ends with the daemon and its options.
+    pub fn start(command: &mut Command) -> Self {
+        Self::try_start(command).unwrap_or_else(|log| panic!("the daemon exited: {log}"))
+    }
+
+    /// The error is its log.
+    pub fn try_start(command: &mut Command) -> Result<Self, String> {
         let scratch = Scratch::default();
         let socket = scratch.path("socket");
-        let process = Background::spawn(
-            command.args(["--socket", &socket]).stderr(File::create(scratch.path("log")).unwrap()),
-        );
-        let mut daemon = Self { process, socket, scratch };
+        command.args(["--socket", &socket]).env("PROFILERD_DATA_DIR", scratch.path("history"));
+        let process = Background::spawn(command.stderr(File::create(scratch.path("log")).unwrap()));
+        let (mut daemon, mut has_exited) = (Self { process, socket, scratch }, false);
         wait_until("the daemon listens", || {
-            assert!(daemon.process.0.try_wait().unwrap().is_none(), "the daemon exited: {}", daemon.log());
-            UnixStream::connect(&daemon.socket).is_ok()
+            has_exited = daemon.process.0.try_wait().unwrap().is_some();
+            has_exited || UnixStream::connect(&daemon.socket).is_ok()
         });
-        daemon
+        if has_exited { Err(daemon.log()) } else { Ok(daemon) }
     }
 
     pub fn log(&self) -> String {

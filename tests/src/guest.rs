@@ -1,27 +1,53 @@
-//! Debian's kernel under QEMU, in software emulation and without a network.
+//! Debian's kernel under QEMU, in software emulation.
 
+use std::path::Path;
 use std::process::Command;
 
-use xtask::tools::{guest_root, qemu_root};
+use xtask::tools::{guest_root, node_root, qemu_root};
 
 use crate::{Scratch, program, stdout};
 
+/// The address at which a node reaches the one port of ours that it can.
+pub const API_SERVER: &str = "10.0.2.100";
+
 /// Runs a shell script as root in `/work`, beside our programs and `files`. Returns what it printed.
 pub fn run(cpus: u32, script: &str, files: &[String]) -> String {
+    let ours = [program("profilerd"), program("profctl"), xtask::workspace().join("tests/guest/init")];
+    let files: Vec<String> =
+        ours.iter().map(|path| path.display().to_string()).chain(files.iter().cloned()).collect();
+    boot(&guest_root(), "init", script, &files, &["-smp", &cpus.to_string(), "-m", "1G"])
+}
+
+/// The same under systemd, with none of our programs. `api_port` is on our loopback.
+pub fn run_on_node(script: &str, files: &[String], api_port: Option<u16>) -> String {
+    let init = xtask::workspace().join("tests/guest/node").display().to_string();
+    let busybox = node_root().join("bin/busybox");
+    let network = api_port.map(|port| {
+        format!(
+            "user,id=n,restrict=on,ipv6=off,guestfwd=tcp:{API_SERVER}:6443-cmd:{} nc 127.0.0.1 {port}",
+            busybox.display()
+        )
+    });
+    let network = network
+        .iter()
+        .flat_map(|network| ["-netdev", network, "-device", "virtio-net-pci,netdev=n,romfile="]);
+    let machine: Vec<&str> = ["-smp", "2", "-m", "3G"].into_iter().chain(network).collect();
+    boot(&node_root(), "node", script, &[files, &[init]].concat(), &machine)
+}
+
+fn boot(system: &Path, init: &str, script: &str, files: &[String], machine: &[&str]) -> String {
     let scratch = Scratch::default();
     let (root, disk, console, printed) =
         (scratch.path("root"), scratch.path("disk"), scratch.path("console"), scratch.path("out"));
-    stdout(Command::new("cp").arg("-a").arg(guest_root()).arg(&root));
-    std::fs::remove_dir_all(format!("{root}/lib/modules")).unwrap();
+    stdout(Command::new("cp").arg("-a").arg(system).arg(&root));
     for folder in ["work", "dev"] {
-        std::fs::create_dir(format!("{root}/{folder}")).unwrap();
+        std::fs::create_dir_all(format!("{root}/{folder}")).unwrap();
     }
     std::fs::write(format!("{root}/work/script"), script).unwrap();
-    let ours = [program("profilerd"), program("profctl"), xtask::workspace().join("tests/guest/init")];
-    stdout(Command::new("cp").args(ours).args(files).arg(format!("{root}/work")));
-    stdout(Command::new("mkfs.ext4").args(["-q", "-d", &root, &disk, "1G"]));
+    stdout(Command::new("cp").args(files).arg(format!("{root}/work")));
+    stdout(Command::new("mkfs.ext4").args(["-q", "-d", &root, &disk, "3G"]));
 
-    let mut boot = std::fs::read_dir(guest_root().join("boot")).unwrap().map(|entry| entry.unwrap().path());
+    let mut boot = std::fs::read_dir(system.join("boot")).unwrap().map(|entry| entry.unwrap().path());
     let kernel = boot.find(|path| path.to_string_lossy().contains("/vmlinuz-")).unwrap();
     let qemu = qemu_root().join("usr");
     let mut command = Command::new("timeout");
@@ -32,27 +58,18 @@ pub fn run(cpus: u32, script: &str, files: &[String]) -> String {
     for firmware in ["share/qemu", "share/seabios"] {
         command.arg("-L").arg(qemu.join(firmware));
     }
-    command.args([
-        "-accel",
-        "tcg",
-        "-smp",
-        &cpus.to_string(),
-        "-m",
-        "1G",
-        "-nodefaults",
-        "-display",
-        "none",
-        "-no-reboot",
-    ]);
+    command.args(machine).args(["-accel", "tcg", "-nodefaults", "-display", "none", "-no-reboot"]);
     command.args(["-serial", &format!("file:{console}"), "-serial", &format!("file:{printed}")]);
     command.args([
         "-drive",
-        &format!("file={disk},format=raw,if=none,id=d"),
+        &format!("file={disk},format=raw,cache=unsafe,if=none,id=d"),
         "-device",
         "nvme,drive=d,serial=1",
     ]);
-    let options = "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off preempt=full init=/work/init";
-    stdout(command.arg("-kernel").arg(kernel).args(["-append", options]));
+    let options = format!(
+        "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off preempt=full init=/work/{init}"
+    );
+    stdout(command.arg("-kernel").arg(kernel).args(["-append", &options]));
     println!("{}", String::from_utf8_lossy(&std::fs::read(console).unwrap()));
     std::fs::read_to_string(printed).unwrap().replace('\r', "")
 }

@@ -1,7 +1,9 @@
 //! Support for the live tests, which run the release binaries as root against real programs.
 
+mod authority;
 mod built;
 mod calls;
+mod cluster;
 mod daemon;
 pub mod guest;
 mod interpreter;
@@ -9,12 +11,16 @@ mod report;
 mod run;
 mod scratch;
 
+pub use self::authority::Authority;
 pub use self::built::{Built, WITH_DWARF, WITHOUT_DWARF};
 pub use self::calls::{CallRow, Counted, count_calls};
+pub use self::cluster::Cluster;
 pub use self::daemon::Daemon;
 pub use self::interpreter::Interpreter;
 pub use self::report::{Folded, Row, Source, Table};
-pub use self::run::{Background, Recorded, failure, profctl, program, record, record_at, stdout, wait_until};
+pub use self::run::{
+    Background, Recorded, failure, free_port, profctl, program, record, record_at, stdout, wait_until,
+};
 pub use self::scratch::{Scratch, workload};
 
 /// Asserts that a number lies in a range, and says what it was if not.

@@ -26,6 +26,7 @@ pub struct Table {
     pub period_ns: u64,
     pub lost: u64,
     pub incomplete: u64,
+    pub missing: Vec<String>,
     pub rows: Vec<Row>,
 }
 

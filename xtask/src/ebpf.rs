@@ -43,26 +43,45 @@ impl Compiler {
     fn linker(&self) -> PathBuf {
         crate::cache().join(format!("bpf-linker-{LINKER_VERSION}-llvm-{}", self.llvm_major))
     }
+
+    fn debian_llvm(&self) -> PathBuf {
+        format!("/usr/lib/llvm-{}/bin", self.llvm_major).into()
+    }
+
+    fn has_llvm(&self) -> bool {
+        let is_ours = |program: PathBuf| {
+            output(Command::new(program).arg("--version"))
+                .is_ok_and(|version| version.starts_with(&self.llvm_major))
+        };
+        is_ours(self.debian_llvm().join("llvm-config")) || is_ours("llvm-config".into())
+    }
 }
 
 pub fn install() -> Result<()> {
+    let compiler = Compiler::current()?;
+    if !compiler.has_llvm() {
+        // If this fails, what follows says what is missing.
+        let _ = apt_install(&[&format!("llvm-{}-dev", compiler.llvm_major)]);
+    }
+    install_for_user()
+}
+
+/// All but LLVM, which takes root.
+pub fn install_for_user() -> Result<()> {
     let compiler = Compiler::current()?;
     if compiler.library().is_none()
         && !succeeds(Command::new("rustup").args(["component", "add", "rust-src"]))
     {
         conda_install(&compiler.cached_source(), &["--no-deps", &format!("rust-src={}", compiler.release)])?;
     }
-
     let llvm = &compiler.llvm_major;
-    let debian_llvm = PathBuf::from(format!("/usr/lib/llvm-{llvm}/bin"));
-    if !output(Command::new("llvm-config").arg("--version")).is_ok_and(|version| version.starts_with(llvm)) {
-        apt_install(&[&format!("llvm-{llvm}-dev")]).with_context(|| {
-            format!("the eBPF linker needs LLVM {llvm}: install it with its llvm-config on the PATH")
-        })?;
-    }
     install_once(&compiler.linker(), &format!("bpf-linker {LINKER_VERSION}"), || {
+        ensure!(
+            compiler.has_llvm(),
+            "the eBPF linker needs LLVM {llvm}: install llvm-{llvm}-dev, or put its llvm-config on the PATH"
+        );
         let mut install = cargo();
-        prepend_path(&mut install, &debian_llvm)?;
+        prepend_path(install.env_remove("RUSTC_WORKSPACE_WRAPPER"), &compiler.debian_llvm())?;
         install.args(["install", "--locked", "--no-default-features", &format!("--features=llvm-{llvm}")]);
         run(install.arg(format!("bpf-linker@{LINKER_VERSION}")).arg("--root").arg(compiler.linker()))
     })

@@ -1,6 +1,8 @@
-//! What the tasks share with the daemon's build script and with the tests: where the tools are.
+//! What the tasks share with the daemon's build script and with the tests: the tools, and the packages.
 
+pub mod dist;
 pub mod ebpf;
+pub mod image;
 pub mod shell;
 pub mod tools;
 

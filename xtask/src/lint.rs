@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use xtask::shell::{cargo, output, run};
-use xtask::tools::tool;
+use xtask::tools::{kubernetes, tool};
 use xtask::{ebpf, target_dir, workspace};
 
 pub(crate) fn all() -> Result<()> {
@@ -31,6 +31,19 @@ pub(crate) fn all() -> Result<()> {
         .args(["-Dwarnings", "--emit=metadata", "--out-dir"])
         .arg(target_dir())
         .arg(&rust))?;
-    in_workspace("shellcheck", &[".ci/run", "tests/guest/init"])
+    in_workspace(
+        "shellcheck",
+        &[
+            ".ci/run",
+            "tests/guest/init",
+            "tests/guest/node",
+            "deploy/debian/postinst",
+            "deploy/debian/prerm",
+            "deploy/debian/postrm",
+        ],
+    )?;
+    run(Command::new(kubernetes("helm"))
+        .args(["lint", "--quiet", "--strict", "deploy/chart"])
+        .current_dir(workspace()))
     // The C workloads are compiled with -Wall -Wextra -Werror by the tests that run them.
 }

@@ -6,8 +6,8 @@ mod lint;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use xtask::shell::{cargo, is_root, run};
-use xtask::{ebpf, tools};
+use xtask::shell::{as_root, cargo, is_root, run};
+use xtask::{dist, ebpf, target_dir, tools, workspace};
 
 const USAGE: &str = "\
 usage: cargo xtask TASK
@@ -15,6 +15,9 @@ usage: cargo xtask TASK
   setup          install the eBPF toolchain
   build          build profilerd and profctl in target/release
   demo           build, start the daemon, and profile a recursive Python program
+  dist           build a Debian package, a tarball and an OCI image in target/dist
+  manifests      render deploy/kubernetes.yaml from the Helm chart
+  bench history  measure the store on a simulated busy host
   lint           check the format of all code, and lint it
   test [FILTER]  lint and run every test, or only run those whose names contain FILTER
   test --slow    run the tests that take minutes each";
@@ -25,6 +28,15 @@ fn main() -> ExitCode {
         ["setup"] => ebpf::install(),
         ["build"] => build(),
         ["demo"] => build().and_then(|()| demo::run()),
+        ["dist"] => build().and_then(|()| dist::build(&target_dir().join("dist"))).map(|dist| {
+            [dist.deb, dist.tarball, dist.image].iter().for_each(|path| println!("{}", path.display()));
+        }),
+        ["manifests"] => tools::install().and_then(|()| {
+            Ok(std::fs::write(workspace().join("deploy/kubernetes.yaml"), dist::manifests()?)?)
+        }),
+        ["bench", "history", ref options @ ..] => install_all().and_then(|()| build()).and_then(|()| {
+            run(as_root(target_dir().join("release/bench-history"), "record programs").args(options))
+        }),
         ["lint"] => install_all().and_then(|()| lint::all()),
         ["test"] => install_all().and_then(|()| lint::all()).and_then(|()| test(&[])),
         ["test", "--slow", ref filters @ ..] => {

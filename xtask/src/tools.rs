@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::cache;
-use crate::shell::{apt_install, apt_update, conda_install, install_once, run};
+use crate::shell::{apt_install, apt_update, conda_install, install_once, output, run};
 
 /// Versions of CPython from conda-forge. A `t` marks a free-threaded one.
 pub const PYTHONS: [&str; 10] =
@@ -14,8 +14,10 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
-const DEBIAN_PACKAGES: [&str; 15] = [
+const DEBIAN_PACKAGES: [&str; 17] = [
     "binutils",
+    "ca-certificates",
+    "curl",
     "debuginfod",
     "iproute2",
     "libc6-dbg",
@@ -34,6 +36,40 @@ const DEBIAN_PACKAGES: [&str; 15] = [
 const CONDA_TOOLS: [&str; 7] = ["go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "ruff", "shellcheck"];
 const GUEST_PACKAGES: [&str; 4] =
     ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
+
+const NODE_PACKAGES: [&str; 20] = [
+    "base-files",
+    "base-passwd",
+    "bash",
+    "busybox-static",
+    "containerd",
+    "coreutils",
+    "dash",
+    "dbus",
+    "diffutils",
+    "dpkg",
+    "grep",
+    "iproute2",
+    "kmod",
+    "libc-bin",
+    "linux-image-cloud-amd64",
+    "python3-minimal",
+    "runc",
+    "sed",
+    "systemd-sysv",
+    "util-linux",
+];
+const KUBERNETES: [&str; 5] =
+    ["etcd", "kubernetes-client=1.34", "kubernetes-helm", "kubernetes-node=1.34", "kubernetes-server=1.34"];
+
+pub fn kubernetes(name: &str) -> PathBuf {
+    cache().join("kubernetes/bin").join(name)
+}
+
+/// A Debian system with systemd, dpkg and containerd.
+pub fn node_root() -> PathBuf {
+    cache().join("node")
+}
 
 pub fn python_home(version: &str) -> PathBuf {
     cache().join(format!("python-{version}"))
@@ -70,8 +106,10 @@ pub fn install() -> Result<()> {
     conda_install(&python_home(UNSUPPORTED_PYTHON), &[&format!("python={UNSUPPORTED_PYTHON}")])?;
     pip_install("3.11", "wheels", &WHEELS)?;
     pip_install("3.11", "old-cython", &["cython==0.29.37", "setuptools"])?;
+    conda_install(&cache().join("kubernetes"), &KUBERNETES)?;
     // Installing QEMU could make apt remove a newer qemu-utils.
     unpack_debs(&qemu_root(), &["qemu-system-x86"], Path::new("/var/lib/dpkg/status"))?;
+    unpack_debs(&node_root(), &NODE_PACKAGES, Path::new("/dev/null"))?;
     unpack_debs(&guest_root(), &GUEST_PACKAGES, Path::new("/dev/null"))
 }
 
@@ -104,12 +142,17 @@ fn unpack_debs(root: &Path, packages: &[&str], installed: &Path) -> Result<()> {
         apt.args(["-oDebug::NoLocking=1", "-oAPT::Sandbox::User=root", "-oDir::Cache::pkgcache="]);
         apt.arg(format!("-oDir::State::status={}/status", downloads.display()));
         run(apt.arg(format!("-oDir::Cache::archives={}", downloads.display())).args(packages))?;
+        let mut status = String::new();
         for entry in std::fs::read_dir(&downloads)? {
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension == "deb") {
-                run(Command::new("dpkg-deb").arg("--extract").arg(path).arg(root))?;
+                run(Command::new("dpkg-deb").arg("--extract").arg(&path).arg(root))?;
+                let fields = output(Command::new("dpkg-deb").arg("--field").arg(&path))?;
+                status += &format!("Status: install ok installed\n{fields}\n\n");
             }
         }
+        std::fs::create_dir_all(root.join("var/lib/dpkg"))?;
+        std::fs::write(root.join("var/lib/dpkg/status"), status)?;
         Ok(std::fs::remove_dir_all(downloads)?)
     })
 }

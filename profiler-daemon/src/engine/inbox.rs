@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use profiler_common::native::Row;
@@ -12,10 +13,13 @@ use tokio::sync::oneshot;
 
 use super::probing::{Order, ProbingRequest};
 use crate::binary::{Facts, FileKey};
+use crate::clock::{self, SECOND};
 use crate::probe::Plan;
 use crate::process::Targets;
-use crate::store::Snapshot;
+use crate::store::{Past, Snapshot};
 use crate::worker::Failure;
+
+const STALL_NS: u64 = 10 * SECOND;
 
 pub(crate) enum Message {
     /// Answered once every sample taken until now is stored and named.
@@ -24,8 +28,8 @@ pub(crate) enum Message {
     /// Answers whether there was such a recording.
     StopRecording(u32, oneshot::Sender<bool>),
     Probe(ProbingRequest),
-    /// Ends every recording and probing session.
-    StopSessions,
+    /// Ends all sampling and probing. The sender is dropped once history is on the disk.
+    Stop(oneshot::Sender<()>),
     /// A session's id, and a binary's id and path.
     Planned(u32, u64, String, Result<Plan, Failure>),
     Inspected(FileKey, Result<Facts, Failure>),
@@ -35,7 +39,8 @@ pub(crate) enum Message {
 
 pub(crate) enum Question {
     /// Of a span of Unix time. `None` if the daemon keeps no history.
-    History(Range<i64>, oneshot::Sender<Option<Snapshot>>),
+    History(Range<i64>, oneshot::Sender<Option<Past>>),
+    Close(oneshot::Sender<()>),
     Status(oneshot::Sender<Status>),
     /// A probing session's id, and the asker's user.
     Probing(u32, u32, Order),
@@ -73,13 +78,23 @@ pub(crate) enum Refusal {
 pub(crate) struct Inbox {
     messages: mpsc::Sender<Message>,
     pub(super) bell: Arc<OwnedFd>,
+    /// When the engine last made a round with its timer running.
+    beat_ns: Arc<AtomicU64>,
 }
 
 impl Inbox {
     pub(crate) fn new() -> io::Result<(Self, mpsc::Receiver<Message>)> {
         let (messages, received) = mpsc::channel();
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        Ok((Self { messages, bell }, received))
+        Ok((Self { messages, bell, beat_ns: Arc::new(clock::monotonic_ns().into()) }, received))
+    }
+
+    pub(super) fn beat(&self, now_ns: u64) {
+        self.beat_ns.store(now_ns, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_stalled(&self) -> bool {
+        self.beat_ns.load(Ordering::Relaxed) + STALL_NS < clock::monotonic_ns()
     }
 
     /// If the engine has gone, the sender learns it from its dropped reply channel.

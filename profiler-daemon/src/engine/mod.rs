@@ -5,6 +5,7 @@
 //! It never parses a file or builds a profile, so that nothing slow keeps it from the rings.
 
 mod books;
+mod history;
 mod inbox;
 mod probing;
 mod questions;
@@ -21,6 +22,7 @@ use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, Session};
 use profiler_common::native::Row;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use self::history::Archiving;
 pub(crate) use self::inbox::{Inbox, Message, Question, RecordingRequest, Refusal};
 use self::probing::Probing;
 pub(crate) use self::probing::{Order, ProbingRequest, Reading};
@@ -34,7 +36,7 @@ use crate::labels::Cgroups;
 use crate::process::{Event, Processes, Targets};
 use crate::runtime::python::CodeCatalog;
 use crate::stack::{Assembler, RawSample, Record, Sample};
-use crate::store::Store;
+use crate::store::{Archive, Store};
 use crate::symbolize::Symbolizer;
 use crate::worker::{Lane, SPARES, Worker};
 
@@ -67,6 +69,7 @@ pub(crate) struct Engine {
     waiting: VecDeque<Sample>,
     waiting_bytes: usize,
     always_on: Option<Sampling>,
+    archiving: Archiving,
     recordings: Vec<Recording>,
     probings: Vec<Probing>,
     probes: ProbeMaps,
@@ -83,9 +86,16 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn start(config: &Config, inbox: Inbox, messages: Receiver<Message>) -> Result<Self> {
+    pub(crate) fn start(
+        config: &Config,
+        archive: Archive,
+        inbox: Inbox,
+        messages: Receiver<Message>,
+    ) -> Result<Self> {
         let loaded = bpf::load((config.unwind_bytes / size_of::<Row>() as u64) as u32)?;
-        let debuginfod = Debuginfod::new(&config.debuginfod, std::env::temp_dir());
+        let downloads =
+            if config.always_on.is_some() { config.data_dir.clone() } else { std::env::temp_dir() };
+        let debuginfod = Debuginfod::new(&config.debuginfod, downloads);
         let now = Now::read();
         let mut engine = Self {
             kernel: loaded.kernel,
@@ -102,6 +112,7 @@ impl Engine {
             waiting: VecDeque::new(),
             waiting_bytes: 0,
             always_on: None,
+            archiving: Archiving::new(archive),
             recordings: Vec::new(),
             probings: Vec::new(),
             probes: loaded.probes,
@@ -120,7 +131,7 @@ impl Engine {
             engine.processes.prepare(session);
             engine.processes.binaries.await_inspections();
             engine.round();
-            let store = Store::history(config.history_bytes as usize, now.unix_ns);
+            let store = Store::history(now.unix_ns);
             let mut sampling = Sampling::new(session, config.frequency_hz, store, &engine.kernel);
             sampling.start(&engine.kernel)?;
             engine.always_on = Some(sampling);
@@ -191,6 +202,7 @@ impl Engine {
         self.ring_had_room_ns = now.ns;
 
         self.tidy(now);
+        self.archive(now);
         self.advance_recordings(now);
         self.answer_questions(now);
         self.advance_probings(now);
@@ -203,7 +215,9 @@ impl Engine {
             Message::StopRecording(id, reply) => drop(reply.send(self.stop_recording(id))),
             Message::Probe(request) => self.begin_probing(request, now),
             Message::Planned(id, binary, path, plan) => self.planned(id, binary, path, plan),
-            Message::StopSessions => {
+            Message::Stop(stopped) => {
+                self.always_on.iter_mut().for_each(|sampling| sampling.timer = None);
+                self.questions.push_back((clock::monotonic_ns(), Question::Close(stopped)));
                 self.recordings.iter_mut().for_each(Recording::stop);
                 self.stop_probings();
             }
@@ -326,7 +340,6 @@ impl Engine {
             }
             self.processes.binaries.sweep(now.ns);
             self.codes.sweep(now.ns);
-            self.always_on.iter_mut().for_each(|sampling| sampling.store.sweep(now.unix_ns));
         }
     }
 }

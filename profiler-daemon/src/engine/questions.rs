@@ -14,15 +14,24 @@ impl Engine {
         while self.questions.front().is_some_and(|(asked_ns, _)| self.has_stored_until(*asked_ns, now)) {
             match self.questions.pop_front().map(|(_, question)| question) {
                 Some(Question::History(span, reply)) => {
-                    let history = self.always_on.as_ref();
-                    let snapshot =
-                        history.map(|history| history.store.snapshot(span, now.unix_ns, history.period_ns));
+                    let past = self.always_on.as_ref().map(|sampling| {
+                        sampling.store.history_of(
+                            span,
+                            &self.archiving.archive,
+                            now.unix_ns,
+                            sampling.period_ns,
+                        )
+                    });
                     self.assembler.symbolizer.name_new_sites();
-                    let _ = reply.send(snapshot);
+                    let _ = reply.send(past);
+                }
+                Some(Question::Close(closed)) if self.always_on.is_some() => {
+                    self.close_windows(None);
+                    self.archiving.archive.close(closed);
                 }
                 Some(Question::Status(reply)) => drop(reply.send(self.status())),
                 Some(Question::Probing(id, uid, order)) => self.obey(id, uid, order, now),
-                None => {}
+                Some(Question::Close(_)) | None => {}
             }
         }
     }
@@ -40,7 +49,8 @@ impl Engine {
             ..Status::default()
         };
         let Some(sampling) = &self.always_on else { return status };
-        let books = &sampling.books;
+        let (books, archive) = (&sampling.books, &self.archiving.archive);
+        let report = archive.report();
         Status {
             frequency_hz: (SECOND / sampling.period_ns) as u32,
             taken: books.taken,
@@ -50,8 +60,10 @@ impl Engine {
             incomplete: books.incomplete.clone(),
             incomplete_processes: books.incomplete_processes(),
             throttled: books.throttled,
-            history_start_unix_ns: sampling.store.start_ns,
-            history_bytes: sampling.store.bytes() as u64,
+            history_start_unix_ns: archive.start_unix_ns().unwrap_or(i64::MAX).min(sampling.store.start_ns),
+            history_bytes: report.bytes,
+            events: report.events.into(),
+            problems: report.problems.into_iter().take(MAX_PROBLEMS).chain(status.problems.clone()).collect(),
             ..status
         }
     }

@@ -107,7 +107,7 @@ impl Engine {
             Phase::Draining { stopped } if self.has_stored_until(stopped.ns, now) => {
                 self.processes.release(session);
                 let Recording { sampling, finished, .. } = recording;
-                let snapshot = sampling.store.snapshot(0..i64::MAX, stopped.unix_ns, sampling.period_ns);
+                let snapshot = sampling.store.snapshot(stopped.unix_ns, sampling.period_ns);
                 self.assembler.symbolizer.name_new_sites();
                 let _ = finished.send(snapshot);
                 return None;

@@ -1,15 +1,18 @@
-//! What a sample is labelled with: its cgroup, and the unit and container that this stands for.
+//! What a sample is labelled with: its cgroup, and the unit, container and pod that this stands for.
 
 mod cgroup_path;
+mod pods;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use profiler_common::maps::{CGROUP_IGNORED, KNOWN_CGROUP_SLOTS};
 use profiler_common::record::CgroupHeader;
 
+pub use self::pods::Pods;
 use crate::bpf::SharedArray;
 
 pub(crate) type Labels = BTreeMap<String, String>;
@@ -21,6 +24,30 @@ pub(crate) fn v1_controller() -> Option<&'static str> {
     let is_mounted =
         |name: &&str| hierarchies.0.iter().flat_map(|each| &each.controllers).any(|each| each == name);
     ["pids", "memory", "cpu"].into_iter().find(is_mounted)
+}
+
+/// Adds the labels that a cgroup's path does not hold, when a window is stored or asked about.
+#[derive(Clone, Default)]
+pub(crate) struct Labeller {
+    pub(crate) fixed: Labels,
+    pub(crate) pods: Option<Pods>,
+}
+
+impl Labeller {
+    pub(crate) fn complete(&self, labels: &mut Labels) {
+        self.pods.iter().for_each(|pods| pods.add_labels(labels));
+        labels.extend(self.fixed.clone());
+    }
+
+    /// The kubelet reports a container's id a moment after it has started.
+    pub(crate) fn await_containers<'a>(&self, cgroups: impl Iterator<Item = &'a Cgroup>, deadline: Instant) {
+        let Some(pods) = &self.pods else { return };
+        for labels in cgroups.filter_map(|cgroup| cgroup.0.as_deref()) {
+            while pods.lacks_container(labels) && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+        }
+    }
 }
 
 /// Equal only to its own clones.

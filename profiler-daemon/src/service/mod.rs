@@ -1,27 +1,34 @@
 //! The gRPC API.
 
+mod listen;
+mod monitoring;
 mod probes;
+mod remote;
 mod socket;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use profiler_proto::v1::profiler_server::{Profiler, ProfilerServer};
+use profiler_history::Query;
+use profiler_proto::MAX_FREQUENCY_HZ;
+use profiler_proto::v1::profiler_server::Profiler;
 use profiler_proto::v1::record_event::Event;
 use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{
-    self, Done, Filter, GetProfileRequest, GetStatusRequest, GetTableRequest, ProfileChunk, RecordEvent,
+    self, Done, GetProfileRequest, GetStatusRequest, GetTableRequest, ProfileChunk, RecordEvent,
     RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
 };
-use profiler_proto::{DESCRIPTOR, MAX_FREQUENCY_HZ};
 use profiler_report::{DEFAULT_ROWS, Key, Profile, Selector, chunks};
-use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status};
 
+pub(crate) use self::listen::{Listeners, serve};
+pub use self::remote::RemoteAccess;
 pub(crate) use self::socket::Socket;
 use crate::clock::{self, SECOND};
 use crate::engine::{Inbox, Message, Order, Question, RecordingRequest, Refusal};
+use crate::labels::{Labeller, Pods};
 use crate::process::Targets;
 use crate::store::Snapshot;
 
@@ -29,35 +36,17 @@ const DEFAULT_SPAN_NS: i64 = 300 * SECOND as i64;
 const DEFAULT_RECORD_HZ: u32 = 997;
 /// Queries that build a profile at once. More wait their turn.
 const CONCURRENT_QUERIES: usize = 2;
+/// For one query's profile. Its view and its table take as much again.
+const QUERY_BYTES: usize = 256 << 20;
 
 type Stream<T> = ReceiverStream<Result<T, Status>>;
 
-pub(crate) async fn serve(
-    listener: UnixListener,
-    engine: Inbox,
-    shutdown: impl Future<Output = ()>,
-) -> anyhow::Result<()> {
-    let (health, health_service) = tonic_health::server::health_reporter();
-    health.set_serving::<ProfilerServer<Service>>().await;
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTOR)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
-    let service = Service { engine, builders: Arc::new(Semaphore::new(CONCURRENT_QUERIES)) };
-    Ok(tonic::transport::Server::builder()
-        .add_service(health_service)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(ProfilerServer::new(service))
-        .serve_with_incoming_shutdown(UnixListenerStream::new(listener), shutdown)
-        .await?)
-}
-
 #[derive(Clone)]
-struct Service {
+pub(crate) struct Service {
     engine: Inbox,
+    labeller: Labeller,
     builders: Arc<Semaphore>,
+    allows_remote_probes: bool,
 }
 
 fn stopping(_: impl std::error::Error) -> Status {
@@ -77,18 +66,30 @@ impl From<Refusal> for Status {
 }
 
 impl Service {
+    pub(crate) fn new(engine: Inbox, labeller: Labeller, allows_remote_probes: bool) -> Self {
+        Self {
+            engine,
+            labeller,
+            builders: Arc::new(Semaphore::new(CONCURRENT_QUERIES)),
+            allows_remote_probes,
+        }
+    }
+
     async fn ask<T>(&self, message: impl FnOnce(oneshot::Sender<T>) -> Message) -> Result<T, Status> {
         let (reply, answer) = oneshot::channel();
         self.engine.send(message(reply));
         answer.await.map_err(stopping)
     }
 
+    /// A query that is dropped, as when its client goes, stops reading.
     async fn history<T: Send + 'static>(
         &self,
         request: GetProfileRequest,
+        keeps_threads: bool,
         finish: impl FnOnce(Profile) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        let selector = selector(request.filter.unwrap_or_default())?;
+        let selector = Selector::new(request.filter.unwrap_or_default())
+            .map_err(|error| Status::invalid_argument(error.to_string()))?;
         let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
         let since = if request.since_unix_ns == 0 {
             until.saturating_sub(DEFAULT_SPAN_NS)
@@ -98,19 +99,29 @@ impl Service {
         if since >= until {
             return Err(Status::invalid_argument("the span of time ends before it begins"));
         }
-        let snapshot = self.ask(|reply| Message::Ask(Question::History(since..until, reply))).await?;
-        let snapshot = snapshot
+        // Before the question, so that queries that wait their turn hold no windows.
+        let turn = self.builders.clone().acquire_owned().await.map_err(stopping)?;
+        let past = self.ask(|reply| Message::Ask(Question::History(since..until, reply))).await?;
+        let past = past
             .ok_or_else(|| Status::failed_precondition("this daemon only records, and keeps no history"))?;
-        self.build(snapshot, selector, finish).await
+        let (cancel, labeller) = (CancelOnDrop::default(), self.labeller.clone());
+        let is_cancelled = cancel.0.clone();
+        let built = tokio::task::spawn_blocking(move || {
+            let (span, selector, is_cancelled, _turn) = (since..until, &selector, &is_cancelled, turn);
+            past.into_profile(
+                Query { span, selector, keeps_threads, most_bytes: QUERY_BYTES, is_cancelled },
+                &labeller,
+            )
+            .map(finish)
+        });
+        built.await.map_err(stopping)?.map_err(|error| Status::resource_exhausted(error.to_string()))
     }
 
-    async fn build<T: Send + 'static>(
-        &self,
-        snapshot: Snapshot,
-        selector: Selector,
-        finish: impl FnOnce(Profile) -> T + Send + 'static,
-    ) -> Result<T, Status> {
-        self.in_turn(move || finish(snapshot.into_profile(&selector))).await
+    pub(crate) async fn status(&self) -> Result<v1::Status, Status> {
+        let mut status: v1::Status = self.ask(|reply| Message::Ask(Question::Status(reply))).await?;
+        let (pods, problem) = self.labeller.pods.as_ref().map(Pods::report).unwrap_or_default();
+        status.problems.extend(problem);
+        Ok(v1::Status { pods: pods as u32, ..status })
     }
 
     async fn in_turn<T: Send + 'static>(
@@ -123,8 +134,13 @@ impl Service {
     }
 }
 
-fn selector(filter: Filter) -> Result<Selector, Status> {
-    Selector::new(filter).map_err(|error| Status::invalid_argument(error.to_string()))
+#[derive(Default)]
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
 async fn send_chunks<T>(
@@ -176,7 +192,7 @@ impl Profiler for Service {
         &self,
         request: Request<GetProfileRequest>,
     ) -> Result<Response<Self::GetProfileStream>, Status> {
-        let profile = self.history(request.into_inner(), |profile| profile).await?;
+        let profile = self.history(request.into_inner(), true, |profile| profile).await?;
         let (client, stream) = mpsc::channel(2);
         tokio::spawn(send_chunks(profile, client, |chunk| chunk));
         Ok(Response::new(stream.into()))
@@ -189,10 +205,13 @@ impl Profiler for Service {
         let view = request.frames.try_into().map_err(unknown)?;
         let sort = request.sort.try_into().map_err(unknown)?;
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
-        let rank = move |profile: Profile| profiler_report::table(&profile.view(view), by, sort);
-        let mut table = self.history(request.profile.unwrap_or_default(), rank).await?;
-        table.rows.truncate(limit);
-        Ok(Response::new(table))
+        let keeps_threads = by.is_of_threads();
+        let rank = move |profile: Profile| {
+            let mut table = profiler_report::table(&profile.view(view), by, sort);
+            profiler_report::keep_first_rows(&mut table, limit);
+            table
+        };
+        self.history(request.profile.unwrap_or_default(), keeps_threads, rank).await.map(Response::new)
     }
 
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Self::RecordStream>, Status> {
@@ -226,9 +245,10 @@ impl Profiler for Service {
         tokio::spawn(async move {
             let _ = client.send(Ok(RecordEvent { event: Some(Event::Started(id)) })).await;
             let profile = async {
-                service
-                    .build(result.await.map_err(stopping)?, selector(Filter::default())?, |profile| profile)
-                    .await
+                let (snapshot, labeller): (Snapshot, _) =
+                    (result.await.map_err(stopping)?, service.labeller.clone());
+                // Not in a query's turn: it may wait long for names.
+                tokio::task::spawn_blocking(move || snapshot.into_profile(&labeller)).await.map_err(stopping)
             };
             let profile = tokio::select! {
                 profile = profile => profile,
@@ -258,6 +278,6 @@ impl Profiler for Service {
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<v1::Status>, Status> {
-        Ok(Response::new(self.ask(|reply| Message::Ask(Question::Status(reply))).await?))
+        self.status().await.map(Response::new)
     }
 }

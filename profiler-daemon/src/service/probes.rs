@@ -1,12 +1,12 @@
 //! The API's probing sessions.
 
-use profiler_proto::v1::{CallsChunk, Filter, ProbeEvent, ProbeRequest, ReadCallsRequest};
+use profiler_proto::v1::{CallsChunk, ProbeEvent, ProbeRequest, ReadCallsRequest};
 use profiler_report::{Calls, Matcher};
 use tokio::sync::{mpsc, oneshot};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
-use super::{Service, Stream, selector};
+use super::{Service, Stream};
 use crate::engine::{Message, Order, ProbingRequest, Question, Reading, Refusal};
 use crate::probe::Wish;
 
@@ -16,18 +16,26 @@ const MAX_GLOB_BYTES: usize = 1024;
 const BACKLOG: usize = 1024;
 const ROWS_IN_CHUNK: usize = 64;
 
-fn user<T>(request: &Request<T>) -> Result<u32, Status> {
-    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
-    peer.map(|peer| peer.uid())
-        .ok_or_else(|| Status::permission_denied("probing needs a connection whose user is known"))
-}
-
 impl Service {
+    /// A remote client that may probe at all may probe any process.
+    fn user<T>(&self, request: &Request<T>) -> Result<u32, Status> {
+        match request.extensions().get::<UdsConnectInfo>() {
+            Some(connection) => connection
+                .peer_cred
+                .map(|peer| peer.uid())
+                .ok_or_else(|| Status::permission_denied("probing needs a connection whose user is known")),
+            None if self.allows_remote_probes => Ok(0),
+            None => Err(Status::permission_denied(
+                "this daemon starts no probes over TCP: that needs its --allow-remote-probes",
+            )),
+        }
+    }
+
     pub(super) async fn start_probing(
         &self,
         request: Request<ProbeRequest>,
     ) -> Result<Stream<ProbeEvent>, Status> {
-        let uid = user(&request)?;
+        let uid = self.user(&request)?;
         let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns } = request.into_inner();
         if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
             return Err(Status::invalid_argument(format!(
@@ -57,7 +65,7 @@ impl Service {
         id: u32,
         order: impl FnOnce(oneshot::Sender<Result<T, Refusal>>) -> Order,
     ) -> Result<T, Status> {
-        let uid = user(request)?;
+        let uid = self.user(request)?;
         Ok(self.ask(|reply| Message::Ask(Question::Probing(id, uid, order(reply)))).await??)
     }
 
@@ -68,9 +76,9 @@ impl Service {
         let ReadCallsRequest { id, stacks } = *request.get_ref();
         let Reading { hits, time, matches, doubts, mut summary } =
             self.order(&request, id, Order::Read).await?;
-        let everything = selector(Filter::default())?;
+        let labeller = self.labeller.clone();
         let account = move || {
-            let (hits, time) = (hits.into_profile(&everything), time.into_profile(&everything));
+            let (hits, time) = (hits.into_profile(&labeller), time.into_profile(&labeller));
             let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
             (time.total().ns, calls.rows(|function| doubts.about(function)), stacks.then(|| calls.stacks()))
         };

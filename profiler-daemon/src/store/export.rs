@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use foldhash::HashMap;
-use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, Weight};
+use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, ThreadId, Weight};
 
-use super::Window;
+use super::{ThreadLabel, Window};
+use crate::labels::Labeller;
 use crate::symbolize::{Site, Stage};
 
 /// A stack, and its leaf's caller, function and stage.
@@ -18,15 +19,33 @@ struct Path {
 /// Adds windows to a profile, converting only the stacks of the threads that are wanted.
 pub(super) struct Exporter<'a> {
     pub(super) profile: Profile,
+    period_ns: u64,
     selector: &'a Selector,
+    labeller: &'a Labeller,
+    /// `None` for those that are not wanted.
+    threads: HashMap<ThreadLabel, Option<ThreadId>>,
     /// Names are waited for until then.
     deadline: Instant,
     frames: HashMap<*const Site, Vec<(FrameId, FunctionId, Stage)>>,
 }
 
 impl<'a> Exporter<'a> {
-    pub(super) fn new(profile: Profile, selector: &'a Selector, deadline: Instant) -> Self {
-        Self { profile, selector, deadline, frames: HashMap::default() }
+    pub(super) fn new(
+        profile: Profile,
+        period_ns: u64,
+        selector: &'a Selector,
+        labeller: &'a Labeller,
+        deadline: Instant,
+    ) -> Self {
+        Self {
+            profile,
+            period_ns,
+            selector,
+            labeller,
+            threads: HashMap::default(),
+            deadline,
+            frames: HashMap::default(),
+        }
     }
 
     pub(super) fn add(&mut self, window: &Window) {
@@ -35,15 +54,16 @@ impl<'a> Exporter<'a> {
         for (reason, count) in &window.lost {
             *coverage.lost.entry((*reason).into()).or_default() += count;
         }
-        let period_ns = coverage.period_ns;
 
         let mut paths = vec![None; window.nodes.len() + 1];
         paths[0] = Some(Path { stack: StackId::EMPTY, leaf: None });
         for ((label, leaf), count) in &window.counts {
-            let thread = label.to_thread();
-            if !self.selector.accepts(&thread) {
-                continue;
-            }
+            let thread = *self.threads.entry(label.clone()).or_insert_with(|| {
+                let mut thread = label.to_thread();
+                self.labeller.complete(&mut thread.labels);
+                self.selector.accepts(&thread).then(|| self.profile.add_thread(thread))
+            });
+            let Some(thread) = thread else { continue };
             let (mut node, mut unconverted) = (*leaf as usize, Vec::new());
             let mut path = loop {
                 match paths[node] {
@@ -56,8 +76,11 @@ impl<'a> Exporter<'a> {
                 path = self.call(path, &window.nodes[node - 1].1);
                 paths[node] = Some(path);
             }
-            let thread = self.profile.add_thread(thread);
-            self.profile.add_samples(thread, path.stack, Weight { samples: *count, ns: count * period_ns });
+            self.profile.add_samples(
+                thread,
+                path.stack,
+                Weight { samples: *count, ns: count * self.period_ns },
+            );
         }
     }
 

@@ -1,5 +1,6 @@
-//! Samples in memory: windows of time, within a budget.
+//! Samples in memory: the open windows of history, and recordings.
 
+mod archive;
 mod export;
 mod window;
 
@@ -10,35 +11,36 @@ use std::time::{Duration, Instant};
 
 use profiler_report::{Coverage, Profile, Selector};
 
+pub(crate) use self::archive::{Archive, NOT_WRITTEN};
 use self::export::Exporter;
 pub(crate) use self::window::{Node, ThreadLabel, Window};
 use crate::clock::SECOND;
+use crate::labels::Labeller;
 
-const WINDOW_NS: i64 = 5 * SECOND as i64;
+pub(crate) const WINDOW_NS: i64 = 5 * SECOND as i64;
+const WINDOW_BUDGET_BYTES: usize = 64 << 20;
+const LONGEST_LOSS_NS: i64 = 3600 * SECOND as i64;
 /// How long an answer waits for names, before it shows offsets. A recording is not asked for twice.
 const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
 pub(crate) const RECORDING_PATIENCE: Duration = Duration::from_secs(180);
-const LONGEST_LOSS_NS: i64 = 3600 * SECOND as i64;
-const RETENTION_NS: i64 = 24 * 3600 * SECOND as i64;
 
 /// Times here are Unix times.
 pub(crate) struct Store {
     /// By start. Shared with queries, and copied if one is still reading a window that changes.
     windows: BTreeMap<i64, Arc<Window>>,
-    /// History has windows and drops the oldest. A recording is one window, and drops nothing.
+    /// A recording is one window.
     is_history: bool,
     budget_bytes: usize,
-    /// Nothing before this time is held.
     pub(crate) start_ns: i64,
 }
 
 impl Store {
-    pub(crate) fn history(budget_bytes: usize, start_ns: i64) -> Self {
-        Self { windows: BTreeMap::new(), is_history: true, budget_bytes, start_ns }
+    pub(crate) fn history(start_ns: i64) -> Self {
+        Self { is_history: true, ..Self::recording(WINDOW_BUDGET_BYTES, start_ns) }
     }
 
     pub(crate) fn recording(budget_bytes: usize, start_ns: i64) -> Self {
-        Self { is_history: false, ..Self::history(budget_bytes, start_ns) }
+        Self { windows: BTreeMap::new(), is_history: false, budget_bytes, start_ns }
     }
 
     pub(crate) fn window(&mut self, time_ns: i64) -> &mut Window {
@@ -69,51 +71,59 @@ impl Store {
         }
     }
 
-    pub(crate) fn bytes(&self) -> usize {
-        self.windows.values().map(|window| window.bytes()).sum()
+    /// Takes out every window but the one that starts at `open`. A late sample begins its window anew.
+    pub(crate) fn close_all_but(&mut self, open: Option<i64>) -> Vec<(i64, Arc<Window>)> {
+        self.windows.extract_if(.., |start, _| Some(*start) != open).collect()
     }
 
-    pub(crate) fn sweep(&mut self, now_ns: i64) {
-        if !self.is_history {
-            return;
-        }
-        for (_, window) in
-            self.windows.range_mut(..window_start(now_ns)).filter(|(_, window)| !window.is_sealed())
-        {
-            Arc::get_mut(window).map(Window::seal);
-        }
-        let mut bytes = self.bytes();
-        while self.windows.len() > 1
-            && let Some(oldest) = self.windows.first_entry()
-            && (bytes > self.budget_bytes || *oldest.key() < now_ns - RETENTION_NS)
-        {
-            self.start_ns = self.start_ns.max(oldest.key() + WINDOW_NS);
-            bytes -= oldest.remove().bytes();
-        }
+    /// All of a recording.
+    pub(crate) fn snapshot(&self, end_unix_ns: i64, period_ns: u64) -> Snapshot {
+        let coverage = Coverage {
+            start_unix_ns: self.start_ns.min(end_unix_ns),
+            end_unix_ns,
+            period_ns,
+            ..Coverage::default()
+        };
+        Snapshot { windows: self.windows.values().cloned().collect(), coverage, patience: RECORDING_PATIENCE }
     }
 
-    /// The windows that overlap `span`, and the span that they really cover.
-    pub(crate) fn snapshot(&self, span: Range<i64>, now_ns: i64, period_ns: u64) -> Snapshot {
-        let end_unix_ns = window_start(span.end.saturating_sub(1)).saturating_add(WINDOW_NS).min(now_ns);
-        let start_unix_ns = window_start(span.start).max(self.start_ns).min(end_unix_ns);
-        let overlaps = |start: i64| !self.is_history || (window_start(span.start)..span.end).contains(&start);
-        Snapshot {
-            windows: self
-                .windows
-                .iter()
-                .filter(|(start, _)| overlaps(**start))
-                .map(|(_, window)| window.clone())
-                .collect(),
-            patience: if self.is_history { HISTORY_PATIENCE } else { RECORDING_PATIENCE },
-            coverage: Coverage { start_unix_ns, end_unix_ns, period_ns, ..Coverage::default() },
-        }
+    /// The windows that overlap `span`: those that are open, those on their way to the disk, and the disk's.
+    pub(crate) fn history_of(
+        &self,
+        span: Range<i64>,
+        archive: &Archive,
+        now_ns: i64,
+        period_ns: u64,
+    ) -> Past {
+        let (unwritten, stored) = archive.contents();
+        let span =
+            window_start(span.start)..window_start(span.end.saturating_sub(1)).saturating_add(WINDOW_NS);
+        let open = self.windows.iter().map(|(start, window)| (*start, window.clone()));
+        let windows: Vec<_> = open
+            .chain(unwritten)
+            .filter(|(start, _)| span.contains(start))
+            .map(|(_, window)| window)
+            .collect();
+        // The clock may have been put back since some were taken.
+        let end_unix_ns = if span.start > now_ns || span.end > now_ns + WINDOW_NS {
+            span.end
+        } else {
+            span.end.min(now_ns)
+        };
+        let start_unix_ns = span
+            .start
+            .max(stored.start_unix_ns().map_or(self.start_ns, |start| start.min(self.start_ns)))
+            .min(end_unix_ns);
+        let coverage = Coverage { start_unix_ns, end_unix_ns, period_ns, ..Coverage::default() };
+        Past { recent: Snapshot { windows, coverage, patience: HISTORY_PATIENCE }, stored, span }
     }
 }
 
-fn window_start(time_ns: i64) -> i64 {
+pub(crate) fn window_start(time_ns: i64) -> i64 {
     time_ns.saturating_sub(time_ns.rem_euclid(WINDOW_NS))
 }
 
+/// Its sites must be on their way to being named.
 pub(crate) struct Snapshot {
     windows: Vec<Arc<Window>>,
     coverage: Coverage,
@@ -121,24 +131,67 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// Its sites must be on their way to being named.
-    pub(crate) fn into_profile(self, selector: &Selector) -> Profile {
-        let mut exporter =
-            Exporter::new(Profile::covering(self.coverage), selector, Instant::now() + self.patience);
+    pub(crate) fn into_profile(self, labeller: &Labeller) -> Profile {
+        let profile = Profile::covering(self.coverage.clone());
+        self.add_to(profile, &Selector::default(), labeller)
+    }
+
+    fn add_to(self, profile: Profile, selector: &Selector, labeller: &Labeller) -> Profile {
+        let mut exporter = Exporter::new(
+            profile,
+            self.coverage.period_ns,
+            selector,
+            labeller,
+            Instant::now() + self.patience,
+        );
         self.windows.iter().for_each(|window| exporter.add(window));
-        selector.select(&exporter.profile)
+        exporter.profile
+    }
+}
+
+/// A span of history, in which each window is either on the disk or in memory.
+pub(crate) struct Past {
+    recent: Snapshot,
+    stored: profiler_history::View,
+    span: Range<i64>,
+}
+
+impl Past {
+    pub(crate) fn into_profile(
+        self,
+        query: profiler_history::Query,
+        labeller: &Labeller,
+    ) -> profiler_history::Result<Profile> {
+        let mut profile = Profile::covering(Coverage { period_ns: 0, ..self.recent.coverage.clone() });
+        let selector = query.selector;
+        self.stored.read(&profiler_history::Query { span: self.span, ..query }, &mut profile)?;
+        let (stored_ns, own_ns) = (profile.coverage.period_ns, self.recent.coverage.period_ns);
+        if stored_ns == 0 || (own_ns < stored_ns && !self.recent.windows.is_empty()) {
+            profile.coverage.period_ns = own_ns;
+        }
+        Ok(selector.select_stacks(self.recent.add_to(profile, selector, labeller)))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use profiler_report::{GroupBy, Kind, SortBy};
+    use profiler_report::Kind;
 
     use super::*;
     use crate::process::ProcessName;
     use crate::symbolize::Site;
 
-    fn add(store: &mut Store, second: i64, name: &str) -> bool {
+    #[test]
+    fn a_loss_is_shared_among_its_windows() {
+        let mut store = Store::history(0);
+        store.lose(4 * SECOND as i64..12 * SECOND as i64, "full", 81);
+        let windows = store.close_all_but(None);
+        assert_eq!(windows.iter().map(|(_, window)| window.lost["full"]).collect::<Vec<_>>(), [10, 50, 21]);
+    }
+
+    #[test]
+    fn a_full_recording_refuses_new_samples_and_keeps_the_old() {
+        let mut store = Store::recording(2000, 0);
         let thread = ThreadLabel {
             pid: 1,
             tid: 1,
@@ -146,45 +199,13 @@ mod tests {
             name: [0; 16],
             cgroup: Default::default(),
         };
-        let window = store.window_with_room(second * SECOND as i64);
-        window.map(|window| window.add(thread, vec![Site::named(name, Kind::Native)])).is_some()
-    }
-
-    fn names(store: &Store, seconds: Range<i64>) -> (Vec<String>, Range<i64>) {
-        let second = SECOND as i64;
-        let snapshot = store.snapshot(seconds.start * second..seconds.end * second, 100 * second, 1);
-        let profile = snapshot.into_profile(&Selector::new(Default::default()).unwrap());
-        let rows = profiler_report::table(&profile, GroupBy::Function, SortBy::Name).rows;
-        let covered = profile.coverage.start_unix_ns / second..profile.coverage.end_unix_ns / second;
-        (rows.into_iter().map(|row| row.name).collect(), covered)
-    }
-
-    #[test]
-    fn a_query_widens_to_whole_windows_and_says_so() {
-        let mut store = Store::history(1 << 20, 0);
-        for (second, name) in [(4, "a"), (5, "b"), (14, "c"), (15, "d")] {
-            add(&mut store, second, name);
-        }
-        assert_eq!(names(&store, 7..11), (vec!["b".into(), "c".into()], 5..15));
-        assert_eq!(names(&store, 5..10), (vec!["b".into()], 5..10));
-    }
-
-    #[test]
-    fn history_drops_its_oldest_windows_to_stay_in_budget() {
-        let mut store = Store::history(4000, 0);
-        (0..20).for_each(|window| assert!(add(&mut store, window * 5, &format!("f{window:02}"))));
-        store.sweep(100 * SECOND as i64);
-        let (names, covered) = names(&store, 0..100);
-        assert!(store.bytes() <= 4000 && names.len() < 20 && names.ends_with(&["f19".into()]));
-        assert_eq!(covered, 100 - 5 * names.len() as i64..100);
-    }
-
-    #[test]
-    fn a_full_recording_refuses_new_samples_and_keeps_the_old() {
-        let mut store = Store::recording(2000, 0);
-        let kept = (0..100).filter(|index| add(&mut store, *index, &format!("f{index}"))).count();
-        store.sweep(100 * SECOND as i64);
+        let mut add = |index| {
+            store.window_with_room(0).map(|window| {
+                window.add(thread.clone(), vec![Site::named(&format!("f{index}"), Kind::Native)])
+            })
+        };
+        let kept = (0..100).filter_map(&mut add).count() as u64;
         assert!((1..100).contains(&kept));
-        assert_eq!(names(&store, 0..100).0.len(), kept);
+        assert_eq!(store.snapshot(1, 1).into_profile(&Labeller::default()).total().samples, kept);
     }
 }

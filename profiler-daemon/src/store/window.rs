@@ -41,7 +41,7 @@ pub(crate) type Node = u32;
 pub(crate) struct Window {
     /// The stacks as a tree, so that deep ones share their memory. Each node has its caller.
     pub(super) nodes: Vec<(Node, Arc<Site>)>,
-    /// Finds a node by its caller and its site's address. Without it, stacks only share less.
+    /// Finds a node by its caller and its site's address.
     index: HashMap<(Node, usize), Node>,
     pub(super) counts: HashMap<(ThreadLabel, Node), u64>,
     /// The memory of the sites that this window was the first to use.
@@ -51,6 +51,15 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    pub(super) fn of_losses(lost: BTreeMap<&'static str, u64>, throttled: u64) -> Self {
+        Self { lost, throttled, ..Self::default() }
+    }
+
+    pub(super) fn add_losses(&mut self, other: &Self) {
+        other.lost.iter().for_each(|(reason, count)| *self.lost.entry(reason).or_default() += count);
+        self.throttled += other.throttled;
+    }
+
     /// `sites` runs from the leaf.
     pub(crate) fn add(&mut self, thread: ThreadLabel, sites: Vec<Arc<Site>>) {
         let leaf = self.stack(sites);
@@ -77,18 +86,13 @@ impl Window {
         })
     }
 
-    /// Gives back the memory that only adding needs.
-    pub(super) fn seal(&mut self) {
-        self.index = HashMap::default();
-        self.nodes.shrink_to_fit();
-    }
-
-    pub(super) fn is_sealed(&self) -> bool {
-        self.index.is_empty()
+    pub(super) fn samples(&self) -> u64 {
+        self.counts.values().sum()
     }
 
     pub(crate) fn bytes(&self) -> usize {
         size_of::<Self>()
+            + 300 * usize::from(!self.lost.is_empty())
             + self.site_bytes
             + self.nodes.capacity() * size_of::<(Node, Arc<Site>)>()
             + self.index.capacity() * size_of::<((Node, usize), Node)>()

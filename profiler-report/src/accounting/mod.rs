@@ -11,6 +11,7 @@ use std::cmp::Reverse;
 
 use profiler_proto::v1::{GroupBy, Kind, Row, SortBy, Table, Thread};
 
+use crate::label::NODE;
 use crate::profile::{Frame, FrameId, Profile, Set, StackId, Weight};
 
 /// How many rows a table shows unless it is asked for more.
@@ -52,8 +53,15 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
     // A row's identity is the row itself, with its counts still zero.
     let mut keys = Set::<Row>::default();
     let counts = if key.is_of_threads() {
-        let key_of: Vec<usize> =
-            profile.threads().map(|thread| keys.insert_full(thread_key(thread, &key)).0).collect();
+        // A pid means something only on its own node.
+        let has_pids = matches!(key.by, GroupBy::Process | GroupBy::Thread);
+        let nodes: Set<_> =
+            profile.threads().filter(|_| has_pids).map(|thread| thread.labels.get(NODE)).collect();
+        let row = |thread: &Thread| Row {
+            node: thread.labels.get(NODE).filter(|_| nodes.len() > 1).cloned().unwrap_or_default(),
+            ..thread_key(thread, &key)
+        };
+        let key_of: Vec<usize> = profile.threads().map(|thread| keys.insert_full(row(thread)).0).collect();
         count_threads(profile, &key_of, keys.len())
     } else {
         let key_of: Vec<usize> = profile
@@ -93,7 +101,13 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
         total_ns: total.ns,
         incomplete: profile.incomplete(),
         rows,
+        rows_left_out: 0,
     }
+}
+
+pub fn keep_first_rows(table: &mut Table, limit: usize) {
+    table.rows_left_out += table.rows.len().saturating_sub(limit) as u64;
+    table.rows.truncate(limit);
 }
 
 fn thread_key(thread: &Thread, key: &Key) -> Row {

@@ -17,6 +17,7 @@ struct JsonTable<'a> {
     throttled: u64,
     start_unix_ns: i64,
     end_unix_ns: i64,
+    missing: &'a [String],
     rows: Vec<JsonRow<'a>>,
 }
 
@@ -31,6 +32,8 @@ struct JsonRow<'a> {
     pid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<&'a str>,
     #[serde(rename = "self")]
     self_samples: u64,
     cumul: u64,
@@ -51,6 +54,7 @@ pub fn write(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()
         throttled: coverage.throttled,
         start_unix_ns: coverage.start_unix_ns,
         end_unix_ns: coverage.end_unix_ns,
+        missing: &coverage.missing,
         rows: table.rows.iter().take(limit).map(json_row).collect(),
     };
     serde_json::to_writer(&mut *out, &json)?;
@@ -66,6 +70,7 @@ fn json_row(row: &Row) -> JsonRow<'_> {
         kind: known(row.kind()).map(kind_name),
         pid: known(row.pid),
         tid: known(row.tid),
+        node: known(&row.node),
         self_samples: row.self_samples,
         cumul: row.cumul_samples,
         recursive: row.recursive_samples,

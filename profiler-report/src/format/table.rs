@@ -19,6 +19,9 @@ pub fn write(out: &mut impl Write, table: &Table, key: &Key, limit: usize) -> io
         write!(out, "; the kernel paused the timer {} times, so some time is missing", coverage.throttled)?;
     }
 
+    for missing in &coverage.missing {
+        write!(out, "\nmissing: {}", printable(missing))?;
+    }
     let key = match by {
         GroupBy::Label => printable(&key.label).into(),
         _ => by.as_str_name().trim_start_matches("GROUP_BY_").to_lowercase(),
@@ -45,8 +48,8 @@ pub fn write(out: &mut impl Write, table: &Table, key: &Key, limit: usize) -> io
             printable(&label(row, by)),
         )?;
     }
-    if table.rows.len() > limit {
-        writeln!(out, "({} more rows; --limit shows them)", table.rows.len() - limit)?;
+    if let more @ 1.. = table.rows_left_out + table.rows.len().saturating_sub(limit) as u64 {
+        writeln!(out, "({more} more rows; --limit shows them)")?;
     }
     Ok(())
 }
@@ -59,6 +62,7 @@ fn label(row: &Row, by: GroupBy) -> String {
         _ if !row.file.is_empty() => place(&row.file, row.line),
         _ => row.module.clone(),
     };
+    let detail = if row.node.is_empty() { detail } else { format!("{detail} on {}", row.node) };
     // A function without a symbol is named for its module already.
     if detail.is_empty() || row.name.starts_with(&format!("{detail}+0x")) {
         row.name.clone()

@@ -220,8 +220,8 @@ impl Probing {
             notes: doubts.notes.clone(),
         };
         Reading {
-            hits: self.counts.store.snapshot(0..i64::MAX, end.unix_ns, 1),
-            time: store.snapshot(0..i64::MAX, end.unix_ns, period_ns),
+            hits: self.counts.store.snapshot(end.unix_ns, 1),
+            time: store.snapshot(end.unix_ns, period_ns),
             matches: self.request.wish.matches.clone(),
             doubts,
             summary,

@@ -1,0 +1,110 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: profilerd
+      app.kubernetes.io/instance: {{ .Release.Name }}
+  template:
+    metadata:
+      labels: *labels
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      hostPID: true
+      hostNetwork: {{ .Values.hostNetwork }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
+      containers:
+        - name: profilerd
+          image: {{ printf "%s:%s" .Values.image.repository (toString (.Values.image.tag | default .Chart.AppVersion)) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - --log-format=json
+            - --frequency={{ .Values.frequency }}
+            - --retention={{ .Values.retention }}
+            - --max-disk={{ .Values.maxDisk }}
+            {{- range $key, $value := .Values.labels }}
+            - {{ printf "--label=%s=%v" $key $value | quote }}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - --metrics-listen=0.0.0.0:{{ .Values.metrics.port }}
+            {{- end }}
+            {{- if .Values.api.enabled }}
+            - --listen=0.0.0.0:{{ .Values.api.port }}
+            - --tls-cert=/etc/profilerd/api/tls.crt
+            - --tls-key=/etc/profilerd/api/tls.key
+            {{- if eq .Values.api.clients "token" }}
+            - --token-file=/etc/profilerd/api/token
+            {{- else if eq .Values.api.clients "certificate" }}
+            - --client-ca=/etc/profilerd/api/ca.crt
+            {{- else }}
+            {{- fail "api.clients must be token or certificate" }}
+            {{- end }}
+            {{- if .Values.api.allowProbes }}
+            - --allow-remote-probes
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: PROFILERD_KUBERNETES_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- if or .Values.api.enabled .Values.metrics.enabled }}
+          ports:
+            {{- if .Values.api.enabled }}
+            - {name: grpc, containerPort: {{ .Values.api.port }}}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+            {{- end }}
+          {{- end }}
+          # It answers only once it samples, and not while sampling has stalled.
+          startupProbe:
+            exec: &status {command: [profctl, status]}
+            periodSeconds: 5
+            timeoutSeconds: 15
+            failureThreshold: 24
+          livenessProbe:
+            exec: *status
+            periodSeconds: 30
+            timeoutSeconds: 15
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: {{ has "SYS_ADMIN" .Values.extraCapabilities }}
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            # The default profiles forbid reading another container's /proc.
+            appArmorProfile: {type: Unconfined}
+            seLinuxOptions: {type: spc_t}
+            capabilities:
+              drop: [ALL]
+              add: {{ concat (list "BPF" "PERFMON" "SYS_PTRACE" "DAC_READ_SEARCH" "CHECKPOINT_RESTORE" "SYSLOG" "SETUID" "SETGID" "KILL") .Values.extraCapabilities | toJson }}
+          volumeMounts:
+            - {name: history, mountPath: /var/lib/profilerd}
+            - {name: socket, mountPath: /run/profilerd}
+            {{- if .Values.api.enabled }}
+            - {name: api, mountPath: /etc/profilerd/api, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: history
+          hostPath: {path: {{ quote .Values.dataDir }}, type: DirectoryOrCreate}
+        - name: socket
+          emptyDir: {}
+        {{- if .Values.api.enabled }}
+        - name: api
+          secret: {secretName: {{ required "api.secret must name a Secret" .Values.api.secret | quote }}, defaultMode: 256}
+        {{- end }}

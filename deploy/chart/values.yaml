@@ -1,0 +1,50 @@
+image:
+  # `cargo xtask dist` builds it. Push it to a registry of yours, and name that here.
+  repository: localhost/profilerd
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+frequency: 97
+retention: 7d
+maxDisk: 1GiB
+# On each node, so that history outlives the pod.
+dataDir: /var/lib/profilerd
+# Given to every sample.
+labels: {}
+
+# The API over TCP.
+api:
+  enabled: false
+  port: 9495
+  # A Secret with tls.crt and tls.key, and with token or ca.crt.
+  secret: ""
+  # How clients are known: token, or certificate for one from ca.crt.
+  clients: token
+  allowProbes: false
+
+metrics:
+  enabled: false
+  port: 9494
+
+# See the capabilities in docs/profilerd.md for when to add SYS_ADMIN.
+extraCapabilities: []
+extraArgs: []
+extraEnv: []
+hostNetwork: false
+
+resources:
+  requests:
+    cpu: 50m
+    memory: 192Mi
+  # No limit on CPU: a daemon that is throttled loses samples.
+  limits:
+    memory: 1Gi
+
+nodeSelector:
+  kubernetes.io/os: linux
+  kubernetes.io/arch: amd64
+tolerations:
+  - operator: Exists
+priorityClassName: ""

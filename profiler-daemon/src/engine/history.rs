@@ -1,0 +1,63 @@
+//! Handing the always-on timer's windows to the archive.
+
+use profiler_report::text::duration;
+use rustix::time::ClockId;
+
+use super::Engine;
+use crate::clock::{self, Now, SECOND};
+use crate::store::{Archive, NOT_WRITTEN, window_start};
+
+/// Less than this is a correction, and no jump.
+const JUMP_NS: u64 = 2 * SECOND;
+
+pub(super) struct Archiving {
+    pub(super) archive: Archive,
+    /// The Unix second in which windows were last closed.
+    second: i64,
+    booted_unix_ns: i64,
+}
+
+fn booted_unix_ns() -> i64 {
+    clock::unix_ns() - clock::read_ns(ClockId::Boottime)
+}
+
+impl Archiving {
+    pub(super) fn new(archive: Archive) -> Self {
+        Self { archive, second: 0, booted_unix_ns: booted_unix_ns() }
+    }
+}
+
+impl Engine {
+    pub(super) fn archive(&mut self, now: Now) {
+        if self.always_on.as_ref().is_none_or(|sampling| sampling.timer.is_some()) {
+            self.inbox.beat(now.ns);
+        }
+        let second = now.unix_ns / SECOND as i64;
+        if std::mem::replace(&mut self.archiving.second, second) == second {
+            return;
+        }
+        let booted = booted_unix_ns();
+        let jump_ns = booted - std::mem::replace(&mut self.archiving.booted_unix_ns, booted);
+        if jump_ns.unsigned_abs() > JUMP_NS {
+            let (length, way) =
+                (duration(jump_ns.unsigned_abs()), if jump_ns > 0 { "ahead" } else { "back" });
+            self.archiving
+                .archive
+                .note(format!("the clock jumped {length} {way}; samples keep the time that it showed"));
+        }
+        self.close_windows(Some(window_start(now.unix_ns)));
+    }
+
+    pub(super) fn close_windows(&mut self, open: Option<i64>) {
+        let Some(sampling) = &mut self.always_on else { return };
+        let closed = sampling.store.close_all_but(open);
+        if closed.is_empty() {
+            return;
+        }
+        self.assembler.symbolizer.name_new_sites();
+        if let dropped @ 1.. = self.archiving.archive.add(closed) {
+            sampling.books.stored -= dropped;
+            *sampling.books.lost.entry(NOT_WRITTEN.into()).or_default() += dropped;
+        }
+    }
+}

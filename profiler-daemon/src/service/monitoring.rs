@@ -1,0 +1,133 @@
+//! Prometheus metrics, and health for gRPC, for HTTP and for systemd's watchdog.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use profiler_proto::v1::Status;
+use profiler_proto::v1::profiler_server::SERVICE_NAME;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
+use super::Service;
+use crate::engine::Inbox;
+
+const STALLED: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "sampling has stalled\n");
+
+pub(super) async fn report_health(engine: Inbox, health: HealthReporter) {
+    let mut was_stalled = false;
+    loop {
+        let is_stalled = engine.has_stalled();
+        if is_stalled != std::mem::replace(&mut was_stalled, is_stalled) {
+            tracing::warn!("sampling has {}", if is_stalled { "stalled" } else { "resumed" });
+            for service in ["", SERVICE_NAME] {
+                health
+                    .set_service_status(
+                        service,
+                        if is_stalled { ServingStatus::NotServing } else { ServingStatus::Serving },
+                    )
+                    .await;
+            }
+        }
+        if !is_stalled {
+            let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+/// It shows no name of any process or function, so it asks for no credentials.
+pub(super) async fn serve(listener: TcpListener, service: Service) {
+    let health = async |State(service): State<Service>| {
+        if service.engine.has_stalled() { STALLED } else { (StatusCode::OK, "ok\n") }
+    };
+    let metrics = async |State(service): State<Service>| match tokio::time::timeout(
+        Duration::from_secs(8),
+        service.status(),
+    )
+    .await
+    {
+        Ok(Ok(status)) => (
+            [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+            encode(&status),
+        )
+            .into_response(),
+        _ => STALLED.into_response(),
+    };
+    let routes = axum::Router::new().route("/healthz", get(health)).route("/metrics", get(metrics));
+    let _ = axum::serve(listener, routes.with_state(service)).await;
+}
+
+fn encode(status: &Status) -> String {
+    let mut registry = Registry::with_prefix("profilerd");
+    let by_reason = |counts: &BTreeMap<String, u64>| {
+        let family = Family::<[(&str, String); 1], Counter>::default();
+        counts.iter().for_each(|(reason, count)| {
+            _ = family.get_or_create(&[("reason", reason.clone())]).inc_by(*count)
+        });
+        family
+    };
+    registry.register("samples_taken", "Samples that the kernel took", ConstCounter::new(status.taken));
+    registry.register(
+        "samples_stored",
+        "Samples that reached a window",
+        ConstCounter::new(status.stored + not_written(status)),
+    );
+    registry.register("samples_lost", "Samples that were lost", by_reason(&status.lost));
+    registry.register(
+        "samples_incomplete",
+        "Stored samples whose stack lacks its root",
+        by_reason(&status.incomplete),
+    );
+    registry.register(
+        "timer_throttles",
+        "Times that the kernel paused the timer",
+        ConstCounter::new(status.throttled),
+    );
+    let (cpu_seconds, memory_bytes) = own_cost().unwrap_or_default();
+    registry.register(
+        "cpu_seconds",
+        "CPU time of the daemon and its workers",
+        ConstCounter::new(cpu_seconds),
+    );
+    for (name, help, value) in [
+        ("memory_bytes", "Resident memory of the daemon and private memory of its workers", memory_bytes),
+        ("history_bytes", "Disk space of history", status.history_bytes),
+        ("unwind_table_bytes", "Kernel memory in use for unwind tables", status.unwind_table_bytes),
+        ("processes", "Processes that are followed", status.processes.into()),
+        ("pods", "Pods that are known", status.pods.into()),
+        ("problems", "Problems that profctl status lists", status.problems.len() as u64),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+    let mut text = String::new();
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
+
+/// These have left `stored` again, and a counter must not fall.
+fn not_written(status: &Status) -> u64 {
+    status.lost.get(crate::store::NOT_WRITTEN).copied().unwrap_or(0)
+}
+
+fn own_cost() -> procfs::ProcResult<(f64, u64)> {
+    let myself = procfs::process::Process::myself()?;
+    let own = myself.stat()?;
+    let (mut ticks, mut pages) = (own.utime + own.stime + (own.cutime + own.cstime) as u64, own.rss);
+    let workers = procfs::process::all_processes()?.flatten().filter_map(|process| {
+        Some((process.stat().ok().filter(|stat| stat.ppid == myself.pid)?, process.statm().ok()?))
+    });
+    for (stat, memory) in workers {
+        ticks += stat.utime + stat.stime;
+        pages += memory.resident.saturating_sub(memory.shared);
+    }
+    Ok((ticks as f64 / procfs::ticks_per_second() as f64, pages * procfs::page_size()))
+}

@@ -1,0 +1,218 @@
+//! The thread that writes closed windows to the disk, so that a slow or full one holds up nothing else.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use profiler_history::{History, Uptime, View};
+use profiler_report::text::local_time;
+use profiler_report::{Coverage, Profile, Selector};
+use rustix::time::ClockId;
+use tokio::sync::oneshot;
+
+use super::{Exporter, HISTORY_PATIENCE, WINDOW_NS, Window};
+use crate::Config;
+use crate::clock::{self, SECOND};
+use crate::labels::Labeller;
+
+/// The reason for which the samples of a window that never reached the disk count as lost.
+pub(crate) const NOT_WRITTEN: &str = "history_not_written";
+const UNWRITTEN_BYTES: usize = 32 << 20;
+const TIDY_EVERY: Duration = Duration::from_secs(2);
+const KEPT_EVENTS: usize = 20;
+
+struct Unwritten {
+    start_ns: i64,
+    window: Arc<Window>,
+    /// It waits for names and labels until then. Later, a crash could cost more than 10 seconds.
+    deadline: Instant,
+}
+
+/// A window moves from `unwritten` to `view` under one lock, so a query has it exactly once.
+#[derive(Default)]
+struct Shelf {
+    unwritten: VecDeque<Unwritten>,
+    view: View,
+    report: Report,
+    /// Told once all is written, or cannot be.
+    closing: Option<oneshot::Sender<()>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Report {
+    pub(crate) bytes: u64,
+    pub(crate) problems: Vec<String>,
+    pub(crate) events: VecDeque<String>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Archive(Arc<(Mutex<Shelf>, Condvar)>);
+
+fn uptime_ns() -> i64 {
+    clock::read_ns(ClockId::Boottime)
+}
+
+impl Archive {
+    pub(crate) fn open(config: &Config, labeller: Labeller) -> Result<Self> {
+        let boot_id = procfs::sys::kernel::random::boot_id().context("cannot read the boot id")?;
+        let history = History::open(&config.data_dir, config.limits, &Uptime { boot_id, ns: uptime_ns() })
+            .with_context(|| format!("cannot keep history in {}", config.data_dir.display()))?;
+        let (archive, period_ns) = (Self::default(), SECOND / u64::from(config.frequency_hz));
+        archive.shelf().view = history.view();
+        archive.shelf().report.bytes = history.bytes();
+        if let Some((previous_ns, end_ns, was_closed)) = history.previous {
+            if !was_closed {
+                archive.note(format!(
+                    "the last daemon was cut off, and its history ends at {}",
+                    local_time(end_ns)
+                ));
+            }
+            if previous_ns != period_ns {
+                let previous_hz = SECOND / previous_ns.max(1);
+                archive.note(format!(
+                    "the frequency changed from {previous_hz} Hz; each sample keeps its own weight"
+                ));
+            }
+        }
+        let writer = Writer { archive: archive.clone(), history, labeller, period_ns };
+        std::thread::Builder::new().name("archive".into()).spawn(move || writer.run())?;
+        Ok(archive)
+    }
+
+    fn shelf(&self) -> MutexGuard<'_, Shelf> {
+        self.0.0.lock().expect("a panic ends the daemon")
+    }
+
+    /// Gives how many samples had to go for want of room. They count as lost in a window that stays.
+    pub(crate) fn add(&self, windows: Vec<(i64, Arc<Window>)>) -> u64 {
+        let (mut shelf, deadline, mut dropped) = (self.shelf(), Instant::now() + HISTORY_PATIENCE, 0);
+        let mut bytes: usize = shelf.unwritten.iter().map(|each| each.window.bytes()).sum();
+        for (start_ns, mut window) in windows {
+            if bytes > UNWRITTEN_BYTES {
+                dropped += window.samples();
+                let mut lost = window.lost.clone();
+                *lost.entry(NOT_WRITTEN).or_default() += window.samples();
+                window = Arc::new(Window::of_losses(lost, window.throttled));
+            }
+            bytes += window.bytes();
+            // After days of a full disk, even the losses are only summed. The first may be being written.
+            match shelf.unwritten.iter_mut().skip(1).last().filter(|_| bytes > 2 * UNWRITTEN_BYTES) {
+                Some(last) if window.samples() == 0 => Arc::make_mut(&mut last.window).add_losses(&window),
+                _ => shelf.unwritten.push_back(Unwritten { start_ns, window, deadline }),
+            }
+        }
+        self.0.1.notify_one();
+        dropped
+    }
+
+    pub(crate) fn close(&self, closed: oneshot::Sender<()>) {
+        self.shelf().closing = Some(closed);
+        self.0.1.notify_one();
+    }
+
+    pub(super) fn contents(&self) -> (Vec<(i64, Arc<Window>)>, View) {
+        let shelf = self.shelf();
+        (
+            shelf.unwritten.iter().map(|each| (each.start_ns, each.window.clone())).collect(),
+            shelf.view.clone(),
+        )
+    }
+
+    pub(crate) fn start_unix_ns(&self) -> Option<i64> {
+        self.shelf().view.start_unix_ns()
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        self.shelf().report.clone()
+    }
+
+    pub(crate) fn note(&self, event: String) {
+        tracing::warn!("{event}");
+        let events = &mut self.shelf().report.events;
+        events.push_back(format!("{}: {event}", local_time(clock::unix_ns())));
+        events.drain(..events.len().saturating_sub(KEPT_EVENTS));
+    }
+}
+
+struct Writer {
+    archive: Archive,
+    history: History,
+    labeller: Labeller,
+    period_ns: u64,
+}
+
+impl Writer {
+    fn run(mut self) {
+        let mut failure = None;
+        loop {
+            let closing = self.archive.shelf().closing.take();
+            let written = self.write_all();
+            if let Some(closed) = closing {
+                if let Err(error) = written.and_then(|()| self.history.close()) {
+                    let samples: u64 =
+                        self.archive.shelf().unwritten.iter().map(|each| each.window.samples()).sum();
+                    tracing::error!("the last {samples} samples cannot be written: {error}");
+                }
+                return drop(closed);
+            }
+            let tidied = self.history.tidy(uptime_ns());
+            let error = written.and(tidied).err().map(|error| error.to_string());
+            match (std::mem::replace(&mut failure, error), &failure) {
+                (None, Some(error)) => self.archive.note(format!("writing history failed: {error}")),
+                (Some(_), None) => self.archive.note("history is being written again".into()),
+                _ => {}
+            }
+
+            let failure = failure
+                .iter()
+                .map(|error| format!("history cannot be written ({error}), and waits in memory"));
+            let damaged = self.history.files_set_aside().into_iter().map(|path| {
+                format!(
+                    "{} is damaged and was set aside; what could be read of it is still in history",
+                    path.display()
+                )
+            });
+            let problems: Vec<String> = failure.clone().chain(damaged).collect();
+            let mut shelf = self.archive.shelf();
+            (shelf.view, shelf.report.bytes, shelf.report.problems) =
+                (self.history.view(), self.history.bytes(), problems);
+            let is_idle = |shelf: &mut Shelf| {
+                shelf.closing.is_none() && (failure.len() > 0 || shelf.unwritten.is_empty())
+            };
+            drop(self.archive.0.1.wait_timeout_while(shelf, TIDY_EVERY, is_idle));
+        }
+    }
+
+    fn write_all(&mut self) -> profiler_history::Result<()> {
+        loop {
+            let next = self
+                .archive
+                .shelf()
+                .unwritten
+                .front()
+                .map(|next| (next.start_ns, next.window.clone(), next.deadline));
+            let Some((start_unix_ns, window, deadline)) = next else { return Ok(()) };
+            self.labeller.await_containers(window.counts.keys().map(|(thread, _)| &thread.cgroup), deadline);
+            let coverage = Coverage {
+                start_unix_ns,
+                end_unix_ns: start_unix_ns + WINDOW_NS,
+                period_ns: self.period_ns,
+                ..Coverage::default()
+            };
+            let everything = Selector::default();
+            let mut exporter = Exporter::new(
+                Profile::covering(coverage),
+                self.period_ns,
+                &everything,
+                &self.labeller,
+                deadline,
+            );
+            exporter.add(&window);
+            self.history.append(&exporter.profile, uptime_ns())?;
+            let mut shelf = self.archive.shelf();
+            shelf.unwritten.pop_front();
+            shelf.view = self.history.view();
+        }
+    }
+}

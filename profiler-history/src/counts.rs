@@ -1,0 +1,56 @@
+//! A window's samples, by the numbers that its file gives threads and stacks. This is a stored format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Counts {
+    /// How many rows of definitions it needs.
+    pub(crate) definitions: i64,
+    pub(crate) lost: BTreeMap<String, u64>,
+    pub(crate) throttled: u64,
+    pub(crate) threads: Vec<ThreadCounts>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ThreadCounts {
+    pub(crate) thread: u32,
+    /// From each stack's number to the next. Small numbers, side by side with their like, pack well.
+    steps: Vec<u32>,
+    counts: Vec<u64>,
+}
+
+impl ThreadCounts {
+    /// `samples` holds a thread, a stack and a count each.
+    pub(crate) fn group(mut samples: Vec<(u32, u32, u64)>) -> Vec<Self> {
+        samples.sort_unstable();
+        let threads = samples.chunk_by(|a, b| a.0 == b.0).map(|samples| {
+            let mut last = 0;
+            Self {
+                thread: samples[0].0,
+                steps: samples
+                    .iter()
+                    .map(|(_, stack, _)| stack - std::mem::replace(&mut last, *stack))
+                    .collect(),
+                counts: samples.iter().map(|(.., count)| *count).collect(),
+            }
+        });
+        threads.collect()
+    }
+
+    pub(crate) fn stacks(&self) -> impl Iterator<Item = (u32, u64)> {
+        let stacks = self.steps.iter().scan(0u32, |stack, step| {
+            *stack = stack.saturating_add(*step);
+            Some(*stack)
+        });
+        stacks.zip(self.counts.iter().copied())
+    }
+}
+
+pub(crate) fn add_losses(sum: &mut BTreeMap<String, u64>, losses: impl IntoIterator<Item = (String, u64)>) {
+    for (reason, count) in losses {
+        let sum = sum.entry(reason).or_default();
+        *sum = sum.saturating_add(count);
+    }
+}

@@ -1,0 +1,223 @@
+//! One file of history: its tables, and the checksums that SQLite lacks.
+
+use std::io::Read;
+use std::ops::{Range, RangeInclusive};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::{Connection, OpenFlags, Row, params};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, FORMAT_VERSION, Result};
+
+const APPLICATION_ID: u32 = u32::from_be_bytes(*b"prfd");
+const MAX_BLOB_BYTES: u64 = 256 << 20;
+/// After a row that cannot be read, a scan goes on this far ahead, and gives up after so many.
+const SKIP: i64 = 8;
+const MAX_SKIPS: u32 = 8192;
+
+const SCHEMA: &str = "
+    CREATE TABLE origin (boot_id TEXT NOT NULL, odometer_at_boot_ns INTEGER NOT NULL, is_closed INTEGER NOT NULL);
+    CREATE TABLE windows (
+        id INTEGER PRIMARY KEY, start_ns INTEGER, end_ns INTEGER, period_ns INTEGER, odometer_ns INTEGER,
+        samples INTEGER, first_summed INTEGER, last_summed INTEGER, checksum INTEGER);
+    CREATE TABLE definitions (id INTEGER PRIMARY KEY, data BLOB NOT NULL);
+    CREATE TABLE counts (id INTEGER PRIMARY KEY, data BLOB NOT NULL);";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Window {
+    pub(crate) id: i64,
+    /// Unix time.
+    pub(crate) span: Range<i64>,
+    pub(crate) period_ns: i64,
+    /// See [`crate::Uptime`].
+    pub(crate) odometer_ns: i64,
+    pub(crate) samples: i64,
+    /// The ids of the windows that it is the sum of.
+    pub(crate) summed: Option<RangeInclusive<i64>>,
+}
+
+impl Window {
+    fn columns(&self) -> [i64; 9] {
+        let (first, last) = self.summed.clone().map_or((0, 0), RangeInclusive::into_inner);
+        let Range { start, end } = self.span;
+        let mut columns =
+            [self.id, start, end, self.period_ns, self.odometer_ns, self.samples, first, last, 0];
+        columns[8] = crc32fast::hash(columns.map(i64::to_le_bytes).as_flattened()).into();
+        columns
+    }
+
+    fn from_row(row: &Row) -> Result<Self> {
+        let (id, start, end, period_ns, odometer_ns, samples, first, last, checksum): (
+            _,
+            _,
+            _,
+            _,
+            _,
+            _,
+            _,
+            _,
+            i64,
+        ) = row.try_into()?;
+        let window = Self {
+            id,
+            span: start..end,
+            period_ns,
+            odometer_ns,
+            samples,
+            summed: (first != 0).then_some(first..=last),
+        };
+        if window.columns()[8] == checksum { Ok(window) } else { Err(Error::Damaged) }
+    }
+}
+
+/// The boot in which a file was written.
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    pub(crate) boot_id: String,
+    pub(crate) odometer_at_boot_ns: i64,
+    /// Its writer ended in good order.
+    pub(crate) is_closed: bool,
+}
+
+/// The format version in a file's header, if it is one of ours. This leaves the file untouched.
+pub(crate) fn version(path: &Path) -> Result<Option<u32>> {
+    let mut header = Vec::new();
+    std::fs::File::open(path)?.take(100).read_to_end(&mut header)?;
+    let number = |at: usize| header.get(at..)?.first_chunk().map(|bytes| u32::from_be_bytes(*bytes));
+    Ok(number(60).filter(|_| header.starts_with(b"SQLite format 3\0") && number(68) == Some(APPLICATION_ID)))
+}
+
+/// Rows never change, so a reader needs no transaction, and holds up the writer for one row at most.
+pub(crate) struct HistoryFile(Connection);
+
+impl HistoryFile {
+    pub(crate) fn create(path: &Path, origin: &Origin) -> Result<Self> {
+        std::fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        let created = Self::open(path).and_then(|file| {
+            file.0.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+            file.change(|| {
+                file.0.pragma_update(None, "application_id", APPLICATION_ID)?;
+                file.0.pragma_update(None, "user_version", FORMAT_VERSION)?;
+                file.0.execute_batch(SCHEMA)?;
+                let values = params![origin.boot_id, origin.odometer_at_boot_ns, origin.is_closed];
+                Ok(file.0.execute("INSERT INTO origin VALUES (?, ?, ?)", values).map(drop)?)
+            })?;
+            Ok(file)
+        });
+        created.inspect_err(|_| drop(std::fs::remove_file(path)))
+    }
+
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let connection = Connection::open_with_flags(path, flags)?;
+        connection.busy_timeout(Duration::from_secs(20))?;
+        // A write-ahead log would need room on a full disk even to be read. `writable_schema` lets
+        // what remains of a truncated file be read.
+        connection.execute_batch("PRAGMA writable_schema = ON; PRAGMA synchronous = EXTRA; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -1024")?;
+        Ok(Self(connection))
+    }
+
+    /// All of it or none, and on the disk when this returns.
+    pub(crate) fn change(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let transaction =
+            rusqlite::Transaction::new_unchecked(&self.0, rusqlite::TransactionBehavior::Immediate)?;
+        change()?;
+        Ok(transaction.commit()?)
+    }
+
+    pub(crate) fn origin(&self) -> Result<Origin> {
+        let (boot_id, odometer_at_boot_ns, is_closed) =
+            self.0.query_row("SELECT * FROM origin", [], |row| row.try_into())?;
+        Ok(Origin { boot_id, odometer_at_boot_ns, is_closed })
+    }
+
+    pub(crate) fn mark_closed(&self) -> Result<()> {
+        Ok(self.0.execute_batch("UPDATE origin SET is_closed = 1")?)
+    }
+
+    /// Those that can be read, in order, and whether that is all of them.
+    pub(crate) fn windows(&self) -> Result<(Vec<Window>, bool)> {
+        let (mut windows, mut after, mut skips) = (Vec::<Window>::new(), 0i64, 0);
+        let mut is_whole = true;
+        let mut statement = self.0.prepare("SELECT * FROM windows WHERE id > ? ORDER BY id")?;
+        while skips < MAX_SKIPS {
+            let mut rows = statement.query([after])?;
+            let error = loop {
+                match rows.next().map(|row| row.map(Window::from_row)) {
+                    Ok(None) => return Ok((windows, is_whole)),
+                    Ok(Some(Ok(window))) if window.id > after => after = windows.push_mut(window).id,
+                    Ok(Some(_)) => is_whole = false,
+                    Err(error) => break Error::from(error),
+                }
+            };
+            let Error::Damaged = error else { return Err(error) };
+            (after, skips, is_whole) = (after + SKIP, skips + 1, false);
+        }
+        Ok((windows, false))
+    }
+
+    pub(crate) fn add_window(&self, window: &Window, counts: &impl Serialize) -> Result<()> {
+        self.0
+            .prepare_cached("INSERT INTO windows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+            .execute(window.columns())?;
+        self.0
+            .prepare_cached("INSERT INTO counts VALUES (?, ?)")?
+            .execute(params![window.id, pack(counts)?])?;
+        Ok(())
+    }
+
+    /// They are numbered from 1, without gaps.
+    pub(crate) fn add_definitions(&self, id: i64, definitions: &impl Serialize) -> Result<()> {
+        Ok(self
+            .0
+            .prepare_cached("INSERT INTO definitions VALUES (?, ?)")?
+            .execute(params![id, pack(definitions)?])
+            .map(drop)?)
+    }
+
+    pub(crate) fn counts<T: DeserializeOwned>(&self, id: i64) -> Result<T> {
+        unpack(
+            &self
+                .0
+                .prepare_cached("SELECT data FROM counts WHERE id = ?")?
+                .query_row([id], |row| row.get::<_, Vec<u8>>(0))?,
+        )
+    }
+
+    /// `None` past the last.
+    pub(crate) fn definitions<T: DeserializeOwned>(&self, id: i64) -> Result<Option<T>> {
+        use rusqlite::OptionalExtension;
+        let mut statement = self.0.prepare_cached("SELECT data FROM definitions WHERE id = ?")?;
+        statement
+            .query_row([id], |row| row.get::<_, Vec<u8>>(0))
+            .optional()?
+            .map(|blob| unpack(&blob))
+            .transpose()
+    }
+
+    /// Gives their space back.
+    pub(crate) fn remove_windows(&self, ids: &RangeInclusive<i64>) -> Result<()> {
+        for table in ["windows", "counts"] {
+            let sums = "SELECT id FROM windows WHERE first_summed != 0";
+            let statement = format!("DELETE FROM {table} WHERE id BETWEEN ? AND ? AND id NOT IN ({sums})");
+            self.0.execute(&statement, [ids.start(), ids.end()])?;
+        }
+        Ok(self.0.pragma_query(None, "incremental_vacuum", |_| Ok(()))?)
+    }
+}
+
+fn pack(value: &impl Serialize) -> Result<Vec<u8>> {
+    let mut compressor = zstd::bulk::Compressor::new(3)?;
+    compressor.include_checksum(true)?;
+    Ok(compressor.compress(&postcard::to_stdvec(value).map_err(std::io::Error::other)?)?)
+}
+
+fn unpack<T: DeserializeOwned>(blob: &[u8]) -> Result<T> {
+    let len =
+        zstd::zstd_safe::get_frame_content_size(blob).ok().flatten().filter(|len| *len <= MAX_BLOB_BYTES);
+    let bytes = len.and_then(|len| zstd::bulk::decompress(blob, len as usize).ok());
+    bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or(Error::Damaged)
+}

@@ -1,0 +1,65 @@
+//! The folder of history: whose it is, and which files it holds.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use crate::{Error, FORMAT_VERSION, Result};
+
+const SET_ASIDE: &str = "damaged";
+
+/// Locked for as long as this lives.
+pub(crate) struct Folder {
+    path: PathBuf,
+    handle: File,
+}
+
+impl Folder {
+    /// Changes nothing in a folder that it refuses.
+    pub(crate) fn claim(path: &Path) -> Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        let folder = Self { path: path.into(), handle: File::open(path)? };
+        folder.handle.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::InUse(path.into()),
+            TryLockError::Error(error) => error.into(),
+        })?;
+        for path in folder.numbers()?.into_iter().map(|number| folder.file(number)) {
+            if let Some(newer) = crate::file::version(&path)?.filter(|version| *version > FORMAT_VERSION) {
+                return Err(Error::Newer(path, newer));
+            }
+        }
+        Ok(folder)
+    }
+
+    pub(crate) fn file(&self, number: u64) -> PathBuf {
+        self.path.join(format!("history-{number:08}.sqlite"))
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        let entries =
+            std::fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        entries.collect()
+    }
+
+    /// Of its files, oldest first.
+    pub(crate) fn numbers(&self) -> Result<Vec<u64>> {
+        let number = |name: &String| name.strip_prefix("history-")?.strip_suffix(".sqlite")?.parse().ok();
+        let mut numbers: Vec<u64> = self.names()?.iter().filter_map(number).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    /// Renames a file, never over another, and puts `replacement` in its place.
+    pub(crate) fn set_aside(&self, number: u64, replacement: Option<&Path>) -> Result<()> {
+        let path = self.file(number);
+        let mut names = (1..).map(|attempt| path.with_extension(format!("{attempt}.{SET_ASIDE}")));
+        std::fs::rename(&path, names.find(|name| !name.exists()).unwrap_or_default())?;
+        replacement.map(|replacement| std::fs::rename(replacement, &path)).transpose()?;
+        Ok(self.handle.sync_all()?)
+    }
+
+    pub(crate) fn files_set_aside(&self) -> Vec<PathBuf> {
+        let names = self.names().unwrap_or_default().into_iter().filter(|name| name.ends_with(SET_ASIDE));
+        names.map(|name| self.path.join(name)).collect()
+    }
+}

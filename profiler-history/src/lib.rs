@@ -1,0 +1,60 @@
+//! Profiles on disk, by window of time.
+//!
+//! History is a folder of SQLite files. Each is complete in itself, so dropping the oldest is an
+//! unlink and damage to one costs no other. Only the newest grows: each window adds the definitions of
+//! the stacks that are new to that file, and its counts. Each hour's windows are also summed, which
+//! makes long queries quick, and after a day only the sums are kept.
+
+mod counts;
+mod definitions;
+mod dictionary;
+mod file;
+mod folder;
+mod reading;
+mod salvage;
+mod sums;
+#[cfg(test)]
+mod tests;
+mod writing;
+
+use std::path::PathBuf;
+
+pub use self::reading::{Query, View};
+pub use self::writing::{History, Limits, Uptime};
+
+pub const FORMAT_VERSION: u32 = 1;
+/// The reason for which the samples of a damaged window count as lost.
+pub const DAMAGED: &str = "damaged_file";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("another daemon keeps its history in {0}: stop it, or choose another --data-dir")]
+    InUse(PathBuf),
+    #[error(
+        "{0} has format version {1}, which needs a newer profilerd: install one, or choose another --data-dir"
+    )]
+    Newer(PathBuf, u32),
+    #[error("the answer would take over {} MiB: ask about less time or fewer processes", .0 >> 20)]
+    TooLarge(usize),
+    #[error("the query was cancelled")]
+    Cancelled,
+    #[error("the file is damaged")]
+    Damaged,
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("{0}")]
+    Sqlite(rusqlite::Error),
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, Unknown};
+        // Our statements are fixed, so a missing table or a value of the wrong type is damage too.
+        match error.sqlite_error_code() {
+            None | Some(DatabaseCorrupt | NotADatabase | Unknown) => Self::Damaged,
+            Some(_) => Self::Sqlite(error),
+        }
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

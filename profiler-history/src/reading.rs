@@ -1,0 +1,257 @@
+//! Queries.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, RwLock};
+
+use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, Thread, ThreadId, Weight};
+
+use crate::counts::{Counts, add_losses};
+use crate::definitions::Definitions;
+use crate::file::{HistoryFile, Window};
+use crate::salvage::{lost, unless_damaged};
+use crate::{Error, Result, sums};
+
+pub struct Query<'a> {
+    /// Unix time. It is widened to whole windows.
+    pub span: Range<i64>,
+    /// Only its choice of threads applies here.
+    pub selector: &'a Selector,
+    /// If not, all samples go to one blank thread, which is much quicker.
+    pub keeps_threads: bool,
+    pub most_bytes: usize,
+    pub is_cancelled: &'a AtomicBool,
+}
+
+/// What queries and the writer tell each other.
+#[derive(Default)]
+pub(crate) struct Shared {
+    /// Queries hold it, so that no windows are removed under them.
+    pub(crate) reading: RwLock<()>,
+    /// The numbers of the files in which a query met damage.
+    pub(crate) damaged: Mutex<BTreeSet<u64>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Listed {
+    pub(crate) number: u64,
+    pub(crate) path: PathBuf,
+    pub(crate) span: Range<i64>,
+    pub(crate) last_id: i64,
+}
+
+/// History as it was at one moment: windows that are written later are not in it.
+#[derive(Clone, Default)]
+pub struct View {
+    pub(crate) files: Arc<[Listed]>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+fn overlap(a: &Range<i64>, b: &Range<i64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+impl View {
+    pub fn start_unix_ns(&self) -> Option<i64> {
+        self.files.iter().map(|file| file.span.start).min()
+    }
+
+    /// Adds to `profile`, whose span grows where only an hour's sum is left.
+    pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<()> {
+        let _reading = self.shared.reading.read();
+        for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
+            let problem = match read_file(listed, query, profile) {
+                Ok(true) => continue,
+                Err(error @ (Error::Cancelled | Error::TooLarge(_))) => return Err(error),
+                Ok(false) | Err(Error::Damaged) => {
+                    self.shared.damaged.lock().map(|mut damaged| damaged.insert(listed.number)).ok();
+                    Error::Damaged
+                }
+                Err(error) => error,
+            };
+            profile
+                .coverage
+                .missing
+                .push(format!("some of {} cannot be read: {problem}", listed.path.display()));
+        }
+        Ok(())
+    }
+}
+
+/// False if it met damage.
+fn read_file(listed: &Listed, query: &Query, profile: &mut Profile) -> Result<bool> {
+    let file = HistoryFile::open(&listed.path)?;
+    let (mut windows, is_whole) = file.windows()?;
+    windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
+    let mut reader = Reader { file: &file, query, profile, is_whole, known: Known::default() };
+
+    let mut covered = vec![false; windows.len()];
+    for sum in windows.iter().filter(|window| window.summed.is_some() && overlap(&window.span, &query.span)) {
+        let parts = sums::parts(&windows, sum);
+        let has_parts = parts.clone().next().is_some();
+        if (!has_parts || parts.clone().all(|part| overlap(&part.span, &query.span)))
+            && reader.add(sum, has_parts)?
+        {
+            parts.for_each(|part| covered[windows.partition_point(|window| window.id < part.id)] = true);
+        }
+    }
+    for (window, is_covered) in windows.iter().zip(covered) {
+        if !is_covered && window.summed.is_none() && overlap(&window.span, &query.span) {
+            reader.add(window, false)?;
+        }
+    }
+    reader.finish()
+}
+
+/// The file's definitions so far, and what each has become in the profile.
+#[derive(Default)]
+struct Known {
+    rows: i64,
+    is_cut_short: bool,
+    stored: Definitions,
+    functions: Vec<Option<FunctionId>>,
+    frames: Vec<Option<FrameId>>,
+    stacks: Vec<Option<StackId>>,
+    /// `None` for those that are not wanted.
+    threads: Vec<Option<ThreadId>>,
+    /// By stack, when threads are not kept.
+    weights: Vec<Weight>,
+}
+
+struct Reader<'a> {
+    file: &'a HistoryFile,
+    query: &'a Query<'a>,
+    profile: &'a mut Profile,
+    is_whole: bool,
+    known: Known,
+}
+
+impl Reader<'_> {
+    fn check(&self) -> Result<()> {
+        if self.query.is_cancelled.load(Ordering::Relaxed) {
+            return Err(Error::Cancelled);
+        }
+        if self.profile.bytes() > self.query.most_bytes {
+            Err(Error::TooLarge(self.query.most_bytes))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// False if they are damaged.
+    fn define_up_to(&mut self, row: i64) -> Result<bool> {
+        while self.known.rows < row && !self.known.is_cut_short {
+            self.check()?;
+            let known = &mut self.known;
+            let Some(new) = unless_damaged(self.file.definitions::<Definitions>(known.rows + 1))?.flatten()
+            else {
+                known.is_cut_short = true;
+                break;
+            };
+            known.rows += 1;
+            known.stored.functions.extend(new.functions);
+            known.stored.frames.extend(new.frames);
+            known.stored.caller_distances.extend(new.caller_distances);
+            known.stored.leaves.extend(new.leaves);
+            for thread in new.threads.into_iter().map(Thread::from) {
+                let wanted = Some(thread).filter(|thread| self.query.selector.accepts(thread));
+                let kept =
+                    wanted.map(|thread| if self.query.keeps_threads { thread } else { Thread::default() });
+                known.threads.push(kept.map(|thread| self.profile.add_thread(thread)));
+            }
+        }
+        let known = &mut self.known;
+        known.functions.resize(known.stored.functions.len(), None);
+        known.frames.resize(known.stored.frames.len(), None);
+        known.stacks.resize(known.stored.leaves.len(), None);
+        known
+            .weights
+            .resize(if self.query.keeps_threads { 0 } else { known.stacks.len() + 1 }, Weight::default());
+        Ok(row <= known.rows)
+    }
+
+    /// If it is damaged, its samples count as lost, unless it `has_parts` to read instead: then this is false.
+    fn add(&mut self, window: &Window, has_parts: bool) -> Result<bool> {
+        self.check()?;
+        let counts = match unless_damaged(self.file.counts::<Counts>(window.id))? {
+            Some(counts) if self.define_up_to(counts.definitions)? => counts,
+            _ => {
+                self.is_whole = false;
+                if has_parts {
+                    return Ok(false);
+                }
+                lost(window)
+            }
+        };
+        let (coverage, period_ns) = (&mut self.profile.coverage, window.period_ns as u64);
+        if window.summed.is_some() && !has_parts {
+            coverage.start_unix_ns = coverage.start_unix_ns.min(window.span.start);
+            coverage.end_unix_ns = coverage.end_unix_ns.max(window.span.end);
+        }
+        coverage.period_ns =
+            if coverage.period_ns == 0 { period_ns } else { coverage.period_ns.min(period_ns) };
+        coverage.throttled = coverage.throttled.saturating_add(counts.throttled);
+        add_losses(&mut coverage.lost, counts.lost);
+        for counts in &counts.threads {
+            let Some(thread) = *self.known.threads.get(counts.thread as usize).ok_or(Error::Damaged)? else {
+                continue;
+            };
+            for (stack, samples) in counts.stacks() {
+                let weight = Weight { samples, ns: samples.saturating_mul(period_ns) };
+                if self.query.keeps_threads {
+                    let stack = self.stack(stack).ok_or(Error::Damaged)?;
+                    self.profile.add_samples(thread, stack, weight);
+                } else {
+                    *self.known.weights.get_mut(stack as usize).ok_or(Error::Damaged)? += weight;
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn finish(mut self) -> Result<bool> {
+        let weights = std::mem::take(&mut self.known.weights).into_iter().zip(0..);
+        if let Some(thread) = self.known.threads.iter().flatten().next().copied() {
+            for (weight, stack) in weights.filter(|(weight, _)| weight.samples > 0) {
+                let stack = self.stack(stack).ok_or(Error::Damaged)?;
+                self.profile.add_samples(thread, stack, weight);
+                self.check()?;
+            }
+        }
+        self.check().map(|()| self.is_whole)
+    }
+
+    fn stack(&mut self, mut number: u32) -> Option<StackId> {
+        let mut unknown = Vec::new();
+        let mut stack = loop {
+            let Some(index) = number.checked_sub(1) else { break StackId::EMPTY };
+            if let Some(stack) = self.known.stacks.get(index as usize)? {
+                break *stack;
+            }
+            unknown.push(index as usize);
+            number = index.checked_sub(*self.known.stored.caller_distances.get(index as usize)?)?;
+        };
+        for index in unknown.into_iter().rev() {
+            let leaf = self.frame(self.known.stored.leaves[index] as usize)?;
+            stack = *self.known.stacks[index].insert(self.profile.add_call(stack, leaf));
+        }
+        Some(stack)
+    }
+
+    fn frame(&mut self, index: usize) -> Option<FrameId> {
+        let Known { stored, functions, frames, .. } = &mut self.known;
+        if let Some(frame) = frames.get(index)? {
+            return Some(*frame);
+        }
+        let (function, file, line) = &stored.frames[index];
+        let new = || self.profile.add_function((&stored.functions[*function as usize]).into());
+        let function = *functions.get_mut(*function as usize)?.get_or_insert_with(new);
+        Some(*frames[index].insert(self.profile.add_frame(Frame {
+            function,
+            file: file.clone(),
+            line: *line,
+        })))
+    }
+}

@@ -1,0 +1,254 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+
+use profiler_report::{Coverage, Frame, Function, Profile, Selector, StackId, Thread, Weight};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use crate::{DAMAGED, Error, History, Limits, Query, Uptime, View};
+
+const SECOND: i64 = 1_000_000_000;
+const DAY: i64 = 86_400;
+const LIMITS: Limits =
+    Limits { retention_ns: (7 * DAY * SECOND) as u64, disk_bytes: 1 << 30, definition_bytes: 1 << 26 };
+
+/// By pid and by the names of the stack, one letter each: samples and their time.
+type Flat = BTreeMap<(u32, String), (u64, u64)>;
+
+fn open(folder: &Path, limits: Limits, boot: &str, uptime: i64) -> History {
+    History::open(folder, limits, &Uptime { boot_id: boot.into(), ns: uptime * SECOND }).unwrap()
+}
+
+fn window(second: i64, period_ns: u64, samples: &[(u32, String, u64)]) -> Profile {
+    let span = (second * SECOND, (second + 5) * SECOND);
+    let mut profile = Profile::covering(Coverage {
+        start_unix_ns: span.0,
+        end_unix_ns: span.1,
+        period_ns,
+        ..Coverage::default()
+    });
+    for (pid, names, count) in samples {
+        let stack = names.chars().fold(StackId::EMPTY, |caller, name| {
+            let function = profile.add_function(Function { name: name.into(), ..Function::default() });
+            let frame = profile.add_frame(Frame { function, file: String::new(), line: 1 });
+            profile.add_call(caller, frame)
+        });
+        let thread = profile.add_thread(Thread {
+            pid: *pid,
+            labels: [("unit".into(), "é".into())].into(),
+            ..Thread::default()
+        });
+        profile.add_samples(thread, stack, Weight { samples: *count, ns: count * period_ns });
+    }
+    profile
+}
+
+fn one(second: i64, names: &str) -> Profile {
+    window(second, 10, &[(1, names.into(), 1)])
+}
+
+fn flatten(profiles: &[&Profile], keeps_threads: bool) -> Flat {
+    let mut flat = Flat::new();
+    for profile in profiles {
+        for (thread, stack, weight) in profile.samples() {
+            let names = profile.leaf_to_root(stack).map(|frame| &*profile.function_of(frame).name).collect();
+            let sum = flat.entry((profile.thread(thread).pid * u32::from(keeps_threads), names)).or_default();
+            *sum = (sum.0 + weight.samples, sum.1 + weight.ns);
+        }
+    }
+    flat
+}
+
+fn ask(view: &View, seconds: Range<i64>, change: impl FnOnce(&mut Query)) -> crate::Result<Profile> {
+    let (selector, span) =
+        (Selector::new(Default::default()).unwrap(), seconds.start * SECOND..seconds.end * SECOND);
+    let mut profile = Profile::covering(Coverage {
+        start_unix_ns: span.start,
+        end_unix_ns: span.end,
+        ..Coverage::default()
+    });
+    let is_cancelled = AtomicBool::new(false);
+    let mut query = Query {
+        span,
+        selector: &selector,
+        keeps_threads: true,
+        most_bytes: 1 << 30,
+        is_cancelled: &is_cancelled,
+    };
+    change(&mut query);
+    view.read(&query, &mut profile).map(|()| profile)
+}
+
+fn everything(history: &History) -> Profile {
+    ask(&history.view(), 0..1 << 32, |_| ()).unwrap()
+}
+
+fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), std::fs::read(path).unwrap())).collect()
+}
+
+/// In memory, where the many commits cost no time.
+fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").unwrap()
+}
+
+fn seeded() -> ProptestConfig {
+    ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(97),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    /// Through restarts, jumps of the clock, changes of frequency, sums and thinning.
+    #[test]
+    fn a_query_has_each_window_of_its_span_once(
+        steps in vec((select(vec![0, 5, 5, 5, 1200, -600, 30_000]), 0..8, vec((1..3u32, "[abc]{0,4}", 1..4u64), 0..4)), 1..24),
+        ends in any::<[Index; 2]>(),
+        keeps_threads: bool,
+    ) {
+        let folder = scratch();
+        let limits = Limits { retention_ns: u64::MAX, definition_bytes: 1500, ..LIMITS };
+        let (mut history, mut written) = (open(folder.path(), limits, "a", 0), Vec::new());
+        let (mut second, mut uptime, mut period_ns) = (100 * DAY, 0, 10);
+        for (step, chance, samples) in steps {
+            (second, uptime) = (second + step, uptime + step.abs());
+            if chance == 0 {
+                drop(history);
+                (history, period_ns) = (open(folder.path(), limits, "a", uptime), 30 - period_ns);
+            }
+            history.append(written.push_mut(window(second, period_ns, &samples)), uptime * SECOND).unwrap();
+            history.tidy(uptime * SECOND).unwrap();
+        }
+        let view = history.view();
+        history.append(&one(second, "later"), uptime * SECOND).unwrap();
+
+        let mut ends = ends.map(|end| end.get(&written).coverage.start_unix_ns / SECOND);
+        ends.sort_unstable();
+        let read = ask(&view, ends[0]..ends[1] + 5, |query| query.keeps_threads = keeps_threads).unwrap();
+        let within = |span: Range<i64>| written.iter().filter(|window| span.contains(&window.coverage.start_unix_ns)).collect::<Vec<_>>();
+        let (asked, covered) = (within(ends[0] * SECOND..ends[1] * SECOND + 1), within(read.coverage.start_unix_ns..read.coverage.end_unix_ns));
+        let samples = |windows: &[&Profile]| windows.iter().map(|window| window.total().samples).sum::<u64>();
+        prop_assert!(read.coverage.missing.is_empty());
+        if asked.len() == covered.len() {
+            prop_assert_eq!(flatten(&[&read], keeps_threads), flatten(&asked, keeps_threads));
+        }
+        prop_assert!((samples(&asked)..=samples(&covered)).contains(&read.total().samples));
+        let all = ask(&view, 0..1 << 32, |_| ()).unwrap();
+        prop_assert_eq!(flatten(&[&all], true), flatten(&written.iter().collect::<Vec<_>>(), true));
+    }
+
+    #[test]
+    fn damage_miscounts_nothing_and_costs_no_other_file(edits in vec(any::<(Index, u8)>(), 1..200), cut in prop::option::weighted(0.2, any::<Index>())) {
+        let folder = scratch();
+        for (start, names) in [(0, "ab"), (4000, "c")] {
+            let mut history = open(folder.path(), LIMITS, "a", 0);
+            (0..60).for_each(|index| history.append(&one(start + index * 5, &names.repeat(1 + index as usize % 3)), 0).unwrap());
+        }
+        let (path, mut bytes) = contents(folder.path()).pop_first().unwrap();
+        edits.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes[72..]) = byte);
+        bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len()) + 2));
+        std::fs::write(&path, &bytes).unwrap();
+
+        let mut history = open(folder.path(), LIMITS, "a", 0);
+        for _ in 0..3 {
+            let read = everything(&history);
+            let flat = flatten(&[&read], true);
+            let written = ["ba", "baba", "bababa", "c", "cc", "ccc"];
+            prop_assert!(flat.iter().all(|((pid, names), (count, ns))| *pid == 1 && written.contains(&&**names) && *count <= 20 && *ns == count * 10));
+            prop_assert_eq!(flat.iter().filter(|((_, names), _)| names.starts_with('c')).map(|(_, sum)| sum.0).sum::<u64>(), 60);
+            prop_assert!(read.total().samples + read.coverage.lost.get(DAMAGED).unwrap_or(&0) <= 120);
+            history.tidy(0).unwrap();
+        }
+        let read = everything(&history);
+        prop_assert!(read.coverage.missing.is_empty());
+        prop_assert!(read.total().samples == 120 || !history.files_set_aside().is_empty());
+    }
+}
+
+#[test]
+fn a_day_old_hour_is_read_whole_and_says_so() {
+    let folder = scratch();
+    let mut history = open(folder.path(), LIMITS, "a", 0);
+    (0..720).for_each(|index| history.append(&one(3600 + index * 5, "ab"), index * 5 * SECOND).unwrap());
+    history.close().unwrap();
+    let (bytes, part) =
+        (history.bytes(), |history: &History| ask(&history.view(), 4000..4010, |_| ()).unwrap());
+    history.tidy(DAY * SECOND).unwrap();
+    assert_eq!(part(&history).total().samples, 2);
+    history.tidy(2 * DAY * SECOND).unwrap();
+    let read = part(&history);
+    assert_eq!(
+        (read.total().samples, read.coverage.start_unix_ns, read.coverage.end_unix_ns),
+        (720, 3600 * SECOND, 7200 * SECOND)
+    );
+    assert!(history.bytes() < bytes / 2);
+}
+
+#[test]
+fn age_is_uptime_whatever_the_clock_says() {
+    let folder = scratch();
+    let mut history = open(folder.path(), LIMITS, "a", 50);
+    history.append(&one(0, "a"), 50 * SECOND).unwrap();
+    history.close().unwrap();
+    history.append(&one(3650 * DAY, "b"), 6 * DAY * SECOND).unwrap();
+    history.tidy(6 * DAY * SECOND).unwrap();
+    drop(history);
+    // Another machine, that has been up for long.
+    let mut history = open(folder.path(), LIMITS, "b", 400 * DAY);
+    for (day, left) in [(400, 2), (402, 1), (408, 0)] {
+        history.tidy(day * DAY * SECOND).unwrap();
+        assert_eq!(everything(&history).total().samples, left);
+    }
+}
+
+#[test]
+fn the_oldest_files_go_to_keep_the_size() {
+    let folder = scratch();
+    let mut history = open(folder.path(), Limits { disk_bytes: 1 << 20, ..LIMITS }, "a", 0);
+    for index in 0..3000u32 {
+        let samples: Vec<_> =
+            (0..40).map(|each| (1, (index * 40 + each).wrapping_mul(2_654_435_761).to_string(), 1)).collect();
+        history.append(&window(i64::from(index) * 5, 10, &samples), 0).unwrap();
+        history.tidy(0).unwrap();
+        assert!(history.bytes() <= 1 << 20);
+    }
+    assert_eq!(contents(folder.path()).values().map(Vec::len).sum::<usize>() as u64, history.bytes());
+    let start = history.view().start_unix_ns().unwrap() / SECOND;
+    assert!(start > 0 && history.bytes() > 700 << 10);
+    assert_eq!(everything(&history).total().samples as i64, (15_000 - start) / 5 * 40);
+}
+
+#[test]
+fn a_folder_in_use_or_from_a_newer_version_is_refused_untouched() {
+    let folder = scratch();
+    let try_open = || History::open(folder.path(), LIMITS, &Uptime { boot_id: "a".into(), ns: 0 });
+    let mut history = try_open().unwrap();
+    history.append(&one(0, "a"), 0).unwrap();
+    assert!(matches!(try_open(), Err(Error::InUse(_))));
+    drop(history);
+    let (path, mut bytes) = contents(folder.path()).pop_first().unwrap();
+    bytes[63] += 1;
+    std::fs::write(path, bytes).unwrap();
+    std::fs::write(folder.path().join("history-00000000.sqlite"), "").unwrap();
+    let before = contents(folder.path());
+    assert!(matches!(try_open(), Err(Error::Newer(_, 2))));
+    assert_eq!(contents(folder.path()), before);
+}
+
+#[test]
+fn a_query_can_be_cancelled_and_is_bounded() {
+    let folder = scratch();
+    let mut history = open(folder.path(), LIMITS, "a", 0);
+    history.append(&one(0, "abcdefgh"), 0).unwrap();
+    let cancel = |query: &mut Query| query.is_cancelled.store(true, std::sync::atomic::Ordering::Relaxed);
+    assert!(matches!(ask(&history.view(), 0..5, cancel), Err(Error::Cancelled)));
+    assert!(matches!(ask(&history.view(), 0..5, |query| query.most_bytes = 2000), Err(Error::TooLarge(_))));
+}

@@ -1,0 +1,354 @@
+//! Adding windows, and keeping the folder within its limits.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use profiler_report::Profile;
+
+use crate::counts::{Counts, ThreadCounts};
+use crate::definitions::Definitions;
+use crate::dictionary::Dictionary;
+use crate::file::{HistoryFile, Origin, Window};
+use crate::folder::Folder;
+use crate::reading::{Listed, Shared, View};
+use crate::salvage::{self, unless_damaged};
+use crate::{Error, Result, sums};
+
+const DAY_NS: i64 = 86_400_000_000_000;
+/// A file holds at most this part of either limit, which is as much as goes at once.
+const PARTS: u64 = 7;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub retention_ns: u64,
+    pub disk_bytes: u64,
+    /// A file ends once a query would need this much memory for its definitions. Writing needs under half.
+    pub definition_bytes: usize,
+}
+
+/// Age is measured on an odometer that runs while the machine is up, and on from one boot to the
+/// next. By the wall clock, one jump ahead would make all history look expired.
+pub struct Uptime {
+    pub boot_id: String,
+    pub ns: i64,
+}
+
+/// What is remembered of each file.
+struct Summary {
+    listed: Listed,
+    bytes: u64,
+    odometer_ns: Range<i64>,
+    /// That of its first sum whose windows are still there.
+    next_thinning_ns: Option<i64>,
+    has_unsummed: bool,
+}
+
+struct Growing {
+    number: u64,
+    file: HistoryFile,
+    dictionary: Dictionary,
+    definitions: i64,
+    definition_bytes: usize,
+    last: Option<Window>,
+}
+
+pub struct History {
+    folder: Folder,
+    limits: Limits,
+    origin: Origin,
+    /// Oldest first.
+    files: Vec<Summary>,
+    growing: Option<Growing>,
+    next_number: u64,
+    shared: Arc<Shared>,
+    /// The period and the end of the last window from before it was opened, and whether its writer
+    /// ended in good order.
+    pub previous: Option<(u64, i64, bool)>,
+}
+
+impl History {
+    pub fn open(path: &Path, limits: Limits, uptime: &Uptime) -> Result<Self> {
+        let folder = Folder::claim(path)?;
+        let numbers = folder.numbers()?;
+        let mut history = Self {
+            folder,
+            limits,
+            origin: Origin {
+                boot_id: uptime.boot_id.clone(),
+                odometer_at_boot_ns: -uptime.ns,
+                is_closed: false,
+            },
+            files: Vec::new(),
+            growing: None,
+            next_number: numbers.last().map_or(1, |last| last + 1),
+            shared: Arc::default(),
+            previous: None,
+        };
+        for number in numbers {
+            if unless_damaged(history.summarise(number))?.is_none() {
+                history.report_damage(number);
+            }
+        }
+        if let Some(last) = history.files.last() {
+            let file = HistoryFile::open(&last.listed.path)?;
+            let (origin, (windows, _)) = (file.origin().unwrap_or_default(), file.windows()?);
+            let at_boot_ns = last.odometer_ns.end - uptime.ns;
+            // Within one boot the time since then is known, and across boots it is taken as none.
+            let is_same_boot = origin.boot_id == uptime.boot_id
+                && (at_boot_ns..=at_boot_ns + uptime.ns).contains(&origin.odometer_at_boot_ns);
+            history.origin.odometer_at_boot_ns =
+                if is_same_boot { origin.odometer_at_boot_ns } else { at_boot_ns };
+            let window = windows.iter().rfind(|window| window.summed.is_none());
+            history.previous =
+                window.map(|window| (window.period_ns as u64, window.span.end, origin.is_closed));
+        }
+        Ok(history)
+    }
+
+    fn report_damage(&self, number: u64) {
+        self.shared.damaged.lock().map(|mut damaged| damaged.insert(number)).ok();
+    }
+
+    /// Reads a file's list of windows anew. One that is left without any is removed.
+    fn summarise(&mut self, number: u64) -> Result<()> {
+        let path = self.folder.file(number);
+        let file = HistoryFile::open(&path)?;
+        // Opening it has undone a change that was cut short, which may have been its creation.
+        let (windows, is_whole) =
+            if path.metadata()?.len() == 0 { (Vec::new(), true) } else { file.windows()? };
+        if !is_whole {
+            self.report_damage(number);
+        }
+        self.files.retain(|other| other.listed.number != number);
+        let (Some(first), Some(last)) = (windows.first(), windows.last()) else {
+            return if is_whole { Ok(std::fs::remove_file(path)?) } else { Ok(()) };
+        };
+        let cover = |a: Range<i64>, b: Range<i64>| a.start.min(b.start)..a.end.max(b.end);
+        let span = windows.iter().map(|window| window.span.clone()).fold(first.span.clone(), cover);
+        let odometers = windows.iter().map(|window| window.odometer_ns..window.odometer_ns);
+        let summary = Summary {
+            bytes: path.metadata()?.len(),
+            listed: Listed { number, path, span, last_id: last.id },
+            odometer_ns: odometers.fold(first.odometer_ns..first.odometer_ns, cover),
+            next_thinning_ns: windows
+                .iter()
+                .find(|sum| sums::parts(&windows, sum).next().is_some())
+                .map(|sum| sum.odometer_ns),
+            has_unsummed: sums::unsummed(&windows).next().is_some(),
+        };
+        self.files.insert(self.files.partition_point(|other| other.listed.number < number), summary);
+        Ok(())
+    }
+
+    /// Stores one window, with the span, the period and the losses in its coverage. After an error
+    /// nothing of it is stored, and it may be tried again.
+    pub fn append(&mut self, profile: &Profile, uptime_ns: i64) -> Result<()> {
+        let coverage = &profile.coverage;
+        let mut window = Window {
+            id: 0,
+            span: coverage.start_unix_ns..coverage.end_unix_ns,
+            period_ns: coverage.period_ns as i64,
+            odometer_ns: self.origin.odometer_at_boot_ns + uptime_ns,
+            samples: profile.total().samples as i64,
+            summed: None,
+        };
+        // A file that has been removed or renamed under us would take windows that nobody can read.
+        self.growing.take_if(|growing| !self.folder.file(growing.number).exists());
+        let mut growing = match self.growing.take() {
+            Some(growing) => growing,
+            None => self.start_file()?,
+        };
+        let appended = growing.append(&mut window, profile);
+        let number = growing.number;
+        self.growing = Some(growing);
+        if let Err(Error::Damaged) = appended {
+            self.growing = None;
+            self.report_damage(number);
+        }
+        let has_summed = appended?;
+        match self.files.last_mut().filter(|summary| summary.listed.number == number) {
+            Some(summary) => summary.grow(&window, has_summed),
+            None => {
+                let listed =
+                    Listed { number, path: self.folder.file(number), span: window.span.clone(), last_id: 0 };
+                let odometer_ns = window.odometer_ns..window.odometer_ns;
+                let summary =
+                    Summary { listed, bytes: 0, odometer_ns, next_thinning_ns: None, has_unsummed: true };
+                self.files.push_mut(summary).grow(&window, has_summed);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_file(&mut self) -> Result<Growing> {
+        let number = self.next_number;
+        self.next_number += 1;
+        let file = HistoryFile::create(&self.folder.file(number), &self.origin)?;
+        Ok(Growing {
+            number,
+            file,
+            dictionary: Dictionary::default(),
+            definitions: 0,
+            definition_bytes: 0,
+            last: None,
+        })
+    }
+
+    /// Ends the growing file in good order.
+    pub fn close(&mut self) -> Result<()> {
+        self.growing.take().map_or(Ok(()), |growing| growing.file.mark_closed())
+    }
+
+    /// Drops what is past the limits, and does one piece of any other work that is due.
+    pub fn tidy(&mut self, uptime_ns: i64) -> Result<()> {
+        let now_ns = self.origin.odometer_at_boot_ns + uptime_ns;
+        let retention_ns = self.limits.retention_ns.min(i64::MAX as u64 / 2) as i64;
+        let is_full = |growing: &Growing, summary: &Summary| {
+            growing.definition_bytes > self.limits.definition_bytes
+                || summary.bytes > self.limits.disk_bytes / PARTS
+                || now_ns - summary.odometer_ns.start > (retention_ns / PARTS as i64).min(DAY_NS)
+        };
+        let newest = self
+            .growing
+            .as_ref()
+            .zip(self.files.last())
+            .filter(|(growing, summary)| growing.number == summary.listed.number);
+        let closed = if newest.is_some_and(|(growing, summary)| is_full(growing, summary)) {
+            self.close()
+        } else {
+            Ok(())
+        };
+
+        self.files.retain(|summary| summary.listed.path.try_exists().unwrap_or(true));
+        // The slack is for the windows that come before the next time, and for SQLite's journal.
+        while let Some(oldest) = self.files.first().filter(|oldest| !self.is_growing(oldest.listed.number))
+            && (oldest.odometer_ns.end < now_ns - retention_ns
+                || self.bytes() > self.limits.disk_bytes / 32 * 31)
+        {
+            std::fs::remove_file(&oldest.listed.path)?;
+            self.files.remove(0);
+        }
+        closed.and_then(|()| self.repair()).and_then(|()| self.sum_or_thin(now_ns))
+    }
+
+    fn is_growing(&self, number: u64) -> bool {
+        self.growing.as_ref().is_some_and(|growing| growing.number == number)
+    }
+
+    fn repair(&mut self) -> Result<()> {
+        let shared = self.shared.clone();
+        let Some(number) = shared.damaged.lock().ok().and_then(|damaged| damaged.first().copied()) else {
+            return Ok(());
+        };
+        let Ok(_no_readers) = shared.reading.try_write() else { return Ok(()) };
+        self.growing.take_if(|growing| growing.number == number);
+        let path = self.folder.file(number);
+        if path.exists() {
+            let draft = path.with_extension("draft");
+            let _ = std::fs::remove_file(&draft);
+            let is_saved =
+                salvage::copy(&path, &draft).inspect_err(|_| drop(std::fs::remove_file(&draft)))?;
+            self.folder.set_aside(number, is_saved.then_some(&draft))?;
+            self.files.retain(|summary| summary.listed.number != number);
+            if is_saved {
+                self.summarise(number)?;
+            }
+        }
+        shared.damaged.lock().map(|mut damaged| damaged.remove(&number)).ok();
+        Ok(())
+    }
+
+    fn sum_or_thin(&mut self, now_ns: i64) -> Result<()> {
+        let is_old = |odometer_ns: i64| odometer_ns < now_ns - DAY_NS;
+        let is_due = |summary: &&Summary| {
+            !self.is_growing(summary.listed.number)
+                && (summary.has_unsummed || summary.next_thinning_ns.is_some_and(is_old))
+        };
+        let Some(number) = self.files.iter().find(is_due).map(|summary| summary.listed.number) else {
+            return Ok(());
+        };
+        let work = || {
+            let file = HistoryFile::open(&self.folder.file(number))?;
+            sums::add_sums(&file)?;
+            let (windows, _) = file.windows()?;
+            let old = windows
+                .iter()
+                .filter(|sum| is_old(sum.odometer_ns) && sums::parts(&windows, sum).next().is_some());
+            if let Some(ids) = old.filter_map(|sum| sum.summed.as_ref()).next()
+                && let Ok(_no_readers) = self.shared.reading.try_write()
+            {
+                file.change(|| file.remove_windows(ids))?;
+            }
+            Ok(())
+        };
+        if unless_damaged(work().and_then(|()| self.summarise(number)))?.is_none() {
+            self.report_damage(number);
+        }
+        Ok(())
+    }
+
+    pub fn view(&self) -> View {
+        View {
+            files: self.files.iter().map(|summary| summary.listed.clone()).collect(),
+            shared: self.shared.clone(),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|summary| summary.bytes).sum()
+    }
+
+    /// They are never deleted, and do not count against the limit.
+    pub fn files_set_aside(&self) -> Vec<PathBuf> {
+        self.folder.files_set_aside()
+    }
+}
+
+impl Summary {
+    fn grow(&mut self, window: &Window, has_summed: bool) {
+        let listed = &mut self.listed;
+        listed.span = listed.span.start.min(window.span.start)..listed.span.end.max(window.span.end);
+        listed.last_id = window.id;
+        self.next_thinning_ns = self.next_thinning_ns.or(has_summed.then_some(self.odometer_ns.end));
+        self.odometer_ns.end = window.odometer_ns;
+        self.bytes = listed.path.metadata().map_or(self.bytes, |file| file.len());
+    }
+}
+
+impl Growing {
+    /// Gives the window its id. True if an hour had ended, and was summed first.
+    fn append(&mut self, window: &mut Window, profile: &Profile) -> Result<bool> {
+        let ends_hour = self.last.as_ref().is_some_and(|last| sums::key(last) != sums::key(window));
+        window.id = 1 + if ends_hour {
+            sums::add_sums(&self.file)?
+        } else {
+            self.last.as_ref().map_or(0, |last| last.id)
+        };
+        // The sums have taken ids, even if what follows fails.
+        self.last.iter_mut().for_each(|last| last.id = window.id - 1);
+
+        let (mark, mut new) = (self.dictionary.mark(), Definitions::default());
+        let threads = ThreadCounts::group(self.dictionary.encode(profile, &mut new));
+        let definitions = self.definitions + i64::from(!new.is_empty());
+        let counts = Counts {
+            definitions,
+            lost: profile.coverage.lost.clone(),
+            throttled: profile.coverage.throttled,
+            threads,
+        };
+        let written = self.file.change(|| {
+            if !new.is_empty() {
+                self.file.add_definitions(definitions, &new)?;
+            }
+            self.file.add_window(window, &counts)
+        });
+        if let Err(error) = written {
+            self.dictionary.go_back_to(mark);
+            return Err(error);
+        }
+        (self.definitions, self.last) = (definitions, Some(window.clone()));
+        self.definition_bytes += new.bytes();
+        Ok(ends_hour)
+    }
+}
