@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTableRequest};
 use profiler_report::chunks::Joiner;
@@ -22,6 +22,7 @@ use crate::time::unix_ns;
 
 /// How many processes the note on an empty result names.
 const PROCESSES_NAMED: usize = 8;
+const SLOWEST_DAEMON: std::time::Duration = std::time::Duration::from_secs(120);
 const DAEMONS_AT_ONCE: usize = 32;
 
 #[derive(Args)]
@@ -149,7 +150,10 @@ async fn from_daemons(servers: Vec<Server>, request: GetProfileRequest, output: 
         asking.spawn(async move {
             let _turn = turns.acquire().await;
             let profile = async { from_daemon(&mut server.connect().await?, request).await };
-            profile.await.map_err(|error| format!("{server} did not answer: {error:#}"))
+            let profile = tokio::time::timeout(SLOWEST_DAEMON, profile).await;
+            profile
+                .unwrap_or_else(|_| Err(anyhow!("it took over {} s", SLOWEST_DAEMON.as_secs())))
+                .map_err(|error| format!("{server} did not answer: {error:#}"))
         });
     }
     let (mut all, mut has_answer) = (Profile::default(), false);

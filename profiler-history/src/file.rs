@@ -10,6 +10,7 @@ use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::salvage::unless_damaged;
 use crate::{Error, FORMAT_VERSION, Result};
 
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"prfd");
@@ -83,11 +84,13 @@ pub(crate) struct Origin {
 }
 
 /// The format version in a file's header, if it is one of ours. This leaves the file untouched.
-pub(crate) fn version(path: &Path) -> Result<Option<u32>> {
+pub(crate) fn version(path: &Path) -> Option<u32> {
     let mut header = Vec::new();
-    std::fs::File::open(path)?.take(100).read_to_end(&mut header)?;
+    std::fs::File::open(path).ok()?.take(100).read_to_end(&mut header).ok()?;
     let number = |at: usize| header.get(at..)?.first_chunk().map(|bytes| u32::from_be_bytes(*bytes));
-    Ok(number(60).filter(|_| header.starts_with(b"SQLite format 3\0") && number(68) == Some(APPLICATION_ID)))
+    let is_ours = header.starts_with(b"SQLite format 3\0") && number(68) == Some(APPLICATION_ID);
+    // A greater number is damage.
+    number(60).filter(|version| is_ours && *version < 256)
 }
 
 /// Rows never change, so a reader needs no transaction, and holds up the writer for one row at most.
@@ -141,7 +144,10 @@ impl HistoryFile {
     /// Those that can be read, in order, and whether that is all of them.
     pub(crate) fn windows(&self) -> Result<(Vec<Window>, bool)> {
         let (mut windows, mut after, mut skips) = (Vec::<Window>::new(), 0i64, 0);
-        let mut is_whole = true;
+        // A page that has lost count of its rows reads without an error.
+        let verdict = self.0.query_row("PRAGMA quick_check(windows)", [], |row| row.get::<_, String>(0));
+        let mut is_whole =
+            unless_damaged(verdict.map_err(Error::from))?.is_some_and(|verdict| verdict == "ok");
         let mut statement = self.0.prepare("SELECT * FROM windows WHERE id > ? ORDER BY id")?;
         while skips < MAX_SKIPS {
             let mut rows = statement.query([after])?;

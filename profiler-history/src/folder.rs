@@ -24,7 +24,7 @@ impl Folder {
             TryLockError::Error(error) => error.into(),
         })?;
         for path in folder.numbers()?.into_iter().map(|number| folder.file(number)) {
-            if let Some(newer) = crate::file::version(&path)?.filter(|version| *version > FORMAT_VERSION) {
+            if let Some(newer) = crate::file::version(&path).filter(|version| *version > FORMAT_VERSION) {
                 return Err(Error::Newer(path, newer));
             }
         }
@@ -53,8 +53,10 @@ impl Folder {
     pub(crate) fn set_aside(&self, number: u64, replacement: Option<&Path>) -> Result<()> {
         let path = self.file(number);
         let mut names = (1..).map(|attempt| path.with_extension(format!("{attempt}.{SET_ASIDE}")));
-        std::fs::rename(&path, names.find(|name| !name.exists()).unwrap_or_default())?;
-        replacement.map(|replacement| std::fs::rename(replacement, &path)).transpose()?;
+        std::fs::hard_link(&path, names.find(|name| !name.exists()).unwrap_or_default())?;
+        // At no moment is there neither.
+        replacement
+            .map_or_else(|| std::fs::remove_file(&path), |replacement| std::fs::rename(replacement, &path))?;
         Ok(self.handle.sync_all()?)
     }
 

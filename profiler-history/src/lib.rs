@@ -49,8 +49,13 @@ pub enum Error {
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase, Unknown};
+        use rusqlite::ffi::{SQLITE_IOERR_CORRUPTFS, SQLITE_IOERR_READ};
         // Our statements are fixed, so a missing table or a value of the wrong type is damage too.
+        let is_unreadable = error.sqlite_error().is_some_and(|error| {
+            [SQLITE_IOERR_READ, SQLITE_IOERR_CORRUPTFS].contains(&error.extended_code.get())
+        });
         match error.sqlite_error_code() {
+            _ if is_unreadable => Self::Damaged,
             None | Some(DatabaseCorrupt | NotADatabase | Unknown) => Self::Damaged,
             Some(_) => Self::Sqlite(error),
         }

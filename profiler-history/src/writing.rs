@@ -16,6 +16,8 @@ use crate::salvage::{self, unless_damaged};
 use crate::{Error, Result, sums};
 
 const DAY_NS: i64 = 86_400_000_000_000;
+/// A repair that failed may have filled the disk in trying.
+const REPAIR_REST_NS: i64 = 600_000_000_000;
 /// A file holds at most this part of either limit, which is as much as goes at once.
 const PARTS: u64 = 7;
 
@@ -49,6 +51,7 @@ struct Growing {
     file: HistoryFile,
     dictionary: Dictionary,
     definitions: i64,
+    checked: i64,
     definition_bytes: usize,
     last: Option<Window>,
 }
@@ -61,6 +64,7 @@ pub struct History {
     files: Vec<Summary>,
     growing: Option<Growing>,
     next_number: u64,
+    next_repair_ns: i64,
     shared: Arc<Shared>,
     /// The period and the end of the last window from before it was opened, and whether its writer
     /// ended in good order.
@@ -82,6 +86,7 @@ impl History {
             files: Vec::new(),
             growing: None,
             next_number: numbers.last().map_or(1, |last| last + 1),
+            next_repair_ns: i64::MIN,
             shared: Arc::default(),
             previous: None,
         };
@@ -115,8 +120,8 @@ impl History {
         let path = self.folder.file(number);
         let file = HistoryFile::open(&path)?;
         // Opening it has undone a change that was cut short, which may have been its creation.
-        let (windows, is_whole) =
-            if path.metadata()?.len() == 0 { (Vec::new(), true) } else { file.windows()? };
+        let is_unborn = number + 1 == self.next_number && path.metadata()?.len() == 0;
+        let (windows, is_whole) = if is_unborn { (Vec::new(), true) } else { file.windows()? };
         if !is_whole {
             self.report_damage(number);
         }
@@ -183,13 +188,15 @@ impl History {
 
     fn start_file(&mut self) -> Result<Growing> {
         let number = self.next_number;
-        self.next_number += 1;
-        let file = HistoryFile::create(&self.folder.file(number), &self.origin)?;
+        let file = HistoryFile::create(&self.folder.file(number), &self.origin);
+        self.next_number += u64::from(self.folder.file(number).exists());
+        let file = file?;
         Ok(Growing {
             number,
             file,
             dictionary: Dictionary::default(),
             definitions: 0,
+            checked: 0,
             definition_bytes: 0,
             last: None,
         })
@@ -226,10 +233,22 @@ impl History {
             && (oldest.odometer_ns.end < now_ns - retention_ns
                 || self.bytes() > self.limits.disk_bytes / 32 * 31)
         {
-            std::fs::remove_file(&oldest.listed.path)?;
+            if self.is_damaged(oldest.listed.number) {
+                self.folder.set_aside(oldest.listed.number, None)?;
+            } else {
+                std::fs::remove_file(&oldest.listed.path)?;
+            }
             self.files.remove(0);
         }
-        closed.and_then(|()| self.repair()).and_then(|()| self.sum_or_thin(now_ns))
+        let repaired = if now_ns < self.next_repair_ns { Ok(()) } else { self.repair() };
+        if repaired.is_err() {
+            self.next_repair_ns = now_ns + REPAIR_REST_NS;
+        }
+        closed.and(repaired).and(self.sum_or_thin(now_ns))
+    }
+
+    fn is_damaged(&self, number: u64) -> bool {
+        self.shared.damaged.lock().is_ok_and(|damaged| damaged.contains(&number))
     }
 
     fn is_growing(&self, number: u64) -> bool {
@@ -263,6 +282,7 @@ impl History {
         let is_old = |odometer_ns: i64| odometer_ns < now_ns - DAY_NS;
         let is_due = |summary: &&Summary| {
             !self.is_growing(summary.listed.number)
+                && !self.is_damaged(summary.listed.number)
                 && (summary.has_unsummed || summary.next_thinning_ns.is_some_and(is_old))
         };
         let Some(number) = self.files.iter().find(is_due).map(|summary| summary.listed.number) else {
@@ -272,12 +292,14 @@ impl History {
             let file = HistoryFile::open(&self.folder.file(number))?;
             sums::add_sums(&file)?;
             let (windows, _) = file.windows()?;
-            let old = windows
+            let mut old = windows
                 .iter()
                 .filter(|sum| is_old(sum.odometer_ns) && sums::parts(&windows, sum).next().is_some());
-            if let Some(ids) = old.filter_map(|sum| sum.summed.as_ref()).next()
+            if let Some(Window { id, summed: Some(ids), .. }) = old.next()
                 && let Ok(_no_readers) = self.shared.reading.try_write()
             {
+                // It is about to be the only copy.
+                file.counts::<Counts>(*id)?;
                 file.change(|| file.remove_windows(ids))?;
             }
             Ok(())
@@ -319,6 +341,11 @@ impl Summary {
 impl Growing {
     /// Gives the window its id. True if an hour had ended, and was summed first.
     fn append(&mut self, window: &mut Window, profile: &Profile) -> Result<bool> {
+        // All later windows depend on these, so they are checked in turn.
+        self.checked = self.checked % self.definitions.max(1) + 1;
+        if self.definitions > 0 {
+            self.file.definitions::<Definitions>(self.checked)?.ok_or(Error::Damaged)?;
+        }
         let ends_hour = self.last.as_ref().is_some_and(|last| sums::key(last) != sums::key(window));
         window.id = 1 + if ends_hour {
             sums::add_sums(&self.file)?

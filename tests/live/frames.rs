@@ -51,7 +51,7 @@ fn go_is_whole_and_named_even_when_stripped() {
     for flags in [&[][..], &["-ldflags=-s -w"], &["-ldflags=-s -w", "-buildmode=pie"]] {
         let recorded = record(&[scratch.compile_go("chain", flags)]);
         assert_whole(&recorded, 99.5);
-        recorded.folded(&[]).assert_nearly_all("main.bottom", 500, |stack| {
+        recorded.folded(&[]).assert_nearly_all("main.cold", 500, |stack| {
             stack[0] == "runtime.goexit"
                 && stack.iter().filter(|frame| *frame == "main.descend").count() == 50
         });

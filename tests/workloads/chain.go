@@ -9,7 +9,7 @@ import (
 var sink []byte
 
 //go:noinline
-func bottom() {
+func cold() {
 	for end := time.Now().Add(time.Second); time.Now().Before(end); {
 		sink = make([]byte, 200)
 	}
@@ -18,7 +18,7 @@ func bottom() {
 //go:noinline
 func descend(depth int) {
 	if depth == 1 {
-		bottom()
+		cold()
 		return
 	}
 	descend(depth - 1)

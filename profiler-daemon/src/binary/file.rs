@@ -6,14 +6,17 @@ use std::mem::Discriminant;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 
+use foldhash::HashMap;
 use serde::de::DeserializeOwned;
 
 use super::Debuginfod;
 use super::open::Origin;
 use crate::worker::{Companion, Failure, Request, Worker};
+
+const REST_AFTER_DEATH: Duration = Duration::from_secs(50);
 
 pub(crate) struct BinaryFile {
     file: File,
@@ -21,8 +24,8 @@ pub(crate) struct BinaryFile {
     pub(crate) path: PathBuf,
     origin: Option<Origin>,
     contents: (u64, SystemTime),
-    /// What ran out of time once, and is not tried again.
-    too_slow: OnceLock<(Discriminant<Request>, Duration)>,
+    /// What hung or killed a worker, and until when it is not tried again.
+    failures: Mutex<HashMap<Discriminant<Request>, (String, Instant)>>,
     debuginfod: Arc<Debuginfod>,
     downloaded: OnceLock<Option<Arc<File>>>,
 }
@@ -41,7 +44,7 @@ impl BinaryFile {
             file,
             path,
             origin,
-            too_slow: OnceLock::new(),
+            failures: Mutex::default(),
             debuginfod,
             downloaded: OnceLock::new(),
         })
@@ -71,13 +74,15 @@ impl BinaryFile {
                 self.downloaded.get_or_init(|| self.debuginfod.fetch(&id)).as_ref()?.try_clone().ok()
             }
         };
-        let kind = std::mem::discriminant(request);
-        if let Some((_, limit)) = self.too_slow.get().filter(|(slow, _)| *slow == kind) {
-            return Err(Failure::TooSlow(*limit));
+        let (kind, failures) =
+            (std::mem::discriminant(request), || self.failures.lock().expect("a panic ends the daemon"));
+        if let Some((cause, _)) = failures().get(&kind).filter(|(_, until)| Instant::now() < *until) {
+            return Err(Failure::Refused(cause.clone()));
         }
         let answer = worker.call(request, &self.file, open_companion);
-        if let Err(Failure::TooSlow(limit)) = answer {
-            let _ = self.too_slow.set((kind, limit));
+        if let Err(failure @ (Failure::TooSlow(_) | Failure::Broke(_))) = &answer {
+            let rest = if let Failure::TooSlow(limit) = failure { 100 * *limit } else { REST_AFTER_DEATH };
+            failures().insert(kind, (failure.to_string(), Instant::now() + rest));
         }
         // `cp` writes into the same inode, and the answer would be about a program that never ran.
         if !self.is_intact() {

@@ -55,8 +55,7 @@ pub(crate) const NO_TABLE_SLOT: u32 = 0;
 /// An open file pins its mount and its disk space, so one that nobody maps is not kept for long.
 const KEEP_UNUSED_NS: u64 = 60 * SECOND;
 const MAX_UNUSED: usize = 128;
-/// About 24 MiB of names.
-const MAX_SITES: usize = 64 * 1024;
+const SITE_BYTES: usize = 24 << 20;
 const MAX_UNOPENED: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +71,7 @@ pub(crate) struct Known {
     python: Option<(python::Build, Layout)>,
     launches_python: bool,
     pub(crate) is_greenlet: bool,
+    pub(crate) is_generated: bool,
 }
 
 pub(crate) struct Binary {
@@ -210,7 +210,7 @@ impl Binaries {
             return Ok(known.clone());
         }
         self.last_id += 1;
-        let origin = tid.and_then(|tid| Origin::of_binary(tid, &file).ok());
+        let origin = tid.and_then(|tid| Origin::of_binary(tid).ok());
         let binary = Rc::new(Binary {
             id: self.last_id,
             key,
@@ -240,7 +240,19 @@ impl Binaries {
 
     pub(crate) fn inspected(&self, key: FileKey, facts: Result<Facts, Failure>) -> Option<&Rc<Binary>> {
         let binary = self.by_key.get(&key)?;
-        let facts = facts.inspect_err(|failure| binary.report(&failure.to_string())).unwrap_or_default();
+        // As .NET and others map their generated code.
+        let is_generated = matches!(facts, Err(Failure::Refused(_)))
+            && binary.file.path.to_string_lossy().starts_with("/memfd:");
+        if is_generated {
+            self.tables.leave_empty(binary);
+        }
+        let facts = facts
+            .inspect_err(|failure| {
+                if !is_generated {
+                    binary.report(&failure.to_string())
+                }
+            })
+            .unwrap_or_default();
         let python = facts.python.interpreter.and_then(|build| {
             let layout = build.layout().inspect_err(|cause| binary.report(cause)).ok()?;
             Some((build, layout))
@@ -251,6 +263,7 @@ impl Binaries {
                 segments: facts.segments,
                 python,
                 launches_python: facts.python.is_launcher,
+                is_generated,
                 is_greenlet: facts.python.is_greenlet,
             })
             .ok()
@@ -294,6 +307,6 @@ impl Binaries {
             self.free_slots.push(binary.slot);
         }
         self.by_mapping.retain(|_, key| self.by_key.contains_key(key));
-        SiteCache::trim(self.by_key.values().map(|binary| binary.sites.borrow_mut()).collect(), MAX_SITES);
+        SiteCache::trim(self.by_key.values().map(|binary| binary.sites.borrow_mut()).collect(), SITE_BYTES);
     }
 }

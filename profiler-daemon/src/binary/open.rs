@@ -12,6 +12,7 @@ use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 
 use crate::clock::SECOND;
 use crate::process::Mapped;
+use crate::worker::NOBODY;
 
 pub(super) const VDSO: &str = "[vdso]";
 
@@ -31,10 +32,18 @@ pub(super) fn mapped_file(tid: u32, mapped: &Mapped, mapped_unix_ns: i64) -> io:
         let changed_ns = stat.ctime().saturating_mul(SECOND as i64).saturating_add(stat.ctime_nsec());
         stat.ino() == mapped.inode && !(mapped_unix_ns..=crate::clock::unix_ns()).contains(&changed_ns)
     };
+    // These two give a file another device in `stat` than in its mapping.
+    let is_same_device = |stat: &Metadata| {
+        u64::from(rustix::fs::major(stat.dev())) | u64::from(rustix::fs::minor(stat.dev())) << 32
+            == mapped.device
+            || rustix::fs::statfs(&mapped.path).is_ok_and(|system| {
+                [libc::BTRFS_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC].contains(&system.f_type)
+            })
+    };
     // The link is gone once the mapping is split, and the root once the process has exited.
     regular_file(&link, |stat| stat.ino() == mapped.inode || is_overlaid())
         .or_else(|_| regular_file(&in_its_root, is_unchanged))
-        .or_else(|_| regular_file(&mapped.path, is_unchanged))
+        .or_else(|_| regular_file(&mapped.path, |stat| is_unchanged(stat) && is_same_device(stat)))
 }
 
 /// Where, and as whom, a binary's companions are looked for: its debug file and generated source.
@@ -46,17 +55,18 @@ pub(crate) struct Origin {
 
 impl Origin {
     pub(crate) fn of_process(tid: u32) -> io::Result<Self> {
-        Self::new(&format!("/proc/{tid}/root"), &std::fs::metadata(format!("/proc/{tid}"))?)
+        let owner = std::fs::metadata(format!("/proc/{tid}"))?;
+        Self::new(&format!("/proc/{tid}/root"), owner.uid(), owner.gid())
     }
 
-    pub(super) fn of_binary(tid: u32, binary: &File) -> io::Result<Self> {
-        // If the process has gone, the binary was found by its path in our own root.
-        Self::of_process(tid).or_else(|_| Self::new("/", &binary.metadata()?))
+    pub(super) fn of_binary(tid: u32) -> io::Result<Self> {
+        // If the process has gone, so has all knowledge of what it could read.
+        Self::of_process(tid).or_else(|_| Self::new("/", NOBODY, NOBODY))
     }
 
-    fn new(root: &str, owner: &Metadata) -> io::Result<Self> {
+    fn new(root: &str, uid: u32, gid: u32) -> io::Result<Self> {
         let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { root, user: (owner.uid().into(), owner.gid().into()) })
+        Ok(Self { root, user: (uid.into(), gid.into()) })
     }
 
     pub(crate) fn trusts(&self, file: &Metadata) -> bool {

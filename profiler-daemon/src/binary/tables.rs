@@ -141,6 +141,11 @@ impl Tables {
         self.maps.rows.store(rows)
     }
 
+    pub(super) fn leave_empty(&self, binary: &Binary) {
+        self.maps.tables.set(binary.slot, Table::NONE);
+        binary.residence.replace(Residence::Empty);
+    }
+
     pub(super) fn unload(&self, binary: &Binary) {
         self.maps.tables.set(binary.slot, Table::NOT_LOADED);
         binary.residence.take();

@@ -1,6 +1,7 @@
 //! The processes being profiled, followed through fork, exec, mmap and exit.
 
 mod event;
+mod memory;
 mod name;
 mod publish;
 mod scan;
@@ -9,15 +10,19 @@ mod space;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
-use profiler_common::maps::{EVERYTHING_KEY, Session, choice_key};
+use profiler_common::maps::{EVERYTHING_KEY, MAX_PROCESS_MAPPINGS, Session, choice_key};
 
 pub(crate) use self::event::{Event, Mapped};
+pub(crate) use self::memory::read_with_patience;
 pub(crate) use self::name::ProcessName;
 use self::publish::Publisher;
 pub(crate) use self::space::{AddressSpace, Region};
 use crate::binary::{Binaries, Binary};
 use crate::bpf::ProcessMaps;
 use crate::symbolize::GeneratedCode;
+
+const FEW_REGIONS: usize = 1024;
+const MAX_REGIONS: usize = MAX_PROCESS_MAPPINGS as usize;
 
 /// Which processes a session samples.
 #[derive(Clone, Debug)]
@@ -37,6 +42,7 @@ pub(crate) struct Process {
     children_chosen_by: Vec<Session>,
     /// Set once it has been seen dead. It stays until the samples before that time are in.
     dead_ns: Option<u64>,
+    rescan_at_regions: usize,
     leader_has_exited: bool,
     /// It runs on without its first thread, which is the one that probes are tied to.
     pub(crate) outlives_leader: bool,
@@ -51,6 +57,7 @@ impl Process {
             chosen_by: Vec::new(),
             children_chosen_by: Vec::new(),
             dead_ns: None,
+            rescan_at_regions: FEW_REGIONS,
             leader_has_exited: false,
             outlives_leader: false,
         }
@@ -228,13 +235,17 @@ impl Processes {
         self.exiting.insert(pid);
         let (Some(scanned), Some(process)) = (scan::process(pid), self.all.get_mut(&pid)) else { return };
         (process.name, process.dead_ns) = (ProcessName::new(scanned.name), None);
-        if !scanned.mappings.is_empty() {
-            process.outlives_leader |= scanned.tid != pid;
-            self.replace_space(pid, |_| AddressSpace::default());
+        if scanned.mappings.is_empty() {
+            return;
         }
-        for mapped in scanned.mappings {
-            self.map(pid, scanned.tid, mapped, now_ns);
-        }
+        process.outlives_leader |= scanned.tid != pid;
+        let mappings = scanned.mappings.into_iter().take(MAX_REGIONS);
+        let regions: Vec<Region> =
+            mappings.map(|mapped| self.region(pid, scanned.tid, mapped, now_ns)).collect();
+        self.all
+            .entry(pid)
+            .and_modify(|process| process.rescan_at_regions = FEW_REGIONS.max(2 * regions.len()));
+        self.replace_space(pid, |_| AddressSpace::of(regions));
     }
 
     pub(crate) fn apply(&mut self, event: Event, time_ns: u64) {
@@ -298,6 +309,15 @@ impl Processes {
     }
 
     fn map(&mut self, pid: u32, tid: u32, mapped: Mapped, time_ns: u64) {
+        let region = self.region(pid, tid, mapped, time_ns);
+        self.replace_space(pid, |space| space.with(region, time_ns));
+        // perf reports no unmapping, so what has gone would pile up, and keep its files open.
+        if self.all.get(&pid).is_some_and(|process| process.space.regions.len() > process.rescan_at_regions) {
+            self.rescan(pid, time_ns);
+        }
+    }
+
+    fn region(&mut self, pid: u32, tid: u32, mapped: Mapped, time_ns: u64) -> Region {
         let binary = self.binaries.open(tid, &mapped, time_ns);
         // A chosen process will be sampled soon, so its tables are not left until a sample asks.
         if let Some(binary) = &binary
@@ -305,8 +325,7 @@ impl Processes {
         {
             self.binaries.tables.prepare(binary);
         }
-        let region = Region { range: mapped.range, file_offset: mapped.file_offset, binary, replaced_ns: 0 };
-        self.replace_space(pid, |space| space.with(region, time_ns));
+        Region { range: mapped.range, file_offset: mapped.file_offset, binary, replaced_ns: 0 }
     }
 
     fn replace_space(&mut self, pid: u32, new: impl FnOnce(&AddressSpace) -> AddressSpace) {

@@ -35,13 +35,18 @@ impl ProcessName {
 
     /// `launcher` is the inode of the Python executable that the process was seen to map.
     pub(super) fn learn_python_program(&self, pid: u32, launcher: u64) {
-        let mut bytes = Vec::new();
-        let read = std::fs::File::open(format!("/proc/{pid}/cmdline"))
-            .and_then(|file| file.take(COMMAND_LINE_BYTES).read_to_end(&mut bytes));
-        // After another exec, these would be some other program's arguments.
-        let is_still_python =
-            std::fs::metadata(format!("/proc/{pid}/exe")).is_ok_and(|exe| exe.ino() == launcher);
-        if read.is_ok_and(|len| len > 0) && is_still_python {
+        let command_line = super::read_with_patience(pid, move || {
+            let mut bytes = Vec::new();
+            std::fs::File::open(format!("/proc/{pid}/cmdline"))
+                .ok()?
+                .take(COMMAND_LINE_BYTES)
+                .read_to_end(&mut bytes)
+                .ok()?;
+            // After another exec, these would be some other program's arguments.
+            let is_still_python = std::fs::metadata(format!("/proc/{pid}/exe")).ok()?.ino() == launcher;
+            (is_still_python && !bytes.is_empty()).then_some(bytes)
+        });
+        if let Some(bytes) = command_line {
             let _ = self.0.python_program.set(command_line::program(&bytes));
         }
     }

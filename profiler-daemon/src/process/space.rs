@@ -50,6 +50,16 @@ pub(crate) struct AddressSpace {
 }
 
 impl AddressSpace {
+    /// `regions` are sorted and disjoint.
+    pub(super) fn of(mut regions: Vec<Region>) -> Self {
+        regions.dedup_by(|next, last| {
+            let continues = last.range.end == next.range.start && last.agrees_with(next);
+            last.range.end = if continues { next.range.end } else { last.range.end };
+            continues
+        });
+        Self { regions, placed: OnceCell::new() }
+    }
+
     pub(crate) fn find(&self, address: u64) -> Option<&Region> {
         let index = self.regions.partition_point(|region| region.range.end <= address);
         self.regions.get(index).filter(|region| region.range.start <= address)

@@ -1,5 +1,7 @@
 //! Serving the API, health and reflection on each listener.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use profiler_proto::DESCRIPTOR;
 use profiler_proto::v1::profiler_server::ProfilerServer;
@@ -8,8 +10,8 @@ use tokio::sync::watch;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::service::{InterceptorLayer, Routes};
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 
+use super::limited::Limited;
 use super::remote::Guard;
 use super::{Service, monitoring};
 
@@ -45,7 +47,7 @@ pub(crate) async fn serve(listeners: Listeners, service: Service, stop: watch::R
         let Some((listener, guard)) = listeners.remote else { return Ok(()) };
         let mut server =
             guard.server.clone().layer(InterceptorLayer::new(move |request| guard.admit(request)));
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let incoming = Limited::new(listener, Duration::MAX).into_stream();
         server.add_routes(routes).serve_with_incoming_shutdown(incoming, stopped(stop)).await
     };
     Ok(tokio::try_join!(local, remote).map(drop)?)

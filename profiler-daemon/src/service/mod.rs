@@ -1,5 +1,6 @@
 //! The gRPC API.
 
+mod limited;
 mod listen;
 mod monitoring;
 mod probes;
@@ -19,7 +20,7 @@ use profiler_proto::v1::{
     RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
 };
 use profiler_report::{DEFAULT_ROWS, Key, Profile, Selector, chunks};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status};
 
@@ -38,6 +39,8 @@ const DEFAULT_RECORD_HZ: u32 = 997;
 const CONCURRENT_QUERIES: usize = 2;
 /// For one query's profile. Its view and its table take as much again.
 const QUERY_BYTES: usize = 256 << 20;
+
+const SLOWEST_CLIENT: std::time::Duration = std::time::Duration::from_secs(30);
 
 type Stream<T> = ReceiverStream<Result<T, Status>>;
 
@@ -87,7 +90,7 @@ impl Service {
         request: GetProfileRequest,
         keeps_threads: bool,
         finish: impl FnOnce(Profile) -> T + Send + 'static,
-    ) -> Result<T, Status> {
+    ) -> Result<(T, OwnedSemaphorePermit), Status> {
         let selector = Selector::new(request.filter.unwrap_or_default())
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
         let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
@@ -107,17 +110,20 @@ impl Service {
         let (cancel, labeller) = (CancelOnDrop::default(), self.labeller.clone());
         let is_cancelled = cancel.0.clone();
         let built = tokio::task::spawn_blocking(move || {
-            let (span, selector, is_cancelled, _turn) = (since..until, &selector, &is_cancelled, turn);
+            let (span, selector, is_cancelled) = (since..until, &selector, &is_cancelled);
             past.into_profile(
                 Query { span, selector, keeps_threads, most_bytes: QUERY_BYTES, is_cancelled },
                 &labeller,
             )
-            .map(finish)
+            .map(|profile| (finish(profile), turn))
         });
         built.await.map_err(stopping)?.map_err(|error| Status::resource_exhausted(error.to_string()))
     }
 
     pub(crate) async fn status(&self) -> Result<v1::Status, Status> {
+        if self.engine.has_stalled() {
+            return Err(Status::unavailable("sampling has stalled: see the daemon's log, and restart it"));
+        }
         let mut status: v1::Status = self.ask(|reply| Message::Ask(Question::Status(reply))).await?;
         let (pods, problem) = self.labeller.pods.as_ref().map(Pods::report).unwrap_or_default();
         status.problems.extend(problem);
@@ -143,14 +149,16 @@ impl Drop for CancelOnDrop {
     }
 }
 
-async fn send_chunks<T>(
+async fn send_chunks<T: Send + 'static>(
     profile: Profile,
     client: mpsc::Sender<Result<T, Status>>,
     wrap: fn(ProfileChunk) -> T,
 ) {
     for chunk in chunks::split(&profile) {
-        if client.send(Ok(wrap(chunk))).await.is_err() {
-            return;
+        if client.send_timeout(Ok(wrap(chunk)), SLOWEST_CLIENT).await.is_err() {
+            // Or it would take what it has for the whole.
+            let status = Status::deadline_exceeded("the client was too slow to take the profile");
+            return drop(tokio::spawn(async move { drop(client.send(Err(status)).await) }));
         }
     }
 }
@@ -192,9 +200,13 @@ impl Profiler for Service {
         &self,
         request: Request<GetProfileRequest>,
     ) -> Result<Response<Self::GetProfileStream>, Status> {
-        let profile = self.history(request.into_inner(), true, |profile| profile).await?;
+        let (profile, turn) = self.history(request.into_inner(), true, |profile| profile).await?;
         let (client, stream) = mpsc::channel(2);
-        tokio::spawn(send_chunks(profile, client, |chunk| chunk));
+        // The turn lasts while the profile takes memory.
+        tokio::spawn(async move {
+            send_chunks(profile, client, |chunk| chunk).await;
+            drop(turn);
+        });
         Ok(Response::new(stream.into()))
     }
 
@@ -211,7 +223,9 @@ impl Profiler for Service {
             profiler_report::keep_first_rows(&mut table, limit);
             table
         };
-        self.history(request.profile.unwrap_or_default(), keeps_threads, rank).await.map(Response::new)
+        self.history(request.profile.unwrap_or_default(), keeps_threads, rank)
+            .await
+            .map(|(table, _)| Response::new(table))
     }
 
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Self::RecordStream>, Status> {

@@ -18,8 +18,10 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use super::Service;
+use super::limited::Limited;
 use crate::engine::Inbox;
 
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(100);
 const STALLED: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "sampling has stalled\n");
 
 pub(super) async fn report_health(engine: Inbox, health: HealthReporter) {
@@ -63,7 +65,7 @@ pub(super) async fn serve(listener: TcpListener, service: Service) {
         _ => STALLED.into_response(),
     };
     let routes = axum::Router::new().route("/healthz", get(health)).route("/metrics", get(metrics));
-    let _ = axum::serve(listener, routes.with_state(service)).await;
+    let _ = axum::serve(Limited::new(listener, CONNECTION_LIFETIME), routes.with_state(service)).await;
 }
 
 fn encode(status: &Status) -> String {

@@ -11,6 +11,8 @@ use tonic::{Request, Status};
 
 const SHORTEST_TOKEN: usize = 16;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// After this, a connection ends with its last request.
+const CONNECTION_AGE: Duration = Duration::from_secs(60);
 const PING_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, clap::Args)]
@@ -85,6 +87,7 @@ impl RemoteAccess {
         );
         let server = Server::builder()
             .http2_keepalive_interval(Some(PING_EVERY))
+            .max_connection_age(CONNECTION_AGE)
             .max_concurrent_streams(64)
             .tls_config(tls);
         let server = server.context(

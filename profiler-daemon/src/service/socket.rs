@@ -53,7 +53,7 @@ impl Socket {
         let socket = Self(path.into());
         if let Some(group) = found {
             std::os::unix::fs::lchown(path, None, Some(group.gid.as_raw()))
-                .with_context(|| format!("cannot give the socket to the group {}", group.name))?;
+                .with_context(|| format!("cannot give the socket to the group {}: without CAP_CHOWN the daemon must be in it, as by SupplementaryGroups= in its unit", group.name))?;
         }
         listener.set_nonblocking(true)?;
         Ok((socket, listener))

@@ -29,6 +29,8 @@ use crate::symbolize::{GeneratedCode, Site, Symbolizer};
 pub(crate) struct Sample {
     pub(crate) raw: RawSample,
     pub(crate) thread: ThreadLabel,
+    /// When the daemon got it.
+    pub(crate) received_ns: u64,
     space: Rc<AddressSpace>,
     generated: Rc<GeneratedCode>,
     python: PythonStack,
@@ -65,6 +67,7 @@ impl Sample {
         Self {
             python: PythonStack::new(&raw, process, codes),
             leaf: None,
+            received_ns: crate::clock::monotonic_ns(),
             thread,
             space: process.space.clone(),
             generated: process.generated.clone(),
@@ -143,21 +146,25 @@ impl Assembler {
 
         let symbolizer = &mut self.symbolizer;
         let mut native: Vec<_> = frames()
-            .map(|frame| match binary_of(frame) {
-                Some((region, binary)) => {
-                    binary.sampled_ns.set(header.time_ns);
-                    let file_offset = region.file_offset_of(frame.address);
-                    Native {
-                        frame: symbolizer.native_site(binary, file_offset, header.time_ns),
-                        sp: frame.sp,
-                        role: role(binary, file_offset),
+            .map(|frame| {
+                match binary_of(frame)
+                    .filter(|(_, binary)| !binary.facts.get().is_some_and(|facts| facts.is_generated))
+                {
+                    Some((region, binary)) => {
+                        binary.sampled_ns.set(header.time_ns);
+                        let file_offset = region.file_offset_of(frame.address);
+                        Native {
+                            frame: symbolizer.native_site(binary, file_offset, header.time_ns),
+                            sp: frame.sp,
+                            role: role(binary, file_offset),
+                        }
                     }
+                    None => Native {
+                        frame: symbolizer.generated_site(&sample.generated, frame.address),
+                        sp: frame.sp,
+                        role: Role::Generated,
+                    },
                 }
-                None => Native {
-                    frame: symbolizer.generated_site(&sample.generated, frame.address),
-                    sp: frame.sp,
-                    role: Role::Generated,
-                },
             })
             .collect();
         if let Some((leaf, innermost)) = sample.leaf.clone().zip(native.first_mut()) {

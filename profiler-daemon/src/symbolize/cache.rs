@@ -1,5 +1,6 @@
 //! The sites of one file or of the kernel, so that each address is named once.
 
+use std::cmp::Reverse;
 use std::ops::DerefMut;
 use std::sync::{Arc, Mutex};
 
@@ -26,6 +27,7 @@ struct Backlog {
     sites: Batch,
     /// One job works it off, so that a slow file takes up one thread only.
     has_job: bool,
+    named_bytes: usize,
 }
 
 impl SiteCache {
@@ -58,17 +60,20 @@ impl SiteCache {
             return;
         }
         let backlog = self.backlog.clone();
-        let next = move || {
+        let next = move |named_bytes: usize| {
             let mut backlog = backlog.lock().ok()?;
+            backlog.named_bytes += named_bytes;
             let kept = backlog.sites.len().saturating_sub(BATCH);
             backlog.has_job = !backlog.sites.is_empty();
             backlog.has_job.then(|| backlog.sites.split_off(kept))
         };
         lane.run(move |tools| {
-            while let Some(batch) = next() {
+            let mut named_bytes = 0;
+            while let Some(batch) = next(named_bytes) {
                 name(tools, &batch);
                 let nameless = batch.iter().filter(|(_, site)| site.frames().is_empty());
                 nameless.for_each(|(_, site)| site.set(vec![site.stand_in()]));
+                named_bytes = batch.iter().map(|(_, site)| site.bytes()).sum();
             }
         });
     }
@@ -81,18 +86,32 @@ impl SiteCache {
         self.sites.clear();
     }
 
-    /// If the caches hold over `most` sites together, drops the quarter that has gone longest unused.
-    pub(crate) fn trim(mut caches: Vec<impl DerefMut<Target = Self>>, most: usize) {
-        if caches.iter().map(|cache| cache.sites.len()).sum::<usize>() <= most {
+    fn bytes(&self) -> usize {
+        self.backlog.lock().map_or(0, |backlog| backlog.named_bytes)
+    }
+
+    /// If the caches' names take over `budget_bytes` together, drops those that have gone longest
+    /// unused, until a quarter of it is free.
+    pub(crate) fn trim(mut caches: Vec<impl DerefMut<Target = Self>>, budget_bytes: usize) {
+        if caches.iter().map(|cache| cache.bytes()).sum::<usize>() <= budget_bytes {
             return;
         }
-        let mut times: Vec<u64> =
-            caches.iter().flat_map(|cache| cache.sites.values()).map(|(_, used_ns)| *used_ns).collect();
-        let dropped = times.len() - most * 3 / 4;
-        let oldest_kept = *times.select_nth_unstable(dropped).1;
+        let sites = caches.iter().flat_map(|cache| cache.sites.values());
+        let mut newest_first: Vec<_> =
+            sites.map(|(site, used_ns)| (Reverse(*used_ns), site.bytes())).collect();
+        newest_first.sort_unstable();
+        let mut bytes = 0;
+        let first_dropped = newest_first.into_iter().find(|(_, more)| {
+            bytes += more;
+            bytes > budget_bytes / 4 * 3
+        });
         for cache in &mut caches {
-            cache.sites.retain(|_, (_, used_ns)| *used_ns >= oldest_kept);
+            cache.sites.retain(|_, (_, used_ns)| {
+                first_dropped.is_none_or(|(Reverse(dropped_ns), _)| *used_ns > dropped_ns)
+            });
             cache.sites.shrink_to_fit();
+            let bytes = cache.sites.values().map(|(site, _)| site.bytes()).sum();
+            cache.backlog.lock().map(|mut backlog| backlog.named_bytes = bytes).ok();
         }
     }
 }

@@ -2,8 +2,8 @@
 
 /// Suffixes of the copies and pieces that compilers make of a function. `.part` is left on: that
 /// piece is called by the rest, and must be told from a recursion.
-const CLONE_SUFFIXES: [&str; 8] =
-    [".cold", ".warm", ".isra", ".constprop", ".lto_priv", ".llvm", ".localalias", ".abi0"];
+const CLONE_SUFFIXES: [&str; 7] =
+    [".cold", ".warm", ".isra", ".constprop", ".lto_priv", ".llvm", ".localalias"];
 const MAX_NAME_BYTES: usize = 16 * 1024;
 
 pub(crate) fn source_name(symbol: &str) -> String {

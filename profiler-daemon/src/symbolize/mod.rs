@@ -28,7 +28,7 @@ use crate::binary::Binary;
 use crate::engine::{Inbox, Message};
 use crate::worker::{Lane, Request, SPARES, Worker};
 
-const MAX_KERNEL_SITES: usize = 16 * 1024;
+const KERNEL_SITE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Symbolizer {
     lane: Lane<Worker>,
@@ -116,7 +116,7 @@ impl Symbolizer {
     }
 
     pub(crate) fn sweep(&mut self) {
-        SiteCache::trim(vec![&mut self.kernel], MAX_KERNEL_SITES);
+        SiteCache::trim(vec![&mut self.kernel], KERNEL_SITE_BYTES);
     }
 }
 

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolized, Symbolizer};
 use foldhash::HashMap;
+use object::{Object, ObjectSection};
 use profiler_report::{Function, Kind};
 use rustix::fs::MemfdFlags;
 use serde::{Deserialize, Serialize};
@@ -23,7 +24,9 @@ use crate::worker::Companions;
 
 const OPEN_FILES: usize = 32;
 /// The largest file that is copied because only its owner may open it.
-const MAX_COPY_BYTES: u64 = 2 << 30;
+const MAX_COPY_BYTES: u64 = 512 << 20;
+/// For the copies of the files before the last.
+const KEPT_COPY_BYTES: u64 = 32 << 20;
 
 /// A function at an address, and how far it has got.
 #[derive(Clone)]
@@ -106,6 +109,11 @@ impl NativeSymbols {
             let places = places.collect();
             names.places.push(places);
         }
+        let mut copied_bytes = 0;
+        self.0.retain(|(_, older)| {
+            copied_bytes += older.copied_bytes;
+            older.copied_bytes == 0 || copied_bytes <= KEPT_COPY_BYTES
+        });
         self.0.push_front((binary, symbols));
         self.0.truncate(OPEN_FILES);
         Ok(names)
@@ -120,18 +128,23 @@ pub(crate) struct Symbols {
     functions: Vec<Range<u64>>,
     compiled: Option<Box<dyn CompiledModule>>,
     go: Option<GoTable>,
+    sections: Vec<Range<u64>>,
+    copied_bytes: u64,
     /// Its debug file if it has one, and then itself.
     pub(crate) files: Vec<File>,
 }
 
 impl Symbols {
     pub(crate) fn open(file: File, companions: &Companions) -> Result<Self> {
-        let (segments, functions, compiled, go, debug) = with_elf(&file, |elf| {
+        let (segments, functions, compiled, go, sections, debug) = with_elf(&file, |elf| {
             Ok((
                 Segments::of(elf),
                 function_ranges(elf).unwrap_or_default(),
                 compiled_module(elf),
                 GoTable::of(elf),
+                elf.sections()
+                    .map(|section| section.address()..section.address().saturating_add(section.size()))
+                    .collect(),
                 debug_file::find(elf, companions),
             ))
         })?;
@@ -139,6 +152,8 @@ impl Symbols {
         let files: Vec<File> =
             debug.and_then(|debug| reopenable(debug).ok()).into_iter().chain([file]).collect();
 
+        let copies = files.iter().filter(|file| rustix::fs::fcntl_get_seals(file).is_ok());
+        let copied_bytes = copies.filter_map(|copy| Some(copy.metadata().ok()?.len())).sum();
         let symbolizer = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
         let stands_alone = |file| with_elf(file, |elf| Ok(debug_file::stands_alone(elf))).unwrap_or(false);
         let sources = (files.iter().flat_map(|file| [(file, true), (file, false)]))
@@ -146,7 +161,7 @@ impl Symbols {
             .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
             .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
             .collect();
-        Ok(Self { sources, symbolizer, segments, functions, compiled, go, files })
+        Ok(Self { sources, symbolizer, segments, functions, compiled, go, sections, copied_bytes, files })
     }
 
     fn symbol(&self, address: u64) -> Option<Sym<'_>> {
@@ -170,12 +185,16 @@ impl Symbols {
 
         // A symbol without a size would claim all that follows it, other functions included.
         let covers = |sym: &Sym| {
-            sym.size.is_some() || sym.code_info.is_some() || start.is_none_or(|start| start <= sym.addr)
+            let mut sections =
+                self.sections.iter().filter(|section| section.start != 0 && section.contains(&address));
+            let first = start.or_else(|| sections.next().map(|section| section.start));
+            sym.size.is_some() || sym.code_info.is_some() || first.is_none_or(|first| first <= sym.addr)
         };
         let sym = self.symbol(address).filter(covers);
         // DWARF knows inlined calls too.
-        let go = self.go.as_ref().filter(|_| sym.as_ref().is_none_or(|sym| sym.code_info.is_none()));
-        if let Some(place) = go.and_then(|go| go.place(address)) {
+        let go = self.go.as_ref().and_then(|go| go.place(address));
+        let is_go = go.is_some();
+        if let Some(place) = go.filter(|_| sym.as_ref().is_none_or(|sym| sym.code_info.is_none())) {
             let function = Function { name: place.name, file: place.home, ..unnamed(module, file_offset) };
             return vec![Call {
                 function,
@@ -202,9 +221,12 @@ impl Symbols {
         let first_line = entry.as_ref().map_or(0, |entry| file_and_line(entry.code_info.as_deref()).1);
         let home = entry.map_or_else(|| file.clone(), |entry| file_and_line(entry.code_info.as_deref()).0);
         let call = |symbol: &str, home: String, (file, line)| {
-            let name = source_name(symbol);
-            let (name, stage) =
-                name.split_once(".part.").map_or((&*name, Stage::Body), |(name, _)| (name, Stage::Part));
+            // Go has no clones, and `main.cold` is a name like any other.
+            let name = if is_go { symbol.trim_end_matches(".abi0").into() } else { source_name(symbol) };
+            let (name, stage) = name
+                .split_once(".part.")
+                .filter(|_| !is_go)
+                .map_or((&*name, Stage::Body), |(name, _)| (name, Stage::Part));
             let function = Function {
                 name: name.into(),
                 module: module.into(),
@@ -238,8 +260,8 @@ impl Symbols {
 }
 
 fn file_and_line(info: Option<&CodeInfo>) -> (String, u32) {
-    info.map(|info| (info.to_path().to_string_lossy().into_owned(), info.line.unwrap_or(0)))
-        .unwrap_or_default()
+    let place = info.map(|info| (info.to_path().to_string_lossy().into_owned(), info.line.unwrap_or(0)));
+    place.filter(|(file, _)| file.len() <= libc::PATH_MAX as usize).unwrap_or_default()
 }
 
 fn path_of(file: &File) -> PathBuf {

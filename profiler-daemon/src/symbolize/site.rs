@@ -87,11 +87,13 @@ impl Site {
 
     /// The memory that it takes, the first time that this is asked; after that, zero.
     pub(crate) fn charge(&self) -> usize {
-        if self.is_charged.swap(true, Ordering::Relaxed) {
-            return 0;
-        }
+        if self.is_charged.swap(true, Ordering::Relaxed) { 0 } else { self.bytes() }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
         let texts = |function: &Function| function.name.len() + function.module.len() + function.file.len();
-        TYPICAL_BYTES + self.frames().iter().map(|frame| texts(&frame.function)).sum::<usize>()
+        let frames = self.frames().iter().map(|frame| texts(&frame.function) + frame.file.len());
+        TYPICAL_BYTES + frames.sum::<usize>()
     }
 
     /// The function and then the calls inlined into it. Empty until the site is named.

@@ -10,11 +10,10 @@ use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::Serialize;
 
-use super::{Companion, Reply, Request, wire};
+use super::{Companion, NOBODY, Reply, Request, wire};
 use crate::binary::{compile_table, inspect};
 use crate::symbolize::{NativeSymbols, PerfMaps};
 
-const NOBODY: u32 = 65534;
 const MEMORY_LIMIT_BYTES: u64 = 4 << 30;
 
 pub fn serve() -> io::Result<()> {

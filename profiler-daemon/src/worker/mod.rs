@@ -26,6 +26,7 @@ pub(crate) use self::lane::{Lane, SPARES};
 
 /// The argument that makes `profilerd` run as a worker.
 pub const ARGUMENT: &str = "--parse-worker";
+pub(crate) const NOBODY: u32 = 65534;
 const MAX_COMPANIONS: usize = 1024;
 /// A child that has grown past this over several files is replaced.
 const KEPT_BYTES: u64 = 96 << 20;

@@ -94,6 +94,7 @@ impl Engine {
             in_probes: 0,
             in_probes_cleared: 0,
             held: Vec::new(),
+            jit_checked_ns: 0,
             notes_traced: 0,
         });
     }
@@ -260,6 +261,9 @@ impl Engine {
         let missed_holds = self.probes.mishaps.get(session.slot()).unwrap_or_default().missed_holds;
         let is_held = probing.request.wish.held && missed_holds == probing.mishaps.missed_holds;
         let Ok(program) = self.probes.program() else { return false };
+        let checks_jit =
+            !is_running || !probing.held.is_empty() || probing.jit_checked_ns + 10 * TICK_NS < now.ns;
+        probing.jit_checked_ns = if checks_jit { now.ns } else { probing.jit_checked_ns };
         let attachments = &mut probing.attachments;
         let (mut alive, mut unfinished) = (Vec::new(), Vec::new());
         for (pid, process) in self.processes.chosen_by(session) {
@@ -286,7 +290,7 @@ impl Engine {
                     unfinished.push(pid);
                 }
             }
-            if process.space.python().is_some_and(|python| is_jit_on(pid, python)) {
+            if checks_jit && process.space.python().is_some_and(|python| is_jit_on(pid, python)) {
                 add_once(&mut attachments.doubts.about_python, JIT);
                 add_once(&mut attachments.doubts.notes, JIT);
             }

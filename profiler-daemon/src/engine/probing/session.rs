@@ -84,6 +84,7 @@ pub(in crate::engine) struct Probing {
     pub(super) in_probes_cleared: u64,
     /// Held processes that wait for their probes.
     pub(super) held: Vec<(u32, oneshot::Sender<Result<(), Refusal>>)>,
+    pub(super) jit_checked_ns: u64,
     pub(super) notes_traced: usize,
 }
 

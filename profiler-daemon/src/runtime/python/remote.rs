@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
@@ -9,6 +10,7 @@ use profiler_common::python::{CodeReader, Interpreter, Layout};
 use profiler_common::record::{CodePart, PythonEntry};
 
 use super::CodeCatalog;
+use crate::process::read_with_patience;
 
 const MAX_NAME_BYTES: u64 = 256 << 10;
 const MAX_LINE_TABLE_BYTES: u64 = 8 << 20;
@@ -24,11 +26,24 @@ pub(crate) enum Resolved {
     Garbage,
 }
 
-struct ProcessMemory(File);
+struct ProcessMemory {
+    pid: u32,
+    file: Arc<File>,
+}
+
+impl ProcessMemory {
+    fn open(pid: u32, tid: u32) -> Option<Self> {
+        Some(Self { pid, file: Arc::new(File::open(format!("/proc/{tid}/mem")).ok()?) })
+    }
+}
 
 impl Memory for ProcessMemory {
     fn read(&self, address: u64, into: &mut [u8]) -> bool {
-        self.0.read_exact_at(into, address).is_ok()
+        let (file, mut bytes) = (self.file.clone(), vec![0; into.len()]);
+        let read = read_with_patience(self.pid, move || {
+            file.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
+        });
+        read.map(|bytes| into.copy_from_slice(&bytes)).is_some()
     }
 }
 
@@ -42,7 +57,7 @@ pub(crate) struct RemoteCode<'a> {
 }
 
 impl<'a> RemoteCode<'a> {
-    /// Either of two of its threads may have exited. `process` tells apart the code of different programs.
+    /// `tids` are a thread and its leader, either of which may have exited. `process` tells apart the code of different programs.
     pub(crate) fn new(
         tids: [u32; 2],
         process: u64,
@@ -50,8 +65,7 @@ impl<'a> RemoteCode<'a> {
     ) -> Self {
         let mut reader = bytemuck::zeroed_box::<CodeReader>();
         reader.start(process);
-        let mut opened =
-            tids.into_iter().filter_map(|tid| File::open(format!("/proc/{tid}/mem")).ok().map(ProcessMemory));
+        let mut opened = tids.into_iter().filter_map(|tid| ProcessMemory::open(tids[1], tid));
         let memory = opened.find(|memory| memory.word(interpreter.code_type).is_some());
         Self { memory, interpreter, layout, reader, resolved: HashMap::default() }
     }
@@ -104,7 +118,7 @@ impl<'a> RemoteCode<'a> {
 /// Whether the process's newest interpreter has its JIT on.
 pub(crate) fn is_jit_on(pid: u32, (interpreter, layout): (Interpreter, &Layout)) -> bool {
     let flag = || {
-        let memory = ProcessMemory(File::open(format!("/proc/{pid}/mem")).ok()?);
+        let memory = ProcessMemory::open(pid, pid)?;
         let state = memory.word(interpreter.runtime + u64::from(layout.runtime_interpreters))?;
         let word = memory.word(state.checked_add(layout.interpreter_jit.into()).filter(|_| state != 0)?)?;
         if layout.minor_version > 13 {
