@@ -91,7 +91,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: ["BPF","PERFMON","SYS_PTRACE","DAC_READ_SEARCH","CHECKPOINT_RESTORE","SYSLOG","SETUID","SETGID","KILL"]
+              add: ["BPF","PERFMON","SYS_PTRACE","DAC_READ_SEARCH","CHECKPOINT_RESTORE","SYSLOG","SETUID","SETGID","KILL","SYS_ADMIN"]
           volumeMounts:
             - {name: history, mountPath: /var/lib/profilerd}
             - {name: socket, mountPath: /run/profilerd}

@@ -28,8 +28,8 @@ metrics:
   enabled: false
   port: 9494
 
-# See the capabilities in docs/profilerd.md for when to add SYS_ADMIN.
-extraCapabilities: []
+# Only some kernels need CAP_SYS_ADMIN, and the daemon gives it up on the others: see docs/profilerd.md.
+sysAdmin: true
 extraArgs: []
 extraEnv: []
 hostNetwork: false

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use profiler_proto::DEFAULT_SOCKET;
+use profiler_proto::v1::GetStatusRequest;
 use profiler_proto::v1::profiler_client::ProfilerClient;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -165,8 +166,18 @@ impl Server {
             .map_err(anyhow::Error::from)
             .and_then(|channel| Ok(channel?));
         let channel = channel.map_err(|error| anyhow!("cannot connect to {self}: {}", error.root_cause()))?;
-        Ok(ProfilerClient::with_interceptor(channel, Authorization(header))
-            .max_decoding_message_size(MAX_MESSAGE_BYTES))
+        let mut client = ProfilerClient::with_interceptor(channel, Authorization(header));
+        // TLS 1.3 refuses a client only once it has sent something, and then just closes the connection.
+        if matches!(self.address, Address::Tls(_))
+            && let Ok(Err(status)) =
+                tokio::time::timeout(PATIENCE, client.get_status(GetStatusRequest {})).await
+            && std::error::Error::source(&status).is_some()
+        {
+            bail!(
+                "{self} closed the connection: it may want a certificate that it trusts, by --tls-cert and --tls-key"
+            );
+        }
+        Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 }
 
@@ -213,11 +224,6 @@ fn local(socket: &Path) -> Result<Endpoint> {
 /// The daemon's own sentence, or one about the connection.
 pub(crate) fn explain(status: Status) -> anyhow::Error {
     match status.code() {
-        _ if format!("{status:?}").contains("AlertReceived") => {
-            anyhow!(
-                "the daemon did not accept us: give a certificate that it trusts with --tls-cert and --tls-key"
-            )
-        }
         Code::Unknown | Code::Internal | Code::Cancelled => {
             anyhow!("the daemon went away before it had answered ({})", status.message())
         }

@@ -97,9 +97,11 @@ pub(crate) fn version(path: &Path) -> Option<u32> {
 pub(crate) struct HistoryFile(Connection);
 
 impl HistoryFile {
+    /// It gets its name only once it has its tables, so a file without them is a damaged one.
     pub(crate) fn create(path: &Path, origin: &Origin) -> Result<Self> {
-        std::fs::File::options().write(true).create_new(true).mode(0o600).open(path)?;
-        let created = Self::open(path).and_then(|file| {
+        let unborn = path.with_file_name("unborn");
+        std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&unborn)?;
+        Self::open(&unborn).and_then(|file| {
             file.0.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
             file.change(|| {
                 file.0.pragma_update(None, "application_id", APPLICATION_ID)?;
@@ -107,10 +109,10 @@ impl HistoryFile {
                 file.0.execute_batch(SCHEMA)?;
                 let values = params![origin.boot_id, origin.odometer_at_boot_ns, origin.is_closed];
                 Ok(file.0.execute("INSERT INTO origin VALUES (?, ?, ?)", values).map(drop)?)
-            })?;
-            Ok(file)
-        });
-        created.inspect_err(|_| drop(std::fs::remove_file(path)))
+            })
+        })?;
+        std::fs::rename(unborn, path)?;
+        Self::open(path)
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self> {

@@ -119,9 +119,7 @@ impl History {
     fn summarise(&mut self, number: u64) -> Result<()> {
         let path = self.folder.file(number);
         let file = HistoryFile::open(&path)?;
-        // Opening it has undone a change that was cut short, which may have been its creation.
-        let is_unborn = number + 1 == self.next_number && path.metadata()?.len() == 0;
-        let (windows, is_whole) = if is_unborn { (Vec::new(), true) } else { file.windows()? };
+        let (windows, is_whole) = file.windows()?;
         if !is_whole {
             self.report_damage(number);
         }
@@ -188,9 +186,8 @@ impl History {
 
     fn start_file(&mut self) -> Result<Growing> {
         let number = self.next_number;
-        let file = HistoryFile::create(&self.folder.file(number), &self.origin);
-        self.next_number += u64::from(self.folder.file(number).exists());
-        let file = file?;
+        let file = HistoryFile::create(&self.folder.file(number), &self.origin)?;
+        self.next_number += 1;
         Ok(Growing {
             number,
             file,
@@ -265,7 +262,8 @@ impl History {
         let path = self.folder.file(number);
         if path.exists() {
             let draft = path.with_extension("draft");
-            let _ = std::fs::remove_file(&draft);
+            // A journal that a kill left behind would be played back into the new draft.
+            let _ = std::fs::remove_file(path.with_extension("draft-journal"));
             let is_saved =
                 salvage::copy(&path, &draft).inspect_err(|_| drop(std::fs::remove_file(&draft)))?;
             self.folder.set_aside(number, is_saved.then_some(&draft))?;

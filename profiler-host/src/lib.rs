@@ -53,11 +53,34 @@ fn setting(path: &str) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
-fn kernel_checks() -> [Check; 5] {
-    let uname = rustix::system::uname();
-    let release = uname.release().to_string_lossy();
+fn kernel() -> (String, (u32, u32)) {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    (release, version)
+}
+
+fn perf_paranoia() -> i32 {
+    setting("/proc/sys/kernel/perf_event_paranoid").parse().unwrap_or(2)
+}
+
+/// For this thread and those that it starts. Debian's and Ubuntu's kernels demand it for perf events,
+/// and older ones may for the only uprobes that they have.
+pub fn give_up_sys_admin_if_unneeded() -> std::io::Result<()> {
+    let mut sets = rustix::thread::capabilities(None)?;
+    let has_finer_ones =
+        sets.effective.contains(Can::BPF | Can::PERFMON | Can::CHECKPOINT_RESTORE | Can::SYSLOG);
+    if has_finer_ones && perf_paranoia() <= 2 && kernel().1 >= (6, 10) {
+        [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable]
+            .into_iter()
+            .for_each(|set| set.remove(Can::SYS_ADMIN));
+        rustix::thread::set_capabilities(None, sets)?;
+    }
+    Ok(())
+}
+
+fn kernel_checks() -> [Check; 5] {
+    let (release, version) = kernel();
     let proc_is_ours =
         std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     [
@@ -104,7 +127,7 @@ fn privilege_checks() -> [Check; 6] {
     // Capabilities in a user namespace give no power over the kernel.
     let is_real =
         setting("/proc/self/uid_map").split_whitespace().last().is_none_or(|count| count == "4294967295");
-    let paranoid: i32 = setting("/proc/sys/kernel/perf_event_paranoid").parse().unwrap_or(2);
+    let paranoid = perf_paranoia();
     let hides_addresses = setting("/proc/sys/kernel/kptr_restrict") == "2";
     [
         check(

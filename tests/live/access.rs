@@ -121,7 +121,8 @@ fn a_client_needs_a_certificate_from_the_daemons_authority() {
     ]));
     assert!(calls.contains("clock_gettime"), "{calls}");
     for mut command in [with(stranger.issue(&["client"])), remote.profctl(&authority)] {
-        assert!(failure(command.arg("query")).contains("certificate"));
+        let complaint = failure(command.arg("query"));
+        assert!(complaint.contains("certificate"), "{complaint}");
     }
 }
 
@@ -148,7 +149,7 @@ fn several_daemons_are_merged_and_a_silent_one_is_named() {
 #[test]
 fn each_capability_is_needed_and_together_they_are_enough() {
     let unit = std::fs::read_to_string(xtask::workspace().join("deploy/profilerd.service")).unwrap();
-    let all: Vec<&str> = unit
+    let mut all: Vec<&str> = unit
         .lines()
         .find_map(|line| line.strip_prefix("CapabilityBoundingSet="))
         .unwrap()
@@ -158,6 +159,9 @@ fn each_capability_is_needed_and_together_they_are_enough() {
     assert!(
         manifests.contains(&format!("add: {}", serde_json::to_string(&all).unwrap().replace("CAP_", "")))
     );
+
+    // The guest's kernel needs it, and this one must not.
+    assert_eq!(all.pop(), Some("CAP_SYS_ADMIN"));
 
     // Another user's deleted program, that spends time in the kernel.
     let scratch = Scratch::default();

@@ -140,7 +140,7 @@ fn read_windows(history: &History) -> Vec<u64> {
         is_cancelled: &false.into(),
     };
     history.view().read(&query, &mut profile).unwrap();
-    assert!(profile.coverage.missing.is_empty() && history.files_set_aside().is_empty());
+    assert_eq!((&profile.coverage.missing, history.files_set_aside()), (&Vec::new(), Vec::new()));
     let rows =
         profiler_report::table(&profile, profiler_report::GroupBy::Function, profiler_report::SortBy::Self_)
             .rows;

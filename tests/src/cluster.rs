@@ -65,18 +65,25 @@ impl Cluster {
         let signing = self.scratch.path("signing.key");
         if !std::fs::exists(&signing).unwrap() {
             std::fs::copy(&key, &signing).unwrap();
+            std::fs::copy(&certificate, self.scratch.path("signing.crt")).unwrap();
         }
         let options = format!(
             "--etcd-servers={} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={} \
             --endpoint-reconciler-type=none --tls-cert-file={certificate} --tls-private-key-file={key} \
             --token-auth-file=users --anonymous-auth=false --authorization-mode=Node,RBAC \
             --service-cluster-ip-range=127.77.0.0/24 --service-account-issuer=https://127.0.0.1 \
-            --service-account-key-file={signing} --service-account-signing-key-file={signing}",
+            --service-account-key-file=signing.crt --service-account-signing-key-file={signing}",
             self.etcd, self.port
         );
         self.api_server = Some(self.spawn("kube-apiserver", &options));
         wait_until("the API server is ready", || {
             std::thread::sleep(std::time::Duration::from_millis(300));
+            let has_exited = self.api_server.as_mut().unwrap().0.try_wait().unwrap().is_some();
+            assert!(
+                !has_exited,
+                "{}",
+                std::fs::read_to_string(self.scratch.path("kube-apiserver.log")).unwrap()
+            );
             self.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success()
         });
     }

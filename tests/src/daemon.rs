@@ -82,7 +82,11 @@ impl Daemon {
         let own = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
         let statuses = self.workers().into_iter().map(|(_, status)| status).chain([own]);
         let private_kb: f64 = statuses.filter_map(|status| field(&status, "RssAnon:")).sum();
-        let code_bytes = std::fs::metadata(program("profilerd")).unwrap().len() as f64;
+        let mappings = std::fs::read_to_string(format!("/proc/{}/smaps", self.process.pid())).unwrap();
+        let code = mappings
+            .split("VmFlags")
+            .filter(|mapping| mapping.contains("/profilerd\n") || mapping.contains(".so"));
+        let code_bytes = 1024.0 * code.filter_map(|mapping| field(mapping, "Rss:")).sum::<f64>();
         let files = std::fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid())).unwrap();
         let files: Vec<String> =
             files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok()).collect();

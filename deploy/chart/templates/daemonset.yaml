@@ -84,7 +84,7 @@ spec:
           resources: {{ toJson .Values.resources }}
           securityContext:
             runAsUser: 0
-            allowPrivilegeEscalation: {{ has "SYS_ADMIN" .Values.extraCapabilities }}
+            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
             # The default profiles forbid reading another container's /proc.
@@ -92,7 +92,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: {{ concat (list "BPF" "PERFMON" "SYS_PTRACE" "DAC_READ_SEARCH" "CHECKPOINT_RESTORE" "SYSLOG" "SETUID" "SETGID" "KILL") .Values.extraCapabilities | toJson }}
+              add: {{ concat (list "BPF" "PERFMON" "SYS_PTRACE" "DAC_READ_SEARCH" "CHECKPOINT_RESTORE" "SYSLOG" "SETUID" "SETGID" "KILL") (ternary (list "SYS_ADMIN") (list) .Values.sysAdmin) | toJson }}
           volumeMounts:
             - {name: history, mountPath: /var/lib/profilerd}
             - {name: socket, mountPath: /run/profilerd}

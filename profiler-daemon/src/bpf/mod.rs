@@ -177,7 +177,10 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
     let known_code = SharedArray::new(take("KNOWN_CODE")?)?;
     let known_cgroups = SharedArray::new(take("KNOWN_CGROUPS")?)?;
     let (records, counters) = (take("RECORDS")?.try_into()?, SharedArray::new(take("COUNTERS")?)?);
-    let open = |cpu| EventRing::open(cpu).with_context(|| format!("cannot open a perf event on CPU {cpu}"));
+    let open = |cpu| {
+        EventRing::open(cpu)
+            .with_context(|| format!("cannot open a perf event on CPU {cpu} (`profctl doctor` may say why)"))
+    };
     let events = online_cpus.into_iter().map(open).collect::<Result<_>>()?;
     let kernel = Kernel { _programs: programs, on_tick, records, log, counters, events };
     Ok(Loaded { probes, kernel, processes, tables, known_code, known_cgroups })

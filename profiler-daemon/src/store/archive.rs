@@ -157,6 +157,7 @@ impl Writer {
                 return drop(closed);
             }
             let tidied = self.history.tidy(uptime_ns());
+            crate::heap::give_back();
             let error = written.and(tidied).err().map(|error| error.to_string());
             match (std::mem::replace(&mut failure, error), &failure) {
                 (None, Some(error)) => self.archive.note(format!("writing history failed: {error}")),

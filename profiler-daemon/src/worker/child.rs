@@ -35,6 +35,7 @@ pub fn serve() -> io::Result<()> {
                 answer(&socket, symbols.name(binary, &module, file, &file_offsets, &companions))
             }
         }?;
+        crate::heap::give_back();
     }
     Ok(())
 }
