@@ -121,7 +121,7 @@ echo '{"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfigurat
   "cgroupDriver": "systemd", "makeIPTablesUtilChains": false, "evictionHard": {"memory.available": "10Mi"},
   "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock"}' >kubelet.json
 depmod -a; modprobe -a overlay virtio_pci virtio_net
-ip link set eth0 up; ip addr add 10.0.2.15/24 dev eth0
+ip link set eth0 up && ip addr add 10.0.2.15/24 dev eth0 || exit
 systemctl start containerd
 for image in *.tar; do ctr -n k8s.io image import "$image" >&2; done
 systemd-run -u kubelet /work/kubelet --config /work/kubelet.json --kubeconfig /work/kubeconfig --node-ip 10.0.2.15
@@ -130,11 +130,11 @@ ask() {
     ctr -n k8s.io task exec --exec-id "$RANDOM" "$id" profctl "$@" </dev/null
 }
 pod=
-for _ in $(seq 60); do
+for _ in $(seq 30); do
     sleep 5
     pod=$(ask query --by pod --label workload=shop --container web --focus bottom 2>/dev/null | grep -o 'shop-.*') && break
 done
-[ -n "$pod" ] || { tail /var/log/pods/*/*/*.log; journalctl -u kubelet -o cat -n 20; } >&2
+[ -n "$pod" ] || { tail /var/log/pods/*/*/*.log; journalctl -u kubelet -p info -o cat -n 12; } >&2
 sleep 10
 ask query --pod "$pod" --namespace default --format json
 ask query --pod "$pod" --limit 5; ask query --by workload; ask status

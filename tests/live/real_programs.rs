@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
 
-use profiler_tests::{Daemon, Folded, Interpreter, Scratch, Source, Table, assert_in, stdout};
+use profiler_tests::{
+    Daemon, Folded, Interpreter, Scratch, Source, Table, assert_in, record, stdout, workload,
+};
 use xtask::tools::tool;
 
 /// Samples whatever this test starts from now on.
@@ -109,4 +111,81 @@ fn as_perf_names_it(name: &str) -> &str {
         return "memcpy";
     }
     name.trim_start_matches("(anonymous namespace)").split('(').next().unwrap()
+}
+
+/// The percentage of perf's user stacks that end at one of the roots that ours do.
+fn whole_by_perf(scratch: &Scratch, comm: &str) -> f64 {
+    const ROOTS: [&str; 9] = [
+        "_start",
+        "clone",
+        "clone3",
+        "_dl_start_user",
+        "runtime.goexit",
+        "runtime.mstart",
+        "runtime.mcall",
+        "runtime.rt0_go",
+        "runtime.morestack",
+    ];
+    let mut script = Command::new("perf");
+    script
+        .args([
+            "script",
+            "--no-inline",
+            "--max-stack=8192",
+            "-Fcomm,ip,sym",
+            "-i",
+            &scratch.path("perf.data"),
+        ])
+        .env("HOME", scratch.path(""));
+    let printed = stdout(&mut script);
+    let stacks = printed.split("\n\n").filter(|stack| stack.starts_with(comm));
+    let roots: Vec<&str> = stacks.filter_map(|stack| stack.split_whitespace().last()).collect();
+    let is_root = |name: &&&str| {
+        ROOTS.contains(&name.trim_start_matches("__GI_").trim_start_matches("__").trim_end_matches(".abi0"))
+    };
+    100.0 * roots.iter().filter(is_root).count() as f64 / roots.len() as f64
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_real_mix_reaches_its_roots_beside_perf() {
+    let scratch = Scratch::default();
+    let (repository, packages) = (xtask::workspace().display(), xtask::tools::python_packages("wheels"));
+    let (numpy, goroot) = (
+        Interpreter::debian().with("PYTHONPATH", packages).run("wheels.py", &["numpy"]).join(" "),
+        stdout(Command::new(tool("go")).args(["env", "GOROOT"])),
+    );
+    let redis = "redis-server --port 0 --unixsocket socket --save '' & sleep 0.5; redis-benchmark -s socket -n 20000 -P 8 -q; redis-cli -s socket shutdown";
+    let programs = [
+        ("cc1", format!("for _ in $(seq 40); do gcc -O2 -g -c {}; done", workload("irregular.c"))),
+        ("git", format!("for _ in $(seq 30); do git -c safe.directory='*' -C {repository} log -p; done")),
+        ("python3", numpy),
+        ("gofmt", format!("{} -l {}/src/cmd/compile/internal/ssa", tool("gofmt").display(), goroot.trim())),
+        ("rustc", format!("for _ in $(seq 20); do rustc -O {}; done", workload("chain.rs"))),
+        ("redis-server", redis.into()),
+    ];
+    let results = programs.map(|(comm, script)| {
+        let script = format!("cd {}; PATH=$PATH:{}; {script}", scratch.path(""), tool("").display());
+        let table = record(&["sh", "-c", &script]).table(&[&format!("--comm={comm}")]);
+        let mut perf = Command::new("perf");
+        perf.args([
+            "record",
+            "-q",
+            "-F199",
+            "-ecpu-clock",
+            "--call-graph=dwarf",
+            "--no-buildid-cache",
+            "-o",
+            &scratch.path("perf.data"),
+        ]);
+        stdout(perf.args(["--", "sh", "-c", &script]));
+        let whole = 100.0 - table.percent(table.incomplete);
+        println!(
+            "{comm}: {whole:.2}% of {} samples whole; perf {:.1}%",
+            table.samples,
+            whole_by_perf(&scratch, comm)
+        );
+        (comm, whole)
+    });
+    results.into_iter().for_each(|(comm, whole)| assert_in(comm, whole, 99.5..));
 }

@@ -67,7 +67,7 @@ fn boot(system: &Path, init: &str, script: &str, files: &[String], machine: &[&s
         "nvme,drive=d,serial=1",
     ]);
     let options = format!(
-        "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off preempt=full init=/work/{init}"
+        "root=/dev/nvme0n1 rw rootwait console=ttyS0 quiet panic=-1 mitigations=off preempt=full net.ifnames=0 init=/work/{init}"
     );
     stdout(command.arg("-kernel").arg(kernel).args(["-append", &options]));
     println!("{}", String::from_utf8_lossy(&std::fs::read(console).unwrap()));

@@ -22,7 +22,7 @@ const DEBIAN_PACKAGES: [&str; 17] = [
     "iproute2",
     "libc6-dbg",
     "musl-tools",
-    "redis-tools",
+    "git",
     "xz-utils",
     "e2fsprogs",
     "g++",
@@ -33,7 +33,8 @@ const DEBIAN_PACKAGES: [&str; 17] = [
     "python3-pygments",
     "util-linux",
 ];
-const CONDA_TOOLS: [&str; 7] = ["go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "ruff", "shellcheck"];
+const CONDA_TOOLS: [&str; 8] =
+    ["go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "redis-server", "ruff", "shellcheck"];
 const GUEST_PACKAGES: [&str; 4] =
     ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
 

@@ -30,7 +30,8 @@ fn modules() -> BTreeSet<String> {
 impl Default for KernelSymbols {
     fn default() -> Self {
         Self {
-            symbolizer: Symbolizer::builder().enable_auto_reload(false).build(),
+            // Asking for the lines of a BPF program can fail, and would fail its whole batch.
+            symbolizer: Symbolizer::builder().enable_auto_reload(false).enable_code_info(false).build(),
             read: Instant::now(),
             modules: modules(),
         }
