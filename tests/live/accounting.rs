@@ -1,6 +1,6 @@
 //! Shares and totals, against the times that the workloads measured.
 
-use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, record};
+use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, in_pairs, record};
 
 #[test]
 fn a_recursion_never_exceeds_the_whole() {
@@ -43,7 +43,7 @@ fn a_split_in_c_is_measured() {
 #[test]
 fn a_split_in_python_is_measured_on_every_build() {
     let scratch = Scratch::default();
-    for python in Interpreter::builds(&scratch) {
+    in_pairs(Interpreter::builds(&scratch), |python| {
         assert_shares(&record(&python.run("split.py", &["12"])), &["sixty", "thirty", "ten"]);
-    }
+    });
 }

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use profiler_tests::{
     Background, Built, Counted, Daemon, Interpreter, Scratch, WITH_DWARF, WITHOUT_DWARF, assert_in,
-    count_calls, failure, profctl, program, stdout, wait_until, workload,
+    count_calls, failure, in_pairs, profctl, program, stdout, wait_until, workload,
 };
 use rustix::process::Signal;
 use xtask::tools::tool;
@@ -19,8 +19,9 @@ fn command(words: &[String]) -> Command {
 #[test]
 fn every_cpython_agrees_with_cprofile() {
     let scratch = Scratch::default();
-    let (theirs, ours) = (scratch.path("theirs"), scratch.path("ours.pstats"));
-    for python in Interpreter::builds(&scratch) {
+    in_pairs(Interpreter::builds(&scratch), |python| {
+        let results = Scratch::default();
+        let (theirs, ours) = (results.path("theirs"), results.path("ours.pstats"));
         let python = python.with("PYTHONHASHSEED", "0");
         stdout(&mut command(&python.run("counted.py", &[&theirs])));
         let counted =
@@ -28,7 +29,7 @@ fn every_cpython_agrees_with_cprofile() {
         assert_eq!(String::from_utf8(counted.unwrap().stderr).unwrap(), "Counted until the target exited.\n");
         let agreeing = stdout(&mut command(&python.run("compare_stats.py", &[&theirs, &ours])));
         assert_in("the functions compared", agreeing.trim().parse().unwrap(), 25.0..);
-    }
+    });
 }
 
 #[test]
@@ -44,13 +45,13 @@ fn counts_are_the_same_while_cprofile_runs_too() {
 
 #[test]
 fn threads_and_children_are_counted_from_their_first_call() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let counted = count_calls(&[], &python.run("crowd.py", &[]));
         let calls = counted.printed.lines().last().unwrap().parse().unwrap();
         counted.assert_exactly("called", calls, calls);
         counted.assert_exactly("caller", 6, 6);
         assert_eq!(counted.status, Some(3));
-    }
+    });
 }
 
 #[test]
@@ -65,7 +66,7 @@ const RECURSIVE: &str =
 
 #[test]
 fn a_cpdef_and_its_wrapper_are_counted_apart() {
-    for packages in ["wheels", "old-cython"] {
+    in_pairs(["wheels", "old-cython"], |packages| {
         for (binding, profile) in [(true, true), (true, false), (false, true), (false, false)] {
             let directives = format!("binding={binding},profile={profile}")
                 .replace("true", "True")
@@ -90,7 +91,7 @@ fn a_cpdef_and_its_wrapper_are_counted_apart() {
             let looped = counted.row("looped");
             assert!(!looped.exact || looped.ncalls == 15, "{looped:?}");
         }
-    }
+    });
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Scratch, Source, assert_in, record, record_at, stdout, wait_until,
+    Background, Daemon, Interpreter, Scratch, Source, assert_in, in_pairs, record, record_at, stdout,
+    wait_until,
 };
 use xtask::tools::{UNSUPPORTED_PYTHON, python_packages};
 
@@ -62,7 +63,7 @@ fn python_c_python_and_the_kernel_are_one_stack() {
     let scratch = Scratch::default();
     let library = scratch.compile("relay.c", "librelay.so", &["-shared", "-fPIC"]);
     let landmarks = ["<module>", "caller", "relay_outer", "relay_inner", "callback", "vfs_read_[k]"];
-    for python in Interpreter::builds(&scratch) {
+    in_pairs(Interpreter::builds(&scratch), |python| {
         let stacks = record(&python.run("callback.py", &[&library, "0.7"])).folded(&[]);
         stacks.assert_nearly_all("get_random_bytes_user_[k]", 300, |stack| {
             let kernel = stack.iter().position(|frame| frame.ends_with("_[k]")).unwrap();
@@ -71,12 +72,12 @@ fn python_c_python_and_the_kernel_are_one_stack() {
                 && stack[kernel - 1].contains("read")
                 && !stack.iter().any(|frame| frame.starts_with('[') || frame.starts_with("_PyEval"))
         });
-    }
+    });
 }
 
 #[test]
 fn threads_keep_their_frames_without_the_gil() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let recorded = record(&python.run("unlocked.py", &[]));
         let table = recorded.table(&[]);
         for function in ["hashing", "holding"] {
@@ -85,12 +86,12 @@ fn threads_keep_their_frames_without_the_gil() {
         let is_hashing = |stack: &[String]| stack.last().is_some_and(|leaf| leaf == "hashing");
         let in_library = recorded.folded(&["--frames=managed", "--focus=PKCS5_PBKDF2_HMAC"]);
         assert!(in_library.count(is_hashing) > 250 && in_library.count(|stack| !is_hashing(stack)) < 5);
-    }
+    });
 }
 
 #[test]
 fn generators_coroutines_and_greenlets_show_what_is_running() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let greenlet = python_packages(&format!("greenlet-{}", python.version));
         let stacks = record(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]))
             .folded(&["--frames=managed"]);
@@ -108,7 +109,7 @@ fn generators_coroutines_and_greenlets_show_what_is_running() {
             );
             assert_in(&green, count(&|stack| stack == format!("{green} green_work burn")), 140.0..200.0);
         }
-    }
+    });
 }
 
 #[test]

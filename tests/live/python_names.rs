@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use profiler_tests::{Interpreter, Scratch, Source, assert_in, record, workload};
+use profiler_tests::{Interpreter, Scratch, Source, assert_in, in_pairs, record, workload};
 
 #[test]
 fn frames_have_their_module_file_and_current_line() {
     let source = std::fs::read_to_string(workload("split.py")).unwrap();
     let line_of = |text: &str| Some(source.lines().position(|line| line.contains(text)).unwrap() as u32 + 1);
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let recorded = record(&python.run("split.py", &["3"]));
         let (functions, lines) = (recorded.table(&[]), recorded.table(&["--by=line", "--sort=cumul"]));
         let sixty = functions.row("sixty");
@@ -16,7 +16,7 @@ fn frames_have_their_module_file_and_current_line() {
         assert_eq!((sixty.file.clone(), sixty.line), (Some(workload("split.py")), line_of("def sixty")));
         assert_eq!(lines.row("sixty").line, line_of("spin(0.06)"));
         assert_eq!(lines.row("<module>").line, line_of("+= function()"));
-    }
+    });
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn names_of_any_script_and_length_are_exact() {
 #[test]
 fn lines_are_what_the_interpreter_says() {
     let scratch = Scratch::default();
-    for python in Interpreter::builds(&scratch) {
+    in_pairs(Interpreter::builds(&scratch), |python| {
         let recorded = record(&python.run("lines.py", &[]));
         let truth: HashMap<u32, f64> = serde_json::from_str(&recorded.printed).unwrap();
         let table = recorded.table(&["--by=line", "--focus=^burn$"]);
@@ -53,12 +53,12 @@ fn lines_are_what_the_interpreter_says() {
         for (line, seconds) in truth {
             assert_in(&format!("line {line}"), ours[&line], seconds * 0.8..seconds * 1.2);
         }
-    }
+    });
 }
 
 #[test]
 fn code_is_not_confused_with_its_successor() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let recorded = record(&python.run("replaced.py", &[]));
         assert_in("the addresses that 60 functions had", recorded.truth("addresses"), ..30.0);
         let table = recorded.table(&["--focus=^burn$"]);
@@ -66,7 +66,7 @@ fn code_is_not_confused_with_its_successor() {
             table.rows.iter().filter(|row| row.name.starts_with("made_") || row.name == "same").collect();
         assert_eq!(made.len(), 60);
         assert!(made.iter().all(|row| row.cumul < 20), "{made:?}");
-    }
+    });
 }
 
 #[test]

@@ -19,7 +19,8 @@ pub use self::daemon::Daemon;
 pub use self::interpreter::Interpreter;
 pub use self::report::{Folded, Row, Source, Table};
 pub use self::run::{
-    Background, Recorded, failure, free_port, profctl, program, record, record_at, stdout, wait_until,
+    Background, Recorded, failure, free_port, in_pairs, profctl, program, record, record_at, stdout,
+    wait_until,
 };
 pub use self::scratch::{Scratch, workload};
 

@@ -132,3 +132,13 @@ impl Source for Recorded {
         query
     }
 }
+
+/// Checks each case, two at a time. It is for tests whose daemons have little to do.
+pub fn in_pairs<T: Send>(cases: impl IntoIterator<Item = T, IntoIter: Send>, check: impl Fn(T) + Sync) {
+    let cases = std::sync::Mutex::new(cases.into_iter());
+    let work = || std::iter::from_fn(|| cases.lock().unwrap().next()).for_each(&check);
+    std::thread::scope(|scope| {
+        scope.spawn(work);
+        work();
+    });
+}

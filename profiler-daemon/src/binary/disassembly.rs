@@ -172,6 +172,11 @@ impl<'a> Disassembly<'a> {
         owned.into_iter().map(|index| all[index].0.clone()).collect()
     }
 
+    /// The pieces that were moved out of any function. One that only a table leads to has no known owner.
+    pub(crate) fn cold_pieces(elf: &Elf) -> Vec<(Range<u64>, bool)> {
+        function_pieces(elf).unwrap_or_default().into_iter().filter(|(_, is_entry)| !is_entry).collect()
+    }
+
     fn from(&self, address: u64) -> Option<&'a [u8]> {
         self.text.get(address.checked_sub(self.text_address)? as usize..)
     }

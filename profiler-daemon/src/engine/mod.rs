@@ -48,7 +48,6 @@ const SWEEP_EVERY_NS: u64 = 2 * SECOND;
 const MAX_WAITING_BYTES: usize = 128 << 20;
 const MAX_WAIT_NS: u64 = 10 * SECOND;
 /// Queries of history wait for these, so one slow table must not hold them for long.
-const MAX_ALWAYS_ON_WAITING_BYTES: usize = 32 << 20;
 const MAX_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
 
 enum Happening {
@@ -285,12 +284,7 @@ impl Engine {
         probing.iter().for_each(|probing| probing.prepare(&mut sample));
         let is_behind = probing.as_ref().is_some_and(|probing| probing.has_waiting_hits);
         let time_ns = sample.raw.header.time_ns;
-        let most_bytes = if sample.session().slot() == ALWAYS_ON_SLOT {
-            MAX_ALWAYS_ON_WAITING_BYTES
-        } else {
-            MAX_WAITING_BYTES
-        };
-        let may_wait = self.waiting_bytes < most_bytes && !is_overdue(&sample, now);
+        let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && !is_overdue(&sample, now);
         let stack = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait);
         let Some(stack) = stack.filter(|_| !(is_behind && may_wait)) else {
             probing.into_iter().for_each(Probing::keep_order);

@@ -43,6 +43,8 @@ pub(crate) struct Window {
     pub(super) nodes: Vec<(Node, Arc<Site>)>,
     /// Finds a node by its caller and its site's address.
     index: HashMap<(Node, usize), Node>,
+    /// What each node last called. It mostly does so again, and the index costs two cache misses a frame.
+    last_callees: Vec<Node>,
     pub(super) counts: HashMap<(ThreadLabel, Node), u64>,
     /// The memory of the sites that this window was the first to use.
     site_bytes: usize,
@@ -77,12 +79,20 @@ impl Window {
     }
 
     pub(crate) fn stack(&mut self, sites: Vec<Arc<Site>>) -> Node {
+        self.last_callees.resize(self.nodes.len() + 1, 0);
         sites.into_iter().rev().fold(0, |caller, site| {
-            *self.index.entry((caller, Arc::as_ptr(&site).addr())).or_insert_with(|| {
+            let last = self.last_callees[caller as usize];
+            if last != 0 && Arc::ptr_eq(&self.nodes[last as usize - 1].1, &site) {
+                return last;
+            }
+            let callee = *self.index.entry((caller, Arc::as_ptr(&site).addr())).or_insert_with(|| {
                 self.site_bytes += site.charge();
                 self.nodes.push((caller, site));
+                self.last_callees.push(0);
                 self.nodes.len() as Node
-            })
+            });
+            self.last_callees[caller as usize] = callee;
+            callee
         })
     }
 
@@ -94,7 +104,7 @@ impl Window {
         size_of::<Self>()
             + 300 * usize::from(!self.lost.is_empty())
             + self.site_bytes
-            + self.nodes.capacity() * size_of::<(Node, Arc<Site>)>()
+            + self.nodes.capacity() * (size_of::<(Node, Arc<Site>)>() + size_of::<Node>())
             + self.index.capacity() * size_of::<((Node, usize), Node)>()
             + self.counts.capacity() * size_of::<((ThreadLabel, Node), u64)>()
     }

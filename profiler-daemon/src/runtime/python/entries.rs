@@ -6,7 +6,7 @@ use object::{Object, ObjectSection, RelocationFlags};
 use profiler_common::probe::ProbeKind;
 
 use super::Build;
-use crate::binary::{Disassembly, Elf, quick_probe_site};
+use crate::binary::{Disassembly, Elf, piece_at, quick_probe_site};
 
 const OPCODES: usize = 256;
 
@@ -31,9 +31,10 @@ impl Build {
             _ => {}
         }
         let pieces = Disassembly::pieces_of(elf, self.evaluator);
+        let cold = Disassembly::cold_pieces(elf);
         let opcodes = resume_opcodes(minor);
         let handlers = handler_table(elf, opcodes, |address| {
-            pieces.iter().any(|piece| piece.contains(&address))
+            pieces.iter().any(|piece| piece.contains(&address)) || piece_at(&cold, address).is_some()
         })
         .ok_or(
             "its table of opcode handlers was not found, as in a build with the tail-calling interpreter",
