@@ -113,7 +113,7 @@ fn as_perf_names_it(name: &str) -> &str {
     name.trim_start_matches("(anonymous namespace)").split('(').next().unwrap()
 }
 
-/// The percentage of perf's user stacks that end at one of the roots that ours do.
+/// The percentage of perf's user stacks that reach a root, or libc's start: a stripped `_start` has no name.
 fn whole_by_perf(scratch: &Scratch, comm: &str) -> f64 {
     const ROOTS: [&str; 9] = [
         "_start",
@@ -139,11 +139,12 @@ fn whole_by_perf(scratch: &Scratch, comm: &str) -> f64 {
         .env("HOME", scratch.path(""));
     let printed = stdout(&mut script);
     let stacks = printed.split("\n\n").filter(|stack| stack.starts_with(comm));
-    let roots: Vec<&str> = stacks.filter_map(|stack| stack.split_whitespace().last()).collect();
-    let is_root = |name: &&&str| {
-        ROOTS.contains(&name.trim_start_matches("__GI_").trim_start_matches("__").trim_end_matches(".abi0"))
+    let is_root = |name: &str| {
+        let name = name.trim_start_matches("__GI_").trim_start_matches("__").trim_end_matches(".abi0");
+        ROOTS.contains(&name) || name.starts_with("libc_start_main")
     };
-    100.0 * roots.iter().filter(is_root).count() as f64 / roots.len() as f64
+    let whole: Vec<bool> = stacks.map(|stack| stack.split_whitespace().any(is_root)).collect();
+    100.0 * whole.iter().filter(|is_whole| **is_whole).count() as f64 / whole.len() as f64
 }
 
 #[test]

@@ -140,6 +140,8 @@ impl Engine {
     }
 
     pub(crate) fn run(mut self) -> ! {
+        // Where that is allowed, and for this thread alone: a new process has no Python frames until it has run.
+        let _ = rustix::process::setpriority_process(None, -10);
         loop {
             self.round();
             std::thread::sleep(SHORTEST_ROUND);

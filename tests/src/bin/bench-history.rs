@@ -1,5 +1,4 @@
-//! bench-history [SECONDS]: the store on a simulated busy host, with stacks from that long a recording
-//! of each of five real programs.
+//! bench-history [HOURS]: the store on a simulated busy host, with the stacks of five real programs.
 
 use std::collections::HashMap;
 use std::process::Command;
@@ -92,7 +91,8 @@ fn window(programs: &[Program], start_unix_ns: i64, random: &mut impl FnMut() ->
 }
 
 fn main() {
-    let programs = programs(&std::env::args().nth(1).unwrap_or_else(|| "4".into()));
+    let hours: i64 = std::env::args().nth(1).map_or(24, |hours| hours.parse().expect("a number of hours"));
+    let (programs, span_ns) = (programs("4"), hours * DAY / 24);
     let scratch = Scratch::default();
     let limits = Limits { retention_ns: 7 * DAY as u64, disk_bytes: 1 << 30, definition_bytes: 128 << 20 };
     let open = || {
@@ -111,9 +111,9 @@ fn main() {
         let (made, windows) = std::sync::mpsc::sync_channel(2);
         scope.spawn(|| {
             let made = made;
-            (0..DAY)
-                .step_by(5 * SECOND as usize)
-                .for_each(|ns| made.send((ns, window(&programs, now_ns - DAY + ns, &mut random))).unwrap());
+            (0..span_ns).step_by(5 * SECOND as usize).for_each(|ns| {
+                made.send((ns, window(&programs, now_ns - span_ns + ns, &mut random))).unwrap()
+            });
         });
         for (uptime_ns, window) in windows {
             let start = Instant::now();
@@ -121,12 +121,12 @@ fn main() {
             (writing, samples) = (writing + start.elapsed(), samples + window.total().samples);
         }
     });
-    history.close().and_then(|()| history.tidy(DAY)).unwrap();
-    let day_bytes = history.bytes() as f64;
+    history.close().and_then(|()| history.tidy(span_ns)).unwrap();
+    let whole_bytes = history.bytes() as f64;
     println!(
-        "a day: {samples} samples in {:.0} MiB, {:.2} bytes and {:.2} µs of writing a sample",
-        day_bytes / 1048576.0,
-        day_bytes / samples as f64,
+        "{hours} hours: {samples} samples in {:.0} MiB, {:.2} bytes and {:.2} µs of writing a sample",
+        whole_bytes / 1048576.0,
+        whole_bytes / samples as f64,
         writing.as_secs_f64() * 1e6 / samples as f64
     );
     drop(history);
@@ -135,7 +135,7 @@ fn main() {
     let daemon = Daemon::on(&idle.pid(), &["--data-dir", &scratch.path("")]);
     for (what, options) in [
         ("an hour of one service", &["--since=150m", "--until=90m", "--unit=s0"][..]),
-        ("a day of the host", &["--since=24h"]),
+        ("all of it", &["--since=24h"]),
     ] {
         let mut times = [(); 5].map(|()| {
             let start = Instant::now();
@@ -149,15 +149,15 @@ fn main() {
     drop(daemon);
 
     let mut history = open();
-    (0..200).for_each(|_| history.tidy(2 * DAY).unwrap());
+    (0..200).for_each(|_| history.tidy(span_ns + 2 * DAY).unwrap());
     let summed_bytes = history.bytes() as f64;
     println!(
-        "that day as hours: {:.0} MiB, {:.2} bytes a sample",
+        "as sums: {:.0} MiB, {:.2} bytes a sample",
         summed_bytes / 1048576.0,
         summed_bytes / samples as f64
     );
     println!(
-        "so a week, of one such day and six as hours: {:.0} MiB",
-        (day_bytes + 6.0 * summed_bytes) / 1048576.0
+        "so a week, of one such day and six as sums: {:.0} MiB",
+        (whole_bytes + 6.0 * summed_bytes) * 24.0 / hours as f64 / 1048576.0
     );
 }
