@@ -113,7 +113,7 @@ fn as_perf_names_it(name: &str) -> &str {
     name.trim_start_matches("(anonymous namespace)").split('(').next().unwrap()
 }
 
-/// The percentage of perf's user stacks that reach a root, or libc's start: a stripped `_start` has no name.
+/// The percentage of perf's user stacks that reach a root, or libc's frames just above one.
 fn whole_by_perf(scratch: &Scratch, comm: &str) -> f64 {
     const ROOTS: [&str; 9] = [
         "_start",
@@ -141,7 +141,7 @@ fn whole_by_perf(scratch: &Scratch, comm: &str) -> f64 {
     let stacks = printed.split("\n\n").filter(|stack| stack.starts_with(comm));
     let is_root = |name: &str| {
         let name = name.trim_start_matches("__GI_").trim_start_matches("__").trim_end_matches(".abi0");
-        ROOTS.contains(&name) || name.starts_with("libc_start_main")
+        ROOTS.contains(&name) || name.starts_with("libc_start_") || name == "start_thread"
     };
     let whole: Vec<bool> = stacks.map(|stack| stack.split_whitespace().any(is_root)).collect();
     100.0 * whole.iter().filter(|is_whole| **is_whole).count() as f64 / whole.len() as f64

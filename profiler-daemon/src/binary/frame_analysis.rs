@@ -179,6 +179,8 @@ impl Analysis<'_> {
             self.rules[offset..next].fill(Some(rule));
             stretch.reached.push(offset..next);
             let (after, target) = (frame.after(&instruction), instruction.near_branch_target() as usize);
+            // V8's builtins take their return address off the stack, and put it back elsewhere.
+            stretch.is_unsound |= after.sp.is_some_and(|bytes| bytes < 8);
             match instruction.flow_control() {
                 _ if instruction.mnemonic() == Mnemonic::Hlt => {}
                 _ if instruction.mnemonic() == Mnemonic::Syscall => pending.push((next, after)),

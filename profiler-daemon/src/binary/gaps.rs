@@ -19,6 +19,8 @@ const FRAME_POINTER_PROLOGUE: &[u8] = &[0x55, 0x48, 0x89, 0xe5];
 /// Shorter gaps are padding, and there is one after most functions.
 const SHORTEST_GAP: u32 = 10;
 const GLANCE_BYTES: usize = 4096;
+/// Where the analysis fails, the code just after so many prologues is walked by its frame pointer.
+const MAX_LONE_PROLOGUES: usize = 1024;
 const MAX_ANALYSED_BYTES: u32 = 32 << 20;
 
 pub(super) fn fill(elf: &Elf, mut rows: Vec<Row>) -> Vec<Row> {
@@ -65,6 +67,15 @@ fn rules(gap: &[u8]) -> Vec<(usize, Rule)> {
             .iter_mut()
             .filter(|(_, rule)| *rule == Rule::NO_INFO)
             .for_each(|(_, rule)| *rule = Rule::FRAME_POINTER);
+    }
+    let mut prologues_left = MAX_LONE_PROLOGUES;
+    for start in memmem::find_iter(gap, FRAME_POINTER_PROLOGUE).map(|at| at + FRAME_POINTER_PROLOGUE.len()) {
+        let next = rules.partition_point(|(at, _)| *at <= start);
+        if rules[next - 1].1 == Rule::NO_INFO && prologues_left > 0 {
+            prologues_left -= 1;
+            let end = rules.get(next).map_or(gap.len(), |(at, _)| *at).min(start + GLANCE_BYTES / 4);
+            overlay(&mut rules, start..end, Rule::FRAME_POINTER, gap.len());
+        }
     }
     if let Some(at) = memmem::find(gap, SIGNAL_RETURN) {
         // From the byte before it, since a return address is looked up less one.
