@@ -1,7 +1,8 @@
 //! Holding a command's processes back until their probes are attached, so that no call is missed.
 //!
-//! The command runs under ptrace, which stops it at each fork, exec and exit. A probe in the loader sends
-//! it SIGURG for each new library, which stops it too. If we die, the kernel lets them all go.
+//! The command runs under ptrace, which stops it at each fork, exec and exit. Probes send it SIGURG,
+//! which stops it too, for each new library and for code whose names the daemon must read.
+//! If we die, the kernel lets them all go.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -94,16 +95,16 @@ fn trace(root: Pid, stops: &mpsc::UnboundedSender<Stop>) -> Result<ExitCode> {
         let is_new = seen.insert(thread) && is_leader();
         // The daemon may yet have to read names from its memory.
         let is_ending = event == libc::PTRACE_EVENT_EXIT && is_leader();
-        let has_loaded = event == 0
+        let is_sent_by_probe = event == 0
             && signal == libc::SIGURG
             && ptrace::getsiginfo(thread).is_ok_and(|info| info.si_code == libc::SI_KERNEL);
-        if is_new || is_ending || has_loaded || event == libc::PTRACE_EVENT_EXEC {
+        if is_new || is_ending || is_sent_by_probe || event == libc::PTRACE_EVENT_EXEC {
             await_probes(thread);
         }
         match event {
             // A stop by job control, which lasts until SIGCONT.
             libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => resume(libc::PTRACE_LISTEN, thread, 0),
-            0 if !has_loaded => resume(libc::PTRACE_CONT, thread, signal),
+            0 if !is_sent_by_probe => resume(libc::PTRACE_CONT, thread, signal),
             _ => resume(libc::PTRACE_CONT, thread, 0),
         }
     }

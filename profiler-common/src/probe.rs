@@ -70,6 +70,8 @@ pub struct ProbeControl {
     pub walks_native: u64,
     /// A trace wants every hit, not their number.
     pub sends_every_hit: u64,
+    /// The client stops a process that gets [`HOLD_SIGNAL`], until the daemon has caught up.
+    pub is_held: u64,
 }
 
 /// One for each session slot. They only grow.

@@ -40,9 +40,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
         return None;
     }
     if probe.is(ProbeKind::Hold) {
-        // SAFETY: the helper takes only a number.
-        let signal = || unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) };
-        if Task::current().blocks(HOLD_SIGNAL) || signal() != 0 {
+        if !hold() {
             increment(mishap(probe, offset_of!(Mishaps, missed_holds))?);
         }
         return None;
@@ -54,6 +52,10 @@ fn hit(context: &ProbeContext) -> Option<()> {
         stack::begin(scratch, control.session, pid, pid);
         scratch.header.probe = probe.0;
         let is_accounted_for = count(scratch, probe, control, entering);
+        // The code object may be freed the moment that this call returns.
+        if scratch.has_unread_code != 0 && control.is_held != 0 {
+            hold();
+        }
         // SAFETY: a valid reference. Volatile, so that it stays after the work above.
         unsafe { (&raw mut scratch.claimed).write_volatile(0) };
         is_accounted_for
@@ -62,6 +64,13 @@ fn hit(context: &ProbeContext) -> Option<()> {
         increment(mishap(probe, offset_of!(Mishaps, lost_hits))?);
     }
     Some(())
+}
+
+/// False if the thread cannot be stopped.
+#[inline(always)]
+fn hold() -> bool {
+    // SAFETY: the helper takes only a number.
+    !Task::current().blocks(HOLD_SIGNAL) && unsafe { bpf::bpf_send_signal_thread(HOLD_SIGNAL as u32) } == 0
 }
 
 /// A probe can be interrupted by the timer and preempted by another probe, so its CPU's will not do.

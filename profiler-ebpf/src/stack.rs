@@ -19,7 +19,8 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
     header.native_outcome = WalkEnd::Root as u32;
     header.time_ns = now_ns();
-    (scratch.words.len, scratch.words.digest, scratch.is_urgent) = (0, 0, 0);
+    (scratch.words.len, scratch.words.digest) = (0, 0);
+    (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
 }
 
 /// `entering` is a Python frame that is about to run, or zero.

@@ -1,11 +1,11 @@
 //! Shares and totals, against the times that the workloads measured.
 
-use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, in_pairs, record};
+use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, in_pairs, record, record_prepared};
 
 #[test]
 fn a_recursion_never_exceeds_the_whole() {
     for python in Interpreter::versions() {
-        let recorded = record(&python.run("recursion.py", &["2", "0"]));
+        let recorded = record_prepared(&python.run("recursion.py", &["2", "0"]));
         let table = recorded.table(&[]);
         let foo = table.row("foo");
         assert_in("foo's cumulative share", table.percent(foo.cumul), 95.0..=100.0);
@@ -31,7 +31,10 @@ fn assert_shares(recorded: &Recorded, functions: &[&str]) {
 
 #[test]
 fn a_recursive_and_a_flat_part_get_their_true_shares() {
-    assert_shares(&record(&Interpreter::debian().run("recursion.py", &["3", "0.4"])), &["foo", "flat"]);
+    assert_shares(
+        &record_prepared(&Interpreter::debian().run("recursion.py", &["3", "0.4"])),
+        &["foo", "flat"],
+    );
 }
 
 #[test]
@@ -44,6 +47,6 @@ fn a_split_in_c_is_measured() {
 fn a_split_in_python_is_measured_on_every_build() {
     let scratch = Scratch::default();
     in_pairs(Interpreter::builds(&scratch), |python| {
-        assert_shares(&record(&python.run("split.py", &["12"])), &["sixty", "thirty", "ten"]);
+        assert_shares(&record_prepared(&python.run("split.py", &["12"])), &["sixty", "thirty", "ten"]);
     });
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, record, stdout, wait_until};
+use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, record_prepared, stdout, wait_until};
 use rustix::process::Signal;
 use serde_json::Value;
 use xtask::tools::tool;
@@ -43,7 +43,7 @@ fn grpcurl_lists_and_calls_the_api() {
 
 #[test]
 fn go_pprof_reads_our_file_and_agrees() {
-    let recorded = record(&Interpreter::debian().run("split.py", &["5"]));
+    let recorded = record_prepared(&Interpreter::debian().run("split.py", &["5"]));
     let scratch = Scratch::default();
     let mut pprof = Command::new(tool("go"));
     pprof

@@ -145,6 +145,12 @@ for _ in range(200): f(0); time.sleep(0.005)";
 }
 
 #[test]
+fn code_that_the_kernel_cannot_read_is_named_before_it_is_freed() {
+    let counted = count_calls(&[], &Interpreter::debian().run("fleeting.py", &[]));
+    (0..100).for_each(|index| counted.assert_exactly(&format!("once_{index}"), 1, 1));
+}
+
+#[test]
 fn an_exec_from_another_thread_is_not_exact() {
     let code = "import os, threading
 def f(): pass

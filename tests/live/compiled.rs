@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Built, Interpreter, Recorded, Row, Source, WITH_DWARF, WITHOUT_DWARF, assert_in, record, stdout, workload,
+    Built, Interpreter, Recorded, Row, Source, WITH_DWARF, WITHOUT_DWARF, assert_in, record_prepared, stdout,
+    workload,
 };
 use xtask::tools::python_packages;
 
@@ -172,7 +173,7 @@ fn published_wheels_have_whole_stacks_and_source_names() {
         let python = Interpreter::debian()
             .with("PYTHONPATH", python_packages("wheels"))
             .with("OPENBLAS_NUM_THREADS", "1");
-        let recorded = record(&python.command_line(&["-S", &workload("wheels.py"), package]));
+        let recorded = record_prepared(&python.command_line(&["-S", &workload("wheels.py"), package]));
         // An exiting process has no user stack.
         let stacks = recorded.folded(&["--frames=managed", "--ignore=^do_exit$"]);
         // mypy parses on other threads, which have a root of their own.

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use profiler_tests::{Recorded, Scratch, Source, assert_in, record, stdout, workload};
+use profiler_tests::{Recorded, Scratch, Source, assert_in, record, record_prepared, stdout, workload};
 use xtask::tools::tool;
 
 fn has(stack: &[String], frame: &str) -> bool {
@@ -49,7 +49,7 @@ fn irregular_frames_lead_to_main() {
 fn go_is_whole_and_named_even_when_stripped() {
     let scratch = Scratch::default();
     for flags in [&[][..], &["-ldflags=-s -w"], &["-ldflags=-s -w", "-buildmode=pie"]] {
-        let recorded = record(&[scratch.compile_go("chain", flags)]);
+        let recorded = record_prepared(&[scratch.compile_go("chain", flags)]);
         assert_whole(&recorded, 99.5);
         recorded.folded(&[]).assert_nearly_all("main.cold", 500, |stack| {
             stack[0] == "runtime.goexit"
@@ -57,7 +57,7 @@ fn go_is_whole_and_named_even_when_stripped() {
         });
         let table = recorded.table(&["--by=line", "--sort=cumul"]);
         let row = table.row("main.main");
-        assert_eq!((row.file.clone(), row.line), (Some(workload("chain.go")), Some(30)), "{flags:?}");
+        assert_eq!((row.file.clone(), row.line), (Some(workload("chain.go")), Some(33)), "{flags:?}");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use profiler_tests::{Scratch, Source, assert_in, record, stdout, workload};
+use profiler_tests::{Scratch, Source, assert_in, record, record_prepared, stdout, workload};
 
 pub(crate) fn depth(stack: &[String]) -> usize {
     stack.iter().filter(|frame| *frame == "descend").count()
@@ -12,14 +12,14 @@ pub(crate) fn depth(stack: &[String]) -> usize {
 #[test]
 fn a_stack_5000_deep_is_whole_without_frame_pointers() {
     let scratch = Scratch::default();
-    let stacks = record(&[&scratch.compile("deep.c", "deep", &[]), "5000", "2"]).folded(&[]);
+    let stacks = record_prepared(&[&scratch.compile("deep.c", "deep", &[]), "5000", "2"]).folded(&[]);
     stacks.assert_nearly_all("bottom", 1500, |stack| stack[0] == "_start" && depth(stack) == 5000);
 }
 
 #[test]
 fn a_stack_past_the_limit_is_marked() {
     let scratch = Scratch::default();
-    let recorded = record(&[&scratch.compile("deep.c", "deep", &[]), "20000", "2"]);
+    let recorded = record_prepared(&[&scratch.compile("deep.c", "deep", &[]), "20000", "2"]);
     let is_cut_at_limit =
         |stack: &[String]| stack[0] == "[truncated]" && (8185..8192).contains(&depth(stack));
     recorded.folded(&[]).assert_nearly_all("bottom", 1500, is_cut_at_limit);

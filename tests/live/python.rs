@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Scratch, Source, assert_in, in_pairs, record, record_at, stdout,
-    wait_until,
+    Background, Daemon, Interpreter, Scratch, Source, assert_in, in_pairs, record_prepared,
+    record_prepared_at, stdout, wait_until,
 };
 use xtask::tools::{UNSUPPORTED_PYTHON, python_packages};
 
@@ -15,7 +15,8 @@ fn a_stack_5000_deep_is_whole() {
     for python in Interpreter::versions() {
         // Up to 3.10 each level also takes several native frames, and all of them must fit.
         let levels = if python.minor() <= 10 { 1000 } else { 5000 };
-        let stacks = record(&python.run("deep.py", &[&levels.to_string(), "1"])).folded(&["--frames=all"]);
+        let stacks =
+            record_prepared(&python.run("deep.py", &[&levels.to_string(), "1"])).folded(&["--frames=all"]);
         let is_whole = |stack: &[String]| {
             stack[0] == "_start" && stack.contains(&"<module>".into()) && depth(stack) == levels
         };
@@ -26,7 +27,8 @@ fn a_stack_5000_deep_is_whole() {
 #[test]
 fn a_stack_past_the_limit_is_marked() {
     for python in Interpreter::versions() {
-        let stacks = record_at(499, &python.run("deep.py", &["10000", "0.5"])).folded(&["--frames=managed"]);
+        let stacks =
+            record_prepared_at(499, &python.run("deep.py", &["10000", "0.5"])).folded(&["--frames=managed"]);
         stacks.assert_nearly_all("bottom", 100, |stack| stack[0] == "[truncated]" && depth(stack) == 8191);
     }
 }
@@ -38,7 +40,7 @@ fn tiny_alternating_calls_give_no_impossible_stack() {
         let possible = ["a1 a2 ", "b1 b2 ", "c1 c_generator c2 ", constructor, "e1 e_key e2 "];
         let ours: Vec<&str> =
             possible.iter().flat_map(|path| path.split_whitespace()).chain(["alternate"]).collect();
-        let recorded = record_at(4999, &python.run("alternate.py", &["2.5"]));
+        let recorded = record_prepared_at(4999, &python.run("alternate.py", &["2.5"]));
         let stacks = recorded.folded(&["--frames=managed"]);
         let is_ours = |stack: &[String]| {
             stack.iter().any(|frame| frame != "__init__" && ours.contains(&frame.as_str()))
@@ -64,7 +66,7 @@ fn python_c_python_and_the_kernel_are_one_stack() {
     let library = scratch.compile("relay.c", "librelay.so", &["-shared", "-fPIC"]);
     let landmarks = ["<module>", "caller", "relay_outer", "relay_inner", "callback", "vfs_read_[k]"];
     in_pairs(Interpreter::builds(&scratch), |python| {
-        let stacks = record(&python.run("callback.py", &[&library, "0.7"])).folded(&[]);
+        let stacks = record_prepared(&python.run("callback.py", &[&library, "0.7"])).folded(&[]);
         stacks.assert_nearly_all("get_random_bytes_user_[k]", 300, |stack| {
             let kernel = stack.iter().position(|frame| frame.ends_with("_[k]")).unwrap();
             stack.iter().filter(|frame| landmarks.contains(&frame.as_str())).eq(landmarks)
@@ -78,7 +80,7 @@ fn python_c_python_and_the_kernel_are_one_stack() {
 #[test]
 fn threads_keep_their_frames_without_the_gil() {
     in_pairs(Interpreter::versions(), |python| {
-        let recorded = record(&python.run("unlocked.py", &[]));
+        let recorded = record_prepared(&python.run("unlocked.py", &[]));
         let table = recorded.table(&[]);
         for function in ["hashing", "holding"] {
             assert_in(function, table.seconds(table.row(function).cumul), 0.37..0.55);
@@ -93,7 +95,7 @@ fn threads_keep_their_frames_without_the_gil() {
 fn generators_coroutines_and_greenlets_show_what_is_running() {
     in_pairs(Interpreter::versions(), |python| {
         let greenlet = python_packages(&format!("greenlet-{}", python.version));
-        let stacks = record(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]))
+        let stacks = record_prepared(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]))
             .folded(&["--frames=managed"]);
         for which in ["first", "second"] {
             let [consumer, task, green] =
@@ -115,7 +117,8 @@ fn generators_coroutines_and_greenlets_show_what_is_running() {
 #[test]
 fn under_the_jit_the_running_line_is_left_out() {
     let python = Interpreter::conda("3.14").with("PYTHON_JIT", "1");
-    let table = record(&python.run("recursion.py", &["1", "0.9"])).table(&["--by=line", "--frames=managed"]);
+    let table =
+        record_prepared(&python.run("recursion.py", &["1", "0.9"])).table(&["--by=line", "--frames=managed"]);
     assert_eq!((table.rows[0].name.as_str(), table.rows[0].line), ("flat", None));
 }
 

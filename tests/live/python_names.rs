@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use profiler_tests::{Interpreter, Scratch, Source, assert_in, in_pairs, record, workload};
+use profiler_tests::{Interpreter, Scratch, Source, assert_in, in_pairs, record, record_prepared, workload};
 
 #[test]
 fn frames_have_their_module_file_and_current_line() {
     let source = std::fs::read_to_string(workload("split.py")).unwrap();
     let line_of = |text: &str| Some(source.lines().position(|line| line.contains(text)).unwrap() as u32 + 1);
     in_pairs(Interpreter::versions(), |python| {
-        let recorded = record(&python.run("split.py", &["3"]));
+        let recorded = record_prepared(&python.run("split.py", &["3"]));
         let (functions, lines) = (recorded.table(&[]), recorded.table(&["--by=line", "--sort=cumul"]));
         let sixty = functions.row("sixty");
         assert_eq!((sixty.module.as_deref(), sixty.kind.as_deref()), (Some("split"), Some("python")));
@@ -25,7 +25,7 @@ fn names_of_any_script_and_length_are_exact() {
     let (folder, long) = (scratch.path("a b;é"), "long".repeat(20_000));
     let names = ["größe", "функция", "𠀀𠀁", &long];
     for python in Interpreter::versions() {
-        let recorded = record(&python.run("names.py", &[&[&*folder], &names[..]].concat()));
+        let recorded = record_prepared(&python.run("names.py", &[&[&*folder], &names[..]].concat()));
         let (table, stacks) = (recorded.table(&[]), recorded.folded(&["--by=line"]));
         for name in names {
             let row = table.row(name);
@@ -44,7 +44,7 @@ fn names_of_any_script_and_length_are_exact() {
 fn lines_are_what_the_interpreter_says() {
     let scratch = Scratch::default();
     in_pairs(Interpreter::builds(&scratch), |python| {
-        let recorded = record(&python.run("lines.py", &[]));
+        let recorded = record_prepared(&python.run("lines.py", &[]));
         let truth: HashMap<u32, f64> = serde_json::from_str(&recorded.printed).unwrap();
         let table = recorded.table(&["--by=line", "--focus=^burn$"]);
         let rows = table.rows.iter().filter(|row| row.name == "awkward");
@@ -59,7 +59,7 @@ fn lines_are_what_the_interpreter_says() {
 #[test]
 fn code_is_not_confused_with_its_successor() {
     in_pairs(Interpreter::versions(), |python| {
-        let recorded = record(&python.run("replaced.py", &[]));
+        let recorded = record_prepared(&python.run("replaced.py", &[]));
         assert_in("the addresses that 60 functions had", recorded.truth("addresses"), ..30.0);
         let table = recorded.table(&["--focus=^burn$"]);
         let made: Vec<_> =
@@ -72,7 +72,7 @@ fn code_is_not_confused_with_its_successor() {
 #[test]
 fn the_daemon_names_what_the_kernel_cannot_read() {
     for python in Interpreter::versions() {
-        let table = record(&python.run("absent.py", &[])).table(&["--by=line", "--sort=cumul"]);
+        let table = record_prepared(&python.run("absent.py", &[])).table(&["--by=line", "--sort=cumul"]);
         let row = table.row("absent");
         assert_eq!((row.file.clone(), row.line), (Some("x".repeat(20_000) + ".py"), Some(2)));
         assert_in("its time", table.seconds(row.cumul), 0.35..0.45);
@@ -100,7 +100,7 @@ fn an_embedded_interpreter_is_walked_and_its_hosts_arguments_are_not_read() {
             .concat();
     for flags in [&["-lpython3.11"][..], &statically, &whole] {
         let embedder = scratch.compile("embed.c", "embedder", flags);
-        let recorded = record(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
+        let recorded = record_prepared(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
         assert_eq!(recorded.table(&["--by=process"]).rows[0].name, "embedder");
         recorded
             .folded(&[])

@@ -1,11 +1,11 @@
 //! `profctl record`.
 
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Scratch, Source, Table, assert_in, profctl, record, stdout, wait_until,
+    Background, Daemon, Scratch, Source, Table, assert_in, profctl, record, start_recording, stdout,
+    wait_until,
 };
 use rustix::process::Signal;
 
@@ -46,16 +46,6 @@ fn filters_and_groups_a_saved_profile() {
     );
 }
 
-/// Returns once sampling has begun.
-fn start_recording(mut profctl: Command, arguments: &[&str]) -> Background {
-    profctl.args(["record", "--format=json"]).args(arguments);
-    let mut recording = Background::spawn(profctl.stdout(Stdio::piped()).stderr(Stdio::piped()));
-    let mut line = String::new();
-    BufReader::new(recording.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
-    assert!(line.starts_with("Recording"), "{line}");
-    recording
-}
-
 fn finish(mut recording: Background) -> Table {
     let table = serde_json::from_reader(recording.0.stdout.take().unwrap()).unwrap();
     assert!(recording.0.wait().unwrap().success());
@@ -70,7 +60,7 @@ fn spinner(scratch: &Scratch) -> Background {
 fn a_target_that_exits_midway_still_yields_its_profile() {
     let scratch = Scratch::default();
     let target = spinner(&scratch);
-    let recording = start_recording(profctl(), &["--pid", &target.pid(), "-d", "10m"]);
+    let recording = start_recording(profctl(), &["-fjson", "--pid", &target.pid(), "-d", "10m"]);
     let start = target.cpu_seconds();
     wait_until("it has run", || target.cpu_seconds() > start + 1.0);
     std::fs::remove_file(scratch.path("deep")).unwrap();
@@ -86,8 +76,9 @@ fn a_running_daemon_records_apart_from_its_history() {
     let target = spinner(&scratch);
     let daemon = Daemon::on(&target.pid(), &[]);
     let before = target.cpu_seconds();
-    let timed = start_recording(daemon.profctl(), &["--pid", &target.pid(), "-d", "1s", "-F", "499"]);
-    let interrupted = start_recording(daemon.profctl(), &["--pid", &target.pid()]);
+    let timed =
+        start_recording(daemon.profctl(), &["-fjson", "--pid", &target.pid(), "-d", "1s", "-F", "499"]);
+    let interrupted = start_recording(daemon.profctl(), &["-fjson", "--pid", &target.pid()]);
     let timed = finish(timed);
     interrupted.signal(Signal::INT);
     let interrupted = finish(interrupted);
@@ -98,7 +89,7 @@ fn a_running_daemon_records_apart_from_its_history() {
     let (used, history) = (target.cpu_seconds() - before, daemon.table(&[]));
     assert_in("history over CPU time", history.seconds(history.samples) / used, 0.9..1.1);
 
-    drop(start_recording(daemon.profctl(), &["--pid", &target.pid()]));
+    drop(start_recording(daemon.profctl(), &["-fjson", "--pid", &target.pid()]));
     wait_until("a killed client's recording ends", || daemon.status()["recordings"] == 0);
 }
 

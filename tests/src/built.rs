@@ -4,7 +4,7 @@ use std::process::Command;
 
 use xtask::tools::python_packages;
 
-use crate::{Interpreter, Recorded, Scratch, record, stdout, workload};
+use crate::{Interpreter, Recorded, Scratch, record_prepared, stdout, workload};
 
 /// A module compiled in a folder of its own.
 pub struct Built {
@@ -46,7 +46,7 @@ impl Built {
     }
 
     pub fn record(&self, module: &str) -> Recorded {
-        record(&self.python().run("drive.py", &[module]))
+        record_prepared(&self.python().run("drive.py", &[module]))
     }
 
     pub fn strip(&self, option: &str) {

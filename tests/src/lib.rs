@@ -7,6 +7,7 @@ mod cluster;
 mod daemon;
 pub mod guest;
 mod interpreter;
+mod recorded;
 mod report;
 mod run;
 mod scratch;
@@ -17,11 +18,9 @@ pub use self::calls::{CallRow, Counted, count_calls};
 pub use self::cluster::Cluster;
 pub use self::daemon::Daemon;
 pub use self::interpreter::Interpreter;
+pub use self::recorded::{Recorded, record, record_prepared, record_prepared_at, start_recording};
 pub use self::report::{Folded, Row, Source, Table};
-pub use self::run::{
-    Background, Recorded, failure, free_port, in_pairs, profctl, program, record, record_at, stdout,
-    wait_until,
-};
+pub use self::run::{Background, failure, free_port, in_pairs, profctl, program, stdout, wait_until};
 pub use self::scratch::{Scratch, workload};
 
 /// Asserts that a number lies in a range, and says what it was if not.

@@ -1,14 +1,11 @@
 //! Running our programs and the workloads.
 
-use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-
-use crate::{Scratch, Source};
 
 pub fn program(name: &str) -> PathBuf {
     assert!(xtask::shell::is_root(), "the live tests need root: run `cargo xtask test`");
@@ -98,38 +95,6 @@ impl Drop for Background {
             let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
             let _ = self.0.wait();
         }
-    }
-}
-
-pub struct Recorded {
-    pub file: String,
-    pub printed: String,
-    _scratch: Scratch,
-}
-
-pub fn record(command: &[impl AsRef<OsStr>]) -> Recorded {
-    record_at(997, command)
-}
-
-pub fn record_at(hz: u32, command: &[impl AsRef<OsStr>]) -> Recorded {
-    let scratch = Scratch::default();
-    let file = scratch.path("profile.pb.gz");
-    let printed = stdout(profctl().args(["record", "-F", &hz.to_string(), "-o", &file, "--"]).args(command));
-    Recorded { file, printed, _scratch: scratch }
-}
-
-impl Recorded {
-    /// A number that the workload measured and printed.
-    pub fn truth(&self, name: &str) -> f64 {
-        serde_json::from_str::<serde_json::Value>(&self.printed).unwrap()[name].as_f64().unwrap()
-    }
-}
-
-impl Source for Recorded {
-    fn query(&self) -> Command {
-        let mut query = profctl();
-        query.args(["query", "--input", &self.file]);
-        query
     }
 }
 

@@ -1,8 +1,10 @@
-// Calls down a chain, on goroutines, making garbage and asking the time.
+// Stops itself. Then calls down a chain, on goroutines, making garbage and asking the time.
 package main
 
 import (
+	"os"
 	"sync"
+	"syscall"
 	"time"
 )
 
@@ -25,6 +27,7 @@ func descend(depth int) {
 }
 
 func main() {
+	syscall.Kill(os.Getpid(), syscall.SIGSTOP)
 	var group sync.WaitGroup
 	group.Go(func() { descend(50) })
 	descend(50)

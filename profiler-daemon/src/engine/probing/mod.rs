@@ -226,6 +226,7 @@ impl Engine {
             session: session.0,
             walks_native: probing.attachments.has_compiled.into(),
             sends_every_hit: trace.into(),
+            is_held: probing.request.wish.held.into(),
         };
         self.probes.control.set(session.slot(), control);
     }
