@@ -27,7 +27,7 @@ pub(crate) struct Scratch {
     pub(crate) claimed: u64,
     /// Whether the daemon must act on this sample at once.
     pub(crate) is_urgent: u64,
-    /// Whether it is the first to leave the reading of some code object to the daemon.
+    /// Whether it is the first hit to leave the reading of some code object to the daemon.
     pub(crate) has_unread_code: u64,
     /// The sample's record: this header and the words after it.
     pub(crate) header: SampleHeader,

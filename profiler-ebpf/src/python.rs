@@ -56,8 +56,8 @@ fn introduce(scratch: &mut Scratch, code: u64) {
     } else if sent & UNREADABLE != 0 {
         scratch.python.leave_code_to_daemon(&mut scratch.words);
         scratch.is_urgent = 1;
-        // Its complement is no code's id, and marks it as left to the daemon already.
-        if *known != !code {
+        // Its complement is no code's id, and marks it as one that a probe has met already.
+        if scratch.header.probe != 0 && *known != !code {
             (*known, scratch.has_unread_code) = (!code, 1);
         }
     }
