@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptor.bin"), protox::compile([API], ["."])?.encode_to_vec())?;
     tonic_prost_build::configure()
         .btree_map(".")
+        .boxed(".profiler.v1.RecordEvent.event.chunk")
         .type_attribute(".profiler.v1.Function", "#[derive(serde::Serialize, serde::Deserialize)]")
         .type_attribute(".profiler.v1.Thread", "#[derive(Eq, Hash)]")
         .type_attribute(".profiler.v1.IncompleteProcess", "#[derive(serde::Serialize)]")

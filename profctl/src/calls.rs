@@ -3,25 +3,27 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use anyhow::{Context, Result};
+use clap::Args;
 use profiler_proto::v1::{CallsSummary, ReadCallsRequest};
-use profiler_report::DEFAULT_ROWS;
 use profiler_report::chunks::Joiner;
-use profiler_report::format::{calls, folded, pstats};
+use profiler_report::flame::Flame;
+use profiler_report::format::{calls, flamegraph, folded, pstats, statprof};
 use profiler_report::text::printable;
+use profiler_report::{GroupBy, Unit};
 
 use crate::client::{Server, explain};
-use crate::destination::{Destination, extension};
+use crate::destination::Destination;
+use crate::output::Format;
 use crate::probing::Target;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// Count by whole stack, as folded text
+    /// Count by whole stack, as folded text or a flame graph
     #[arg(long)]
     stacks: bool,
     /// [default: what the file's extension names]
-    #[arg(short, long, value_enum)]
+    #[arg(short, long, value_parser = Format::among(&FORMATS))]
     format: Option<Format>,
     /// The most rows or stacks to show [default: 25 in a table, otherwise all]
     #[arg(long, value_name = "N")]
@@ -33,29 +35,29 @@ pub(crate) struct Arguments {
     target: Target,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
-    Table,
-    Json,
-    Pstats,
-    Folded,
-}
+const FORMATS: [Format; 6] =
+    [Format::Table, Format::Json, Format::Pstats, Format::Statprof, Format::Folded, Format::Flamegraph];
+const OF_STACKS: [Format; 2] = [Format::Folded, Format::Flamegraph];
 
 pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<ExitCode> {
-    let format = arguments.format.unwrap_or(match extension(arguments.output.as_deref()) {
-        _ if arguments.stacks => Format::Folded,
-        Some("json") => Format::Json,
-        Some("folded") => Format::Folded,
-        None | Some("txt") => Format::Table,
-        Some(_) => Format::Pstats,
-    });
-    ensure!(!arguments.stacks || format == Format::Folded, "--stacks is written only as --format folded");
+    let path = arguments.output.as_deref();
+    let format = match Format::choose(arguments.format, path, Format::Pstats, &FORMATS) {
+        Ok(Format::Table | Format::Pstats) if arguments.stacks && arguments.format.is_none() => {
+            Format::Folded
+        }
+        chosen => Format::choose(
+            Some(chosen?),
+            path,
+            Format::Pstats,
+            if arguments.stacks { &OF_STACKS } else { &FORMATS },
+        )?,
+    };
     let connected = arguments.target.connect(server).await?;
-    let destination = Destination::open(arguments.output.as_deref(), format == Format::Pstats)?;
+    let destination = Destination::open(arguments.output.as_deref(), format.is_binary())?;
     let mut session = arguments.target.start(connected, false).await?;
     session.run(|_| Ok(true)).await?;
 
-    let request = ReadCallsRequest { id: session.id, stacks: format == Format::Folded };
+    let request = ReadCallsRequest { id: session.id, stacks: OF_STACKS.contains(&format) };
     let mut chunks = session.client.read_calls(request).await.map_err(explain)?.into_inner();
     let (mut summary, mut rows, mut stacks) = (CallsSummary::default(), Vec::new(), Joiner::default());
     while let Some(chunk) = chunks.message().await.map_err(explain)? {
@@ -70,7 +72,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         );
     }
     // These formats have no room for doubts.
-    if matches!(format, Format::Pstats | Format::Folded) {
+    if !matches!(format, Format::Table | Format::Json) {
         eprintln!("Counted until {}.", printable(&summary.ended));
         for row in &rows {
             let name = row.function.as_ref().map_or("", |function| &function.name);
@@ -80,12 +82,23 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         }
         summary.notes.iter().for_each(|note| eprintln!("Inexact: {}.", printable(note)));
     }
-    let limit = arguments.limit.unwrap_or(if format == Format::Table { DEFAULT_ROWS } else { usize::MAX });
+    let limit = arguments.limit.unwrap_or(format.default_limit());
     destination.write(|mut out| match format {
-        Format::Table => calls::write_table(&mut out, &summary, &rows, limit),
         Format::Json => calls::write_json(&mut out, &summary, &rows, limit),
         Format::Pstats => pstats::write(&mut out, &rows),
         Format::Folded => folded::write(&mut out, &stacks.finish(), false, limit),
+        Format::Statprof => statprof::write_calls(&mut out, &summary, &rows, limit),
+        Format::Flamegraph => {
+            let mut stacks = stacks.finish();
+            (stacks.coverage.measure, stacks.coverage.unit) = ("calls".into(), Unit::Count.into());
+            let about = if rows.iter().all(|row| row.inexact.is_empty()) { "" } else { "About " };
+            let title = format!(
+                "{about}{} calls. A box is as wide as the calls of it and below it.",
+                stacks.total().samples
+            );
+            flamegraph::write(&mut out, &Flame::of(&stacks, GroupBy::Function), &title)
+        }
+        _ => calls::write_table(&mut out, &summary, &rows, limit),
     })?;
     session.finish().await
 }

@@ -16,12 +16,6 @@ pub(crate) enum Destination {
     File(PathBuf),
 }
 
-/// A file's extension, which may name a format.
-pub(crate) fn extension(path: Option<&Path>) -> Option<&str> {
-    path.filter(|path| *path != Path::new("-"))
-        .map(|path| path.extension().and_then(|extension| extension.to_str()).unwrap_or_default())
-}
-
 fn cannot_write(path: &Path) -> impl Fn() -> String {
     move || format!("cannot write {}", path.display())
 }
@@ -46,6 +40,12 @@ impl Destination {
             Self::Stdout => None,
             Self::Stream(_, path) | Self::File(path) => Some(path),
         }
+    }
+
+    /// How wide a line may be.
+    pub(crate) fn columns(&self) -> usize {
+        let size = rustix::termios::tcgetwinsize(io::stdout()).ok().filter(|_| matches!(self, Self::Stdout));
+        size.map(|size| usize::from(size.ws_col)).filter(|columns| *columns > 0).unwrap_or(usize::MAX)
     }
 
     pub(crate) fn write(&self, render: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {

@@ -16,7 +16,11 @@ pub(crate) async fn run(server: Server) -> Result<ExitCode> {
     checks.push(from_result("profilerd", program, true));
     // Seccomp filters, security modules and the verifier show themselves only to a real attempt.
     if !checks.iter().any(is_fatal) {
-        checks.push(from_result("BPF programs", PrivateDaemon::start().await.map(|_| "load".into()), true));
+        checks.push(from_result(
+            "BPF programs",
+            PrivateDaemon::start(&[]).await.map(|_| "load".into()),
+            true,
+        ));
     }
     checks.push(from_result("daemon", describe_daemon(&server).await, false));
 

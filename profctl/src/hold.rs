@@ -1,7 +1,7 @@
 //! Holding a command's processes back until their probes are attached, so that no call is missed.
 //!
 //! The command runs under ptrace, which stops it at each fork, exec and exit. Probes send it SIGURG,
-//! which stops it too, for each new library and for code whose names the daemon must read.
+//! which stops it too, for each new library and whenever the daemon must catch up.
 //! If we die, the kernel lets them all go.
 
 use std::collections::HashSet;

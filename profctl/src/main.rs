@@ -4,17 +4,25 @@ mod calls;
 mod client;
 mod command;
 mod destination;
+mod diff;
 mod doctor;
+mod files;
+mod filters;
+mod grouping;
 mod hold;
 mod output;
 mod private;
 mod probing;
+mod progress;
 mod query;
 mod record;
 mod signals;
+mod source;
 mod status;
 mod time;
+mod top;
 mod trace;
+mod ui;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -40,6 +48,12 @@ enum Command {
     Record(record::Arguments),
     /// Show where the time went, from the daemon's history or from files
     Query(Box<query::Arguments>),
+    /// Compare two files, spans of time or sets of labels
+    Diff(Box<diff::Arguments>),
+    /// Watch where the time goes, live
+    Top(Box<top::Arguments>),
+    /// Serve a web page with a timeline, a flame graph and tables
+    Ui(ui::Arguments),
     /// Count calls exactly, in a command or a running process
     Calls(calls::Arguments),
     /// Show each call and operation as it happens
@@ -74,6 +88,9 @@ async fn run(Arguments { command, access }: Arguments) -> anyhow::Result<ExitCod
     match command {
         Command::Record(arguments) => record::run(access.one()?, arguments).await,
         Command::Query(arguments) => query::run(access.all(), *arguments).await,
+        Command::Diff(arguments) => diff::run(access.all(), *arguments).await,
+        Command::Top(arguments) => top::run(access.one()?, *arguments).await,
+        Command::Ui(arguments) => ui::run(access.all(), arguments).await,
         Command::Calls(arguments) => calls::run(access.one()?, arguments).await,
         Command::Trace(arguments) => trace::run(access.one()?, arguments).await,
         Command::Gate { command } => hold::gate(&command),

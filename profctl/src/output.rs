@@ -2,14 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use profiler_proto::v1::GetTableRequest;
-use profiler_report::format::{folded, json, pprof, table};
-use profiler_report::{DEFAULT_ROWS, FrameView, GroupBy, Key, Profile, SortBy, Table, label};
+use profiler_report::flame::Flame;
+use profiler_report::format::{
+    callgrind, csv, firefox, flamegraph, folded, json, pprof, pstats, source, speedscope, statprof, table,
+    tachyon,
+};
+use profiler_report::{
+    DEFAULT_ROWS, FrameView, GroupBy, Key, Listing, Measure, Profile, SortBy, Subject, Table, label,
+};
 
-use crate::Usage;
-use crate::destination::{Destination, extension};
+use crate::destination::Destination;
+use crate::grouping::Grouping;
+use crate::{Usage, files};
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub(crate) enum Mode {
@@ -22,50 +29,104 @@ pub(crate) enum Mode {
 pub(crate) enum Format {
     Table,
     Json,
+    Csv,
     Folded,
     Pprof,
+    Flamegraph,
+    Speedscope,
+    Firefox,
+    Pstats,
+    Callgrind,
+    Tachyon,
+    Statprof,
 }
 
-fn key(name: &str) -> Result<Key, &'static str> {
-    match GroupBy::from_str_name(&format!("GROUP_BY_{}", name.to_uppercase())) {
-        Some(GroupBy::Label) => Err("give the label's own name, such as unit"),
-        Some(by) => Ok(by.into()),
-        None => Ok(Key { by: GroupBy::Label, label: name.into() }),
+/// The first that a file's name ends with chooses its format.
+const ENDINGS: [(&str, Format); 15] = [
+    (".speedscope.json", Format::Speedscope),
+    (".speedscope", Format::Speedscope),
+    (".firefox.json", Format::Firefox),
+    (".firefox", Format::Firefox),
+    (".json", Format::Json),
+    (".txt", Format::Table),
+    (".csv", Format::Csv),
+    (".folded", Format::Folded),
+    (".collapsed", Format::Folded),
+    (".pprof", Format::Pprof),
+    (".pb", Format::Pprof),
+    (".gz", Format::Pprof),
+    (".svg", Format::Flamegraph),
+    (".pstats", Format::Pstats),
+    (".callgrind", Format::Callgrind),
+];
+
+impl Format {
+    /// `unnamed` is for a file whose name says nothing. A command that has only `some` refuses the others.
+    pub(crate) fn choose(
+        given: Option<Self>,
+        path: Option<&Path>,
+        unnamed: Self,
+        some: &[Self],
+    ) -> Result<Self> {
+        let name = path
+            .filter(|path| *path != "-")
+            .and_then(Path::file_name)
+            .map(|name| name.to_string_lossy().to_lowercase());
+        let format = match (given, name) {
+            (Some(format), _) => format,
+            (None, None) => Self::Table,
+            (None, Some(name)) if name.starts_with("callgrind.out") => Self::Callgrind,
+            (None, Some(name)) if name.ends_with(".html") => {
+                bail!(Usage("there is no HTML format: write an .svg file, or run `profctl ui`".into()))
+            }
+            (None, Some(name)) => {
+                ENDINGS.iter().find(|(end, _)| name.ends_with(end)).map_or(unnamed, |(_, format)| *format)
+            }
+        };
+        let names: Vec<String> = some.iter().map(|format| format.name()).collect();
+        ensure!(
+            some.contains(&format),
+            Usage(format!("this cannot be written as {}, only as {}", format.name(), names.join(", ")))
+        );
+        Ok(format)
     }
-}
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Frames {
-    /// Hide the interpreter's own native frames
-    Mixed,
-    /// Hide nothing
-    All,
-    /// Hide native and kernel frames
-    Managed,
-}
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Sort {
-    #[value(name = "self")]
-    Own,
-    Cumul,
-    Name,
+    /// The parser for a command that has only some.
+    pub(crate) fn among(some: &'static [Self]) -> impl clap::builder::TypedValueParser<Value = Self> {
+        use clap::builder::{PossibleValuesParser, TypedValueParser};
+        PossibleValuesParser::new(some.iter().map(|format| format.name()))
+            .try_map(|name| Self::from_str(&name, false))
+    }
+
+    pub(crate) fn is_binary(self) -> bool {
+        matches!(self, Self::Pprof | Self::Pstats)
+    }
+
+    pub(crate) fn default_limit(self) -> usize {
+        if matches!(self, Self::Table | Self::Tachyon | Self::Statprof) { DEFAULT_ROWS } else { usize::MAX }
+    }
 }
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// What a row stands for: function, line, file, module, process, thread, comm, or a label such as unit
-    #[arg(long, value_name = "KEY", default_value = "function", value_parser = key, help_heading = "Output")]
-    by: Key,
-    /// Which frames to show; a hidden frame's time goes to its caller [default: mixed]
-    #[arg(long, value_enum, help_heading = "Output")]
-    frames: Option<Frames>,
-    /// The order of the rows
-    #[arg(long, value_enum, default_value_t = Sort::Own, help_heading = "Output")]
-    sort: Sort,
-    /// The most rows or stacks to show [default: 25 in a table, otherwise all]
-    #[arg(long, value_name = "N", help_heading = "Output")]
-    limit: Option<usize>,
+    #[command(flatten)]
+    grouping: Grouping,
+    /// Show which functions call this one
+    #[arg(long, value_name = "NAME", group = "shape", help_heading = "Output")]
+    callers: Option<String>,
+    /// Show which functions this one calls
+    #[arg(long, value_name = "NAME", group = "shape", help_heading = "Output")]
+    callees: Option<String>,
+    /// Show this function's lines
+    #[arg(long, value_name = "NAME", group = "shape", help_heading = "Output")]
+    source: Option<String>,
+    /// Show the tree of calls, with recursion folded
+    #[arg(long, group = "shape", help_heading = "Output")]
+    tree: bool,
     /// [default: what the file's extension names]
     #[arg(short, long, value_enum, help_heading = "Output")]
     format: Option<Format>,
@@ -81,20 +142,27 @@ pub(crate) struct Output {
 }
 
 impl Options {
+    fn subject(&self) -> Option<&str> {
+        self.callers.as_deref().or(self.callees.as_deref()).or(self.source.as_deref())
+    }
+
+    fn is_flat(&self) -> bool {
+        self.subject().is_none() && !self.tree
+    }
+
     /// `file_format` is for a file whose extension names none.
     pub(crate) fn open(self, file_format: Format) -> Result<Output> {
-        let format = match (self.format, extension(self.output.as_deref())) {
-            (Some(format), _) => format,
-            (None, None | Some("txt")) => Format::Table,
-            (None, Some("json")) => Format::Json,
-            (None, Some("folded")) => Format::Folded,
-            (None, Some("pprof" | "pb" | "gz")) => Format::Pprof,
-            (None, Some(other @ ("svg" | "csv" | "html"))) => {
-                bail!("there is no {other} format: choose one with --format")
-            }
-            (None, Some(_)) => file_format,
+        let (formats, file_format) = if self.is_flat() {
+            (Format::value_variants(), file_format)
+        } else {
+            (&[Format::Table, Format::Json, Format::Csv][..], Format::Table)
         };
-        let destination = Destination::open(self.output.as_deref(), format == Format::Pprof)?;
+        let format = Format::choose(self.format, self.output.as_deref(), file_format, formats)?;
+        ensure!(
+            !self.grouping.by.is_of_threads() || self.is_flat() && format != Format::Tachyon,
+            Usage("that view is of frames, so --by must be function, line, file or module".into())
+        );
+        let destination = Destination::open(self.output.as_deref(), format.is_binary())?;
         Ok(Output { format, options: self, destination })
     }
 }
@@ -106,72 +174,126 @@ impl Output {
 
     /// Fails if it is to group by a label that is not one of the daemon's own.
     pub(crate) fn refuse_unknown_labels(&self) -> Result<()> {
-        let Key { by, label } = &self.options.by;
-        if *by == GroupBy::Label && !label::BUILT_IN.contains(&&**label) {
-            return Err(Usage(format!(
+        let Key { by, label } = &self.options.grouping.by;
+        ensure!(
+            *by != GroupBy::Label || label::BUILT_IN.contains(&&**label),
+            Usage(format!(
                 "--by {label} is neither a key, such as function or line, nor a label of these samples"
             ))
-            .into());
-        }
+        );
         Ok(())
     }
 
-    fn view(&self, default: FrameView) -> FrameView {
-        match self.options.frames {
-            None => default,
-            Some(Frames::Mixed) => FrameView::Mixed,
-            Some(Frames::All) => FrameView::All,
-            Some(Frames::Managed) => FrameView::Managed,
-        }
-    }
-
-    fn sort(&self) -> SortBy {
-        match self.options.sort {
-            Sort::Own => SortBy::Self_,
-            Sort::Cumul => SortBy::Cumul,
-            Sort::Name => SortBy::Name,
+    /// For a profile that cannot be asked for again: a name that is not in it costs only that view.
+    pub(crate) fn forget_unknown_subject(&mut self, profile: &Profile) {
+        let view = self.options.grouping.view(FrameView::Mixed);
+        if let Some(Err(error)) = self.options.subject().map(|name| find(&profile.view(view), name).map(drop))
+        {
+            eprintln!("Note: {}.", profiler_report::text::printable(&error.to_string()));
+            (self.options.callers, self.options.callees, self.options.source) = (None, None, None);
         }
     }
 
     fn limit(&self) -> usize {
-        self.options.limit.unwrap_or(if self.format == Format::Table { DEFAULT_ROWS } else { usize::MAX })
+        self.options.grouping.limit.unwrap_or(self.format.default_limit())
     }
 
     /// If a table is all that it needs: one that a daemon can make, which saves sending the stacks.
     pub(crate) fn table_request(&self) -> Option<GetTableRequest> {
-        matches!(self.format, Format::Table | Format::Json).then(|| GetTableRequest {
+        let grouping = &self.options.grouping;
+        let is_table = matches!(self.format, Format::Table | Format::Json | Format::Csv | Format::Statprof);
+        (is_table && self.options.is_flat()).then(|| GetTableRequest {
             profile: None,
-            by: self.options.by.by.into(),
-            label: self.options.by.label.clone(),
-            frames: self.view(FrameView::Mixed).into(),
-            sort: self.sort().into(),
+            by: grouping.by.by.into(),
+            label: grouping.by.label.clone(),
+            frames: grouping.view(FrameView::Mixed).into(),
+            sort: SortBy::from(grouping.sort).into(),
             limit: self.limit().clamp(1, u32::MAX as usize) as u32,
         })
     }
 
-    pub(crate) fn write_table(self, table: &Table) -> Result<()> {
-        let by = &self.options.by;
+    pub(crate) fn write_table(&self, table: Table) -> Result<()> {
         if table.rows_left_out == 0 && matches!(&table.rows[..], [row] if row.name == label::NONE) {
             self.refuse_unknown_labels()?;
         }
+        self.write_listing(&Listing::of(table, &self.options.grouping.by), self.limit())
+    }
+
+    fn write_listing(&self, listing: &Listing, limit: usize) -> Result<()> {
+        let (columns, coverage) =
+            (self.destination.columns(), listing.table.coverage.clone().unwrap_or_default());
         self.destination.write(|mut out| match self.format {
-            Format::Json => json::write(&mut out, table, self.limit()),
-            _ => table::write(&mut out, table, by, self.limit()),
+            Format::Json => json::write(&mut out, listing, limit),
+            Format::Csv => csv::write(&mut out, listing, limit),
+            Format::Statprof => statprof::write(&mut out, &listing.table, limit),
+            _ if self.options.source.is_some() => {
+                source::write(&mut out, listing, columns, |path| files::source(path, &coverage))
+            }
+            _ => table::write(&mut out, listing, limit, columns),
         })
     }
 
-    pub(crate) fn write(self, profile: &Profile, default_view: FrameView) -> Result<()> {
-        let profile = profile.view(self.view(default_view));
+    pub(crate) fn write(&self, profile: &Profile, default_view: FrameView) -> Result<()> {
+        let Options { grouping, callers, callees, tree, .. } = &self.options;
+        let (profile, by, limit) =
+            (&profile.view(grouping.view(default_view)), grouping.frame_key(), self.limit());
+        if let Some(name) = self.options.subject() {
+            let subject = find(profile, name)?;
+            let listing = match (callers, callees) {
+                (Some(_), _) => subject.callers(by),
+                (_, Some(_)) => subject.callees(by),
+                _ => subject.lines(),
+            };
+            return self.write_listing(&listing, limit);
+        }
+        let (measure, total, with_lines) =
+            (Measure::of(&profile.coverage), profile.total(), by == GroupBy::Line);
+        let to = &self.destination;
         match self.format {
-            Format::Table | Format::Json => {
-                let table = profiler_report::table(&profile, self.options.by.clone(), self.sort());
-                self.write_table(&table)
+            _ if *tree => self.write_listing(&Listing::tree(profile, by, grouping.limit), usize::MAX),
+            Format::Table | Format::Json | Format::Csv | Format::Statprof => {
+                self.write_table(profiler_report::table(profile, grouping.by.clone(), grouping.sort.into()))
             }
-            Format::Folded => {
-                let with_lines = self.options.by.by == GroupBy::Line;
-                self.destination.write(|mut out| folded::write(&mut out, &profile, with_lines, self.limit()))
+            Format::Pstats if !measure.is_time() => {
+                bail!(
+                    "pstats holds seconds, and this profile {}; --frequency turns bare samples into time",
+                    measure.name
+                )
             }
-            Format::Pprof => self.destination.write(|mut out| pprof::write(&mut out, &profile)),
+            Format::Pstats => to.write(|mut out| pstats::write_sampled(&mut out, profile)),
+            Format::Folded => to.write(|mut out| folded::write(&mut out, profile, with_lines, limit)),
+            Format::Pprof => to.write(|mut out| pprof::write(&mut out, profile)),
+            Format::Speedscope => to.write(|mut out| speedscope::write(&mut out, profile, with_lines)),
+            Format::Firefox => to.write(|mut out| firefox::write(&mut out, profile)),
+            Format::Callgrind => to.write(|mut out| callgrind::write(&mut out, profile)),
+            Format::Tachyon => {
+                to.write(|mut out| tachyon::write(&mut out, profile, by, grouping.sort.into(), limit))
+            }
+            Format::Flamegraph => {
+                let (coverage, incomplete) = (Some(profile.coverage.clone()), profile.incomplete());
+                let whole = Table {
+                    coverage,
+                    samples: total.samples,
+                    total_ns: total.ns,
+                    incomplete,
+                    ..Table::default()
+                };
+                to.write(|mut out| {
+                    flamegraph::write(&mut out, &Flame::of(profile, by), &table::summary(&whole).join("; "))
+                })
+            }
         }
     }
+}
+
+fn find<'a>(profile: &'a Profile, name: &str) -> Result<Subject<'a>> {
+    Subject::named(profile, name).ok_or_else(|| {
+        let rows = profiler_report::table(profile, GroupBy::Function, SortBy::Self_).rows;
+        let is_like = |other: &&str| other.to_lowercase().contains(&name.to_lowercase());
+        let names = || rows.iter().map(|row| &*row.name);
+        let some: Vec<&str> =
+            names().filter(is_like).chain(names().filter(|name| !is_like(name))).take(5).collect();
+        let some = if some.is_empty() { "none".into() } else { some.join(", ") };
+        anyhow::anyhow!("no function that is shown is named {name}; there are {some}")
+    })
 }

@@ -25,19 +25,27 @@ pub(crate) fn program() -> Option<PathBuf> {
 pub(crate) const NO_PROGRAM: &str =
     "profilerd is neither beside profctl nor on the PATH: install it in either place";
 
+pub(crate) fn running(named: Option<Server>) -> Option<Server> {
+    named.or_else(|| Some(Server::default()).filter(Server::is_listening))
+}
+
 /// The running daemon if there is one, and otherwise a private one. A command always gets its own.
 pub(crate) async fn connect_or_start(
     server: Option<Server>,
     for_command: bool,
 ) -> Result<(Option<PrivateDaemon>, Client)> {
-    match server.or_else(|| Some(Server::default()).filter(Server::is_listening)).filter(|_| !for_command) {
+    match running(server).filter(|_| !for_command) {
         Some(server) => Ok((None, server.connect().await?)),
-        None => PrivateDaemon::start().await.map(|(daemon, client)| (Some(daemon), client)),
+        None => PrivateDaemon::start(&[]).await.map(|(daemon, client)| (Some(daemon), client)),
     }
 }
 
 impl PrivateDaemon {
-    pub(crate) async fn start() -> Result<(Self, Client)> {
+    pub(crate) fn stop(mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+
+    pub(crate) async fn start(options: &[String]) -> Result<(Self, Client)> {
         profiler_host::require()?;
         // Removed as soon as we are connected, so that nothing is left behind and nobody else connects.
         let mut folder = tempfile::Builder::new();
@@ -48,7 +56,12 @@ impl PrivateDaemon {
         let server = Server::at(socket.clone());
 
         let mut command = Command::new(program().context(NO_PROGRAM)?);
-        command.args(["--private", "--socket"]).arg(socket).stdin(Stdio::piped()).stdout(Stdio::null());
+        command
+            .args(["--private", "--socket"])
+            .arg(socket)
+            .args(options)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
         // In a group of its own, Ctrl-C leaves it running until it has handed over the profile.
         command.args(["--log=off", "--log-format=text"]).stderr(Stdio::piped()).process_group(0);
         let mut daemon = Self(command.spawn().context("cannot start profilerd")?);

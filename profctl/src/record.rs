@@ -19,6 +19,7 @@ use crate::client::{Client, Server, explain};
 use crate::command::{Caller, exit_code};
 use crate::output::{Format, Mode, Options};
 use crate::private::connect_or_start;
+use crate::progress;
 use crate::signals::Signals;
 
 #[derive(Args)]
@@ -55,7 +56,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     };
     let (private, mut client) = connect_or_start(server, !arguments.command.is_empty()).await?;
     let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
-    let output = arguments.output.open(Format::Pprof)?;
+    let mut output = arguments.output.open(Format::Pprof)?;
     output.refuse_unknown_labels()?;
     let mut signals = Signals::new()?;
 
@@ -74,11 +75,15 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
             None
         }
     };
+    // A command has the terminal while it runs.
+    let mut progress = child.is_none().then(|| progress::show("Recording", arguments.duration));
     let profile = receive(events);
     tokio::pin!(profile);
     let profile = tokio::select! {
         profile = &mut profile => profile,
         () = signals.until_exit(child.as_mut()) => {
+            drop(progress.take());
+            progress = Some(progress::show("Naming the frames", None));
             // It fails only if the recording has just ended, and then the profile is on its way.
             let _ = client.stop_recording(StopRecordingRequest { id }).await;
             tokio::select! {
@@ -87,6 +92,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
             }
         }
     }?;
+    drop(progress);
 
     if private.is_some() {
         note_problems(&mut client).await;
@@ -98,6 +104,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let saved_in = output.path().map(|path| path.display().to_string());
     // A saved profile hides nothing, so that any view can be had from it later.
     let view = if output.format == Format::Pprof { FrameView::All } else { FrameView::Mixed };
+    output.forget_unknown_subject(&profile);
     output.write(&profile, view)?;
     if let Some(path) = saved_in {
         let (samples, lost, incomplete) =
@@ -117,7 +124,7 @@ async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {
 async fn receive(mut events: Streaming<RecordEvent>) -> Result<Profile> {
     let mut joiner = Joiner::default();
     while let Some(Event::Chunk(chunk)) = next(&mut events).await? {
-        joiner.add(chunk).context("the daemon sent a corrupt profile")?;
+        joiner.add(*chunk).context("the daemon sent a corrupt profile")?;
     }
     Ok(joiner.finish())
 }

@@ -3,6 +3,37 @@
 use std::time::Duration;
 
 use jiff::{Timestamp, ZonedDateTime, civil};
+use profiler_report::text::local_time;
+
+use crate::Usage;
+
+/// Unix times. A daemon's default is the 5 minutes up to now, and a file's is all of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::Args)]
+pub(crate) struct Span {
+    /// From this long ago (90s, 2h) or this date and time [default: 5 minutes before the end; all of a file]
+    #[arg(long, value_name = "T", value_parser = unix_ns)]
+    pub(crate) since: Option<i64>,
+    /// Up to this long ago or this date and time [default: now]
+    #[arg(long, value_name = "T", value_parser = unix_ns)]
+    pub(crate) until: Option<i64>,
+}
+
+impl Span {
+    pub(crate) fn check(self) -> Result<(), Usage> {
+        match (self.since, self.until.unwrap_or_else(now_unix_ns)) {
+            (Some(since), until) if since >= until => Err(Usage(format!(
+                "the span of time ends before it begins: it runs from {} to {}",
+                local_time(since),
+                local_time(until)
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn now_unix_ns() -> i64 {
+    Timestamp::now().as_nanosecond() as i64
+}
 
 pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();

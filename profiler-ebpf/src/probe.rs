@@ -13,12 +13,14 @@ use profiler_common::maps::SESSION_SLOTS;
 use profiler_common::probe::{HOLD_SIGNAL, Mishaps, Probe, ProbeControl, ProbeKind};
 use profiler_common::record::mix;
 
-use crate::helpers::entry_mut;
+use crate::helpers::{entry_mut, ring_eighths};
 use crate::maps::{ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_SCRATCH, SCRATCH, Scratch};
 use crate::stack;
 use crate::task::Task;
 
 const MOST_SCRATCH: u32 = 32;
+/// With the ring buffer this full, a held process waits for the daemon.
+const HOLD_EIGHTHS: u64 = 4;
 
 #[uprobe]
 pub(crate) fn on_probe(context: ProbeContext) -> u32 {
@@ -52,8 +54,9 @@ fn hit(context: &ProbeContext) -> Option<()> {
         stack::begin(scratch, control.session, pid, pid);
         scratch.header.probe = probe.0;
         let is_accounted_for = count(scratch, probe, control, entering);
-        // The code object may be freed the moment that this call returns.
-        if scratch.has_unread_code != 0 && control.is_held != 0 {
+        // Unread code may be freed the moment that this call returns. A trace would rather have a gap than wait.
+        let is_far_behind = || control.sends_every_hit == 0 && ring_eighths() >= HOLD_EIGHTHS;
+        if control.is_held != 0 && (scratch.has_unread_code != 0 || is_far_behind()) {
             hold();
         }
         // SAFETY: a valid reference. Volatile, so that it stays after the work above.

@@ -8,10 +8,13 @@ use aya_log_ebpf::debug;
 use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, Session, choice_key};
 use profiler_common::record::MAX_KERNEL_FRAMES;
 
-use crate::helpers::{entry_mut, lookup};
+use crate::helpers::{entry_mut, lookup, ring_eighths};
 use crate::maps::{CHOSEN, COUNTERS, SCRATCH, Scratch};
 use crate::task::Task;
 use crate::{cgroup, stack};
+
+/// The rest of the ring buffer is kept for calls, since one lost call makes every count inexact.
+const TIMER_EIGHTHS: u64 = 7;
 
 #[perf_event]
 pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
@@ -46,7 +49,7 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     stack::begin(scratch, session.0, pid, if task == leader { pid } else { task.id() });
     take_kernel_stack(context, scratch);
     stack::walk(scratch, 0, true);
-    if !stack::send_record(scratch) {
+    if ring_eighths() >= TIMER_EIGHTHS || !stack::send_record(scratch) {
         counters.ring_full += 1;
     }
     if scratch.has_sampled == 0 {

@@ -43,14 +43,14 @@ impl From<&StoredFunction> for Function {
 }
 
 impl From<Thread> for StoredThread {
-    fn from(Thread { pid, tid, process_name, comm, name, labels }: Thread) -> Self {
+    fn from(Thread { pid, tid, process_name, comm, name, labels, .. }: Thread) -> Self {
         Self(pid, tid, process_name, comm, name, labels)
     }
 }
 
 impl From<StoredThread> for Thread {
     fn from(StoredThread(pid, tid, process_name, comm, name, labels): StoredThread) -> Self {
-        Self { pid, tid, process_name, comm, name, labels }
+        Self { pid, tid, process_name, comm, name, labels, ..Self::default() }
     }
 }
 

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
-use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, Thread, ThreadId, Weight};
+use profiler_report::{
+    Frame, FrameId, FunctionId, Profile, Selector, StackId, Steps, Thread, ThreadId, Weight,
+};
 
 use crate::counts::{Counts, add_losses};
 use crate::definitions::Definitions;
@@ -60,9 +62,18 @@ impl View {
 
     /// Adds to `profile`, whose span grows where only an hour's sum is left.
     pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<()> {
+        self.read_into(query, profile, None)
+    }
+
+    /// Adds only the time of each window.
+    pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<()> {
+        self.read_into(query, &mut Profile::default(), Some(steps))
+    }
+
+    fn read_into(&self, query: &Query, profile: &mut Profile, mut steps: Option<&mut Steps>) -> Result<()> {
         let _reading = self.shared.reading.read();
         for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
-            let problem = match read_file(listed, query, profile) {
+            let problem = match read_file(listed, query, profile, steps.as_deref_mut()) {
                 Ok(true) => continue,
                 Err(error @ (Error::Cancelled | Error::TooLarge(_))) => return Err(error),
                 Ok(false) | Err(Error::Damaged) => {
@@ -81,17 +92,23 @@ impl View {
 }
 
 /// False if it met damage.
-fn read_file(listed: &Listed, query: &Query, profile: &mut Profile) -> Result<bool> {
+fn read_file(
+    listed: &Listed,
+    query: &Query,
+    profile: &mut Profile,
+    steps: Option<&mut Steps>,
+) -> Result<bool> {
     let file = HistoryFile::open(&listed.path)?;
     let (mut windows, is_whole) = file.windows()?;
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
-    let mut reader = Reader { file: &file, query, profile, is_whole, known: Known::default() };
+    let mut reader = Reader { file: &file, query, profile, steps, is_whole, known: Known::default() };
 
     let mut covered = vec![false; windows.len()];
     for sum in windows.iter().filter(|window| window.summed.is_some() && overlap(&window.span, &query.span)) {
         let parts = sums::parts(&windows, sum);
         let has_parts = parts.clone().next().is_some();
-        if (!has_parts || parts.clone().all(|part| overlap(&part.span, &query.span)))
+        let fits_a_step = reader.steps.as_ref().is_none_or(|steps| steps.holds(&sum.span));
+        if (!has_parts || fits_a_step && parts.clone().all(|part| overlap(&part.span, &query.span)))
             && reader.add(sum, has_parts)?
         {
             parts.for_each(|part| covered[windows.partition_point(|window| window.id < part.id)] = true);
@@ -124,6 +141,8 @@ struct Reader<'a> {
     file: &'a HistoryFile,
     query: &'a Query<'a>,
     profile: &'a mut Profile,
+    /// If set, it gets the samples' time, and the profile gets no samples.
+    steps: Option<&'a mut Steps>,
     is_whole: bool,
     known: Known,
 }
@@ -198,6 +217,11 @@ impl Reader<'_> {
             let Some(thread) = *self.known.threads.get(counts.thread as usize).ok_or(Error::Damaged)? else {
                 continue;
             };
+            if let Some(steps) = &mut self.steps {
+                let samples = counts.stacks().fold(0u64, |sum, (_, samples)| sum.saturating_add(samples));
+                steps.add(window.span.clone(), samples.saturating_mul(period_ns));
+                continue;
+            }
             for (stack, samples) in counts.stacks() {
                 let weight = Weight { samples, ns: samples.saturating_mul(period_ns) };
                 if self.query.keeps_threads {

@@ -46,6 +46,38 @@ fn window(second: i64, period_ns: u64, samples: &[(u32, String, u64)]) -> Profil
     profile
 }
 
+#[test]
+fn a_timeline_adds_up_whether_it_reads_windows_or_sums() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut history = open(folder.path(), LIMITS, "a", 0);
+    for second in [0, 5, 3000, 3600, 7300] {
+        history
+            .append(&window(second, 10, &[(1, "a".into(), 1), (2, "b".into(), 2)]), second * SECOND)
+            .unwrap();
+        history.tidy(second * SECOND).unwrap();
+    }
+    let selector = Selector::new(profiler_proto::v1::Filter { pids: vec![2], ..Default::default() }).unwrap();
+    let query = Query {
+        span: 0..DAY * SECOND,
+        selector: &selector,
+        keeps_threads: false,
+        most_bytes: 1 << 20,
+        is_cancelled: &false.into(),
+    };
+    let timeline = |step: i64| {
+        let mut steps = profiler_report::Steps::new(step * SECOND);
+        history.view().read_timeline(&query, &mut steps).unwrap();
+        steps
+            .finish()
+            .steps
+            .iter()
+            .map(|step| (step.start_unix_ns / SECOND, step.time_ns))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(timeline(10), [(0, 40), (3000, 20), (3600, 20), (7300, 20)]);
+    assert_eq!(timeline(3600), [(0, 60), (3600, 20), (7200, 20)]);
+}
+
 fn one(second: i64, names: &str) -> Profile {
     window(second, 10, &[(1, names.into(), 1)])
 }

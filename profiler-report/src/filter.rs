@@ -4,7 +4,7 @@ use profiler_proto::v1::{Filter, Thread};
 use regex::Regex;
 
 use crate::label;
-use crate::profile::{Map, Profile};
+use crate::profile::{Map, Profile, Weight};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the {field} filter is malformed: {cause}")]
@@ -61,6 +61,10 @@ impl Selector {
                 || threads.contains(&thread.tid.to_string()))
     }
 
+    pub fn selects_all(&self) -> bool {
+        self.filter == Filter::default()
+    }
+
     pub fn select(&self, profile: &Profile) -> Profile {
         self.select_among(profile, &profile.threads().map(|thread| self.accepts(thread)).collect::<Vec<_>>())
     }
@@ -86,6 +90,13 @@ impl Selector {
             },
             |_| true,
         );
+        let mut before = Weight::default();
+        profile
+            .samples()
+            .filter(|(thread, ..)| accepted[thread.0 as usize])
+            .for_each(|(.., each)| before += each);
+        let left_out_ns = before.ns.saturating_sub(selected.total().ns);
+        selected.coverage.unfocused_ns = selected.coverage.unfocused_ns.saturating_add(left_out_ns);
         selected
     }
 }
@@ -136,6 +147,13 @@ mod tests {
         assert_eq!(leaves(Filter { comms: vec!["p1".into()], ..Filter::default() }), ["x", "y"]);
         assert_eq!(leaves(Filter { threads: vec!["2".into()], ..Filter::default() }), ["z"]);
         assert_eq!(leaves(Filter { focus: "^a$".into(), ignore: "z".into(), ..Filter::default() }), ["x"]);
+    }
+
+    #[test]
+    fn the_rest_of_the_chosen_threads_time_is_noted() {
+        let profile = profile_of(&[(1, "main a", 1), (1, "main b", 2), (2, "main b", 4)]);
+        let filter = Filter { pids: vec![1], focus: "^a$".into(), ..Filter::default() };
+        assert_eq!(Selector::new(filter).unwrap().select(&profile).coverage.unfocused_ns, 2_000_000);
     }
 
     #[test]

@@ -1,19 +1,30 @@
-//! The profile model, the accounting and the output formats. Nothing here opens a file or a socket.
+//! The profile model, the accounting and the formats. Nothing here opens a file or a socket.
 
 mod accounting;
 pub mod chunks;
+pub mod diff;
 mod filter;
+pub mod flame;
 pub mod format;
+pub mod input;
 pub mod label;
+mod measure;
 mod profile;
+mod rewrite;
 #[cfg(test)]
 mod testing;
 pub mod text;
+mod timeline;
 mod view;
 
-pub use profiler_proto::v1::{Coverage, FrameView, Function, GroupBy, Kind, Row, SortBy, Table, Thread};
+pub use profiler_proto::v1::{
+    Coverage, FrameView, Function, GroupBy, Kind, Row, SortBy, Table, Thread, Unit,
+};
 
-pub use self::accounting::calls::{Calls, Matcher};
+pub use self::accounting::calls::{Calls, Matcher, sampled_rows};
+pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
 pub use self::filter::{BadFilter, Selector};
+pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
+pub use self::timeline::Steps;

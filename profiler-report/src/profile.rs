@@ -121,7 +121,7 @@ impl Profile {
         40 * small + 300 * self.functions.len() + 1000 * self.threads.len()
     }
 
-    /// Adds another profile's samples, span and losses to this one's.
+    /// Adds another profile's samples, span and losses to this one's. Both must have one [`crate::Measure`].
     pub fn merge(&mut self, other: &Self) {
         let least_set = |a: u64, b: u64| if a == 0 || b == 0 { a.max(b) } else { a.min(b) };
         let (ours, theirs) = (&mut self.coverage, &other.coverage);
@@ -129,6 +129,8 @@ impl Profile {
         ours.end_unix_ns = ours.end_unix_ns.max(theirs.end_unix_ns);
         ours.period_ns = least_set(ours.period_ns, theirs.period_ns);
         ours.throttled = ours.throttled.saturating_add(theirs.throttled);
+        ours.unfocused_ns = ours.unfocused_ns.saturating_add(theirs.unfocused_ns);
+        (ours.measure, ours.unit) = (theirs.measure.clone(), theirs.unit);
         ours.missing.extend(theirs.missing.iter().cloned());
         for (reason, count) in &theirs.lost {
             let lost = ours.lost.entry(reason.clone()).or_default();

@@ -29,6 +29,8 @@ fn thread(pid: u32, tid: u32) -> Thread {
         name: format!("t{tid}"),
         comm: "p".into(),
         labels,
+        start_unix_ns: 3 + 2 * i64::from(tid),
+        end_unix_ns: 5 + 2 * i64::from(tid),
     }
 }
 

@@ -37,7 +37,20 @@ pub fn total(counts: &std::collections::BTreeMap<String, u64>) -> u64 {
     counts.values().fold(0, |sum, count| sum.saturating_add(*count))
 }
 
+pub fn percent(part: u64, whole: u64) -> f64 {
+    part as f64 * 100.0 / whole.max(1) as f64
+}
+
+/// The end of a path: its file and folder.
+pub fn short_path(path: &str) -> &str {
+    last_parts(path, 2)
+}
+
+pub(crate) fn last_parts(path: &str, count: usize) -> &str {
+    path.rmatch_indices('/').nth(count - 1).map_or(path, |(at, _)| &path[at + 1..])
+}
+
 /// `file:line`, or the file alone when the line is unknown.
-pub(crate) fn place(file: &str, line: u32) -> String {
+pub fn place(file: &str, line: u32) -> String {
     if line == 0 { file.into() } else { format!("{file}:{line}") }
 }

@@ -21,12 +21,13 @@ fn a_recursion_never_exceeds_the_whole() {
 
 fn assert_shares(recorded: &Recorded, functions: &[&str]) {
     let (table, total) = (recorded.table(&[]), recorded.truth("total"));
+    let points = 3.0 + 100.0 * recorded.steal.seconds() / total;
     for function in functions {
         let truth = 100.0 * recorded.truth(function) / total;
-        assert_in(function, table.percent(table.row(function).cumul), truth - 3.0..=truth + 3.0);
+        assert_in(function, table.percent(table.row(function).cumul), truth - points..=truth + points);
     }
     assert_eq!((table.lost, table.total_ns), (0, table.samples * table.period_ns));
-    assert_in("samples x period over CPU time", table.seconds(table.samples) / total, 0.95..=1.05);
+    recorded.steal.assert_seconds("samples x period", table.seconds(table.samples), total, 0.95..1.05);
 }
 
 #[test]

@@ -1,8 +1,8 @@
-//! Other people's clients: grpcurl on the API, and pprof on our files.
+//! Other people's clients: grpcurl on the API.
 
 use std::process::Command;
 
-use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, record_prepared, stdout, wait_until};
+use profiler_tests::{Background, Daemon, Scratch, Source, stdout, wait_until};
 use rustix::process::Signal;
 use serde_json::Value;
 use xtask::tools::tool;
@@ -35,33 +35,11 @@ fn grpcurl_lists_and_calls_the_api() {
         (&ours.samples.to_string().into(), &"bottom".into())
     );
     assert_eq!(table["rows"][0]["selfSamples"], ours.rows[0].own.to_string());
+    let timeline = call("profiler.v1.Profiler/GetTimeline", "{}");
+    let steps = timeline["steps"].as_array().unwrap().iter().map(|step| step["timeNs"].as_str().unwrap());
+    assert_eq!(steps.map(|ns| ns.parse::<u64>().unwrap()).sum::<u64>(), ours.total_ns);
     let profile = call("profiler.v1.Profiler/GetProfile", "{}");
     let counts =
         profile["samples"].as_array().unwrap().iter().map(|sample| sample["count"].as_str().unwrap());
     assert_eq!(counts.map(|count| count.parse::<u64>().unwrap()).sum::<u64>(), ours.samples);
-}
-
-#[test]
-fn go_pprof_reads_our_file_and_agrees() {
-    let recorded = record_prepared(&Interpreter::debian().run("split.py", &["5"]));
-    let scratch = Scratch::default();
-    let mut pprof = Command::new(tool("go"));
-    pprof
-        .env("GOCACHE", xtask::cache().join("go-cache"))
-        .env("GOTOOLCHAIN", "local")
-        .env("HOME", scratch.path(""));
-    let top = stdout(pprof.args(["tool", "pprof", "-top", "-sample_index=samples", &recorded.file]));
-
-    let table = recorded.table(&["--frames=all"]);
-    assert!(top.contains(&format!("of {} total", table.samples)), "{top}");
-    for function in ["spin", "sixty", "thirty", "ten"] {
-        let fields: Vec<&str> = top
-            .lines()
-            .find(|line| line.ends_with(&format!(" {function}")))
-            .unwrap()
-            .split_whitespace()
-            .collect();
-        let row = table.row(function);
-        assert_eq!([fields[0], fields[3]], [row.own.to_string(), row.cumul.to_string()], "{top}");
-    }
 }

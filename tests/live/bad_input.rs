@@ -101,10 +101,17 @@ fn missing_and_corrupt_files() {
     };
     assert_fails(&mut query(), "No such file");
     let whole = std::fs::read(&record(&["true"]).file).unwrap();
-    for bytes in [&b""[..], b"main;work 3\n", &whole[..whole.len() - 5]] {
+    for (bytes, words) in [
+        (&b""[..], "it is empty"),
+        (b"main;work 3\nmain;wo", "line 2 is not a folded stack"),
+        (b"\x7fELF\0\0", "neither a whole pprof file nor folded text"),
+        (&whole[..whole.len() - 5], "it is not a whole gzip file"),
+    ] {
         std::fs::write(&file, bytes).unwrap();
-        assert_fails(&mut query(), "it is not a whole gzipped pprof file");
+        assert_fails(&mut query(), words);
     }
+    std::fs::File::create(&file).unwrap().set_len(2 << 30).unwrap();
+    assert_fails(&mut query(), "more than 1 GiB");
     assert_fails(profctl().args(["record", "-o", &kept, "--", &scratch.path("absent")]), "cannot run");
     assert_eq!(std::fs::read_to_string(&kept).unwrap(), "an earlier result");
 
@@ -137,9 +144,18 @@ fn a_malformed_elf_file_costs_only_its_own_frames() {
 
 #[test]
 fn usage_errors_exit_with_2() {
-    for arguments in
-        [&["record"][..], &["record", "-F0", "true"], &["query", "--focus=("], &["query", "--since=soon"]]
-    {
+    for arguments in [
+        &["record"][..],
+        &["record", "-F0", "true"],
+        &["query", "--focus=("],
+        &["query", "--since=soon"],
+        &["query", "--since=1h", "--until=2h"],
+        &["query", "--tree", "-fpprof"],
+        &["query", "-opage.html"],
+        &["diff", "soon..", "1h.."],
+        &["calls", "--stacks", "-fjson", "true"],
+        &["top"],
+    ] {
         assert_eq!(profctl().args(arguments).output().unwrap().status.code(), Some(2), "{arguments:?}");
     }
 }

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use profiler_tests::{
-    Background, Built, Counted, Daemon, Interpreter, Scratch, WITH_DWARF, WITHOUT_DWARF, assert_in,
+    Background, Built, Counted, Daemon, Interpreter, Scratch, Steal, WITH_DWARF, WITHOUT_DWARF, assert_in,
     count_calls, failure, in_pairs, profctl, program, stdout, wait_until, workload,
 };
 use rustix::process::Signal;
@@ -169,10 +169,11 @@ fn the_jit_makes_counts_inexact() {
 #[test]
 fn times_leave_out_the_probes() {
     for python in [Interpreter::debian(), Interpreter::conda("3.13")] {
+        let steal = Steal::start();
         let counted = count_calls(&[], &python.run("timed.py", &[]));
-        let truth_ns = counted.printed.trim().parse::<f64>().unwrap() * 1e9;
+        let truth = counted.printed.trim().parse().unwrap();
         counted.assert_exactly("empty", 100_000, 100_000);
-        assert_in("its time over the truth", counted.row("working").tottime_ns as f64 / truth_ns, 0.9..1.1);
+        steal.assert_seconds("its time", counted.row("working").tottime_ns as f64 / 1e9, truth, 0.9..1.1);
         assert!(counted.row("empty").cumtime_ns < counted.overhead_ns / 4, "{:?}", counted.row("empty"));
     }
 }

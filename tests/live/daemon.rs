@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Scratch, Source, assert_in, failure, stdout, wait_until, workload,
+    Background, Daemon, Interpreter, Scratch, Source, Steal, assert_in, failure, stdout, wait_until, workload,
 };
 use rustix::process::Signal;
 
@@ -20,10 +20,16 @@ fn system_wide_it_finds_processes_from_before_and_after_it() {
 
     // A level deeper still, where it has another pid than the daemon sees.
     let later = scratch.compile("split.c", "later", &[]);
+    let steal = Steal::start();
     let printed = stdout(daemon.inside("unshare").args(["--pid", "--fork", &later, "40"]));
     let truth: serde_json::Value = serde_json::from_str(&printed).unwrap();
     let table = daemon.table(&["--comm=later"]);
-    assert_in("its time", table.seconds(table.samples) / truth["total"].as_f64().unwrap(), 0.9..1.1);
+    steal.assert_seconds(
+        "its time",
+        table.seconds(table.samples),
+        truth["total"].as_f64().unwrap(),
+        0.9..1.1,
+    );
     assert_in("sixty's share", table.percent(table.row("sixty").cumul), 53.0..67.0);
 
     let processes = daemon.table(&["--by=process"]);

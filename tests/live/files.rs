@@ -36,9 +36,10 @@ fn one_path_in_two_mount_namespaces_is_two_programs() {
         wait",
         scratch.path("")
     );
-    let table = record(&["sh", "-ec", &script]).table(&["--comm=run"]);
+    let recorded = record(&["sh", "-ec", &script]);
+    let table = recorded.table(&["--comm=run"]);
     for (name, seconds) in [("plain", 0.3), ("layered", 0.6)] {
-        assert_in(name, table.seconds(table.row(name).cumul) / seconds, 0.9..1.1);
+        recorded.steal.assert_seconds(name, table.seconds(table.row(name).cumul), seconds, 0.9..1.1);
     }
 }
 

@@ -49,7 +49,7 @@ fn irregular_frames_lead_to_main() {
 fn go_is_whole_and_named_even_when_stripped() {
     let scratch = Scratch::default();
     for flags in [&[][..], &["-ldflags=-s -w"], &["-ldflags=-s -w", "-buildmode=pie"]] {
-        let recorded = record_prepared(&[scratch.compile_go("chain", flags)]);
+        let recorded = record_prepared(&["env", "--unset=LD_PRELOAD", &scratch.compile_go("chain", flags)]);
         assert_whole(&recorded, 99.5);
         recorded.folded(&[]).assert_nearly_all("main.cold", 500, |stack| {
             stack[0] == "runtime.goexit"

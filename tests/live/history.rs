@@ -6,7 +6,7 @@ use std::time::Duration;
 use profiler_history::{History, Limits, Query, Uptime};
 use profiler_report::{Coverage, Frame, Function, Profile, StackId, Thread, Weight};
 use profiler_tests::{
-    Background, Daemon, Scratch, Source, Table, assert_in, failure, guest, program, wait_until,
+    Background, Daemon, Scratch, Source, Steal, Table, assert_in, failure, guest, program, wait_until,
 };
 use rustix::process::Signal;
 
@@ -28,7 +28,7 @@ fn history_outlives_the_daemon_the_binary_and_the_frequency() {
     let scratch = Scratch::default();
     let (target, folder) = (spinner(&scratch), format!("--data-dir={}", scratch.path("history")));
     let daemon = Daemon::on(&target.pid(), &[&folder, "--frequency=499", "--label=zone=a"]);
-    let start = target.cpu_seconds();
+    let (start, steal) = (target.cpu_seconds(), Steal::start());
     // Whichever side of the disk a window is on at the moment, it counts once.
     wait_until("a window is on the disk", || {
         let (before, samples, after) =
@@ -56,7 +56,12 @@ fn history_outlives_the_daemon_the_binary_and_the_frequency() {
     wait_until("it has run on", || target.cpu_seconds() > start + 1.0);
     target.signal(Signal::STOP);
     seconds += target.cpu_seconds() - start;
-    assert_in("the time at both frequencies", daemon.table(&[]).total_ns as f64 / 1e9 / seconds, 0.95..1.05);
+    steal.assert_seconds(
+        "the time at both frequencies",
+        daemon.table(&[]).total_ns as f64 / 1e9,
+        seconds,
+        0.95..1.05,
+    );
     assert_eq!(daemon.table(&["--by=zone"]).rows.len(), 2);
 }
 

@@ -12,7 +12,7 @@ fn assert_split(recorded: &Recorded, expected: [(&str, f64); 2]) {
     let table = recorded.table(&[]);
     for (name, seconds) in expected {
         let row = table.row(name);
-        assert_in(name, table.seconds(row.cumul) / seconds, 0.9..1.05);
+        recorded.steal.assert_seconds(name, table.seconds(row.cumul), seconds, 0.9..1.05);
         assert_eq!(row.module.as_deref(), Some(name));
     }
 }
@@ -42,7 +42,12 @@ fn threads_outlive_their_leader() {
     let program = scratch.compile_lives("left", &[]);
     let recorded = record(&[&program, "leave", "0.8"]);
     let table = recorded.table(&[]);
-    assert_in("its time", table.seconds(table.row("left").cumul) / recorded.truth("total"), 0.95..1.05);
+    recorded.steal.assert_seconds(
+        "its time",
+        table.seconds(table.row("left").cumul),
+        recorded.truth("total"),
+        0.95..1.05,
+    );
 
     let running = Background::spawn(Command::new(program).args(["leave", "600"]));
     wait_until("its leader has gone", || std::fs::read_link(format!("/proc/{}/exe", running.pid())).is_err());
@@ -53,10 +58,10 @@ fn threads_outlive_their_leader() {
 #[track_caller]
 fn assert_accounted_for(recorded: &Recorded) {
     let table = recorded.table(&[]);
-    let (time, whole) =
-        (table.seconds(table.samples) / recorded.truth("total"), 100.0 - table.percent(table.incomplete));
-    println!("{:.1}% of the CPU time, {whole:.2}% whole", time * 100.0);
-    assert_in("samples over CPU time", time, 0.95..1.05);
+    let (time, truth) = (table.seconds(table.samples), recorded.truth("total"));
+    let whole = 100.0 - table.percent(table.incomplete);
+    println!("{:.1}% of the CPU time, {whole:.2}% whole", time / truth * 100.0);
+    recorded.steal.assert_seconds("the samples' time", time, truth, 0.95..1.05);
     assert_in("the share that is whole", whole, 98.0..);
 }
 

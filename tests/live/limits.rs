@@ -3,7 +3,9 @@
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, assert_in, stdout, wait_until};
+use profiler_tests::{
+    Background, Daemon, Interpreter, Scratch, Source, Steal, assert_in, stdout, wait_until,
+};
 use rustix::process::Signal;
 
 fn run(words: &[String]) -> String {
@@ -63,7 +65,7 @@ fn pause(seconds: f64, frequency: &str) {
     let mut churning =
         Background::spawn(Command::new("sh").args(["-c", &script]).stdin(std::process::Stdio::piped()));
     let daemon = Daemon::on(&target.pid(), &["--pid", &churning.pid(), frequency]);
-    let start = target.cpu_seconds();
+    let (start, steal) = (target.cpu_seconds(), Steal::start());
     daemon.process.signal(Signal::STOP);
     drop(churning.0.stdin.take());
     wait_until("the pause is over", || target.cpu_seconds() > start + seconds);
@@ -80,7 +82,7 @@ fn pause(seconds: f64, frequency: &str) {
         (&(table.lost + table.samples).into(), &table.samples.into())
     );
     assert_eq!(status["lost"]["ring_buffer_full"], table.lost);
-    assert_in("taken over CPU time", table.seconds(table.lost + table.samples) / cpu_seconds, 0.95..1.07);
+    steal.assert_seconds("taken", table.seconds(table.lost + table.samples), cpu_seconds, 0.95..1.07);
     assert!(table.lost > table.samples && table.samples > 50);
     assert!(stdout(&mut daemon.query()).contains(&format!("lost: {} (ring_buffer_full", table.lost)));
     assert!(daemon.table(&["--comm=brief"]).rows.iter().all(|row| row.module.as_deref() != Some("other")));

@@ -83,7 +83,12 @@ fn threads_keep_their_frames_without_the_gil() {
         let recorded = record_prepared(&python.run("unlocked.py", &[]));
         let table = recorded.table(&[]);
         for function in ["hashing", "holding"] {
-            assert_in(function, table.seconds(table.row(function).cumul), 0.37..0.55);
+            recorded.steal.assert_seconds(
+                function,
+                table.seconds(table.row(function).cumul),
+                0.4,
+                0.925..1.375,
+            );
         }
         let is_hashing = |stack: &[String]| stack.last().is_some_and(|leaf| leaf == "hashing");
         let in_library = recorded.folded(&["--frames=managed", "--focus=PKCS5_PBKDF2_HMAC"]);
@@ -95,21 +100,20 @@ fn threads_keep_their_frames_without_the_gil() {
 fn generators_coroutines_and_greenlets_show_what_is_running() {
     in_pairs(Interpreter::versions(), |python| {
         let greenlet = python_packages(&format!("greenlet-{}", python.version));
-        let stacks = record_prepared(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]))
-            .folded(&["--frames=managed"]);
+        let recorded = record_prepared(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]));
+        let stacks = recorded.folded(&["--frames=managed"]);
+        let assert_time = |name: &str, test: &dyn Fn(&str) -> bool| {
+            let seconds = stacks.count(|stack| test(&stack.join(" "))) as f64 / 997.0;
+            recorded.steal.assert_seconds(name, seconds, 0.16, 0.875..1.25);
+        };
         for which in ["first", "second"] {
             let [consumer, task, green] =
                 ["consumer", "task", "greenlet"].map(|kind| format!("{which}_{kind}"));
-            let count = |test: &dyn Fn(&str) -> bool| stacks.count(|stack| test(&stack.join(" "))) as f64;
             let generator = format!("<module> {consumer} outer_generator inner_generator burn");
-            assert_in(&consumer, count(&|stack| stack == generator), 140.0..190.0);
+            assert_time(&consumer, &|stack| stack == generator);
             let coroutine = format!("_run {task} awaited burn");
-            assert_in(
-                &task,
-                count(&|stack| stack.starts_with("<module> run ") && stack.ends_with(&coroutine)),
-                140.0..190.0,
-            );
-            assert_in(&green, count(&|stack| stack == format!("{green} green_work burn")), 140.0..200.0);
+            assert_time(&task, &|stack| stack.starts_with("<module> run ") && stack.ends_with(&coroutine));
+            assert_time(&green, &|stack| stack == format!("{green} green_work burn"));
         }
     });
 }

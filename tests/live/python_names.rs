@@ -33,7 +33,7 @@ fn names_of_any_script_and_length_are_exact() {
                 (row.file.clone(), row.module.as_deref()),
                 (Some(format!("{folder}/модуль.py")), Some("модуль"))
             );
-            assert_in("its time", table.seconds(row.cumul), 0.07..0.14);
+            recorded.steal.assert_seconds("its time", table.seconds(row.cumul), 0.1, 0.7..1.4);
         }
         let frame = format!("größe ({}/модуль.py:2)", folder.replace(';', ":"));
         assert_eq!(stacks.count(|stack| stack.contains(&frame)), table.row("größe").cumul);
@@ -51,7 +51,7 @@ fn lines_are_what_the_interpreter_says() {
         let ours: HashMap<u32, f64> = rows.map(|row| (row.line.unwrap(), table.seconds(row.cumul))).collect();
         assert_eq!((ours.len(), truth.len()), (5, 5), "{ours:?} against {truth:?}");
         for (line, seconds) in truth {
-            assert_in(&format!("line {line}"), ours[&line], seconds * 0.8..seconds * 1.2);
+            recorded.steal.assert_seconds(&format!("line {line}"), ours[&line], seconds, 0.8..1.2);
         }
     });
 }
@@ -65,7 +65,10 @@ fn code_is_not_confused_with_its_successor() {
         let made: Vec<_> =
             table.rows.iter().filter(|row| row.name.starts_with("made_") || row.name == "same").collect();
         assert_eq!(made.len(), 60);
-        assert!(made.iter().all(|row| row.cumul < 20), "{made:?}");
+        assert!(
+            made.iter().all(|row| table.seconds(row.cumul) < 0.02 + recorded.steal.seconds()),
+            "{made:?}"
+        );
     });
 }
 
@@ -75,7 +78,9 @@ fn the_daemon_names_what_the_kernel_cannot_read() {
         let table = record_prepared(&python.run("absent.py", &[])).table(&["--by=line", "--sort=cumul"]);
         let row = table.row("absent");
         assert_eq!((row.file.clone(), row.line), (Some("x".repeat(20_000) + ".py"), Some(2)));
-        assert_in("its time", table.seconds(row.cumul), 0.35..0.45);
+        // Each sample wakes the daemon, which may run between two ticks in the thread's stead.
+        assert_in("its time", table.seconds(row.cumul), 0.35..);
+        assert!(table.rows.iter().all(|row| row.name != "[unknown Python function]"));
     }
 }
 

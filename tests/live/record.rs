@@ -4,7 +4,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Scratch, Source, Table, assert_in, profctl, record, start_recording, stdout,
+    Background, Daemon, Scratch, Source, Steal, Table, assert_in, profctl, record, start_recording, stdout,
     wait_until,
 };
 use rustix::process::Signal;
@@ -14,11 +14,12 @@ fn follows_threads_forks_and_execs_and_exits_as_the_command_did() {
     let scratch = Scratch::default();
     let mut command = profctl();
     command.args(["record", "--format=json", "--", &scratch.compile("family.c", "family", &[])]);
+    let steal = Steal::start();
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(7));
     let table: Table = serde_json::from_slice(&output.stdout).unwrap();
     for function in ["in_thread", "in_fork", "after_exec"] {
-        assert_in(function, table.seconds(table.row(function).cumul), 0.37..0.43);
+        steal.assert_seconds(function, table.seconds(table.row(function).cumul), 0.4, 0.925..1.075);
     }
     assert_in("the incomplete share", table.percent(table.incomplete), ..1.0);
 }
@@ -27,15 +28,15 @@ fn follows_threads_forks_and_execs_and_exits_as_the_command_did() {
 fn filters_and_groups_a_saved_profile() {
     let scratch = Scratch::default();
     let recorded = record(&["sh", "-c", &format!("{} || true", scratch.compile("family.c", "family", &[]))]);
-    let seconds = |arguments: &[&str]| {
+    let assert_seconds = |arguments: &[&str], truth: f64| {
         let table = recorded.table(arguments);
-        table.seconds(table.samples)
+        recorded.steal.assert_seconds(arguments[0], table.seconds(table.samples), truth, 0.93..1.07);
     };
     let processes = recorded.table(&["--by=process", "--comm=family"]);
     assert_eq!(processes.rows.len(), 2);
-    assert_in("the child", seconds(&["--pid", &processes.rows[0].pid.unwrap().to_string()]), 0.75..0.85);
-    assert_in("the thread", seconds(&["--thread=helper"]), 0.37..0.43);
-    assert_in("the focus", seconds(&["--focus=^in_", "--ignore=fork"]), 0.37..0.43);
+    assert_seconds(&["--pid", &processes.rows[0].pid.unwrap().to_string()], 0.8);
+    assert_seconds(&["--thread=helper"], 0.4);
+    assert_seconds(&["--focus=^in_", "--ignore=fork"], 0.4);
     assert_eq!(recorded.table(&["--input", &recorded.file]).samples, 2 * recorded.table(&[]).samples);
 
     let nothing = recorded.query().arg("--comm=other").output().unwrap();
@@ -61,12 +62,12 @@ fn a_target_that_exits_midway_still_yields_its_profile() {
     let scratch = Scratch::default();
     let target = spinner(&scratch);
     let recording = start_recording(profctl(), &["-fjson", "--pid", &target.pid(), "-d", "10m"]);
-    let start = target.cpu_seconds();
+    let (start, steal) = (target.cpu_seconds(), Steal::start());
     wait_until("it has run", || target.cpu_seconds() > start + 1.0);
     std::fs::remove_file(scratch.path("deep")).unwrap();
     target.signal(Signal::KILL);
     let table = finish(recording);
-    assert_in("bottom's seconds", table.seconds(table.row("bottom").cumul), 0.93..1.2);
+    steal.assert_seconds("bottom", table.seconds(table.row("bottom").cumul), 1.0, 0.93..1.2);
     assert_eq!(table.incomplete, 0);
 }
 
@@ -75,7 +76,7 @@ fn a_running_daemon_records_apart_from_its_history() {
     let scratch = Scratch::default();
     let target = spinner(&scratch);
     let daemon = Daemon::on(&target.pid(), &[]);
-    let before = target.cpu_seconds();
+    let (before, steal) = (target.cpu_seconds(), Steal::start());
     let timed =
         start_recording(daemon.profctl(), &["-fjson", "--pid", &target.pid(), "-d", "1s", "-F", "499"]);
     let interrupted = start_recording(daemon.profctl(), &["-fjson", "--pid", &target.pid()]);
@@ -87,7 +88,7 @@ fn a_running_daemon_records_apart_from_its_history() {
 
     wait_until("it has run", || target.cpu_seconds() > before + 3.0);
     let (used, history) = (target.cpu_seconds() - before, daemon.table(&[]));
-    assert_in("history over CPU time", history.seconds(history.samples) / used, 0.9..1.1);
+    steal.assert_seconds("history", history.seconds(history.samples), used, 0.9..1.1);
 
     drop(start_recording(daemon.profctl(), &["-fjson", "--pid", &target.pid()]));
     wait_until("a killed client's recording ends", || daemon.status()["recordings"] == 0);

@@ -7,10 +7,12 @@ mod cluster;
 mod daemon;
 pub mod guest;
 mod interpreter;
+mod page;
 mod recorded;
 mod report;
 mod run;
 mod scratch;
+mod steal;
 
 pub use self::authority::Authority;
 pub use self::built::{Built, WITH_DWARF, WITHOUT_DWARF};
@@ -18,10 +20,12 @@ pub use self::calls::{CallRow, Counted, count_calls};
 pub use self::cluster::Cluster;
 pub use self::daemon::Daemon;
 pub use self::interpreter::Interpreter;
+pub use self::page::{Page, browse, large_profiles};
 pub use self::recorded::{Recorded, record, record_prepared, record_prepared_at, start_recording};
-pub use self::report::{Folded, Row, Source, Table};
+pub use self::report::{Folded, Row, Saved, Source, Table};
 pub use self::run::{Background, failure, free_port, in_pairs, profctl, program, stdout, wait_until};
 pub use self::scratch::{Scratch, workload};
+pub use self::steal::Steal;
 
 /// Asserts that a number lies in a range, and says what it was if not.
 #[track_caller]

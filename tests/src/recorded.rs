@@ -7,20 +7,21 @@ use std::sync::LazyLock;
 
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
-use crate::{Background, Scratch, Source, profctl, stdout};
+use crate::{Background, Saved, Scratch, Source, Steal, profctl, stdout};
 
 pub struct Recorded {
     pub file: String,
     pub printed: String,
+    pub steal: Steal,
     _scratch: Scratch,
 }
 
 /// From its very start, so its first samples race the daemon's reading of its files.
 pub fn record(command: &[impl AsRef<OsStr>]) -> Recorded {
-    let scratch = Scratch::default();
+    let (scratch, steal) = (Scratch::default(), Steal::start());
     let file = scratch.path("profile.pb.gz");
     let printed = stdout(profctl().args(["record", "-o", &file, "--"]).args(command));
-    Recorded { file, printed, _scratch: scratch }
+    Recorded { file, printed, steal, _scratch: scratch }
 }
 
 /// Without that race, whose outcome depends on the disk: the program runs once the daemon is ready
@@ -33,7 +34,7 @@ pub fn record_prepared_at(hz: u32, command: &[impl AsRef<OsStr>]) -> Recorded {
     static GATE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         std::fs::read(Scratch::default().compile("gate.c", "gate.so", &["-shared", "-fPIC"])).unwrap()
     });
-    let scratch = Scratch::default();
+    let (scratch, steal) = (Scratch::default(), Steal::start());
     let (file, gate) = (scratch.path("profile.pb.gz"), scratch.path("gate.so"));
     std::fs::write(&gate, &*GATE).unwrap();
     let mut target = Command::new(&command[0]);
@@ -49,7 +50,7 @@ pub fn record_prepared_at(hz: u32, command: &[impl AsRef<OsStr>]) -> Recorded {
     assert!(target.0.wait().unwrap().success());
     recording.signal(Signal::INT);
     assert!(recording.0.wait().unwrap().success());
-    Recorded { file, printed, _scratch: scratch }
+    Recorded { file, printed, steal, _scratch: scratch }
 }
 
 /// Returns once sampling has begun.
@@ -72,8 +73,6 @@ impl Recorded {
 
 impl Source for Recorded {
     fn query(&self) -> Command {
-        let mut query = profctl();
-        query.args(["query", "--input", &self.file]);
-        query
+        Saved(self.file.clone()).query()
     }
 }

@@ -22,7 +22,9 @@ pub trait Source {
 #[derive(Debug, Deserialize)]
 pub struct Table {
     pub samples: u64,
+    #[serde(deserialize_with = "zero_if_null")]
     pub total_ns: u64,
+    #[serde(deserialize_with = "zero_if_null")]
     pub period_ns: u64,
     pub lost: u64,
     pub incomplete: u64,
@@ -43,6 +45,22 @@ pub struct Row {
     pub cumul: u64,
     pub recursive: u64,
     pub frames: u64,
+    pub max_depth: u32,
+}
+
+fn zero_if_null<'a, D: serde::Deserializer<'a>>(value: D) -> Result<u64, D::Error> {
+    Option::deserialize(value).map(Option::unwrap_or_default)
+}
+
+/// A profile that some tool has saved.
+pub struct Saved(pub String);
+
+impl Source for Saved {
+    fn query(&self) -> Command {
+        let mut query = crate::profctl();
+        query.args(["query", "--input", &self.0]);
+        query
+    }
 }
 
 impl Table {

@@ -1,6 +1,7 @@
 """split.py ROUNDS: spends 60, 30 and 10 ms a round in three functions. Prints what each took."""
 
 import json
+import os
 import sys
 from time import thread_time
 
@@ -22,7 +23,7 @@ def thirty():
 
 
 def ten():
-    return spin(0.01)
+    return spin(0.01 + float(os.environ.get("REGRESSION", "0")))
 
 
 times = dict.fromkeys(["sixty", "thirty", "ten"], 0.0)

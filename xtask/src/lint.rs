@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use xtask::shell::{cargo, output, run};
-use xtask::tools::{kubernetes, tool};
+use xtask::tools::{kubernetes, node, tool};
 use xtask::{ebpf, target_dir, workspace};
 
 pub(crate) fn all() -> Result<()> {
@@ -18,6 +18,11 @@ pub(crate) fn all() -> Result<()> {
     in_workspace("ruff", &["format", "--check", "--quiet"])?;
     in_workspace("ruff", &["check", "--quiet"])?;
     in_workspace("mypy", &["--strict", "examples", "tools"])?;
+    let with_node =
+        |name: &str, arguments: &[&str]| run(node(name)?.args(arguments).current_dir(workspace()));
+    with_node("prettier", &["--check", "--log-level=warn", "--print-width=110", "**/*.{js,cjs,css,html}"])?;
+    with_node("eslint", &["--max-warnings=0"])?;
+    with_node("tsc", &["--project", "jsconfig.json"])?;
     let (go, rust) =
         (workspace().join("tests/workloads/chain.go"), workspace().join("tests/workloads/chain.rs"));
     ensure!(

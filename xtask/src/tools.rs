@@ -14,9 +14,11 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
-const DEBIAN_PACKAGES: [&str; 17] = [
+const DEBIAN_PACKAGES: [&str; 21] = [
     "binutils",
     "ca-certificates",
+    "chromium",
+    "fonts-dejavu-core",
     "curl",
     "debuginfod",
     "iproute2",
@@ -31,7 +33,19 @@ const DEBIAN_PACKAGES: [&str; 17] = [
     "python3",
     "python3-dev",
     "python3-pygments",
+    "tmux",
     "util-linux",
+    "valgrind",
+];
+const NPM_PACKAGES: [&str; 8] = [
+    "@eslint/js@10.0.1",
+    "ajv@8.21.0",
+    "eslint@10.17.0",
+    "globals@17.15.1",
+    "playwright-core@1.66.1",
+    "prettier@3.10.3",
+    "speedscope@1.25.0",
+    "typescript@7.1.2",
 ];
 const CONDA_TOOLS: [&str; 8] =
     ["go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "redis-server", "ruff", "shellcheck"];
@@ -85,6 +99,15 @@ pub fn tool(name: &str) -> PathBuf {
     cache().join("tools/bin").join(name)
 }
 
+/// Node, able to find the packages that check the web page. `program` is `node` or one of theirs.
+pub fn node(program: &str) -> Result<Command> {
+    let (modules, mut command) = (cache().join("npm/node_modules"), Command::new(program));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = [modules.join(".bin"), tool("")].into_iter().chain(std::env::split_paths(&path));
+    command.env("PATH", std::env::join_paths(folders)?).env("NODE_PATH", modules);
+    Ok(command)
+}
+
 pub fn qemu_root() -> PathBuf {
     cache().join("qemu")
 }
@@ -97,6 +120,10 @@ pub fn guest_root() -> PathBuf {
 pub fn install() -> Result<()> {
     apt_install(&DEBIAN_PACKAGES)?;
     conda_install(&cache().join("tools"), &CONDA_TOOLS)?;
+    install_once(&cache().join("npm"), &NPM_PACKAGES.join(" "), || {
+        let options = ["install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix"];
+        run(node("npm")?.args(options).arg(cache().join("npm")).args(NPM_PACKAGES))
+    })?;
     for version in PYTHONS {
         let python = version
             .strip_suffix('t')

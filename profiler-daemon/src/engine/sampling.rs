@@ -42,7 +42,8 @@ impl Sampling {
         }
     }
 
-    pub(super) fn add(&mut self, unix_ns: i64, thread: ThreadLabel, stack: Stack) {
+    pub(super) fn add(&mut self, unix_ns: i64, mut thread: ThreadLabel, stack: Stack) {
+        thread.slice = self.store.slice(unix_ns);
         let Some(window) = self.store.window_with_room(unix_ns) else {
             return self.lose(unix_ns..unix_ns, STORE_FULL, 1);
         };

@@ -36,7 +36,8 @@ fn executable_mapping(line: &[u8]) -> Option<Mapped> {
     let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
     let ((start, end), permissions, offset, (major, minor), inode) =
         (text()?.split_once('-')?, text()?, text()?, text()?.split_once(':')?, text()?);
-    permissions.contains('x').then_some(Mapped {
+    // The vsyscall page lies among the kernel's addresses, which the search for a mapping cannot order.
+    (permissions.contains('x') && hex(start)? < 1 << 63).then_some(Mapped {
         range: hex(start)?..hex(end)?,
         file_offset: hex(offset)?,
         device: hex(major)? | hex(minor)? << 32,
@@ -107,6 +108,7 @@ mod tests {
     fn finds_our_own_code() {
         let here = finds_our_own_code as fn() as usize as u64;
         let scanned = process(std::process::id()).unwrap();
+        assert!(scanned.mappings.iter().all(|mapped| mapped.path != *"[vsyscall]"));
         let mapped = scanned.mappings.iter().find(|mapped| mapped.range.contains(&here)).unwrap();
         assert_eq!(mapped.path, std::env::current_exe().unwrap());
     }

@@ -31,7 +31,7 @@ use crate::clock::{self, SECOND};
 use crate::engine::{Inbox, Message, Order, Question, RecordingRequest, Refusal};
 use crate::labels::{Labeller, Pods};
 use crate::process::Targets;
-use crate::store::Snapshot;
+use crate::store::{Past, Snapshot};
 
 const DEFAULT_SPAN_NS: i64 = 300 * SECOND as i64;
 const DEFAULT_RECORD_HZ: u32 = 997;
@@ -89,7 +89,7 @@ impl Service {
         &self,
         request: GetProfileRequest,
         keeps_threads: bool,
-        finish: impl FnOnce(Profile) -> T + Send + 'static,
+        read: impl FnOnce(Past, Query, &Labeller) -> profiler_history::Result<T> + Send + 'static,
     ) -> Result<(T, OwnedSemaphorePermit), Status> {
         let selector = Selector::new(request.filter.unwrap_or_default())
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
@@ -111,11 +111,8 @@ impl Service {
         let is_cancelled = cancel.0.clone();
         let built = tokio::task::spawn_blocking(move || {
             let (span, selector, is_cancelled) = (since..until, &selector, &is_cancelled);
-            past.into_profile(
-                Query { span, selector, keeps_threads, most_bytes: QUERY_BYTES, is_cancelled },
-                &labeller,
-            )
-            .map(|profile| (finish(profile), turn))
+            let query = Query { span, selector, keeps_threads, most_bytes: QUERY_BYTES, is_cancelled };
+            read(past, query, &labeller).map(|answer| (answer, turn))
         });
         built.await.map_err(stopping)?.map_err(|error| Status::resource_exhausted(error.to_string()))
     }
@@ -200,7 +197,7 @@ impl Profiler for Service {
         &self,
         request: Request<GetProfileRequest>,
     ) -> Result<Response<Self::GetProfileStream>, Status> {
-        let (profile, turn) = self.history(request.into_inner(), true, |profile| profile).await?;
+        let (profile, turn) = self.history(request.into_inner(), true, Past::into_profile).await?;
         let (client, stream) = mpsc::channel(2);
         // The turn lasts while the profile takes memory.
         tokio::spawn(async move {
@@ -218,14 +215,26 @@ impl Profiler for Service {
         let sort = request.sort.try_into().map_err(unknown)?;
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
         let keeps_threads = by.is_of_threads();
-        let rank = move |profile: Profile| {
-            let mut table = profiler_report::table(&profile.view(view), by, sort);
+        let rank = move |past: Past, query: Query, labeller: &Labeller| {
+            let mut table = profiler_report::table(&past.into_profile(query, labeller)?.view(view), by, sort);
             profiler_report::keep_first_rows(&mut table, limit);
-            table
+            Ok(table)
         };
         self.history(request.profile.unwrap_or_default(), keeps_threads, rank)
             .await
             .map(|(table, _)| Response::new(table))
+    }
+
+    async fn get_timeline(
+        &self,
+        request: Request<v1::GetTimelineRequest>,
+    ) -> Result<Response<v1::Timeline>, Status> {
+        let v1::GetTimelineRequest { profile, step_ns } = request.into_inner();
+        let sum =
+            move |past: Past, query: Query, labeller: &Labeller| past.into_timeline(query, labeller, step_ns);
+        self.history(profile.unwrap_or_default(), false, sum)
+            .await
+            .map(|(timeline, _)| Response::new(timeline))
     }
 
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Self::RecordStream>, Status> {
@@ -270,8 +279,10 @@ impl Profiler for Service {
             };
             match profile {
                 Ok(profile) => {
-                    send_chunks(profile, client, |chunk| RecordEvent { event: Some(Event::Chunk(chunk)) })
-                        .await
+                    send_chunks(profile, client, |chunk| RecordEvent {
+                        event: Some(Event::Chunk(chunk.into())),
+                    })
+                    .await
                 }
                 Err(status) => drop(client.send(Err(status)).await),
             }

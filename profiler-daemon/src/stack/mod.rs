@@ -63,6 +63,7 @@ impl Sample {
             process_name: process.name.clone(),
             name: header.thread_name,
             cgroup,
+            slice: 0..0,
         };
         Self {
             python: PythonStack::new(&raw, process, codes),

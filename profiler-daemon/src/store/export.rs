@@ -48,6 +48,19 @@ impl<'a> Exporter<'a> {
         }
     }
 
+    fn thread(&mut self, label: &ThreadLabel) -> Option<ThreadId> {
+        *self.threads.entry(label.clone()).or_insert_with(|| {
+            let mut thread = label.to_thread();
+            self.labeller.complete(&mut thread.labels);
+            self.selector.accepts(&thread).then(|| self.profile.add_thread(thread))
+        })
+    }
+
+    /// The samples of the threads that are wanted.
+    pub(super) fn count(&mut self, window: &Window) -> u64 {
+        window.counts.iter().filter_map(|((label, _), count)| self.thread(label).map(|_| count)).sum()
+    }
+
     pub(super) fn add(&mut self, window: &Window) {
         let coverage = &mut self.profile.coverage;
         coverage.throttled += window.throttled;
@@ -58,12 +71,7 @@ impl<'a> Exporter<'a> {
         let mut paths = vec![None; window.nodes.len() + 1];
         paths[0] = Some(Path { stack: StackId::EMPTY, leaf: None });
         for ((label, leaf), count) in &window.counts {
-            let thread = *self.threads.entry(label.clone()).or_insert_with(|| {
-                let mut thread = label.to_thread();
-                self.labeller.complete(&mut thread.labels);
-                self.selector.accepts(&thread).then(|| self.profile.add_thread(thread))
-            });
-            let Some(thread) = thread else { continue };
+            let Some(thread) = self.thread(label) else { continue };
             let (mut node, mut unconverted) = (*leaf as usize, Vec::new());
             let mut path = loop {
                 match paths[node] {

@@ -9,7 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use profiler_report::{Coverage, Profile, Selector};
+use profiler_proto::v1::Timeline;
+use profiler_report::{Coverage, Profile, Selector, Steps};
 
 pub(crate) use self::archive::{Archive, NOT_WRITTEN};
 use self::export::Exporter;
@@ -19,6 +20,10 @@ use crate::labels::Labeller;
 
 pub(crate) const WINDOW_NS: i64 = 5 * SECOND as i64;
 const WINDOW_BUDGET_BYTES: usize = 64 << 20;
+const SHORTEST_SLICE_NS: i64 = SECOND as i64 / 10;
+/// How many slices of one length a recording has, past the shortest.
+const SLICES: i64 = 50;
+const MOST_STEPS: u64 = 10_000;
 const LONGEST_LOSS_NS: i64 = 3600 * SECOND as i64;
 /// How long an answer waits for names, before it shows offsets. A recording is not asked for twice.
 const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
@@ -46,6 +51,17 @@ impl Store {
     pub(crate) fn window(&mut self, time_ns: i64) -> &mut Window {
         let start_ns = if self.is_history { window_start(time_ns) } else { 0 };
         Arc::make_mut(self.windows.entry(start_ns).or_default())
+    }
+
+    /// The slice of a recording that holds a moment. They grow as it goes on, so that a long one has few.
+    pub(crate) fn slice(&self, time_ns: i64) -> Range<i64> {
+        if self.is_history {
+            return 0..0;
+        }
+        let elapsed_ns = time_ns.saturating_sub(self.start_ns).max(0);
+        let length_ns = SHORTEST_SLICE_NS << (elapsed_ns / (SLICES * SHORTEST_SLICE_NS)).max(1).ilog2();
+        let start_ns = self.start_ns + elapsed_ns - elapsed_ns % length_ns;
+        start_ns..start_ns + length_ns
     }
 
     /// The window for a sample, unless that one alone fills the budget.
@@ -84,7 +100,11 @@ impl Store {
             period_ns,
             ..Coverage::default()
         };
-        Snapshot { windows: self.windows.values().cloned().collect(), coverage, patience: RECORDING_PATIENCE }
+        Snapshot {
+            windows: self.windows.clone().into_iter().collect(),
+            coverage,
+            patience: RECORDING_PATIENCE,
+        }
     }
 
     /// The windows that overlap `span`: those that are open, those on their way to the disk, and the disk's.
@@ -99,11 +119,7 @@ impl Store {
         let span =
             window_start(span.start)..window_start(span.end.saturating_sub(1)).saturating_add(WINDOW_NS);
         let open = self.windows.iter().map(|(start, window)| (*start, window.clone()));
-        let windows: Vec<_> = open
-            .chain(unwritten)
-            .filter(|(start, _)| span.contains(start))
-            .map(|(_, window)| window)
-            .collect();
+        let windows: Vec<_> = open.chain(unwritten).filter(|(start, _)| span.contains(start)).collect();
         // The clock may have been put back since some were taken.
         let end_unix_ns = if span.start > now_ns || span.end > now_ns + WINDOW_NS {
             span.end
@@ -125,7 +141,8 @@ pub(crate) fn window_start(time_ns: i64) -> i64 {
 
 /// Its sites must be on their way to being named.
 pub(crate) struct Snapshot {
-    windows: Vec<Arc<Window>>,
+    /// By start.
+    windows: Vec<(i64, Arc<Window>)>,
     coverage: Coverage,
     patience: Duration,
 }
@@ -144,7 +161,7 @@ impl Snapshot {
             labeller,
             Instant::now() + self.patience,
         );
-        self.windows.iter().for_each(|window| exporter.add(window));
+        self.windows.iter().for_each(|(_, window)| exporter.add(window));
         exporter.profile
     }
 }
@@ -157,6 +174,24 @@ pub(crate) struct Past {
 }
 
 impl Past {
+    pub(crate) fn into_timeline(
+        self,
+        query: profiler_history::Query,
+        labeller: &Labeller,
+        step_ns: u64,
+    ) -> profiler_history::Result<Timeline> {
+        let Coverage { start_unix_ns, end_unix_ns, period_ns, .. } = self.recent.coverage;
+        let step_ns = step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / MOST_STEPS).clamp(1, 1 << 60);
+        let mut steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
+        let selector = query.selector;
+        self.stored.read_timeline(&profiler_history::Query { span: self.span, ..query }, &mut steps)?;
+        let mut exporter = Exporter::new(Profile::default(), period_ns, selector, labeller, Instant::now());
+        for (start, window) in &self.recent.windows {
+            steps.add(*start..start + WINDOW_NS, exporter.count(window) * period_ns);
+        }
+        Ok(steps.finish())
+    }
+
     pub(crate) fn into_profile(
         self,
         query: profiler_history::Query,
@@ -190,6 +225,18 @@ mod tests {
     }
 
     #[test]
+    fn the_slices_of_a_long_recording_are_few_and_leave_no_gap() {
+        let (store, mut slices) = (Store::recording(0, 77), 0);
+        let mut time_ns = store.start_ns;
+        while time_ns < 86_400 * SECOND as i64 {
+            let slice = store.slice(time_ns);
+            assert_eq!((slice.start, &slice), (time_ns, &store.slice(slice.end - 1)));
+            (time_ns, slices) = (slice.end, slices + 1);
+        }
+        assert!(slices < 1000, "{slices}");
+    }
+
+    #[test]
     fn a_full_recording_refuses_new_samples_and_keeps_the_old() {
         let mut store = Store::recording(2000, 0);
         let thread = ThreadLabel {
@@ -198,6 +245,7 @@ mod tests {
             process_name: ProcessName::new("p".into()),
             name: [0; 16],
             cgroup: Default::default(),
+            slice: 0..0,
         };
         let mut add = |index| {
             store.window_with_room(0).map(|window| {

@@ -18,6 +18,8 @@ pub(crate) struct ThreadLabel {
     pub(crate) process_name: ProcessName,
     pub(crate) name: [u8; 16],
     pub(crate) cgroup: Cgroup,
+    /// In a recording, when it ran. Empty in history, where the window says so.
+    pub(crate) slice: std::ops::Range<i64>,
 }
 
 impl ThreadLabel {
@@ -30,6 +32,8 @@ impl ThreadLabel {
             comm: self.process_name.comm().into(),
             name,
             labels: self.cgroup.labels(),
+            start_unix_ns: self.slice.start,
+            end_unix_ns: self.slice.end,
         }
     }
 }

@@ -101,20 +101,8 @@ impl Calls<'_> {
                 |_, _| !hits.samples.is_empty(),
                 |function| self.shows(function, with_native),
             );
-            for ((function, caller), counts) in
-                tally(&hits, &time).into_iter().filter(|(_, counts)| counts.ncalls > 0)
-            {
-                let new = |function: &Function| CallRow {
-                    function: Some(function.clone()),
-                    inexact: doubts(function),
-                    ..CallRow::default()
-                };
-                let row = rows.entry(function).or_insert_with_key(new);
-                match caller {
-                    None => row.counts = Some(counts),
-                    Some(_) => row.callers.push(Caller { function: caller, counts: Some(counts) }),
-                }
-            }
+            let called = tally(&hits, &time).into_iter().filter(|(_, counts)| counts.ncalls > 0);
+            add_rows(&mut rows, called, &doubts);
             // Frames that a stack lacks may be the caller, or the function itself.
             let marked = hits.stacks_holding(|function| function.kind() == Kind::Marker);
             let cut: Set<_> = hits
@@ -131,16 +119,46 @@ impl Calls<'_> {
                 rows[row].inexact.push("some of its stacks are incomplete, so only the total of its calls is sure: see them with --stacks".into());
             }
         }
-        let mut rows: Vec<CallRow> = rows.into_values().collect();
-        let order = |function: &Option<Function>, counts: Option<CallCounts>| {
-            let (function, counts) = (function.clone().unwrap_or_default(), counts.unwrap_or_default());
-            (Reverse((counts.cumtime_ns, counts.ncalls)), function.name, function.file, function.line)
-        };
-        rows.sort_by_cached_key(|row| order(&row.function, row.counts));
-        rows.iter_mut()
-            .for_each(|row| row.callers.sort_by_cached_key(|caller| order(&caller.function, caller.counts)));
-        rows
+        in_order(rows)
     }
+}
+
+/// The times of a sampled profile. It has no calls, so their counts are zero.
+pub fn sampled_rows(profile: &Profile) -> Vec<CallRow> {
+    let mut rows = Map::default();
+    add_rows(&mut rows, tally(&Profile::default(), profile).into_iter(), |_| Vec::new());
+    in_order(rows)
+}
+
+fn add_rows(
+    rows: &mut Map<Function, CallRow>,
+    tally: impl Iterator<Item = ((Function, Option<Function>), CallCounts)>,
+    doubts: impl Fn(&Function) -> Vec<String>,
+) {
+    for ((function, caller), counts) in tally {
+        let new = |function: &Function| CallRow {
+            function: Some(function.clone()),
+            inexact: doubts(function),
+            ..CallRow::default()
+        };
+        let row = rows.entry(function).or_insert_with_key(new);
+        match caller {
+            None => row.counts = Some(counts),
+            Some(_) => row.callers.push(Caller { function: caller, counts: Some(counts) }),
+        }
+    }
+}
+
+fn in_order(rows: Map<Function, CallRow>) -> Vec<CallRow> {
+    let mut rows: Vec<CallRow> = rows.into_values().collect();
+    let order = |function: &Option<Function>, counts: Option<CallCounts>| {
+        let (function, counts) = (function.clone().unwrap_or_default(), counts.unwrap_or_default());
+        (Reverse((counts.cumtime_ns, counts.ncalls)), function.name, function.file, function.line)
+    };
+    rows.sort_by_cached_key(|row| order(&row.function, row.counts));
+    rows.iter_mut()
+        .for_each(|row| row.callers.sort_by_cached_key(|caller| order(&caller.function, caller.counts)));
+    rows
 }
 
 fn tally(hits: &Profile, time: &Profile) -> Tally {
@@ -166,6 +184,7 @@ fn tally(hits: &Profile, time: &Profile) -> Tally {
                 let sum = tally.entry((profile.function(function).clone(), caller.cloned())).or_default();
                 if is_time {
                     (sum.tottime_ns, sum.cumtime_ns) = (counts.at_leaf.ns, counts.on_stack.ns);
+                    sum.frames_ns = counts.frames.ns;
                 } else {
                     (sum.ncalls, sum.primitive) = (counts.at_leaf.samples, counts.only_at_leaf);
                 }

@@ -4,28 +4,22 @@
 //! however often it recurs. No table is derived from another's rows.
 
 pub(crate) mod calls;
+mod count;
+pub(crate) mod listing;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tree;
 
 use std::cmp::Reverse;
 
 use profiler_proto::v1::{GroupBy, Kind, Row, SortBy, Table, Thread};
 
+pub(crate) use self::count::{Counts, Visit, count_frames, visit};
 use crate::label::NODE;
-use crate::profile::{Frame, FrameId, Profile, Set, StackId, Weight};
+use crate::profile::{Frame, Profile, Set};
 
 /// How many rows a table shows unless it is asked for more.
 pub const DEFAULT_ROWS: usize = 25;
-
-#[derive(Clone, Copy, Default)]
-struct Counts {
-    at_leaf: Weight,
-    /// Of those, the samples that have the key nowhere else.
-    only_at_leaf: u64,
-    on_stack: Weight,
-    recursive: u64,
-    frames: u64,
-}
 
 /// What a row stands for.
 #[derive(Clone, Debug, Default)]
@@ -62,28 +56,22 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
             ..thread_key(thread, &key)
         };
         let key_of: Vec<usize> = profile.threads().map(|thread| keys.insert_full(row(thread)).0).collect();
-        count_threads(profile, &key_of, keys.len())
+        count::count_threads(profile, &key_of, keys.len())
     } else {
-        let key_of: Vec<usize> = profile
-            .frames
-            .iter()
-            .map(|frame| keys.insert_full(frame_key(profile, frame, key.by)).0)
-            .collect();
+        let key_of = frame_keys(profile, key.by, &mut keys);
         count_frames(profile, |_, leaf| key_of[leaf.0 as usize])
     };
+    table_of(profile, ranked(keys.into_iter().zip(counts), sort))
+}
 
-    let mut rows: Vec<Row> = (keys.into_iter().zip(counts))
-        .filter(|(_, counts)| counts.on_stack != Weight::default())
-        .map(|(key, counts)| Row {
-            self_samples: counts.at_leaf.samples,
-            self_ns: counts.at_leaf.ns,
-            cumul_samples: counts.on_stack.samples,
-            cumul_ns: counts.on_stack.ns,
-            recursive_samples: counts.recursive,
-            frames: counts.frames,
-            ..key
-        })
-        .collect();
+/// The number among `keys` of each of the profile's frames.
+fn frame_keys(profile: &Profile, by: GroupBy, keys: &mut Set<Row>) -> Vec<usize> {
+    profile.frames.iter().map(|frame| keys.insert_full(frame_key(profile, frame, by)).0).collect()
+}
+
+fn ranked(rows: impl Iterator<Item = (Row, Counts)>, sort: SortBy) -> Vec<Row> {
+    let mut rows: Vec<Row> =
+        rows.filter(|(_, counts)| counts.is_met()).map(|(key, counts)| counts.row(key)).collect();
     fn identity(row: &Row) -> impl Ord {
         (&row.name, &row.module, &row.file, row.line, row.pid, row.tid)
     }
@@ -93,7 +81,10 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
         SortBy::Cumul => rows.sort_by_key(|row| Reverse((row.cumul_ns, row.self_ns))),
         SortBy::Name => {}
     }
+    rows
+}
 
+fn table_of(profile: &Profile, rows: Vec<Row>) -> Table {
     let total = profile.total();
     Table {
         coverage: Some(profile.coverage.clone()),
@@ -142,67 +133,5 @@ fn frame_key(profile: &Profile, frame: &Frame, by: GroupBy) -> Row {
         _ if function.kind() == Kind::Marker || function.module.is_empty() => named(function.name.clone()),
         GroupBy::File => named(format!("[no source: {}]", function.module)),
         _ => named(function.module.clone()),
-    }
-}
-
-fn count_threads(profile: &Profile, key_of_thread: &[usize], keys: usize) -> Vec<Counts> {
-    let mut counts = vec![Counts::default(); keys];
-    for ((thread, _), weight) in &profile.samples {
-        let counts = &mut counts[key_of_thread[thread.0 as usize]];
-        counts.at_leaf += *weight;
-        counts.on_stack += *weight;
-        counts.frames = counts.on_stack.samples;
-    }
-    counts
-}
-
-/// Keys are small numbers, given to each call by its caller's stack and its frame.
-///
-/// One pass over the tree. A key's first node on a path earns it the samples below, and its second
-/// makes those samples recursive.
-fn count_frames(profile: &Profile, mut key_of_call: impl FnMut(StackId, FrameId) -> usize) -> Vec<Counts> {
-    let mut at_leaf = vec![Weight::default(); profile.stack_count()];
-    for ((_, stack), weight) in &profile.samples {
-        at_leaf[stack.index()] += *weight;
-    }
-    let mut below = at_leaf.clone();
-    let mut key_of = vec![0; profile.stack_count()];
-    let mut first_callee = vec![None; profile.stack_count()];
-    let mut next_sibling = vec![None; profile.stack_count()];
-    for (stack, caller, frame) in profile.stacks().rev() {
-        let weight = below[stack.index()];
-        below[caller.index()] += weight;
-        key_of[stack.index()] = key_of_call(caller, frame);
-        next_sibling[stack.index()] = first_callee[caller.index()].replace(stack);
-    }
-
-    let keys = key_of.iter().max().map_or(0, |last| last + 1);
-    let mut counts = vec![Counts::default(); keys];
-    let mut depth = vec![0u32; keys];
-    let mut path: Vec<StackId> = Vec::new();
-    let mut next = first_callee[StackId::EMPTY.index()];
-    loop {
-        if let Some(stack) = next {
-            let (key, below) = (key_of[stack.index()], below[stack.index()]);
-            let counts = &mut counts[key];
-            counts.at_leaf += at_leaf[stack.index()];
-            counts.frames = counts.frames.saturating_add(below.samples);
-            depth[key] += 1;
-            match depth[key] {
-                1 => {
-                    counts.on_stack += below;
-                    counts.only_at_leaf = counts.only_at_leaf.saturating_add(at_leaf[stack.index()].samples);
-                }
-                2 => counts.recursive = counts.recursive.saturating_add(below.samples),
-                _ => {}
-            }
-            path.push(stack);
-            next = first_callee[stack.index()];
-        } else if let Some(stack) = path.pop() {
-            depth[key_of[stack.index()]] -= 1;
-            next = next_sibling[stack.index()];
-        } else {
-            return counts;
-        }
     }
 }

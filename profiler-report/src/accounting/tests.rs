@@ -4,6 +4,7 @@ use profiler_proto::v1::{FrameView, Function};
 use proptest::prelude::*;
 
 use super::*;
+use crate::Weight;
 use crate::testing::{FlatSample, any_samples, build, profile_of, seeded};
 
 const KEYS: [GroupBy; 7] = [
@@ -45,18 +46,18 @@ fn labels(sample: &FlatSample, by: GroupBy, view: FrameView) -> Vec<String> {
     }
 }
 
-fn naive(samples: &[FlatSample], by: GroupBy, view: FrameView) -> BTreeMap<String, [u64; 6]> {
-    let mut rows = BTreeMap::<String, [u64; 6]>::new();
+fn naive(samples: &[FlatSample], by: GroupBy, view: FrameView) -> BTreeMap<String, [u64; 9]> {
+    let mut rows = BTreeMap::<String, [u64; 9]>::new();
     for sample in samples {
         let labels = labels(sample, by, view);
         let Weight { samples, ns } = sample.weight;
         for label in labels.iter().collect::<BTreeSet<_>>() {
             let times = labels.iter().filter(|other| *other == label).count() as u64;
             let leaf = u64::from(labels.last() == Some(label));
-            let counts =
-                [leaf * samples, leaf * ns, samples, ns, u64::from(times > 1) * samples, times * samples];
+            let counts = [leaf, 1, u64::from(times > 1), times].map(|factor| [factor * samples, factor * ns]);
             let row = rows.entry(label.clone()).or_default();
-            row.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+            row.iter_mut().zip(counts.concat()).for_each(|(sum, count)| *sum += count);
+            row[8] = row[8].max(times);
         }
     }
     rows
@@ -75,7 +76,8 @@ proptest! {
                     .filter(|row| !["[no frames]", "[runtime]", "[no managed frames]"].contains(&row.name.as_str()))
                     .map(|r| (
                         format!("{}|{}|{}|{}|{}|{}|{}", r.name, r.module, r.file, r.line, r.kind, r.pid, r.tid),
-                        [r.self_samples, r.self_ns, r.cumul_samples, r.cumul_ns, r.recursive_samples, r.frames],
+                        [r.self_samples, r.self_ns, r.cumul_samples, r.cumul_ns, r.recursive_samples, r.recursive_ns,
+                         r.frames, r.frames_ns, r.max_depth.into()],
                     ))
                     .collect();
                 prop_assert_eq!(rows, naive(&samples, by, view));

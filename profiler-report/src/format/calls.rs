@@ -6,6 +6,7 @@ use profiler_proto::v1::{CallCounts, CallRow, CallsSummary, Function};
 use serde_json::{Value, json};
 
 use super::json::{kind_name, known};
+use super::names::file_or_module;
 use crate::profile::Set;
 use crate::text::{duration, local_time, place, printable};
 
@@ -48,7 +49,7 @@ pub fn write_table(
     )?;
     let mut reasons = Set::<&str>::default();
     for row in rows.iter().take(limit) {
-        let (function, CallCounts { ncalls, primitive, tottime_ns, cumtime_ns }) =
+        let (function, CallCounts { ncalls, primitive, tottime_ns, cumtime_ns, .. }) =
             parts(&row.function, row.counts);
         let about = if row.inexact.is_empty() { "" } else { "~" };
         let count = if primitive == ncalls {
@@ -60,7 +61,7 @@ pub fn write_table(
         for ns in [tottime_ns, tottime_ns / ncalls.max(1), cumtime_ns, cumtime_ns / primitive.max(1)] {
             write!(out, " {:>8.3}", seconds(ns))?;
         }
-        let file = if function.file.is_empty() { &function.module } else { &function.file };
+        let file = file_or_module(&function.file, &function.module);
         write!(out, " {}", printable(&format!("{}({})", place(file, function.line), function.name)))?;
         for reason in &row.inexact {
             write!(out, " [{}]", reasons.insert_full(reason).0 + 1)?;

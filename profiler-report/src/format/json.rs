@@ -2,23 +2,36 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::{Kind, Row, Table};
+use profiler_proto::v1::{Kind, Row, Unit};
 use serde::Serialize;
 
+use crate::Listing;
 use crate::text::total;
 
 #[derive(Serialize)]
 struct JsonTable<'a> {
     samples: u64,
-    total_ns: u64,
-    period_ns: u64,
+    total_ns: Option<u64>,
+    period_ns: Option<u64>,
+    /// Unless it is CPU time.
+    #[serde(flatten)]
+    other: Option<OtherMeasure>,
+    unfocused_ns: Option<u64>,
     lost: u64,
     incomplete: u64,
     throttled: u64,
     start_unix_ns: i64,
     end_unix_ns: i64,
     missing: &'a [String],
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    subject: Vec<JsonRow<'a>>,
     rows: Vec<JsonRow<'a>>,
+}
+
+#[derive(Serialize)]
+struct OtherMeasure {
+    measure: String,
+    unit: String,
 }
 
 #[derive(Serialize)]
@@ -39,29 +52,42 @@ struct JsonRow<'a> {
     cumul: u64,
     recursive: u64,
     frames: u64,
-    self_ns: u64,
-    cumul_ns: u64,
+    max_depth: u32,
+    self_ns: Option<u64>,
+    cumul_ns: Option<u64>,
+    recursive_ns: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    level: Option<usize>,
 }
 
-pub fn write(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()> {
+pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Result<()> {
+    let (table, measure) = (&listing.table, listing.measure());
     let coverage = table.coverage.clone().unwrap_or_default();
+    let is_weighed = measure.unit != Unit::Samples;
+    let is_other = !coverage.measure.is_empty() || !measure.is_time();
+    let rows = table.rows.iter().enumerate().take(limit);
     let json = JsonTable {
         samples: table.samples,
-        total_ns: table.total_ns,
-        period_ns: coverage.period_ns,
+        total_ns: is_weighed.then_some(table.total_ns),
+        period_ns: known(coverage.period_ns),
+        other: is_other.then(|| OtherMeasure { unit: measure.unit_name(), measure: measure.name }),
+        unfocused_ns: is_weighed.then_some(coverage.unfocused_ns),
         lost: total(&coverage.lost),
         incomplete: table.incomplete,
         throttled: coverage.throttled,
         start_unix_ns: coverage.start_unix_ns,
         end_unix_ns: coverage.end_unix_ns,
         missing: &coverage.missing,
-        rows: table.rows.iter().take(limit).map(json_row).collect(),
+        subject: listing.subject.iter().map(|row| json_row(row, is_weighed, None)).collect(),
+        rows: rows
+            .map(|(index, row)| json_row(row, is_weighed, listing.depths.get(index).copied()))
+            .collect(),
     };
     serde_json::to_writer(&mut *out, &json)?;
     writeln!(out)
 }
 
-fn json_row(row: &Row) -> JsonRow<'_> {
+fn json_row(row: &Row, is_weighed: bool, level: Option<usize>) -> JsonRow<'_> {
     JsonRow {
         name: &row.name,
         module: known(&row.module),
@@ -75,8 +101,11 @@ fn json_row(row: &Row) -> JsonRow<'_> {
         cumul: row.cumul_samples,
         recursive: row.recursive_samples,
         frames: row.frames,
-        self_ns: row.self_ns,
-        cumul_ns: row.cumul_ns,
+        max_depth: row.max_depth,
+        self_ns: is_weighed.then_some(row.self_ns),
+        cumul_ns: is_weighed.then_some(row.cumul_ns),
+        recursive_ns: is_weighed.then_some(row.recursive_ns),
+        level,
     }
 }
 
@@ -85,6 +114,6 @@ pub(super) fn known<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
 
-pub(super) fn kind_name(kind: Kind) -> String {
+pub fn kind_name(kind: Kind) -> String {
     kind.as_str_name().trim_start_matches("KIND_").to_lowercase()
 }

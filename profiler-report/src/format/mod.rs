@@ -1,8 +1,20 @@
-//! The output formats.
+//! The formats.
 
+pub mod callgrind;
 pub mod calls;
+pub mod csv;
+pub mod diff;
+pub mod firefox;
+pub mod flamegraph;
 pub mod folded;
 pub mod json;
+pub mod names;
 pub mod pprof;
 pub mod pstats;
+pub mod source;
+pub mod speedscope;
+pub mod statprof;
 pub mod table;
+pub mod tachyon;
+#[cfg(test)]
+mod tests;

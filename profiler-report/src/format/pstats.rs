@@ -6,10 +6,18 @@ use std::io::{self, Write};
 use profiler_proto::v1::{CallCounts, CallRow, Function};
 
 use super::calls::{parts, seconds};
-use crate::profile::Set;
+use super::names::{by_file_and_name, file_or_module};
+use crate::profile::{Profile, Set};
+use crate::text::printable;
 
 /// The format has no field for doubt, so an inexact function has this after its name.
 const INEXACT: &str = " [inexact]";
+
+/// With zero for every count of calls.
+pub fn write_sampled(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
+    let as_keyed = |function: &Function| Function { line: function.line, ..by_file_and_name(function) };
+    write(out, &crate::sampled_rows(&profile.rewritten(as_keyed, |_| Default::default())))
+}
 
 pub fn write(out: &mut impl Write, rows: &[CallRow]) -> io::Result<()> {
     let inexact: Set<&Function> =
@@ -17,9 +25,13 @@ pub fn write(out: &mut impl Write, rows: &[CallRow]) -> io::Result<()> {
     let mut marshal = Marshal(Vec::new());
     let key = |marshal: &mut Marshal, function: &Function| {
         marshal.tuple(3);
-        marshal.text(if function.file.is_empty() { &function.module } else { &function.file });
+        marshal.text(&printable(file_or_module(&function.file, &function.module)));
         marshal.integer(function.line.into());
-        marshal.text(&format!("{}{}", function.name, if inexact.contains(function) { INEXACT } else { "" }));
+        marshal.text(&format!(
+            "{}{}",
+            printable(&function.name),
+            if inexact.contains(function) { INEXACT } else { "" }
+        ));
     };
     marshal.0.push(b'{');
     for row in rows {

@@ -2,99 +2,160 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::{GroupBy, Kind, Row, Table};
+use profiler_proto::v1::{Row, Table};
 
-use crate::Key;
-use crate::text::{duration, local_time, place, printable, total_with_reasons};
+use super::names::{Names, width};
+use crate::text::{local_time, percent, printable, total_with_reasons};
+use crate::{Listing, Measure};
 
-pub fn write(out: &mut impl Write, table: &Table, key: &Key, limit: usize) -> io::Result<()> {
-    let by = key.by;
+/// With less room than this for names, a recursion is described on a line of its own.
+const ROOM_FOR_NAMES: usize = 50;
+const RECURSION_HEADING: &str = " recursive  depth   max";
+const DEEPEST_INDENT: usize = 12;
+
+/// The half-width of a 95% interval, in points, by Agresti and Coull.
+pub fn margin(part: u64, whole: u64) -> f64 {
+    let trials = whole as f64 + 4.0;
+    let share = (part as f64 + 2.0) / trials;
+    196.0 * (share * (1.0 - share) / trials).sqrt()
+}
+
+/// What a table covers, and what it misses.
+pub fn summary(table: &Table) -> Vec<String> {
     let coverage = table.coverage.clone().unwrap_or_default();
-    write!(out, "{} samples, {} of CPU time", table.samples, duration(table.total_ns))?;
+    let measure = Measure::of(&coverage);
+    let mut lines = vec![measure.total(table.samples, table.total_ns)];
     if coverage.end_unix_ns != 0 {
-        write!(out, ", from {} to {}", local_time(coverage.start_unix_ns), local_time(coverage.end_unix_ns))?;
+        let (start, end) = (local_time(coverage.start_unix_ns), local_time(coverage.end_unix_ns));
+        let end = end.strip_prefix(start.split_inclusive(' ').next().unwrap_or_default()).unwrap_or(&end);
+        lines[0] += &format!(", from {start} to {end}");
     }
-    write!(out, "\nlost: {}, incomplete: {}", total_with_reasons(&coverage.lost), table.incomplete)?;
+    if coverage.unfocused_ns > 0 {
+        let whole = table.total_ns.saturating_add(coverage.unfocused_ns);
+        let (share, whole) = (percent(table.total_ns, whole), measure.amount(whole));
+        lines.push(format!("that is {share:.1}% of the {whole} before --focus and --ignore"));
+    }
+    lines.push(format!("lost: {}, incomplete: {}", total_with_reasons(&coverage.lost), table.incomplete));
     if coverage.throttled > 0 {
-        write!(out, "; the kernel paused the timer {} times, so some time is missing", coverage.throttled)?;
+        lines.push(format!(
+            "the kernel paused the timer {} times, so some time is missing",
+            coverage.throttled
+        ));
+    }
+    lines.extend(coverage.missing.iter().map(|missing| format!("missing: {}", printable(missing))));
+    lines
+}
+
+pub(super) fn write_summary(out: &mut impl Write, table: &Table) -> io::Result<()> {
+    writeln!(out, "{}\n", summary(table).join("\n"))
+}
+
+pub(super) fn write_rest(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()> {
+    match table.rows_left_out + table.rows.len().saturating_sub(limit) as u64 {
+        0 => Ok(()),
+        more => writeln!(out, "({more} more rows; --limit shows them)"),
+    }
+}
+
+/// The numbers before a row's name.
+pub(super) struct Columns<'a> {
+    table: &'a Table,
+    measure: Measure,
+}
+
+impl<'a> Columns<'a> {
+    pub(super) fn of(listing: &'a Listing) -> Self {
+        Self { table: &listing.table, measure: listing.measure() }
     }
 
-    for missing in &coverage.missing {
-        write!(out, "\nmissing: {}", printable(missing))?;
+    fn group(&self, share: &str, margin: &str, amount: &str) -> String {
+        let margin = if self.measure.is_sampled { format!(" {margin:<5}") } else { String::new() };
+        format!("{share:>6}{margin} {amount:>8}")
     }
-    let key = match by {
-        GroupBy::Label => printable(&key.label).into(),
-        _ => by.as_str_name().trim_start_matches("GROUP_BY_").to_lowercase(),
+
+    pub(super) fn heading(&self) -> String {
+        ["self", "cumul"].map(|name| self.group(&format!("{name}%"), "", name)).join(" ")
+    }
+
+    pub(super) fn of_row(&self, row: &Row) -> String {
+        let groups =
+            [(row.self_samples, row.self_ns), (row.cumul_samples, row.cumul_ns)].map(|(samples, ns)| {
+                let share = format!("{:.1}%", percent(ns, self.table.total_ns));
+                self.group(
+                    &share,
+                    &format!("±{:.1}", margin(samples, self.table.samples)),
+                    &self.measure.amount(ns),
+                )
+            });
+        groups.join(" ")
+    }
+}
+
+/// The share of its time that was recursive, and its mean depth.
+pub fn recursion(row: &Row) -> Option<(f64, f64)> {
+    (row.max_depth > 1)
+        .then(|| (percent(row.recursive_ns, row.cumul_ns), row.frames_ns as f64 / row.cumul_ns.max(1) as f64))
+}
+
+/// `columns` is the terminal's width.
+pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usize) -> io::Result<()> {
+    let rows = &listing.table.rows[..limit.min(listing.table.rows.len())];
+    let (numbers, names) = (Columns::of(listing), Names::new(listing.by, listing.subject.iter().chain(rows)));
+    let mut heading = numbers.heading();
+    let has_recursion_columns = listing.subject.iter().chain(rows).any(|row| recursion(row).is_some())
+        && heading.len() + RECURSION_HEADING.len() + ROOM_FOR_NAMES <= columns;
+    if has_recursion_columns {
+        heading += RECURSION_HEADING;
+    }
+    let write_row = |out: &mut dyn Write, row: &Row, [first, rest]: &[String; 2]| {
+        let mut numbers = numbers.of_row(row);
+        if has_recursion_columns {
+            numbers += &recursion(row).map_or(" ".repeat(RECURSION_HEADING.len()), |(share, depth)| {
+                format!(" {share:>8.1}% {depth:>6.1} {:>5}", row.max_depth)
+            });
+        }
+        let room = columns.saturating_sub(width(&numbers) + 2 + width(first)).max(12);
+        writeln!(out, "{numbers}  {first}{}", names.fitted(row, room))?;
+        let Some((share, depth)) = recursion(row).filter(|_| !has_recursion_columns) else { return Ok(()) };
+        let note = format!("{share:.0}% recursive, depth {depth:.1}, max {}", row.max_depth);
+        writeln!(out, "{note:>0$}  {1}", heading.len(), rest.trim_end())
     };
-    writeln!(
-        out,
-        "\n\n{:>7} {:>10} {:>7} {:>10} {:>10}  {key}",
-        "self%", "self", "cumul%", "cumul", "recursive"
-    )?;
-    let share = |part: u64, whole: u64| format!("{:.1}%", part as f64 * 100.0 / whole.max(1) as f64);
-    for row in table.rows.iter().take(limit) {
-        let recursive = if row.recursive_samples == 0 {
-            String::new()
-        } else {
-            share(row.recursive_samples, row.cumul_samples)
+
+    write_summary(out, &listing.table)?;
+    if !listing.subject.is_empty() {
+        writeln!(out, "{heading}  function")?;
+        listing.subject.iter().try_for_each(|row| write_row(out, row, &Default::default()))?;
+        writeln!(out)?;
+    }
+    writeln!(out, "{heading}  {}", listing.heading)?;
+    let branches = branches(&listing.depths).into_iter().chain(std::iter::repeat_with(Default::default));
+    rows.iter().zip(branches).try_for_each(|(row, branch)| write_row(out, row, &branch))?;
+    write_rest(out, &listing.table, limit)
+}
+
+/// What goes before each row of a tree, and below it. An only callee stays under its caller, so that a
+/// deep tree fits.
+fn branches(depths: &[usize]) -> Vec<[String; 2]> {
+    let (mut has_next_sibling, mut open) = (vec![false; depths.len()], Vec::new());
+    for (index, depth) in depths.iter().enumerate().rev() {
+        open.resize(depth + 1, false);
+        has_next_sibling[index] = std::mem::replace(&mut open[*depth], true);
+    }
+    let mut indents = vec![String::new()];
+    let branch = |(index, depth): (usize, &usize)| {
+        indents.truncate(depth + 1);
+        let is_first = index == 0 || depths[index - 1] < *depth;
+        let marks = match (has_next_sibling[index], is_first) {
+            (true, _) => ["├ ", "│ "],
+            (false, false) => ["└ ", "  "],
+            (false, true) => ["", ""],
         };
-        writeln!(
-            out,
-            "{:>7} {:>10} {:>7} {:>10} {recursive:>10}  {}",
-            share(row.self_ns, table.total_ns),
-            duration(row.self_ns),
-            share(row.cumul_ns, table.total_ns),
-            duration(row.cumul_ns),
-            printable(&label(row, by)),
-        )?;
-    }
-    if let more @ 1.. = table.rows_left_out + table.rows.len().saturating_sub(limit) as u64 {
-        writeln!(out, "({more} more rows; --limit shows them)")?;
-    }
-    Ok(())
-}
-
-fn label(row: &Row, by: GroupBy) -> String {
-    let detail = match by {
-        GroupBy::Process => format!("pid {}", row.pid),
-        GroupBy::Thread => format!("pid {}, tid {}", row.pid, row.tid),
-        GroupBy::Function if row.kind() == Kind::Native => row.module.clone(),
-        _ if !row.file.is_empty() => place(&row.file, row.line),
-        _ => row.module.clone(),
+        let [first, rest] = marks.map(|mark| format!("{}{mark}", indents[*depth]));
+        indents.push(rest.clone());
+        [first, rest].map(|indent| match indent.chars().count().saturating_sub(2 * DEEPEST_INDENT) {
+            0 => indent,
+            hidden => format!("{:<2}{}", hidden / 2 + 1, indent.chars().skip(hidden + 2).collect::<String>()),
+        })
     };
-    let detail = if row.node.is_empty() { detail } else { format!("{detail} on {}", row.node) };
-    // A function without a symbol is named for its module already.
-    if detail.is_empty() || row.name.starts_with(&format!("{detail}+0x")) {
-        row.name.clone()
-    } else {
-        format!("{} ({detail})", row.name)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use profiler_proto::v1::SortBy;
-
-    use super::*;
-    use crate::testing::profile_of;
-
-    #[test]
-    fn shows_losses_and_keeps_names_as_text() {
-        let mut profile = profile_of(&[(1, "main f\x1b[2J f\x1b[2J", 3), (1, "main", 1), (1, "x", 0)]);
-        profile.coverage.end_unix_ns = 0;
-        profile.coverage.lost.insert("ring_buffer_full".into(), 7);
-        let mut out = Vec::new();
-        write(
-            &mut out,
-            &crate::table(&profile, GroupBy::Function, SortBy::Self_),
-            &GroupBy::Function.into(),
-            1,
-        )
-        .unwrap();
-        let expected = "4 samples, 4.0 ms of CPU time\nlost: 7 (ring_buffer_full 7), incomplete: 0\n\n  \
-            self%       self  cumul%      cumul  recursive  function\n  \
-            75.0%     3.0 ms   75.0%     3.0 ms     100.0%  f\\u{1b}[2J (app.py:1)\n\
-            (1 more rows; --limit shows them)\n";
-        assert_eq!(String::from_utf8(out).unwrap(), expected);
-    }
+    depths.iter().enumerate().map(branch).collect()
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use profiler_history::{History, Limits, Uptime};
-use profiler_report::format::pprof;
+use profiler_report::input;
 use profiler_report::{Coverage, Frame, FrameId, Function, Profile, StackId, Thread, Weight};
 use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, record, stdout};
 
@@ -28,7 +28,7 @@ fn programs(seconds: &str) -> Vec<Program> {
     let wheels = ["mypy", "pandas", "lxml", "numpy"].map(|name| python().run("wheels.py", &[name, seconds]));
     let commands = wheels.into_iter().chain([Interpreter::debian().run("highlight.py", &[seconds])]);
     let programs = commands.map(|command| {
-        let profile = pprof::read(std::fs::File::open(&record(&command).file).unwrap()).unwrap();
+        let profile = input::read(&std::fs::read(&record(&command).file).unwrap(), None).unwrap();
         let samples: Vec<_> = profile
             .samples()
             .flat_map(|(_, stack, weight)| (0..weight.samples).map(move |_| stack))

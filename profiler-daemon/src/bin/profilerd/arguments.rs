@@ -83,6 +83,10 @@ pub(crate) struct Arguments {
     #[arg(long, hide = true)]
     pub(crate) private: bool,
 
+    /// Keep history although it is private
+    #[arg(long, hide = true)]
+    keep_history: bool,
+
     /// Print the manual page
     #[arg(long, hide = true)]
     pub(crate) manual: bool,
@@ -135,6 +139,7 @@ impl From<Arguments> for Config {
         if arguments.private {
             arguments.remote.turn_off();
             (arguments.metrics_listen, arguments.kubernetes_node) = (None, None);
+            arguments.cgroups.clear();
         }
         let targets =
             if arguments.pids.is_empty() { Targets::Everything } else { Targets::Trees(arguments.pids) };
@@ -143,7 +148,7 @@ impl From<Arguments> for Config {
             socket_group: arguments.socket_group,
             remote: arguments.remote,
             metrics_listen: arguments.metrics_listen,
-            always_on: (!arguments.private).then_some(targets),
+            always_on: (!arguments.private || arguments.keep_history).then_some(targets),
             cgroups: arguments.cgroups,
             frequency_hz: arguments.frequency,
             data_dir: arguments.data_dir,

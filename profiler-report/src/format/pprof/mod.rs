@@ -1,11 +1,12 @@
 //! Gzipped pprof: the format in which profiles are saved.
 
+mod columns;
 mod read;
 #[cfg(test)]
 mod tests;
 mod write;
 
-pub use self::read::{MAX_BYTES, read};
+pub(crate) use self::read::read;
 pub use self::write::write;
 
 /// The version of the fields that we add to pprof's.

@@ -3,6 +3,7 @@ use std::io::{self, Write};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use profiler_proto::pprof::{self, Function, Label, Line, Location, Mapping, Sample, ValueType};
+use profiler_proto::v1::Unit;
 use prost::Message;
 
 use super::{COMM, FORMAT_VERSION, PID, PROCESS, THREAD, TID};
@@ -23,14 +24,21 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
     let comment = format!("{} samples lost, {} incomplete", total(&coverage.lost), profile.incomplete());
     let mut strings = Strings::default();
     strings.id("");
-    let cpu = ValueType { r#type: strings.id("cpu"), unit: strings.id("nanoseconds") };
+    let name = if coverage.measure.is_empty() { "cpu" } else { &coverage.measure };
+    let (name, unit) = match coverage.unit() {
+        Unit::Nanoseconds => (name, "nanoseconds"),
+        Unit::Samples => ("weight", "count"),
+        Unit::Bytes => (name, "bytes"),
+        Unit::Count => (name, "count"),
+    };
+    let weight = ValueType { r#type: strings.id(name), unit: strings.id(unit) };
     let mut file = pprof::Profile {
         format_version: FORMAT_VERSION,
         coverage: Some(coverage.clone()),
-        sample_types: vec![ValueType { r#type: strings.id("samples"), unit: strings.id("count") }, cpu],
+        sample_types: vec![ValueType { r#type: strings.id("samples"), unit: strings.id("count") }, weight],
         start_unix_ns: coverage.start_unix_ns,
         duration_ns: coverage.end_unix_ns.saturating_sub(coverage.start_unix_ns),
-        period_type: Some(cpu),
+        period_type: Some(weight),
         period: coverage.period_ns as i64,
         comments: vec![strings.id(&comment)],
         ..pprof::Profile::default()
@@ -44,6 +52,8 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
         let mut sample = Sample {
             locations: profile.leaf_to_root(*stack).map(|frame| u64::from(frame.0) + 1).collect(),
             values: vec![weight.samples as i64, weight.ns as i64],
+            start_unix_ns: thread.start_unix_ns,
+            end_unix_ns: thread.end_unix_ns,
             labels: vec![
                 Label { key: strings.id(PID), number: thread.pid.into(), text: 0 },
                 Label { key: strings.id(TID), number: thread.tid.into(), text: 0 },
@@ -91,8 +101,7 @@ fn add_locations<'a>(file: &mut pprof::Profile, profile: &'a Profile, strings: &
         has_files: true,
         has_lines: true,
         has_inlined_frames: true,
-        id: 0,
-        file: 0,
+        ..Mapping::default()
     };
     file.mappings = modules.into_iter().zip(1..).map(|(file, id)| Mapping { id, file, ..mapping }).collect();
 }

@@ -1,5 +1,3 @@
-//! Folded stacks, as flame graph tools read them: `process;root;...;leaf COUNT`.
-
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
@@ -33,10 +31,13 @@ pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool, limit: u
 
     let period_ns = profile.coverage.period_ns.max(1);
     for ((process, leaf), ns) in lines.into_iter().take(limit) {
-        out.write_all(labels[process].as_bytes())?;
         let path: Vec<usize> = std::iter::successors(leaf, |node| nodes[*node].0).collect();
-        for node in path.into_iter().rev() {
-            write!(out, ";{}", labels[nodes[node].1])?;
+        // Another tool's profile may name no process.
+        let process = Some(process).filter(|process| !labels[*process].is_empty());
+        for (index, label) in
+            process.into_iter().chain(path.into_iter().rev().map(|node| nodes[node].1)).enumerate()
+        {
+            write!(out, "{}{}", if index == 0 { "" } else { ";" }, labels[label])?;
         }
         writeln!(out, " {}", ns.saturating_add(period_ns / 2) / period_ns)?;
     }

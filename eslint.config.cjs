@@ -1,0 +1,8 @@
+const globals = require("globals");
+
+module.exports = [
+  { ignores: ["target/"] },
+  require("@eslint/js").configs.recommended,
+  { languageOptions: { globals: globals.browser } },
+  { files: ["**/*.cjs"], languageOptions: { globals: globals.node } },
+];

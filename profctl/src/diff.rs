@@ -1,0 +1,188 @@
+//! `profctl diff`
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use profiler_proto::v1::Filter;
+use profiler_report::diff::{self, Diff, Pair};
+use profiler_report::flame::Flame;
+use profiler_report::format::diff::{describe, write_json, write_table};
+use profiler_report::format::flamegraph;
+use profiler_report::text::{percent, printable};
+use profiler_report::{FrameView, Profile, Selector};
+
+use crate::client::Server;
+use crate::destination::Destination;
+use crate::files::Inputs;
+use crate::filters::{self, Filters};
+use crate::grouping::Grouping;
+use crate::output::Format;
+use crate::source::Source;
+use crate::time::{Span, unix_ns};
+use crate::{Usage, progress};
+
+const FORMATS: [Format; 3] = [Format::Table, Format::Json, Format::Flamegraph];
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// A file, a span such as 2h..1h, a label such as version=1.4, or several of these between commas
+    #[arg(value_parser = side)]
+    before: Side,
+    /// The same; 1h.. runs up to now
+    #[arg(value_parser = side)]
+    after: Side,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    span: Span,
+    /// How to scale the first side [default: by time if a side has a span, otherwise not at all]
+    #[arg(long, value_enum)]
+    scale: Option<Scale>,
+    /// Exit with 1 if the total or a row has grown, beyond noise, by more than this percentage of the first total
+    #[arg(long, value_name = "PERCENT", value_parser = percentage)]
+    fail_above: Option<f64>,
+    #[command(flatten)]
+    grouping: Grouping,
+    /// [default: what the file's extension names]
+    #[arg(short, long, value_parser = Format::among(&FORMATS), help_heading = "Output")]
+    format: Option<Format>,
+    /// Write to a file
+    #[arg(short, long, value_name = "FILE", help_heading = "Output")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Scale {
+    /// Both sides did the same work
+    None,
+    /// To the same length of time
+    Time,
+    /// To the same total, which compares shares
+    Total,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Side {
+    files: Vec<PathBuf>,
+    span: Option<Span>,
+    filter: Filter,
+}
+
+fn side(text: &str) -> Result<Side, String> {
+    let (mut side, mut terms) = (Side::default(), Vec::new());
+    let is_file = |term: &str| Path::new(term).exists();
+    for term in if is_file(text) { vec![text] } else { text.split(',').collect() } {
+        let time = |text: &str| {
+            (!text.is_empty()).then(|| unix_ns(text).map_err(|cause| format!("{text}: {cause}"))).transpose()
+        };
+        match term.split_once("..").filter(|_| !term.contains(['/', '='])) {
+            _ if term.is_empty() => return Err("a part of it is empty".into()),
+            _ if is_file(term) => side.files.push(term.into()),
+            Some(_) if side.span.is_some() => return Err("it has two spans of time".into()),
+            Some((since, until)) => side.span = Some(Span { since: time(since)?, until: time(until)? }),
+            None if term.contains('=') => terms.push(term),
+            None => side.files.push(term.into()),
+        }
+    }
+    Ok(Side { filter: filters::of_terms(terms)?, ..side })
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or("it is not a percentage such as 5")
+}
+
+pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { before, after, inputs, grouping, .. } = &arguments;
+    let format = Format::choose(arguments.format, arguments.output.as_deref(), Format::Table, &FORMATS)?;
+    let destination = Destination::open(arguments.output.as_deref(), false)?;
+    let scale = match arguments.scale {
+        Some(Scale::Total) => diff::Scale::Total,
+        Some(Scale::Time) => diff::Scale::Time,
+        None if before.span.or(after.span).is_some() => diff::Scale::Time,
+        Some(Scale::None) | None => diff::Scale::None,
+    };
+    ensure!(before != after || !before.files.is_empty(), Usage("the two sides are the same".into()));
+
+    let (progress, common) = (progress::show("Reading", None), Filter::from(arguments.filters.clone()));
+    let read = async |side: &Side| -> Result<Profile> {
+        let mut inputs = inputs.clone();
+        if !side.files.is_empty() {
+            inputs.inputs = side.files.clone();
+        }
+        // A sample must pass both filters. The daemon is given the one that likely leaves less.
+        let (first, second) =
+            if common == Filter::default() { (&side.filter, &common) } else { (&common, &side.filter) };
+        let source = Source::open(servers.clone(), &inputs).await?;
+        let profile: Arc<Profile> =
+            source.profile(side.span.unwrap_or(arguments.span), first.clone()).await?;
+        Ok(Selector::new(second.clone())?.select(&profile).view(grouping.view(FrameView::Mixed)))
+    };
+    let pair = Pair::new(&read(before).await?, &read(after).await?, scale)?;
+    let diff = pair.diff(&grouping.by, grouping.sort.into());
+    drop(progress);
+
+    let limit = grouping.limit.unwrap_or(format.default_limit());
+    destination.write(|mut out| match format {
+        Format::Json => write_json(&mut out, &diff, limit),
+        Format::Flamegraph => {
+            let title = format!("{}: {}", diff.measure().name, describe(&diff.total, &diff.measure()));
+            flamegraph::write(&mut out, &Flame::comparing(&pair, grouping.frame_key()), &title)
+        }
+        _ => write_table(&mut out, &diff, limit, destination.columns()),
+    })?;
+    Ok(if arguments.fail_above.is_none_or(|most| passes(&diff, most)) {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn passes(diff: &Diff, most_percent: f64) -> bool {
+    let mut passes = true;
+    for (row, change) in diff.regressions(most_percent / 100.0) {
+        let name = printable(row.map_or("the total", |row| &row.name));
+        eprintln!("Regression: {name}: {}.", describe(change, &diff.measure()));
+        passes = false;
+    }
+    let noise = percent(diff.total.noise_ns, diff.total.before_ns);
+    if passes && noise > most_percent {
+        eprintln!(
+            "Note: with so few samples a change of up to {noise:.1}% may pass as noise. Record for longer, or with a higher -F."
+        );
+    }
+    passes
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_side_is_files_a_span_and_labels() {
+        let parsed = side("../a.pb.gz,2026-03-01T00:00Z..,version=1..2,pid=7").unwrap();
+        let span = Span { since: Some(1_772_323_200_000_000_000), until: None };
+        let filter = Filter { labels: vec!["version=1..2".into()], pids: vec![7], ..Filter::default() };
+        assert_eq!(parsed, Side { files: vec!["../a.pb.gz".into()], span: Some(span), filter });
+        assert!(["soon..", "1h..,2h..", "focus=(", "pid=x", ""].iter().all(|text| side(text).is_err()));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(97), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_side_is_refused_or_usable(text in "([,=(é]|\\.\\.|1h|pid|focus){0,8}") {
+            prop_assert!(side(&text).map_or(true, |side| Selector::new(side.filter).is_ok()));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Reading saved profiles, and the source that a profile names.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use profiler_report::{Coverage, Measure, Profile, input};
+
+const MAX_SOURCE_BYTES: u64 = 16 << 20;
+
+#[derive(Args, Clone)]
+pub(crate) struct Inputs {
+    /// Read pprof or folded text, of any origin, instead of asking the daemon; several are added up
+    #[arg(short, long = "input", value_name = "FILE")]
+    pub(crate) inputs: Vec<PathBuf>,
+    /// The rate of the samples in files that do not say, such as folded text
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=1_000_000_000))]
+    frequency: Option<u32>,
+}
+
+impl Inputs {
+    pub(crate) fn read(&self) -> Result<Profile> {
+        let mut all: Option<Profile> = None;
+        for path in &self.inputs {
+            let profile = read(path, self.frequency.map(|hz| 1_000_000_000 / u64::from(hz)))
+                .with_context(|| format!("cannot read the profile {}", path.display()))?;
+            let Some(all) = &mut all else {
+                all = Some(profile);
+                continue;
+            };
+            let [ours, theirs] = [&*all, &profile].map(|each| Measure::of(&each.coverage).name);
+            ensure!(
+                ours == theirs,
+                "{} holds {theirs}, which cannot be added to {ours}; --frequency turns bare samples into CPU time",
+                path.display()
+            );
+            all.merge(&profile);
+        }
+        Ok(all.unwrap_or_default())
+    }
+}
+
+fn read(path: &Path, period_ns: Option<u64>) -> Result<Profile> {
+    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
+    ensure!(file.metadata()?.len() <= input::MAX_BYTES, "it holds more than 1 GiB");
+    let mut bytes = Vec::new();
+    file.take(input::MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(input::read(&bytes, period_ns)?)
+}
+
+/// The error says why this machine's copy is not to be shown beside that profile.
+pub(crate) fn source(path: &str, coverage: &Coverage) -> Result<String, String> {
+    let read = || {
+        // The target chose the path, and opening a device can do things.
+        let metadata = std::fs::metadata(path)?;
+        ensure!(
+            metadata.is_file() && metadata.len() <= MAX_SOURCE_BYTES,
+            "it is not a file of at most 16 MiB"
+        );
+        let ended = UNIX_EPOCH + Duration::from_nanos(coverage.end_unix_ns as u64);
+        ensure!(
+            coverage.end_unix_ns == 0 || metadata.modified()? <= ended,
+            "it has changed since the profile was taken"
+        );
+        let mut bytes = Vec::new();
+        File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?
+            .take(metadata.len())
+            .read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    };
+    read().map_err(|error: anyhow::Error| format!("{path}: {error}"))
+}

@@ -1,0 +1,83 @@
+//! How samples become rows.
+
+use clap::{Args, ValueEnum};
+use profiler_report::{FrameView, GroupBy, Key, SortBy};
+use serde::Deserialize;
+
+fn key(name: &str) -> Result<Key, &'static str> {
+    match GroupBy::from_str_name(&format!("GROUP_BY_{}", name.to_uppercase())) {
+        Some(GroupBy::Label) => Err("give the label's own name, such as unit"),
+        Some(by) => Ok(by.into()),
+        None => Ok(Key { by: GroupBy::Label, label: name.into() }),
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Frames {
+    /// Hide the interpreter's own native frames
+    #[default]
+    Mixed,
+    /// Hide nothing
+    All,
+    /// Hide native and kernel frames
+    Managed,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Sort {
+    #[value(name = "self")]
+    #[serde(rename = "self")]
+    #[default]
+    Own,
+    Cumul,
+    Name,
+}
+
+#[derive(Args)]
+pub(crate) struct Grouping {
+    /// What a row stands for: function, line, file, module, process, thread, comm, or a label such as unit
+    #[arg(long, value_name = "KEY", default_value = "function", value_parser = key, help_heading = "Output")]
+    pub(crate) by: Key,
+    /// Which frames to show; a hidden frame's time goes to its caller [default: mixed]
+    #[arg(long, value_enum, help_heading = "Output")]
+    pub(crate) frames: Option<Frames>,
+    /// The order of the rows
+    #[arg(long, value_enum, default_value_t, help_heading = "Output")]
+    pub(crate) sort: Sort,
+    /// The most rows or stacks to show [default: 25 in a table, otherwise all]
+    #[arg(long, value_name = "N", help_heading = "Output")]
+    pub(crate) limit: Option<usize>,
+}
+
+impl Grouping {
+    pub(crate) fn view(&self, default: FrameView) -> FrameView {
+        self.frames.map_or(default, Into::into)
+    }
+
+    /// What a frame stands for, in an output that shows stacks.
+    pub(crate) fn frame_key(&self) -> GroupBy {
+        if self.by.is_of_threads() { GroupBy::Function } else { self.by.by }
+    }
+}
+
+impl From<Frames> for FrameView {
+    fn from(frames: Frames) -> Self {
+        match frames {
+            Frames::Mixed => Self::Mixed,
+            Frames::All => Self::All,
+            Frames::Managed => Self::Managed,
+        }
+    }
+}
+
+impl From<Sort> for SortBy {
+    fn from(sort: Sort) -> Self {
+        match sort {
+            Sort::Own => Self::Self_,
+            Sort::Cumul => Self::Cumul,
+            Sort::Name => Self::Name,
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Where profiles come from: files, or the history of some daemons.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use profiler_proto::v1::{Filter, GetProfileRequest, GetTimelineRequest, Timeline};
+use profiler_report::chunks::Joiner;
+use profiler_report::{Profile, Selector, Steps};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use crate::client::{Client, Server, explain};
+use crate::files::Inputs;
+use crate::time::Span;
+
+const SLOWEST_DAEMON: Duration = Duration::from_secs(120);
+const DAEMONS_AT_ONCE: usize = 32;
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    Files(Arc<Profile>),
+    Daemon(Client),
+    Daemons(Vec<Server>),
+}
+
+pub(crate) fn request(span: Span, filter: Filter) -> GetProfileRequest {
+    let (since_unix_ns, until_unix_ns) = (span.since.unwrap_or(0), span.until.unwrap_or(0));
+    GetProfileRequest { since_unix_ns, until_unix_ns, filter: Some(filter) }
+}
+
+impl Source {
+    pub(crate) async fn open(mut servers: Vec<Server>, inputs: &Inputs) -> Result<Self> {
+        Ok(if !inputs.inputs.is_empty() {
+            Self::Files(inputs.read()?.into())
+        } else if servers.len() > 1 {
+            Self::Daemons(servers)
+        } else {
+            Self::Daemon(servers.pop().unwrap_or_default().connect().await?)
+        })
+    }
+
+    pub(crate) async fn profile(&self, span: Span, filter: Filter) -> Result<Arc<Profile>> {
+        span.check()?;
+        match self {
+            Self::Files(whole) => {
+                let (selector, mut profile) = (Selector::new(filter)?, whole.clone());
+                if span != Span::default() {
+                    ensure!(profile.has_slices(), "the input does not say when its samples were taken");
+                    profile = profile.during(span.since.unwrap_or(0)..span.until.unwrap_or(i64::MAX)).into();
+                }
+                Ok(if selector.selects_all() { profile } else { selector.select(&profile).into() })
+            }
+            Self::Daemon(client) => Ok(profile_from(client.clone(), request(span, filter)).await?.into()),
+            Self::Daemons(servers) => {
+                let mut all = Profile::default();
+                let missing =
+                    ask_all(servers, request(span, filter), profile_from, |each| all.merge(&each)).await?;
+                all.coverage.missing.extend(missing);
+                Ok(all.into())
+            }
+        }
+    }
+
+    /// Whole threads' time: the filter's patterns do not apply.
+    pub(crate) async fn timeline(&self, span: Span, filter: Filter, step_ns: u64) -> Result<Timeline> {
+        let filter = Filter { focus: String::new(), ignore: String::new(), ..filter };
+        let request = GetTimelineRequest { profile: Some(request(span, filter.clone())), step_ns };
+        let ask = |mut client: Client, request| async move {
+            Ok(client.get_timeline(request).await.map_err(explain)?.into_inner())
+        };
+        match self {
+            Self::Files(_) => Ok(self.profile(Span::default(), filter).await?.timeline()),
+            Self::Daemon(client) => ask(client.clone(), request).await,
+            Self::Daemons(servers) => {
+                let mut all = Steps::new(1);
+                let add = |each: Timeline| {
+                    each.steps
+                        .iter()
+                        .for_each(|step| all.add(step.start_unix_ns..step.end_unix_ns, step.time_ns));
+                };
+                ask_all(servers, request, ask, add).await.map(|_| all.finish())
+            }
+        }
+    }
+}
+
+async fn profile_from(mut client: Client, request: GetProfileRequest) -> Result<Profile> {
+    let mut chunks = client.get_profile(request).await.map_err(explain)?.into_inner();
+    let mut joiner = Joiner::default();
+    while let Some(chunk) = chunks.message().await.map_err(explain)? {
+        joiner.add(chunk).context("the daemon sent a corrupt profile")?;
+    }
+    Ok(joiner.finish())
+}
+
+/// Fails only if none answers. Gives a sentence about each that did not.
+async fn ask_all<Question: Clone + Send + 'static, Answer: Send + 'static, Asking>(
+    servers: &[Server],
+    question: Question,
+    ask: fn(Client, Question) -> Asking,
+    mut take: impl FnMut(Answer),
+) -> Result<Vec<String>>
+where
+    Asking: Future<Output = Result<Answer>> + Send + 'static,
+{
+    let (mut asking, turns) = (JoinSet::new(), Arc::new(Semaphore::new(DAEMONS_AT_ONCE)));
+    for server in servers {
+        let (server, question, turns) = (server.clone(), question.clone(), turns.clone());
+        asking.spawn(async move {
+            let _turn = turns.acquire().await;
+            let answer = async { ask(server.connect().await?, question).await };
+            (tokio::time::timeout(SLOWEST_DAEMON, answer).await)
+                .unwrap_or_else(|_| Err(anyhow!("it took over {} s", SLOWEST_DAEMON.as_secs())))
+                .map_err(|error| format!("{server} did not answer: {error:#}"))
+        });
+    }
+    let mut missing = Vec::new();
+    while let Some(answer) = asking.join_next().await {
+        missing.extend(answer?.map(&mut take).err());
+    }
+    missing.sort();
+    ensure!(missing.len() < servers.len(), "{}", missing.join("; "));
+    Ok(missing)
+}

@@ -1,0 +1,170 @@
+//! `top`'s screen.
+
+use profiler_report::format::names::Names;
+use profiler_report::format::table::{margin, recursion};
+use profiler_report::text::{duration, percent, place, printable, short_path, total_with_reasons};
+use profiler_report::{Coverage, Kind, Row, SortBy};
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::Layout;
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{self, Cell, Paragraph};
+
+use super::browser::{Browser, Detail};
+use crate::grouping::Frames;
+
+const BAR: u16 = 10;
+/// A narrower terminal goes without the bars and the times.
+const ROOMY: u16 = 100;
+
+fn colour(kind: Kind) -> Color {
+    match kind {
+        Kind::Python => Color::LightBlue,
+        Kind::Cython => Color::Green,
+        Kind::Mypyc => Color::Magenta,
+        Kind::Native => Color::Yellow,
+        Kind::Kernel | Kind::Marker => Color::LightRed,
+        Kind::Unspecified => Color::Reset,
+    }
+}
+
+fn right(text: impl Into<String>) -> Cell<'static> {
+    Line::from(text.into()).right_aligned().into()
+}
+
+fn bar(percent: f64) -> Cell<'static> {
+    let eighths = (percent.min(100.0) / 100.0 * f64::from(BAR) * 8.0).round() as usize;
+    Cell::from("█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]).cyan()
+}
+
+fn covered_ns(coverage: &Coverage) -> u64 {
+    coverage.end_unix_ns.abs_diff(coverage.start_unix_ns)
+}
+
+pub(super) fn draw(frame: &mut Frame, browser: &mut Browser) {
+    let [head, body, foot] = Layout::vertical([Length(3), Fill(1), Length(1)]).areas(frame.area());
+    frame.render_widget(Paragraph::new(heading(browser)), head);
+    frame.render_widget(keys(browser), foot);
+    let is_roomy = frame.area().width >= ROOMY;
+    let table = if browser.path.is_empty() { processes(browser) } else { frames(browser, is_roomy) };
+    frame.render_stateful_widget(
+        table.row_highlight_style(Style::new().bg(Color::Indexed(238)).white().bold()),
+        body,
+        &mut browser.cursor,
+    );
+}
+
+fn heading(browser: &Browser) -> Vec<Line<'static>> {
+    let mut path = vec![" profctl top ".black().on_cyan().bold()];
+    for row in &browser.path {
+        let pid = if row.pid == 0 { String::new() } else { format!(" (pid {})", row.pid) };
+        path.extend([" › ".dim(), format!("{}{pid}", printable(&row.name)).bold()]);
+    }
+    path.extend(browser.is_paused.then(|| "  paused".yellow().bold()));
+    let table = &browser.listing.table;
+    let coverage = table.coverage.clone().unwrap_or_default();
+    let status = match &browser.problem {
+        Some(problem) => printable(problem).into_owned().red(),
+        None if table.samples == 0 => "No samples: nothing here has run on a CPU lately.".dim(),
+        None => Span::from(format!(
+            "{:.2} CPUs over {}: {} samples, at most ±{:.1} points; lost {}, incomplete {}",
+            percent(table.total_ns, covered_ns(&coverage)) / 100.0,
+            duration(covered_ns(&coverage)),
+            table.samples,
+            margin(table.samples / 2, table.samples),
+            total_with_reasons(&coverage.lost),
+            table.incomplete
+        )),
+    };
+    vec![path.into(), status.into()]
+}
+
+fn keys(browser: &Browser) -> Line<'static> {
+    let frames = match browser.frames {
+        Frames::Mixed => "frames: mixed",
+        Frames::All => "frames: all",
+        Frames::Managed => "frames: managed",
+    };
+    let sort = if browser.sort == SortBy::Cumul { "sort: cumul" } else { "sort: self" };
+    let keys = match browser.path.len() {
+        0 => vec![("enter", "functions")],
+        1 => vec![("enter", "lines"), ("esc", "processes"), ("s", sort)],
+        _ => vec![("tab", "lines/callers/callees"), ("esc", "back")],
+    };
+    let keys = keys.into_iter().chain([("f", frames), ("p", "pause"), ("q", "quit")]);
+    keys.flat_map(|(key, action)| [key.cyan().bold(), format!(" {action}  ").into()]).collect()
+}
+
+fn header(cells: Vec<Cell<'static>>) -> widgets::Row<'static> {
+    widgets::Row::new(cells).reversed()
+}
+
+fn remark(browser: &Browser, index: usize) -> String {
+    printable(browser.remarks.get(index).map_or("", |remark| remark)).into()
+}
+
+fn processes(browser: &Browser) -> widgets::Table<'static> {
+    let table = &browser.listing.table;
+    let covered_ns = table.coverage.as_ref().map_or(0, covered_ns);
+    let rows = table.rows.iter().enumerate().map(|(index, row)| {
+        widgets::Row::new([
+            right(format!("{:.2}", percent(row.self_ns, covered_ns) / 100.0)),
+            right(format!("{:.1}%", percent(row.self_ns, table.total_ns))),
+            bar(percent(row.self_ns, table.total_ns)),
+            right(if row.pid == 0 { String::new() } else { row.pid.to_string() }),
+            printable(&row.name).into_owned().into(),
+            remark(browser, index).dim().into(),
+        ])
+    });
+    let names = vec![
+        right("CPUs"),
+        right("share"),
+        "".into(),
+        right("pid"),
+        "process".into(),
+        "hottest function".into(),
+    ];
+    widgets::Table::new(rows, [Length(6), Length(7), Length(BAR), Length(7), Fill(1), Fill(1)])
+        .header(header(names))
+}
+
+fn frames(browser: &Browser, is_roomy: bool) -> widgets::Table<'static> {
+    let (listing, table) = (&browser.listing, &browser.listing.table);
+    let (names, is_lines) =
+        (Names::new(listing.by, &table.rows), browser.path.len() > 1 && browser.detail == Detail::Lines);
+    let name = |index: usize, row: &Row| {
+        let (name, detail) = names.parts(row);
+        let recursion =
+            recursion(row).map(|(_, depth)| format!("  ↻ depth {depth:.1}, max {}", row.max_depth));
+        let [first, second] = match row.line {
+            _ if !is_lines => [name.fg(colour(row.kind())), format!("  {detail}").dim()],
+            0 => ["unknown line".dim(), "".into()],
+            line => [
+                printable(&place(short_path(&row.file), line)).into_owned().dim(),
+                format!("  {}", remark(browser, index)).into(),
+            ],
+        };
+        Line::from(vec![first, second, recursion.unwrap_or_default().cyan()])
+    };
+    let rows = table.rows.iter().enumerate().map(|(index, row)| {
+        let [own, cumul] = [row.self_ns, row.cumul_ns].map(|ns| percent(ns, table.total_ns));
+        let is_by_self = browser.path.len() == 1 && browser.sort == SortBy::Self_;
+        let mut cells = vec![right(format!("{own:.1}%")), right(format!("{cumul:.1}%"))];
+        if is_roomy {
+            cells.extend([
+                right(duration(row.self_ns)),
+                right(duration(row.cumul_ns)),
+                bar(if is_by_self { own } else { cumul }),
+            ]);
+        }
+        widgets::Row::new(cells.into_iter().chain([name(index, row).into()]))
+    });
+    let (mut titles, mut widths) = (vec![right("self%"), right("cumul%")], vec![Length(6), Length(7)]);
+    if is_roomy {
+        titles.extend([right("self"), right("cumul"), "".into()]);
+        widths.extend([Length(9), Length(9), Length(BAR)]);
+    }
+    titles.push(listing.heading.clone().into());
+    widgets::Table::new(rows, widths.into_iter().chain([Fill(1)])).header(header(titles))
+}

@@ -1,0 +1,104 @@
+//! `profctl top`
+
+mod browser;
+mod draw;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use profiler_proto::v1::Filter;
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event};
+use tokio::sync::mpsc;
+
+use self::browser::Browser;
+use crate::Usage;
+use crate::client::Server;
+use crate::filters::Filters;
+use crate::grouping::Frames;
+use crate::private::{PrivateDaemon, running};
+use crate::signals::Signals;
+use crate::source::Source;
+use crate::time::{Span, now_unix_ns};
+
+const REFRESH: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Show the last so long, and up to 5 seconds more
+    #[arg(short, long, value_name = "DURATION", default_value = "5s", value_parser = crate::time::duration)]
+    window: Duration,
+    /// Which frames to show at first
+    #[arg(long, value_enum, default_value_t)]
+    frames: Frames,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<ExitCode> {
+    ensure!(
+        std::io::stdout().is_terminal(),
+        Usage("top needs a terminal: use `profctl query --since 10s`".into())
+    );
+    let (filter, mut private) = (Filter::from(arguments.filters), None);
+    let client = match running(server) {
+        Some(server) => server.connect().await?,
+        None => {
+            let history = tempfile::Builder::new().prefix("profctl-").tempdir()?;
+            let fixed =
+                ["--keep-history", "--frequency=199", "--retention=1h", "--max-disk=64MiB"].map(String::from);
+            let pids = filter.pids.iter().map(|pid| format!("--pid={pid}"));
+            let options = fixed
+                .into_iter()
+                .chain(pids)
+                .chain([format!("--data-dir={}/history", history.path().display())]);
+            let (daemon, client) = PrivateDaemon::start(&options.collect::<Vec<_>>()).await?;
+            private = Some((daemon, history));
+            client
+        }
+    };
+    let browser = Browser::new(arguments.frames, filter.pids.len() == 1);
+    let mut terminal = ratatui::try_init()?;
+    let result = watch(&mut terminal, browser, Source::Daemon(client), filter, arguments.window).await;
+    ratatui::restore();
+    // Before its folder goes.
+    private.into_iter().for_each(|(daemon, _history)| daemon.stop());
+    result.map(|()| ExitCode::SUCCESS)
+}
+
+async fn watch(
+    terminal: &mut DefaultTerminal,
+    mut browser: Browser,
+    source: Source,
+    filter: Filter,
+    window: Duration,
+) -> Result<()> {
+    let ((send_event, mut events), (send_profile, mut profiles)) = (mpsc::channel(16), mpsc::channel(1));
+    std::thread::spawn(
+        move || while event::read().is_ok_and(|event| send_event.blocking_send(event).is_ok()) {},
+    );
+    tokio::spawn(async move {
+        loop {
+            let since = now_unix_ns().saturating_sub_unsigned(window.as_nanos() as u64).max(1);
+            let profile = source.profile(Span { since: Some(since), until: None }, filter.clone()).await;
+            let Ok(()) = send_profile.send(profile).await else { return };
+            tokio::time::sleep(REFRESH).await;
+        }
+    });
+    let mut signals = Signals::new()?;
+    loop {
+        terminal.draw(|frame| draw::draw(frame, &mut browser))?;
+        tokio::select! {
+            event = events.recv() => match event {
+                Some(Event::Key(key)) if browser.press(key) => {}
+                Some(Event::Key(_)) | None => return Ok(()),
+                Some(_) => {}
+            },
+            Some(profile) = profiles.recv() => browser.receive(profile),
+            _ = signals.next() => return Ok(()),
+        }
+    }
+}

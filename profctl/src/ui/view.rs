@@ -1,0 +1,235 @@
+//! What the page shows. Every number is counted and worded here, and the page only draws it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use profiler_proto::v1::Filter;
+use profiler_report::diff::{Diff, Pair, Scale};
+use profiler_report::flame::Flame;
+use profiler_report::format::names::Names;
+use profiler_report::format::{diff, table};
+use profiler_report::text::{percent, place, printable};
+use profiler_report::{GroupBy, Key, Listing, Measure, Profile, Row, SortBy, Subject, Table, label};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+
+use crate::filters;
+use crate::grouping::{Frames, Sort};
+use crate::source::Source;
+use crate::time::Span;
+
+const MILLISECOND: i64 = 1_000_000;
+const TIMELINE_STEPS: u64 = 240;
+const HOUR_NS: u64 = 3_600_000_000_000;
+const MOST_ROWS: usize = 200;
+
+/// Which samples. Times are Unix milliseconds.
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(super) struct Choice {
+    span: Option<[i64; 2]>,
+    /// The span to compare with.
+    base: Option<[i64; 2]>,
+    filters: Vec<String>,
+    frames: Frames,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Asked {
+    #[serde(flatten)]
+    choice: Choice,
+    sort: Sort,
+    /// A box's id, and a function's.
+    zoom: String,
+    selected: String,
+    search: String,
+}
+
+struct Loaded {
+    profile: Profile,
+    table: Table,
+    facets: Value,
+    flame: Flame,
+    pair: Option<Pair>,
+}
+
+pub(super) struct Viewer {
+    source: Source,
+    /// Zooming, sorting and searching use the same samples again.
+    last: Mutex<Option<(Choice, Arc<Loaded>)>>,
+}
+
+fn span(ms: Option<[i64; 2]>) -> Span {
+    let [since, until] = [0, 1].map(|end| ms.map(|ms| ms[end].saturating_mul(MILLISECOND).max(1)));
+    Span { since, until }
+}
+
+impl Choice {
+    fn filter(&self) -> Result<Filter> {
+        filters::of_terms(self.filters.iter().map(String::as_str))
+            .map_err(|cause| anyhow!("a filter is malformed: {cause}"))
+    }
+}
+
+impl Viewer {
+    pub(super) fn new(source: Source) -> Self {
+        Self { source, last: Mutex::default() }
+    }
+
+    pub(super) async fn timeline(&self, choice: Choice) -> Result<Value> {
+        let length_ns =
+            choice.span.map_or(0, |[start, end]| end.abs_diff(start).saturating_mul(MILLISECOND as u64));
+        // Whole hours have their sums stored, which is far quicker.
+        let step_ns = if length_ns > 12 * HOUR_NS { HOUR_NS } else { length_ns / TIMELINE_STEPS };
+        let timeline = self.source.timeline(span(choice.span), choice.filter()?, step_ns).await?;
+        let steps = timeline.steps.iter().map(|step| {
+            let cpus = percent(step.time_ns, step.end_unix_ns.abs_diff(step.start_unix_ns)) / 100.0;
+            json!([step.start_unix_ns as f64 / 1e6, step.end_unix_ns as f64 / 1e6, cpus])
+        });
+        let (extent, has_times) = match &self.source {
+            Source::Files(file) => {
+                let extent =
+                    [file.coverage.start_unix_ns / MILLISECOND, file.coverage.end_unix_ns / MILLISECOND + 1];
+                (Some(extent), file.has_slices() && Measure::of(&file.coverage).is_time())
+            }
+            _ => (None, true),
+        };
+        Ok(json!({"file": extent, "hasTimes": has_times, "steps": steps.collect::<Value>()}))
+    }
+
+    async fn load(&self, choice: &Choice) -> Result<Arc<Loaded>> {
+        let mut last = self.last.lock().await;
+        if let Some((_, loaded)) = last.as_ref().filter(|(other, _)| other == choice) {
+            return Ok(loaded.clone());
+        }
+        let read = async |ms| {
+            anyhow::Ok(self.source.profile(span(ms), choice.filter()?).await?.view(choice.frames.into()))
+        };
+        let mut profile = read(choice.span).await?;
+        let facets = facets(&profile);
+        let pair = match choice.base {
+            Some(_) => Some(Pair::new(&read(choice.base).await?, &profile, Scale::Time)?),
+            None => None,
+        };
+        let flame = match &pair {
+            Some(pair) => {
+                profile = pair.after.clone();
+                Flame::comparing(pair, GroupBy::Function)
+            }
+            None => Flame::of(&profile, GroupBy::Function),
+        };
+        let table = profiler_report::table(&profile, GroupBy::Function, SortBy::Self_);
+        let loaded = Arc::new(Loaded { profile, table, facets, flame, pair });
+        Ok(last.insert((choice.clone(), loaded)).1.clone())
+    }
+
+    pub(super) async fn view(&self, asked: Asked) -> Result<Value> {
+        let Loaded { profile, table, facets, flame, pair } = &*self.load(&asked.choice).await?;
+        let words = asked.search.to_lowercase();
+        let matches = |row: &Row| row.name.to_lowercase().contains(&words);
+        let diff = pair.as_ref().map(|pair| pair.diff(&GroupBy::Function.into(), asked.sort.into()));
+        let mut rows: Vec<&Row> = table.rows.iter().filter(|row| matches(row)).collect();
+        if asked.sort == Sort::Cumul {
+            rows.sort_by_key(|row| std::cmp::Reverse(row.cumul_ns));
+        }
+        let selected = table.rows.iter().find(|row| id(row) == asked.selected);
+        let details = selected.and_then(|row| Some((row, Subject::of_row(profile, row)?))).map(|(row, subject)| {
+            let [callers, callees, lines] = [subject.callers(GroupBy::Function), subject.callees(GroupBy::Function), subject.lines()]
+                .map(|Listing { table, by, .. }| rows_json(&table, by, &table.rows.iter().collect::<Vec<_>>()));
+            json!({"name": printable(&row.name), "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines})
+        });
+        Ok(json!({
+            "summary": diff.as_ref().map_or_else(|| table::summary(table), diff::overview),
+            "facets": facets,
+            "flame": flame_json(flame, u64::from_str_radix(&asked.zoom, 16).ok(), matches),
+            "matched": (!words.is_empty()).then(|| percent(flame.matching_ns(matches), table.total_ns)),
+            "functions": rows_json(table, GroupBy::Function, &rows),
+            "changes": diff.map(|diff| changes_json(&diff, matches)),
+            "details": details,
+        }))
+    }
+}
+
+fn id(row: &Row) -> String {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    let identity = (&row.name, &row.module, &row.file, row.line, row.kind);
+    format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(identity))
+}
+
+fn whereabouts(row: &Row) -> String {
+    if row.file.is_empty() {
+        printable(&row.module).into()
+    } else {
+        printable(&place(&row.file, row.line)).into()
+    }
+}
+
+fn name_json(names: &Names, row: &Row) -> Value {
+    let (name, detail) = names.parts(row);
+    json!({"id": id(row), "name": name, "detail": detail, "place": whereabouts(row), "colour": profiler_report::flame::colour(row)})
+}
+
+fn rows_json(table: &Table, by: GroupBy, rows: &[&Row]) -> Value {
+    let shown = &rows[..rows.len().min(MOST_ROWS)];
+    let (measure, names) =
+        (Measure::of(&table.coverage.clone().unwrap_or_default()), Names::new(by, shown.iter().copied()));
+    let weight = |samples, ns| {
+        let margin = measure.is_sampled.then(|| table::margin(samples, table.samples));
+        json!({"percent": percent(ns, table.total_ns), "amount": measure.amount(ns), "margin": margin})
+    };
+    let shown = shown.iter().map(|row| {
+        let recursion = table::recursion(row)
+            .map(|(share, depth)| format!("{share:.0}% recursive, depth {depth:.1}, max {}", row.max_depth));
+        json!({
+            "label": name_json(&names, row), "recursion": recursion,
+            "self": weight(row.self_samples, row.self_ns), "cumul": weight(row.cumul_samples, row.cumul_ns),
+        })
+    });
+    json!({"rows": shown.collect::<Value>(), "more": rows.len().saturating_sub(MOST_ROWS)})
+}
+
+fn changes_json(diff: &Diff, matches: impl Fn(&Row) -> bool) -> Value {
+    let rows: Vec<_> = diff.rows.iter().filter(|(row, _)| matches(row)).collect();
+    let (measure, names) =
+        (diff.measure(), Names::new(diff.by, rows.iter().take(MOST_ROWS).map(|(row, _)| row)));
+    let shown = rows.iter().take(MOST_ROWS).map(|(row, change)| {
+        let [before, after] = [change.before_ns, change.after_ns].map(|ns| measure.amount(ns));
+        let cells = [before, after, diff::signed(change, &measure), diff::relative(change)];
+        json!({"label": name_json(&names, row), "cells": cells, "verdict": diff::verdict(change).to_lowercase()})
+    });
+    json!({"rows": shown.collect::<Value>(), "more": rows.len().saturating_sub(MOST_ROWS)})
+}
+
+fn flame_json(flame: &Flame, zoom: Option<u64>, matches: impl Fn(&Row) -> bool) -> Value {
+    let (boxes, mut numbers, mut labels) = (flame.boxes(zoom), HashMap::new(), Vec::new());
+    let rows = boxes.iter().map(|each| {
+        let label = *numbers.entry((each.label, each.depth == 0)).or_insert_with(|| {
+            let (id, place) = each.label.map(|row| (id(row), whereabouts(row))).unzip();
+            labels.push(json!({"name": printable(each.name()), "id": id, "place": place, "matches": each.label.is_some_and(&matches)}));
+            labels.len() - 1
+        });
+        json!([format!("{:x}", each.id), label, each.depth, each.left as f32, each.width as f32, each.colour(), flame.describe(each)])
+    });
+    json!({"boxes": rows.collect::<Value>(), "labels": labels, "legend": flame.legend(&boxes)})
+}
+
+/// The values of each label, by time, for those that tell samples apart.
+fn facets(profile: &Profile) -> Value {
+    let labels: BTreeSet<&String> = profile.threads().flat_map(|thread| thread.labels.keys()).collect();
+    let labels = labels.into_iter().map(|label| (&**label, Key { by: GroupBy::Label, label: label.clone() }));
+    let keys = [("process", GroupBy::Comm), ("pid", GroupBy::Process), ("thread", GroupBy::Thread)];
+    let facets = keys.map(|(name, by)| (name, by.into())).into_iter().chain(labels).filter_map(|(name, key): (_, Key)| {
+        let (by, table) = (key.by, profiler_report::table(profile, key, SortBy::Self_));
+        let rows = table.rows.iter().filter(|row| row.name != label::NONE).take(MOST_ROWS);
+        let values = rows.map(|row| {
+            let id = if by == GroupBy::Thread { row.tid } else { row.pid };
+            let (value, shown) = if id == 0 { (row.name.clone(), row.name.clone()) } else { (id.to_string(), format!("{id} {}", row.name)) };
+            json!({"term": format!("{name}={value}"), "shown": printable(&shown), "percent": percent(row.self_ns, table.total_ns)})
+        });
+        (table.rows.len() > 1).then(|| json!({"key": printable(name), "values": values.collect::<Value>()}))
+    });
+    facets.collect()
+}

@@ -1,0 +1,163 @@
+//! Two profiles compared.
+
+mod noise;
+#[cfg(test)]
+mod tests;
+
+use profiler_proto::v1::{Function, GroupBy, Row, SortBy, Table, Thread};
+
+pub(crate) use self::noise::Judge;
+pub use self::noise::{Change, Verdict};
+use crate::profile::{Map, Profile, Set, Weight};
+use crate::{Key, Measure, table};
+
+/// How the earlier profile is made comparable with the later.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scale {
+    /// Both did the same work.
+    None,
+    /// To the same length of time.
+    Time,
+    /// To the same total, so that shares are compared.
+    Total,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Incomparable {
+    #[error("the {0} side has no samples")]
+    Empty(&'static str),
+    #[error(
+        "one side holds {0} and the other {1}: give the period with --frequency, or compare shares with --scale total"
+    )]
+    Measures(String, String),
+    #[error("a side does not say how long it took, so it cannot be scaled by time")]
+    NoSpan,
+}
+
+/// Profiles in which a function that is in both has one identity.
+pub struct Pair {
+    pub(crate) before: Profile,
+    pub after: Profile,
+    pub(crate) scale: Scale,
+    /// What `before` is multiplied by.
+    pub(crate) factor: f64,
+}
+
+pub struct Diff {
+    /// Without rows.
+    pub sides: [Table; 2],
+    pub scale: Scale,
+    pub factor: f64,
+    pub by: GroupBy,
+    /// Whether rows compare cumulative time, and not self time.
+    pub is_cumulative: bool,
+    pub total: Change,
+    /// The greatest change first. The rows have no counts.
+    pub rows: Vec<(Row, Change)>,
+}
+
+impl Pair {
+    pub fn new(before: &Profile, after: &Profile, scale: Scale) -> Result<Self, Incomparable> {
+        for (name, side) in [("first", before), ("second", after)] {
+            if side.total().ns == 0 {
+                return Err(Incomparable::Empty(name));
+            }
+        }
+        let [old, new] = [before, after].map(|side| Measure::of(&side.coverage).name);
+        let length = |side: &Profile| side.coverage.end_unix_ns.saturating_sub(side.coverage.start_unix_ns);
+        let factor = match scale {
+            Scale::Total => after.total().ns as f64 / before.total().ns as f64,
+            _ if old != new => return Err(Incomparable::Measures(old, new)),
+            Scale::None => 1.0,
+            Scale::Time if length(before) <= 0 || length(after) <= 0 => return Err(Incomparable::NoSpan),
+            Scale::Time => length(after) as f64 / length(before) as f64,
+        };
+        let [before, after] = align([before, after]);
+        Ok(Self { before, after, scale, factor })
+    }
+
+    pub(crate) fn judge(&self, compared: impl Iterator<Item = [Weight; 2]>) -> Judge {
+        let is_sampled =
+            [&self.before, &self.after].iter().all(|side| Measure::of(&side.coverage).is_sampled);
+        Judge::new([self.before.total(), self.after.total()], self.factor, is_sampled, compared)
+    }
+
+    /// By cumulative time if it is to `sort` by that, and otherwise by self time.
+    pub fn diff(&self, key: &Key, sort: SortBy) -> Diff {
+        let is_cumulative = sort == SortBy::Cumul;
+        let mut sides = [&self.before, &self.after].map(|side| table(side, key.clone(), SortBy::Name));
+        let mut weights = Map::<Row, [Weight; 2]>::default();
+        for (side, table) in sides.iter_mut().enumerate() {
+            for row in std::mem::take(&mut table.rows) {
+                let (samples, ns) = if is_cumulative {
+                    (row.cumul_samples, row.cumul_ns)
+                } else {
+                    (row.self_samples, row.self_ns)
+                };
+                let Row { name, module, file, line, kind, .. } = row;
+                let key = Row { name, module, file, line, kind, ..Row::default() };
+                weights.entry(key).or_default()[side] += Weight { samples, ns };
+            }
+        }
+        weights.retain(|_, weights| *weights != [Weight::default(); 2]);
+        let judge = self.judge(weights.values().copied());
+        let mut rows: Vec<_> =
+            weights.into_iter().map(|(row, weights)| (row, judge.change(weights))).collect();
+        rows.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        if sort != SortBy::Name {
+            rows.sort_by_key(|(_, change)| std::cmp::Reverse(change.ns().unsigned_abs()));
+        }
+        Diff {
+            sides,
+            scale: self.scale,
+            factor: self.factor,
+            by: key.by,
+            is_cumulative,
+            total: judge.total,
+            rows,
+        }
+    }
+}
+
+impl Diff {
+    pub fn measure(&self) -> Measure {
+        Measure::of(&self.sides[1].coverage.clone().unwrap_or_default())
+    }
+
+    /// What has really grown by more than this part of the earlier total. `None` is the total itself.
+    pub fn regressions(&self, part: f64) -> impl Iterator<Item = (Option<&Row>, &Change)> {
+        let changes = self.rows.iter().map(|(row, change)| (Some(row), change)).chain([(None, &self.total)]);
+        changes.filter(move |(_, change)| {
+            change.verdict == Verdict::Real && change.ns() as f64 > part * self.total.before_ns as f64
+        })
+    }
+}
+
+/// A release moves lines, folders and pids, and may rename its binary. So a function is known by its
+/// name, and by its module and its file's name only as far as that is needed to tell it from others.
+fn align(sides: [&Profile; 2]) -> [Profile; 2] {
+    fn identities(function: &Function) -> [(&str, &str, &str); 3] {
+        let Function { name, module, file, .. } = function;
+        [(name, "", ""), (name, module, ""), (name, module, file.rsplit('/').next().unwrap_or_default())]
+    }
+    let mut ambiguous = Set::default();
+    for side in sides {
+        let mut fullest = Map::default();
+        for [name, module, file] in side.functions.iter().map(identities) {
+            for part in [(0, name), (1, module)] {
+                if *fullest.entry(part).or_insert(file) != file {
+                    ambiguous.insert(part);
+                }
+            }
+        }
+    }
+    let mut shown_as = Map::default();
+    let mut renamed = Map::<&Function, &Function>::default();
+    for function in sides.iter().rev().flat_map(|side| &side.functions) {
+        let identity = identities(function).into_iter().enumerate().find(|part| !ambiguous.contains(part));
+        renamed.insert(function, *shown_as.entry(identity).or_insert(function));
+    }
+    let thread =
+        |thread: &Thread| Thread { pid: 0, tid: 0, start_unix_ns: 0, end_unix_ns: 0, ..thread.clone() };
+    sides.map(|side| side.rewritten(|function| renamed[function].clone(), thread))
+}

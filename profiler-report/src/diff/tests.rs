@@ -1,0 +1,66 @@
+use proptest::prelude::*;
+use proptest::test_runner::TestRunner;
+
+use super::*;
+use crate::testing::{profile_of, seeded};
+
+fn diff(before: &Profile, after: &Profile, scale: Scale) -> Diff {
+    Pair::new(before, after, scale).unwrap().diff(&GroupBy::Function.into(), SortBy::Self_)
+}
+
+fn verdicts(diff: &Diff) -> Vec<(&str, Verdict)> {
+    diff.rows.iter().map(|(row, change)| (&*row.name, change.verdict)).collect()
+}
+
+#[test]
+fn chance_alone_is_rarely_flagged() {
+    let mut runner = TestRunner::new(seeded());
+    let mut draw = |samples: u32| {
+        let mut counts = [0; 40];
+        (0..samples).for_each(|_| counts[(runner.rng().next_u32() % 1600).isqrt() as usize] += 1);
+        let names: Vec<String> = (0..40).map(|index| format!("f{index}")).collect();
+        profile_of(&names.iter().zip(counts).map(|(name, count)| (1, &**name, count)).collect::<Vec<_>>())
+    };
+    let flagged = (0..400).filter(|round| {
+        let diff = diff(&draw(3000), &draw(if round % 2 == 0 { 3000 } else { 600 }), Scale::Total);
+        diff.rows.iter().any(|(_, change)| change.verdict != Verdict::Noise)
+    });
+    assert!(flagged.count() <= 10);
+}
+
+#[test]
+fn a_slower_machine_is_told_from_a_slower_function() {
+    let run = |a, b, c| profile_of(&[(1, "a", a), (1, "b", b), (1, "c", c)]);
+    let slower_function = diff(&run(6000, 3000, 1000), &run(6050, 2990, 2000), Scale::None);
+    assert_eq!(
+        verdicts(&slower_function),
+        [("c", Verdict::Real), ("a", Verdict::Noise), ("b", Verdict::Noise)]
+    );
+    assert_eq!([0.05, 0.2].map(|part| slower_function.regressions(part).count()), [2, 0]);
+
+    let slower_machine = diff(&run(6000, 3000, 1000), &run(9000, 4500, 1500), Scale::None);
+    assert!(verdicts(&slower_machine).iter().all(|(_, verdict)| *verdict == Verdict::WithTotal));
+    assert!(matches!(slower_machine.regressions(0.05).collect::<Vec<_>>()[..], [(None, _)]));
+}
+
+#[test]
+fn spans_of_different_lengths_are_scaled() {
+    let (before, mut after) = (profile_of(&[(1, "a", 1000)]), profile_of(&[(1, "a", 3000)]));
+    after.coverage.end_unix_ns += 8;
+    let diff = diff(&before, &after, Scale::Time);
+    assert_eq!((diff.total.ns(), verdicts(&diff)), (0, vec![("a", Verdict::Noise)]));
+}
+
+#[test]
+fn a_function_that_has_moved_is_the_same_function() {
+    let before = profile_of(&[(1, "main work", 500)]);
+    let moved =
+        |old: &Function| Function { file: "/v2/new.py".into(), module: "new".into(), line: 9, ..old.clone() };
+    let mut after = before.rewritten(moved, Thread::clone);
+    let same = diff(&before, &after, Scale::None);
+    assert_eq!((verdicts(&same), same.rows[0].0.line), (vec![("work", Verdict::Noise)], 9));
+
+    after.merge(&before);
+    let namesake = diff(&before, &after, Scale::None);
+    assert_eq!((namesake.rows.len(), &*namesake.rows[0].0.module), (2, "new"));
+}

@@ -1,0 +1,35 @@
+//! The table for spreadsheets.
+
+use std::io::{self, Write};
+
+use super::json::{kind_name, known};
+use crate::Listing;
+use crate::text::{percent, printable};
+
+/// A spreadsheet would run these as formulas, however they are quoted.
+fn as_text(text: &str) -> String {
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    format!("{guard}{}", printable(text))
+}
+
+pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Result<()> {
+    let (table, measure) = (&listing.table, listing.measure());
+    let unit = if measure.is_time() { "ns".into() } else { measure.unit_name() };
+    let heading = format!(
+        "name,module,file,line,kind,pid,tid,node,level,self,cumul,recursive,frames,max_depth,\
+         self_{unit},cumul_{unit},self_percent,cumul_percent"
+    );
+    let mut csv = csv::WriterBuilder::new().has_headers(false).from_writer(out);
+    csv.write_record(heading.split(','))?;
+    for (index, row) in table.rows.iter().enumerate().take(limit) {
+        let share = |ns| format!("{:.2}", percent(ns, table.total_ns));
+        csv.serialize((
+            (as_text(&row.name), as_text(&row.module), as_text(&row.file), known(row.line)),
+            (known(row.kind()).map(kind_name), known(row.pid), known(row.tid), as_text(&row.node)),
+            listing.depths.get(index),
+            (row.self_samples, row.cumul_samples, row.recursive_samples, row.frames, row.max_depth),
+            (row.self_ns, row.cumul_ns, share(row.self_ns), share(row.cumul_ns)),
+        ))?;
+    }
+    csv.flush()
+}

@@ -1,0 +1,158 @@
+use bytemuck::Contiguous;
+use foldhash::HashMap;
+use profiler_common::walk::WalkEnd;
+use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
+
+use crate::input::{MAX_DEPTH, check_size, kind_by_file};
+use crate::profile::{Corrupt, Frame, Profile, StackId, Weight};
+
+/// Nothing tells a process's name from a frame, so one that begins a line is a frame.
+pub(crate) fn read(text: &str) -> Result<Profile, Corrupt> {
+    let mut profile = Profile::covering(Coverage { unit: Unit::Samples.into(), ..Coverage::default() });
+    let (thread, mut frames) = (profile.add_thread(Thread::default()), HashMap::default());
+    // Old Macs end a line with CR alone.
+    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
+    let (mut has_lines, mut has_two_counts) = (false, true);
+    for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("# ")) {
+        let (labels, samples) = split_count(line).ok_or_else(|| {
+            Corrupt(format!(
+                "it is not pprof, and line {number} is not a folded stack such as `main;work 12`"
+            ))
+        })?;
+        (has_lines, has_two_counts) = (true, has_two_counts && split_count(labels).is_some());
+        let labels = labels.split(';').map(str::trim).filter(|label| !label.is_empty());
+        check_size(&profile, labels.clone().take(MAX_DEPTH + 1).count())?;
+        let stack = labels.fold(StackId::EMPTY, |caller, label| {
+            let frame = *frames.entry(label).or_insert_with(|| {
+                let (function, line) = parse_label(label);
+                let function = profile.add_function(function);
+                profile.add_frame(Frame { function, file: String::new(), line })
+            });
+            profile.add_call(caller, frame)
+        });
+        profile.add_samples(thread, stack, Weight { samples, ns: samples });
+    }
+    match (has_lines, has_two_counts) {
+        (false, _) => Err(Corrupt("it is empty".into())),
+        (_, true) => Err(Corrupt("each line has two counts: give the two profiles to `profctl diff`".into())),
+        _ => Ok(profile),
+    }
+}
+
+fn split_count(line: &str) -> Option<(&str, u64)> {
+    let (labels, count) = line.rsplit_once(char::is_whitespace).unwrap_or(("", line));
+    Some((labels.trim_end(), count.strip_suffix(".0").unwrap_or(count).parse().ok()?))
+}
+
+/// A frame's function and line. Lines of one function are that function, however the tool wrote them.
+fn parse_label(label: &str) -> (Function, u32) {
+    let is_marker = |label: &str| {
+        let mut ends = (WalkEnd::Truncated as u32..=WalkEnd::MAX_VALUE).filter_map(WalkEnd::from_integer);
+        ends.any(|end| label.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) == Some(end.reason()))
+    };
+    let (label, kind) = match label.strip_suffix("_[k]") {
+        Some(label) => (label, Some(Kind::Kernel)),
+        None => (label, is_marker(label).then_some(Kind::Marker)),
+    };
+    let (name, file, line) = with_brackets(label).or_else(|| with_colons(label)).unwrap_or((label, "", 0));
+    let kind = kind.or_else(|| kind_by_file(file)).unwrap_or_default().into();
+    (Function { name: name.into(), file: file.into(), kind, ..Function::default() }, line)
+}
+
+fn split_line(place: &str) -> Option<(&str, u32)> {
+    place.rsplit_once(':').and_then(|(file, line)| Some((file, line.parse().ok()?)))
+}
+
+/// `name (file:line)` or `name (file)`, as we and py-spy write it.
+fn with_brackets(label: &str) -> Option<(&str, &str, u32)> {
+    let (inside, mut open) = (label.strip_suffix(')')?, 1);
+    let start = inside.rfind(|c| {
+        open += i32::from(c == ')') - i32::from(c == '(');
+        open == 0
+    })?;
+    let (name, place) = (inside[..start].strip_suffix(' ')?, &inside[start + 1..]);
+    let is_file = (place.contains(['.', '/']) && !place.ends_with("...")) || place.starts_with('<');
+    let (file, line) = split_line(place).or(is_file.then_some((place, 0)))?;
+    Some((name, file, line))
+}
+
+/// `file:name:line`, as Tachyon and Austin write it.
+fn with_colons(label: &str) -> Option<(&str, &str, u32)> {
+    let (rest, line) = split_line(label)?;
+    let (file, name) = rest.rsplit_once(':')?;
+    (kind_by_file(file).is_some() && !name.is_empty()).then_some((name, file, line))
+}
+
+#[cfg(test)]
+mod tests {
+    use profiler_proto::v1::{GroupBy, SortBy};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{any_samples, build, flatten, seeded};
+
+    fn written(profile: &Profile) -> String {
+        let mut out = Vec::new();
+        super::super::write(&mut out, profile, true, usize::MAX).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn our_own_text_comes_back(samples in any_samples()) {
+            let text = written(&build(&samples)) + "p 0\n";
+            prop_assert_eq!(written(&read(&text).unwrap()), text);
+        }
+
+        #[test]
+        fn any_text_is_refused_or_adds_up(text in "([ab;: ()é.#\t\r]|py|_\\[k]| [0-9]{1,21}\n){0,40}") {
+            if let Ok(profile) = read(&text) {
+                let table = crate::table(&profile, GroupBy::Function, SortBy::Self_);
+                prop_assert!(table.rows.iter().all(|row| row.cumul_ns <= table.total_ns));
+            }
+        }
+    }
+
+    #[test]
+    fn a_label_gives_its_function_and_line() {
+        for (label, expected) in [
+            ("f (a b (copy)/x.py:3)", ("f", "a b (copy)/x.py", 3, Kind::Python)),
+            ("f (wrapper) (m.pyx)", ("f (wrapper)", "m.pyx", 0, Kind::Cython)),
+            ("f (wrapper)", ("f (wrapper)", "", 0, Kind::Unspecified)),
+            ("g (int, ...)", ("g (int, ...)", "", 0, Kind::Unspecified)),
+            ("app.py:K.m:7", ("K.m", "app.py", 7, Kind::Python)),
+            ("vfs_read_[k]", ("vfs_read", "", 0, Kind::Kernel)),
+            ("[truncated]", ("[truncated]", "", 0, Kind::Marker)),
+        ] {
+            let (function, line) = parse_label(label);
+            assert_eq!((&*function.name, &*function.file, line, function.kind()), expected);
+        }
+    }
+
+    #[test]
+    fn a_file_as_people_save_it_reads_like_a_clean_one() {
+        let load = |bytes: &[u8]| flatten(&crate::input::read(bytes, None).unwrap());
+        let saved = "\u{feff}# notes\r\n\r\nmain;é\t2 \r\nmain 1";
+        let utf16: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(
+            [load(saved.as_bytes()), load(&utf16)],
+            [(); 2].map(|()| load("main;é 2\nmain 1\n".as_bytes()))
+        );
+    }
+
+    #[test]
+    fn what_is_not_a_count_is_refused() {
+        let deep = format!("{} 1", "f;".repeat(MAX_DEPTH + 1));
+        for (text, words) in [
+            ("a 1\na;b", "line 2"),
+            ("a 1,200", "line 1"),
+            ("a -1", "line 1"),
+            ("a 1 2", "two counts"),
+            (&deep, "65536"),
+        ] {
+            assert!(read(text).unwrap_err().to_string().contains(words), "{words}");
+        }
+    }
+}

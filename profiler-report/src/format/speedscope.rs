@@ -1,0 +1,89 @@
+//! speedscope's JSON, with a profile for each process.
+
+use std::io::{self, Write};
+
+use profiler_proto::v1::Unit;
+use serde::Serialize;
+
+use super::json::known;
+use crate::profile::{Profile, Set};
+
+#[derive(Serialize)]
+struct File<'a> {
+    #[serde(rename = "$schema")]
+    schema: &'a str,
+    exporter: &'a str,
+    shared: Shared<'a>,
+    profiles: Vec<Sampled>,
+}
+
+#[derive(Serialize)]
+struct Shared<'a> {
+    frames: Vec<Frame<'a>>,
+}
+
+#[derive(Serialize, PartialEq, Eq, Hash)]
+struct Frame<'a> {
+    name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    line: Option<u32>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Sampled {
+    r#type: &'static str,
+    name: String,
+    unit: &'static str,
+    start_value: u64,
+    end_value: u64,
+    samples: Vec<Vec<u32>>,
+    weights: Vec<u64>,
+}
+
+pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::Result<()> {
+    let mut frames = Set::default();
+    let numbers = profile.frames.iter().map(|frame| {
+        let function = profile.function(frame.function);
+        let (file, line) =
+            if with_lines { (profile.file_of(frame), frame.line) } else { (&*function.file, function.line) };
+        let file = known(super::names::file_or_module(file, &function.module));
+        frames.insert_full(Frame { name: &function.name, file, line: known(line) }).0 as u32
+    });
+    let numbers: Vec<u32> = numbers.collect();
+    let unit = match profile.coverage.unit() {
+        Unit::Nanoseconds => "nanoseconds",
+        Unit::Bytes => "bytes",
+        Unit::Samples | Unit::Count => "none",
+    };
+    let processes = profile.samples_by(|thread| (&thread.process_name, thread.pid));
+    let profiles = processes.map(|((name, pid), mut samples)| {
+        samples.sort_by_key(|(thread, _)| profile.thread(*thread).start_unix_ns);
+        let weights: Vec<u64> = samples.iter().map(|key| profile.samples[key].ns).collect();
+        let stacks = samples.into_iter().map(|(_, stack)| {
+            let mut stack: Vec<u32> =
+                profile.leaf_to_root(stack).map(|frame| numbers[frame.0 as usize]).collect();
+            stack.reverse();
+            stack
+        });
+        let name = if pid == 0 { name.clone() } else { format!("{name} (pid {pid})") };
+        let end_value = weights.iter().fold(0u64, |sum, ns| sum.saturating_add(*ns));
+        Sampled {
+            r#type: "sampled",
+            name,
+            unit,
+            start_value: 0,
+            end_value,
+            samples: stacks.collect(),
+            weights,
+        }
+    });
+    let schema = "https://www.speedscope.app/file-format-schema.json";
+    let shared = Shared { frames: frames.into_iter().collect() };
+    Ok(serde_json::to_writer(
+        out,
+        &File { schema, exporter: "profctl", shared, profiles: profiles.collect() },
+    )?)
+}
