@@ -135,12 +135,13 @@ impl Viewer {
         if asked.sort == Sort::Cumul {
             rows.sort_by_key(|row| std::cmp::Reverse(row.cumul_ns));
         }
-        let selected = table.rows.iter().find(|row| id(row) == asked.selected);
-        let details = selected.and_then(|row| Some((row, Subject::of_row(profile, row)?))).map(|(row, subject)| {
-            let [callers, callees, lines] = [subject.callers(GroupBy::Function), subject.callees(GroupBy::Function), subject.lines()]
-                .map(|Listing { table, by, .. }| rows_json(&table, by, &table.rows.iter().collect::<Vec<_>>()));
-            json!({"name": printable(&row.name), "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines})
-        });
+        // In a comparison, a function that has gone is described as it was.
+        let sides = [Some(profile), pair.as_ref().map(|pair| &pair.before)];
+        let details = sides
+            .into_iter()
+            .flatten()
+            .filter(|_| !asked.selected.is_empty())
+            .find_map(|side| details_json(side, &asked.selected));
         Ok(json!({
             "summary": diff.as_ref().map_or_else(|| table::summary(table), diff::overview),
             "facets": facets,
@@ -189,6 +190,18 @@ fn rows_json(table: &Table, by: GroupBy, rows: &[&Row]) -> Value {
         })
     });
     json!({"rows": shown.collect::<Value>(), "more": rows.len().saturating_sub(MOST_ROWS)})
+}
+
+fn details_json(profile: &Profile, selected: &str) -> Option<Value> {
+    let rows = profiler_report::table(profile, GroupBy::Function, SortBy::Name).rows;
+    let row = rows.iter().find(|row| id(row) == selected)?;
+    let subject = Subject::of_row(profile, row)?;
+    let [callers, callees, lines] =
+        [subject.callers(GroupBy::Function), subject.callees(GroupBy::Function), subject.lines()]
+            .map(|Listing { table, by, .. }| rows_json(&table, by, &table.rows.iter().collect::<Vec<_>>()));
+    Some(
+        json!({"name": printable(&row.name), "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines}),
+    )
 }
 
 fn changes_json(diff: &Diff, matches: impl Fn(&Row) -> bool) -> Value {

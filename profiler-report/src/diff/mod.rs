@@ -36,7 +36,7 @@ pub enum Incomparable {
 
 /// Profiles in which a function that is in both has one identity.
 pub struct Pair {
-    pub(crate) before: Profile,
+    pub before: Profile,
     pub after: Profile,
     pub(crate) scale: Scale,
     /// What `before` is multiplied by.

@@ -20,7 +20,7 @@ pub fn write(
     read: impl Fn(&str) -> Result<String, String>,
 ) -> io::Result<()> {
     write_summary(out, &listing.table)?;
-    let numbers = Columns::of(listing);
+    let numbers = Columns::of(listing, true);
     let heading = numbers.heading();
     for row in &listing.subject {
         let place = place(super::names::file_or_module(&row.file, &row.module), row.line);

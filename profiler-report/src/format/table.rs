@@ -4,13 +4,14 @@ use std::io::{self, Write};
 
 use profiler_proto::v1::{Row, Table};
 
-use super::names::{Names, width};
+use super::names::{Names, cut, width};
 use crate::text::{local_time, percent, printable, total_with_reasons};
 use crate::{Listing, Measure};
 
 /// With less room than this for names, a recursion is described on a line of its own.
 const ROOM_FOR_NAMES: usize = 50;
 const RECURSION_HEADING: &str = " recursive  depth   max";
+const ROOM_FOR_A_TREE: usize = 140;
 const DEEPEST_INDENT: usize = 12;
 
 /// The half-width of a 95% interval, in points, by Agresti and Coull.
@@ -61,14 +62,19 @@ pub(super) fn write_rest(out: &mut impl Write, table: &Table, limit: usize) -> i
 pub(super) struct Columns<'a> {
     table: &'a Table,
     measure: Measure,
+    /// Shares alone, which leaves room for source or for a tree.
+    is_brief: bool,
 }
 
 impl<'a> Columns<'a> {
-    pub(super) fn of(listing: &'a Listing) -> Self {
-        Self { table: &listing.table, measure: listing.measure() }
+    pub(super) fn of(listing: &'a Listing, is_brief: bool) -> Self {
+        Self { table: &listing.table, measure: listing.measure(), is_brief }
     }
 
     fn group(&self, share: &str, margin: &str, amount: &str) -> String {
+        if self.is_brief {
+            return format!("{share:>6}");
+        }
         let margin = if self.measure.is_sampled { format!(" {margin:<5}") } else { String::new() };
         format!("{share:>6}{margin} {amount:>8}")
     }
@@ -100,7 +106,11 @@ pub fn recursion(row: &Row) -> Option<(f64, f64)> {
 /// `columns` is the terminal's width.
 pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usize) -> io::Result<()> {
     let rows = &listing.table.rows[..limit.min(listing.table.rows.len())];
-    let (numbers, names) = (Columns::of(listing), Names::new(listing.by, listing.subject.iter().chain(rows)));
+    let numbers = Columns::of(listing, !listing.depths.is_empty() && columns < ROOM_FOR_A_TREE);
+    let names = Names::new(listing.by, listing.subject.iter().chain(rows));
+    // That one call of a function recurs tells a reader little.
+    let recursion =
+        |row: &Row| recursion(row).filter(|_| listing.subject.is_empty() || listing.subject.contains(row));
     let mut heading = numbers.heading();
     let has_recursion_columns = listing.subject.iter().chain(rows).any(|row| recursion(row).is_some())
         && heading.len() + RECURSION_HEADING.len() + ROOM_FOR_NAMES <= columns;
@@ -117,8 +127,8 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usi
         let room = columns.saturating_sub(width(&numbers) + 2 + width(first)).max(12);
         writeln!(out, "{numbers}  {first}{}", names.fitted(row, room))?;
         let Some((share, depth)) = recursion(row).filter(|_| !has_recursion_columns) else { return Ok(()) };
-        let note = format!("{share:.0}% recursive, depth {depth:.1}, max {}", row.max_depth);
-        writeln!(out, "{note:>0$}  {1}", heading.len(), rest.trim_end())
+        let note = format!("{rest}↻ {share:.0}% recursive, depth {depth:.1}, max {}", row.max_depth);
+        writeln!(out, "{:1$}  {2}", "", heading.len(), cut(&note, columns.saturating_sub(heading.len() + 2)))
     };
 
     write_summary(out, &listing.table)?;

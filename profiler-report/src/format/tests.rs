@@ -48,7 +48,7 @@ fn the_table_fits_the_terminal_and_keeps_paths_apart() {
     let table = text(|out| table::write(out, &flat(&recursion().rewritten(long, Thread::clone)), 9, 80));
     assert!(table.lines().all(|line| names::width(line) <= 80), "{table}");
     assert!(
-        table.contains("  f (f/pkg/app.py:1)\n") && table.contains("86% recursive, depth 3.6, max 4"),
+        table.contains("  f (f/pkg/app.py:1)\n") && table.contains("↻ 86% recursive, depth 3.6, max 4\n"),
         "{table}"
     );
 }

@@ -57,9 +57,13 @@ function sorter(name, sort, state) {
 }
 
 /** @param {HTMLElement[]} headings @param {Rows} rows @param {State} state */
-function weights(headings, { rows, more }, state) {
+function weights(headings, { rows, more }, state, showsRecursion = false) {
   const lines = rows.map(({ label, self, cumul, recursion }) =>
-    selectable(label, state, make("tr", {}, weightCell(self), weightCell(cumul), nameCell(label, recursion))),
+    selectable(
+      label,
+      state,
+      make("tr", {}, weightCell(self), weightCell(cumul), nameCell(label, showsRecursion ? recursion : null)),
+    ),
   );
   return table(headings, lines, more);
 }
@@ -67,7 +71,7 @@ function weights(headings, { rows, more }, state) {
 /** @param {Rows} functions @param {State} state */
 export function showFunctions(functions, state) {
   const headings = [sorter("Self", "self", state), sorter("Cumulative", "cumul", state), heading("Function")];
-  byId("functions").replaceChildren(weights(headings, functions, state));
+  byId("functions").replaceChildren(weights(headings, functions, state, true));
 }
 
 /** @param {Changes} changes @param {State} state */
