@@ -15,6 +15,20 @@ pub struct Daemon {
     pub scratch: Scratch,
 }
 
+/// The number after `name`, in a file of `/proc`.
+pub fn field(text: &str, name: &str) -> Option<f64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+fn children_of(parent: &str) -> Vec<(Pid, String)> {
+    let processes = std::fs::read_dir("/proc").unwrap().filter_map(|entry| {
+        let entry = entry.ok()?;
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        Some((pid, std::fs::read_to_string(entry.path().join("status")).ok()?))
+    });
+    processes.filter(|(_, status)| status.contains(&format!("\nPPid:\t{parent}\n"))).collect()
+}
+
 impl Daemon {
     /// Samples one process and its descendants.
     pub fn on(pid: &str, arguments: &[&str]) -> Self {
@@ -61,33 +75,36 @@ impl Daemon {
         serde_json::from_str(&stdout(self.profctl().args(["status", "--format=json"]))).unwrap()
     }
 
+    /// Its own pid, which under `unshare` is not the one that was started, and then its workers'.
+    pub fn pids(&self) -> Vec<String> {
+        let pid = |(pid, _): &(Pid, String)| pid.as_raw_pid().to_string();
+        let children = children_of(&self.process.pid());
+        let own = children
+            .iter()
+            .find(|(_, status)| status.starts_with("Name:\tprofilerd\n"))
+            .map_or(self.process.pid(), pid);
+        let workers =
+            children_of(&own).into_iter().filter(|(_, status)| status.starts_with("Name:\tprofilerd-parse"));
+        std::iter::once(own.clone()).chain(workers.map(|worker| pid(&worker))).collect()
+    }
+
     /// Each child's pid and the text of its status.
     pub fn workers(&self) -> Vec<(Pid, String)> {
-        let processes = std::fs::read_dir("/proc").unwrap().filter_map(|entry| {
-            let entry = entry.ok()?;
-            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            Some((pid, std::fs::read_to_string(entry.path().join("status")).ok()?))
-        });
-        processes
-            .filter(|(_, status)| status.contains(&format!("\nPPid:\t{}\n", self.process.pid())))
-            .collect()
+        children_of(&self.process.pid())
     }
 
     /// The megabytes of its own, its workers' and its BPF maps' memory, and its open files.
     pub fn footprint(&self) -> (f64, usize) {
-        let field = |text: &str, name: &str| {
-            text.lines()
-                .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok())
-        };
-        let own = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
-        let statuses = self.workers().into_iter().map(|(_, status)| status).chain([own]);
+        let pids = self.pids();
+        let statuses =
+            pids.iter().filter_map(|pid| std::fs::read_to_string(format!("/proc/{pid}/status")).ok());
         let private_kb: f64 = statuses.filter_map(|status| field(&status, "RssAnon:")).sum();
-        let mappings = std::fs::read_to_string(format!("/proc/{}/smaps", self.process.pid())).unwrap();
+        let mappings = std::fs::read_to_string(format!("/proc/{}/smaps", pids[0])).unwrap();
         let code = mappings
             .split("VmFlags")
             .filter(|mapping| mapping.contains("/profilerd\n") || mapping.contains(".so"));
         let code_bytes = 1024.0 * code.filter_map(|mapping| field(mapping, "Rss:")).sum::<f64>();
-        let files = std::fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid())).unwrap();
+        let files = std::fs::read_dir(format!("/proc/{}/fdinfo", pids[0])).unwrap();
         let files: Vec<String> =
             files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok()).collect();
         let maps =

@@ -18,7 +18,7 @@ pub use self::authority::Authority;
 pub use self::built::{Built, WITH_DWARF, WITHOUT_DWARF};
 pub use self::calls::{CallRow, Counted, count_calls};
 pub use self::cluster::Cluster;
-pub use self::daemon::Daemon;
+pub use self::daemon::{Daemon, field};
 pub use self::interpreter::Interpreter;
 pub use self::page::{Page, browse, large_profiles};
 pub use self::recorded::{Recorded, record, record_prepared, record_prepared_at, start_recording};

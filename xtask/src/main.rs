@@ -17,6 +17,7 @@ usage: cargo xtask TASK
   demo           build, start the daemon, and profile a recursive Python program
   dist           build a Debian package, a tarball and an OCI image in target/dist
   manifests      render deploy/kubernetes.yaml from the Helm chart
+  bench [PART]   measure what profiling costs, beside other profilers
   bench history  measure the store on a simulated busy host
   lint           check the format of all code, and lint it
   test [FILTER]  lint and run every test, or only run those whose names contain FILTER
@@ -36,6 +37,16 @@ fn main() -> ExitCode {
         }),
         ["bench", "history", ref options @ ..] => install_all().and_then(|()| build()).and_then(|()| {
             run(as_root(target_dir().join("release/bench-history"), "record programs").args(options))
+        }),
+        ["bench", ref parts @ ..] => install_all().and_then(|()| build()).and_then(|()| {
+            // sudo would reset both.
+            let kept =
+                [("PATH", std::env::var("PATH")?), ("PROFILERD_TOOLS", xtask::cache().display().to_string())];
+            let mut bench = as_root("env", "load BPF programs");
+            run(bench
+                .args(kept.map(|(name, value)| format!("{name}={value}")))
+                .arg(target_dir().join("release/bench"))
+                .args(parts))
         }),
         ["lint"] => install_all().and_then(|()| lint::all()),
         ["test"] => install_all().and_then(|()| lint::all()).and_then(|()| test(&[])),

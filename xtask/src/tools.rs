@@ -47,8 +47,8 @@ const NPM_PACKAGES: [&str; 8] = [
     "speedscope@1.25.0",
     "typescript@7.1.2",
 ];
-const CONDA_TOOLS: [&str; 8] =
-    ["go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "redis-server", "ruff", "shellcheck"];
+const CONDA_TOOLS: [&str; 9] =
+    ["austin=3", "go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "redis-server", "ruff", "shellcheck"];
 const GUEST_PACKAGES: [&str; 4] =
     ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
 

@@ -1,0 +1,29 @@
+//! bench [SECTION]...: what profiling costs, beside the peers that are installed.
+
+mod meter;
+mod peers;
+mod sections;
+mod targets;
+
+const SECTIONS: [(&str, fn()); 7] = [
+    ("floor", sections::floor),
+    ("python", sections::python),
+    ("native", sections::native),
+    ("host", sections::host),
+    ("rate", sections::rate),
+    ("start", sections::start),
+    ("scaling", sections::scaling),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let names = SECTIONS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|name| names.contains(&&**name)), "the sections are {names:?}");
+    // The kernel times BPF programs while this is open.
+    let _statistics = aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap();
+    for (name, section) in SECTIONS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            section();
+        }
+    }
+}

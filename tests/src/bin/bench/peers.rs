@@ -1,0 +1,94 @@
+//! Other profilers, each attached to one of our own processes at about 1 kHz.
+
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use profiler_tests::{Background, Folded, Interpreter, Scratch, stdout};
+use xtask::tools::tool;
+
+use crate::meter::{Cost, Reading, Use};
+
+const SECONDS: f64 = 4.0;
+
+/// What it uses between its start-up and its report.
+fn watch(command: &mut Command, warm_up: f64) -> (Background, Use) {
+    let peer = Background::spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
+    std::thread::sleep(Duration::from_secs_f64(warm_up));
+    let before = Reading::of(&[peer.pid()]);
+    std::thread::sleep(Duration::from_secs_f64(SECONDS - 1.5));
+    let used = before.until(Reading::of(&[peer.pid()]));
+    (peer, used)
+}
+
+/// `command` samples for [`SECONDS`], into the file that follows it.
+fn polling(command: &mut Command, count: fn(&str) -> u64) -> Cost {
+    let scratch = Scratch::default();
+    let (mut peer, used) = watch(command.arg(scratch.path("out")), 1.0);
+    peer.0.wait().unwrap();
+    let samples = count(&std::fs::read_to_string(scratch.path("out")).unwrap());
+    assert!(samples > 0, "{command:?} took no samples");
+    Cost::of(used, samples as f64 / SECONDS)
+}
+
+fn sum_of_counts(folded: &str) -> u64 {
+    Folded::parse(folded).count(|_| true)
+}
+
+pub(crate) fn tachyon(pid: &str) -> Cost {
+    let mut command = Command::new(Interpreter::conda("3.15").program);
+    polling(
+        command.args(["-m", "profiling.sampling", "attach", pid, "-r1000", "-d4", "--collapsed", "-o"]),
+        sum_of_counts,
+    )
+}
+
+/// Without stopping the target, which is its cheapest way.
+pub(crate) fn py_spy(pid: &str) -> Cost {
+    let options = ["record", "--pid", pid, "-r1000", "-d4", "--nonblocking", "-fraw", "-o"];
+    polling(Command::new(tool("py-spy")).args(options), sum_of_counts)
+}
+
+pub(crate) fn austin(pid: &str) -> Cost {
+    let count = |text: &str| text.lines().filter(|line| line.starts_with('P')).count() as u64;
+    polling(Command::new(tool("austin")).args(["-p", pid, "-i1000", "-x4", "-o"]), count)
+}
+
+/// Recording and report together. The kernel's copying of each stack is charged to the target, and is left out.
+pub(crate) fn perf(pid: &str) -> Cost {
+    let scratch = Scratch::default();
+    let script = format!(
+        "perf record -q -F997 -ecpu-clock --call-graph=dwarf --no-buildid-cache -p {pid} sleep {SECONDS}
+        perf report --stdio --no-inline >/dev/null 2>&1; times; perf script -Ftid -G | wc -l"
+    );
+    let printed = stdout(
+        Command::new("sh").args(["-ec", &script]).current_dir(scratch.path("")).env("HOME", scratch.path("")),
+    );
+    let words: Vec<&str> = printed.split_whitespace().collect();
+    let seconds = |time: &str| humantime::parse_duration(time).unwrap().as_secs_f64();
+    Cost { user: (seconds(words[2]) + seconds(words[3])) * 1e6 / words[4].parse::<f64>().unwrap(), bpf: 0.0 }
+}
+
+/// Its BPF programs' time, if it is on the PATH. The target must keep one CPU busy.
+pub(crate) fn lightswitch(pid: &str) -> Option<f64> {
+    Command::new("lightswitch").arg("--help").output().ok()?;
+    let (scratch, mut command) = (Scratch::default(), Command::new("unshare"));
+    command.args([
+        "--mount",
+        "sh",
+        "-ec",
+        r#"mount -t debugfs none /sys/kernel/debug; exec lightswitch "$@""#,
+        "sh",
+    ]);
+    command.args([
+        "--pids",
+        pid,
+        "--sample-freq=997",
+        "--duration=60",
+        "--sender=none",
+        "--cache-dir-base",
+        &scratch.path(""),
+    ]);
+    let (mut peer, used) = watch(command.current_dir(scratch.path("")), 4.0);
+    assert!(peer.0.try_wait().unwrap().is_none(), "{command:?} failed");
+    Some(used.bpf / 997.0)
+}
