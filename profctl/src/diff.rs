@@ -112,20 +112,22 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
     ensure!(before != after || !before.files.is_empty(), Usage("the two sides are the same".into()));
 
     let (progress, common) = (progress::show("Reading", None), Filter::from(arguments.filters.clone()));
+    let needs_shared = before.files.is_empty() || after.files.is_empty();
+    let shared = if needs_shared { Some(Source::open(servers, inputs).await?) } else { None };
     let read = async |side: &Side| -> Result<Profile> {
-        let mut inputs = inputs.clone();
-        if !side.files.is_empty() {
-            inputs.inputs = side.files.clone();
-        }
         // A sample must pass both filters. The daemon is given the one that likely leaves less.
         let (first, second) =
             if common == Filter::default() { (&side.filter, &common) } else { (&common, &side.filter) };
-        let source = Source::open(servers.clone(), &inputs).await?;
+        let source = match shared.clone().filter(|_| side.files.is_empty()) {
+            Some(shared) => shared,
+            None => Source::Files(inputs.read_these(&side.files)?.into()),
+        };
         let profile: Arc<Profile> =
             source.profile(side.span.unwrap_or(arguments.span), first.clone()).await?;
         Ok(Selector::new(second.clone())?.select(&profile).view(grouping.view(FrameView::Mixed)))
     };
     let pair = Pair::new(&read(before).await?, &read(after).await?, scale)?;
+    grouping.refuse_unknown_label(&[&pair.before, &pair.after])?;
     let diff = pair.diff(&grouping.by, grouping.sort.into());
     drop(progress);
 

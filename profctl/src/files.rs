@@ -12,7 +12,7 @@ use profiler_report::{Coverage, Measure, Profile, input};
 
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
 
-#[derive(Args, Clone)]
+#[derive(Args)]
 pub(crate) struct Inputs {
     /// Read pprof or folded text, of any origin, instead of asking the daemon; several are added up
     #[arg(short, long = "input", value_name = "FILE")]
@@ -24,8 +24,12 @@ pub(crate) struct Inputs {
 
 impl Inputs {
     pub(crate) fn read(&self) -> Result<Profile> {
+        self.read_these(&self.inputs)
+    }
+
+    pub(crate) fn read_these(&self, paths: &[PathBuf]) -> Result<Profile> {
         let mut all: Option<Profile> = None;
-        for path in &self.inputs {
+        for path in paths {
             let profile = read(path, self.frequency.map(|hz| 1_000_000_000 / u64::from(hz)))
                 .with_context(|| format!("cannot read the profile {}", path.display()))?;
             let Some(all) = &mut all else {

@@ -1,8 +1,10 @@
 //! How samples become rows.
 
 use clap::{Args, ValueEnum};
-use profiler_report::{FrameView, GroupBy, Key, SortBy};
+use profiler_report::{FrameView, GroupBy, Key, Profile, SortBy, label};
 use serde::Deserialize;
+
+use crate::Usage;
 
 fn key(name: &str) -> Result<Key, &'static str> {
     match GroupBy::from_str_name(&format!("GROUP_BY_{}", name.to_uppercase())) {
@@ -52,6 +54,21 @@ pub(crate) struct Grouping {
 }
 
 impl Grouping {
+    /// Fails if it is to group by a label that is neither one of the daemon's own nor in these profiles.
+    pub(crate) fn refuse_unknown_label(&self, profiles: &[&Profile]) -> anyhow::Result<()> {
+        let Key { by, label } = &self.by;
+        let is_used = || {
+            profiles.iter().flat_map(|each| each.threads()).any(|thread| thread.labels.contains_key(label))
+        };
+        anyhow::ensure!(
+            *by != GroupBy::Label || label::BUILT_IN.contains(&&**label) || is_used(),
+            Usage(format!(
+                "--by {label} is neither a key, such as function or line, nor a label of these samples"
+            ))
+        );
+        Ok(())
+    }
+
     pub(crate) fn view(&self, default: FrameView) -> FrameView {
         self.frames.map_or(default, Into::into)
     }

@@ -11,7 +11,7 @@ use profiler_report::format::{
     tachyon,
 };
 use profiler_report::{
-    DEFAULT_ROWS, FrameView, GroupBy, Key, Listing, Measure, Profile, SortBy, Subject, Table, label,
+    DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, SortBy, Subject, Table, label,
 };
 
 use crate::destination::Destination;
@@ -76,6 +76,13 @@ impl Format {
             (Some(format), _) => format,
             (None, None) => Self::Table,
             (None, Some(name)) if name.starts_with("callgrind.out") => Self::Callgrind,
+            (None, Some(name))
+                if ENDINGS
+                    .iter()
+                    .any(|(end, format)| *format != Self::Pprof && name.ends_with(&format!("{end}.gz"))) =>
+            {
+                bail!(Usage("only pprof is written gzipped: pipe another format through gzip".into()))
+            }
             (None, Some(name)) if name.ends_with(".html") => {
                 bail!(Usage("there is no HTML format: write an .svg file, or run `profctl ui`".into()))
             }
@@ -172,16 +179,8 @@ impl Output {
         self.destination.path()
     }
 
-    /// Fails if it is to group by a label that is not one of the daemon's own.
     pub(crate) fn refuse_unknown_labels(&self) -> Result<()> {
-        let Key { by, label } = &self.options.grouping.by;
-        ensure!(
-            *by != GroupBy::Label || label::BUILT_IN.contains(&&**label),
-            Usage(format!(
-                "--by {label} is neither a key, such as function or line, nor a label of these samples"
-            ))
-        );
-        Ok(())
+        self.options.grouping.refuse_unknown_label(&[])
     }
 
     /// For a profile that cannot be asked for again: a name that is not in it costs only that view.
@@ -220,21 +219,20 @@ impl Output {
     }
 
     fn write_listing(&self, listing: &Listing, limit: usize) -> Result<()> {
-        let (columns, coverage) =
-            (self.destination.columns(), listing.table.coverage.clone().unwrap_or_default());
+        let columns = self.destination.columns();
         self.destination.write(|mut out| match self.format {
             Format::Json => json::write(&mut out, listing, limit),
             Format::Csv => csv::write(&mut out, listing, limit),
             Format::Statprof => statprof::write(&mut out, &listing.table, limit),
-            _ if self.options.source.is_some() => {
-                source::write(&mut out, listing, columns, |path| files::source(path, &coverage))
-            }
             _ => table::write(&mut out, listing, limit, columns),
         })
     }
 
     pub(crate) fn write(&self, profile: &Profile, default_view: FrameView) -> Result<()> {
         let Options { grouping, callers, callees, tree, .. } = &self.options;
+        if profile.total().samples > 0 {
+            grouping.refuse_unknown_label(&[profile])?;
+        }
         let (profile, by, limit) =
             (&profile.view(grouping.view(default_view)), grouping.frame_key(), self.limit());
         if let Some(name) = self.options.subject() {
@@ -242,6 +240,14 @@ impl Output {
             let listing = match (callers, callees) {
                 (Some(_), _) => subject.callers(by),
                 (_, Some(_)) => subject.callees(by),
+                _ if self.format == Format::Table => {
+                    let (mut functions, columns) = (subject.lines_of_each(), self.destination.columns());
+                    functions.truncate(limit);
+                    let read = |path: &str| files::source(path, &profile.coverage);
+                    return self
+                        .destination
+                        .write(|mut out| source::write(&mut out, &functions, columns, read));
+                }
                 _ => subject.lines(),
             };
             return self.write_listing(&listing, limit);
@@ -252,7 +258,7 @@ impl Output {
         match self.format {
             _ if *tree => self.write_listing(&Listing::tree(profile, by, grouping.limit), usize::MAX),
             Format::Table | Format::Json | Format::Csv | Format::Statprof => {
-                self.write_table(profiler_report::table(profile, grouping.by.clone(), grouping.sort.into()))
+                self.write_listing(&Listing::flat(profile, &grouping.by, grouping.sort.into()), limit)
             }
             Format::Pstats if !measure.is_time() => {
                 bail!(

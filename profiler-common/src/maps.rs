@@ -9,6 +9,9 @@ pub const SESSION_SLOTS: u32 = 8;
 pub const MAX_PROCESSES: u32 = 32 * 1024;
 pub const MAX_PROCESS_MAPPINGS: u32 = 4096;
 pub const MAX_TABLES: u32 = 16 * 1024;
+/// The array of unwind rows grows by chunks of 4 MiB, up to 2 GiB.
+pub const CHUNK_ROWS: usize = 1 << 19;
+pub const MAX_ROW_CHUNKS: usize = 512;
 pub const PYTHON_LAYOUTS: u32 = 64;
 /// Slots in the direct-mapped set of code objects whose names the daemon holds.
 pub const KNOWN_CODE_SLOTS: u32 = 64 * 1024;

@@ -2,15 +2,16 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::macros::map;
+use aya_ebpf::btf_maps::{self, ArrayOfMaps};
+use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use profiler_common::maps::{
-    Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_TABLES, Mapping,
-    PYTHON_LAYOUTS, SESSION_SLOTS, View,
+    CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_ROW_CHUNKS,
+    MAX_TABLES, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
-use profiler_common::probe::{Entered, MAX_COUNTED_STACKS, Mishaps, ProbeControl};
+use profiler_common::probe::{Entered, Mishaps, ProbeControl};
 use profiler_common::python::{Layout, PythonWalk};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
 
@@ -44,15 +45,17 @@ pub(crate) static KERNEL_LAYOUT: Global<KernelLayout> = Global::new(bytemuck::ze
 #[unsafe(no_mangle)]
 pub(crate) static PID_NAMESPACE: Global<u32> = Global::new(0);
 
-/// Where the probes' part of `SCRATCH` begins, and its length.
+/// The length of `PROBE_SCRATCH`.
 #[unsafe(no_mangle)]
-pub(crate) static PROBE_SCRATCH: Global<[u32; 2]> = Global::new([0; 2]);
+pub(crate) static PROBES_AT_ONCE: Global<u32> = Global::new(0);
 
 #[map]
 pub(crate) static RECORDS: RingBuf = RingBuf::with_byte_size(1, 0);
-/// One for each CPU's timer, then a pool for probes. A per-CPU map's values cannot exceed 32 KiB.
+/// One for each CPU's timer. A per-CPU map's values cannot exceed 32 KiB.
 #[map]
 pub(crate) static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+#[map]
+pub(crate) static PROBE_SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
 #[map]
 pub(crate) static COUNTERS: Array<Counters> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
@@ -70,8 +73,11 @@ pub(crate) static STARTS: HashMap<u32, u64> = HashMap::with_max_entries(MAX_PROC
 pub(crate) static MAPPINGS: Array<Mapping> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static TABLES: Array<Table> = Array::with_max_entries(MAX_TABLES, BPF_F_MMAPABLE);
-#[map]
-pub(crate) static ROWS: Array<Row> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[btf_map]
+pub(crate) static ROWS: ArrayOfMaps<
+    btf_maps::Array<Row, CHUNK_ROWS, { BPF_F_MMAPABLE as usize }>,
+    MAX_ROW_CHUNKS,
+> = ArrayOfMaps::new();
 #[map]
 pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
 #[map]
@@ -86,7 +92,7 @@ pub(crate) static MISHAPS: Array<Mishaps> = Array::with_max_entries(SESSION_SLOT
 
 /// From a stack's key to its hits after the first, which was sent.
 #[map]
-pub(crate) static HITS: HashMap<u64, u64> = HashMap::with_max_entries(MAX_COUNTED_STACKS, 0);
+pub(crate) static HITS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
 /// Indexed by thread id and session slot, modulo its size.
 #[map]
 pub(crate) static ENTERED: Array<Entered> = Array::with_max_entries(ENTERED_SLOTS, 0);

@@ -1,5 +1,6 @@
 //! The native walk, and the copy of the stack that stands in for it until tables are loaded.
 
+use profiler_common::maps::CHUNK_ROWS;
 use profiler_common::memory::{Memory, PAGE_WORDS};
 use profiler_common::native::{Rule, Table, find_mapping};
 use profiler_common::record::{CopySpan, SAMPLE_WORDS};
@@ -35,7 +36,9 @@ impl LoopBody for TakeFrame {
             // SAFETY: a valid reference. The daemon changes it meanwhile, so it is read once, whole.
             let table = unsafe { core::ptr::from_ref(table).cast::<u64>().read_volatile() };
             let table: Table = bytemuck::must_cast(table);
-            table.rule(file_offset, |index| ROWS.get(index).copied())
+            table.rule(file_offset, |index| {
+                ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32)).copied()
+            })
         });
         match scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words) {
             Step::Continue => true,

@@ -14,7 +14,9 @@ use profiler_common::probe::{HOLD_SIGNAL, Mishaps, Probe, ProbeControl, ProbeKin
 use profiler_common::record::mix;
 
 use crate::helpers::{entry_mut, ring_eighths};
-use crate::maps::{ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_SCRATCH, SCRATCH, Scratch};
+use crate::maps::{
+    ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_SCRATCH, PROBES_AT_ONCE, Scratch,
+};
 use crate::stack;
 use crate::task::Task;
 
@@ -79,11 +81,11 @@ fn hold() -> bool {
 /// A probe can be interrupted by the timer and preempted by another probe, so its CPU's will not do.
 #[inline(always)]
 fn claim_scratch() -> Option<&'static mut Scratch> {
-    let [first, len] = PROBE_SCRATCH.load();
+    let len = PROBES_AT_ONCE.load();
     // SAFETY: the helper takes no arguments.
     let cpu = unsafe { bpf::bpf_get_smp_processor_id() };
     for attempt in 0..MOST_SCRATCH {
-        let scratch = SCRATCH.get_ptr_mut(first + (cpu + attempt).checked_rem(len)?)?;
+        let scratch = PROBE_SCRATCH.get_ptr_mut((cpu + attempt).checked_rem(len)?)?;
         // SAFETY: whoever turns the flag from zero has the entry to itself.
         unsafe {
             if atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(&raw mut (*scratch).claimed, 1) == 0 {

@@ -10,6 +10,9 @@ use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat, send};
 use crate::maps::{KNOWN_CODE, LAYOUTS, Scratch};
 use crate::task::Task;
 
+/// A term is a second. The daemon may forget a code object's names, and gives two seconds' notice.
+const TERM_BITS: u32 = 30;
+
 #[inline(always)]
 pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
     if scratch.view.python.runtime == 0 {
@@ -21,6 +24,9 @@ pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
     let process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
     scratch.python.start(Task::current().thread_pointer(), process);
     scratch.python.enter(entering, scratch.native.registers.sp);
+    if scratch.header.probe == 0 {
+        scratch.python.reuse_code_within(1 + (scratch.header.time_ns >> TERM_BITS));
+    }
     scratch.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
     repeat::<TakeFrame>(MAX_STEPS, scratch);
 }
@@ -60,6 +66,8 @@ fn introduce(scratch: &mut Scratch, code: u64) {
         if scratch.header.probe != 0 && *known != !code {
             (*known, scratch.has_unread_code) = (!code, 1);
         }
+    } else {
+        scratch.python.code.keep_for_this_walk(code);
     }
 }
 

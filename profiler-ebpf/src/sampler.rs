@@ -1,6 +1,7 @@
 //! The timer program: one whole stack for each tick that finds a chosen process running.
 
 use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
@@ -62,9 +63,13 @@ fn sample(context: &PerfEventContext) -> Option<()> {
 #[inline(always)]
 fn take_kernel_stack(context: &PerfEventContext, scratch: &mut Scratch) {
     let (name, words) = (&mut scratch.header.thread_name, &mut scratch.words.words);
-    // SAFETY: each helper is given a buffer and no more than its size.
+    // SAFETY: each helper is given a buffer and no more than its size. The context begins with registers.
     let bytes = unsafe {
         bpf::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32);
+        // The timer interrupted user mode.
+        if (*context.as_ptr().cast::<pt_regs>()).rip as i64 >= 0 {
+            return;
+        }
         bpf::bpf_get_stack(context.as_ptr(), words.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8, 0)
     };
     scratch.words.len = bytes.max(0) as u64 / 8;

@@ -37,6 +37,9 @@ pub fn read(bytes: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
         profile.coverage.period_ns = period_ns;
         profile.coverage.set_unit(Unit::Nanoseconds);
     }
+    if profile.total().ns.max(profile.total().samples) > i64::MAX as u64 {
+        return Err(Corrupt("its counts add up to more than 2^63".into()));
+    }
     Ok(profile)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use profiler_proto::v1::Filter;
 use profiler_report::diff::{Diff, Pair, Scale};
 use profiler_report::flame::Flame;
@@ -105,6 +105,13 @@ impl Viewer {
         if let Some((_, loaded)) = last.as_ref().filter(|(other, _)| other == choice) {
             return Ok(loaded.clone());
         }
+        if let Some([start, end]) = choice.base {
+            let is_apart = choice.span.is_some_and(|span| span[1] <= start || end <= span[0]);
+            ensure!(
+                is_apart,
+                "Drag over a span that does not overlap the one marked “before”, to compare the two."
+            );
+        }
         let read = async |ms| {
             anyhow::Ok(self.source.profile(span(ms), choice.filter()?).await?.view(choice.frames.into()))
         };
@@ -200,7 +207,7 @@ fn details_json(profile: &Profile, selected: &str) -> Option<Value> {
         [subject.callers(GroupBy::Function), subject.callees(GroupBy::Function), subject.lines()]
             .map(|Listing { table, by, .. }| rows_json(&table, by, &table.rows.iter().collect::<Vec<_>>()));
     Some(
-        json!({"name": printable(&row.name), "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines}),
+        json!({"name": printable(&row.name), "exactName": row.name, "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines}),
     )
 }
 

@@ -7,7 +7,7 @@ use crate::memory::{Memory, PAGE_BYTES};
 use crate::record::{CODE_PART_TAG, CodePart, CodePartHeader, PythonEntry, mix};
 
 const HEAD_WORDS: usize = 32;
-const RECENT_CODES: usize = 64;
+const RECENT_CODES: usize = 4096;
 
 /// The first bytes of an object.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,8 +44,8 @@ pub struct Text {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Recent {
-    address: u64,
-    walk: u64,
+    /// Its address, mixed with the epoch in which it was read.
+    tag: u64,
     id: u64,
 }
 
@@ -55,8 +55,9 @@ pub struct CodeReader {
     code: Head,
     text: Head,
     recent: [Recent; RECENT_CODES],
-    /// Counts walks, so that starting one empties `recent`.
-    walk: u64,
+    /// Stands for a time in which no code object can have been replaced. A new one empties `recent`.
+    epoch: u64,
+    private_epochs: u64,
     process: u64,
     just_read: u64,
     just_read_address: u64,
@@ -68,9 +69,30 @@ pub struct CodeReader {
 impl CodeReader {
     #[inline(always)]
     pub fn start(&mut self, process: u64) {
-        self.walk += 1;
+        self.begin_private_epoch();
         self.process = process;
         self.last_file = 0;
+    }
+
+    /// One that ends with this walk.
+    #[inline(always)]
+    fn begin_private_epoch(&mut self) {
+        self.private_epochs += 1;
+        self.epoch = mix(self.private_epochs, 0);
+    }
+
+    /// Trusts what was read by the process's earlier walks that had the same `state`.
+    #[inline(always)]
+    pub(super) fn share_epoch(&mut self, state: u64) {
+        self.epoch = mix(self.process, state);
+    }
+
+    /// Has the next walk read the code object just read again, and this one know it as `id`.
+    #[inline(always)]
+    pub fn keep_for_this_walk(&mut self, id: u64) {
+        self.begin_private_epoch();
+        let address = self.just_read_address;
+        self.recent[recent_slot(address)] = Recent { tag: address ^ self.epoch, id };
     }
 
     #[inline(always)]
@@ -78,7 +100,7 @@ impl CodeReader {
         self.just_read = 0;
     }
 
-    /// The id of the code object that the last step read, unless this walk had met it already.
+    /// The id of the code object that the last step read, unless this epoch had met it already.
     #[inline(always)]
     pub fn just_read(&self) -> Option<u64> {
         (self.just_read != 0).then_some(self.just_read)
@@ -121,7 +143,7 @@ impl CodeReader {
     #[inline(always)]
     pub(super) fn leave_to_daemon(&mut self) -> u64 {
         let address = self.just_read_address;
-        self.recent[recent_slot(address)].id = address;
+        self.keep_for_this_walk(address);
         address
     }
 
@@ -154,7 +176,7 @@ impl CodeReader {
         address: u64,
     ) -> Option<u64> {
         let slot = recent_slot(address);
-        if self.recent[slot].address == address && self.recent[slot].walk == self.walk {
+        if self.recent[slot].tag == address ^ self.epoch {
             return Some(self.recent[slot].id);
         }
         if self.code.read(memory, address).is_none() {
@@ -181,7 +203,7 @@ impl CodeReader {
             id = mix(id, self.digest(layout, memory, CodePart::LineTable));
         }
         id |= PythonEntry::ID_BIT;
-        self.recent[slot] = Recent { address, walk: self.walk, id };
+        self.recent[slot] = Recent { tag: address ^ self.epoch, id };
         (self.just_read, self.just_read_address) = (id, address);
         Some(id)
     }
@@ -236,7 +258,8 @@ impl CodeReader {
     }
 }
 
+/// A code object is over 128 bytes, so neighbours never share one.
 #[inline(always)]
 fn recent_slot(address: u64) -> usize {
-    (address >> 4 ^ address >> 10) as usize % RECENT_CODES
+    (address >> 7 ^ address >> 19) as usize % RECENT_CODES
 }

@@ -42,6 +42,10 @@ pub struct Layout {
     pub interpreter_threads: u32,
     /// `optimizer` or `jit`, which is not zero while the JIT is on. Optional.
     pub interpreter_jit: u32,
+    /// `_code_object_generation`, which counts the code objects that have been freed. Optional.
+    pub interpreter_freed_code: u32,
+    /// `interp`, where there is that count.
+    pub thread_interpreter: u32,
     pub thread_next: u32,
     pub thread_id: u32,
     /// `frame`, `cframe` or `current_frame`

@@ -13,7 +13,7 @@ pub use self::layout::{FrameStyle, Interpreter, Layout};
 use self::thread::{Found, ThreadSearch};
 use crate::memory::{Memory, PageCache};
 use crate::probe::Entered;
-use crate::record::{SAMPLE_WORDS, Words};
+use crate::record::{SAMPLE_WORDS, Words, mix};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
 /// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
@@ -39,6 +39,8 @@ pub struct PythonWalk {
     free_start: u64,
     free_end: u64,
     frames: u64,
+    /// See [`Self::reuse_code_within`].
+    term: u64,
     /// A frame already passed. Meeting it again shows a cycle, which a stale link can make.
     passed: u64,
     /// Where the last frame lies in the output.
@@ -61,9 +63,17 @@ impl PythonWalk {
         self.frame = 0;
         self.frames = 0;
         self.passed = 0;
+        self.term = 0;
         self.entering = [0; 2];
         self.leaf = bytemuck::zeroed();
         self.leaf_makes_generator = 0;
+    }
+
+    /// After `start`: lets it skip the code objects that earlier walks with this `term` have read, if the
+    /// interpreter has freed none since. Then `leaf` and `leaf_makes_generator` mean nothing.
+    #[inline(always)]
+    pub fn reuse_code_within(&mut self, term: u64) {
+        self.term = term;
     }
 
     /// After `start`: puts a frame above the thread's, as the evaluator at `sp` is about to.
@@ -129,6 +139,11 @@ impl PythonWalk {
         {
             self.c_frame = frame;
             frame = memory.word(at(frame, layout.c_frame_current))?;
+        }
+        if self.term != 0 && layout.interpreter_freed_code != 0 {
+            let interpreter = memory.word(at(thread, layout.thread_interpreter))?;
+            let freed = memory.word(at(interpreter, layout.interpreter_freed_code))?;
+            self.code.share_epoch(mix(mix(mix(self.term, 0), interpreter), freed));
         }
         let mut free = [0u64; 2];
         if layout.thread_free_frames != 0 {

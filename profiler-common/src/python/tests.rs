@@ -137,6 +137,24 @@ fn code_at_a_reused_address_gets_another_id() {
 }
 
 #[test]
+fn code_is_read_again_only_once_some_has_been_freed_or_the_term_is_over() {
+    let mut walk = start(FrameStyle::SHIMS);
+    (walk.layout.thread_interpreter, walk.layout.interpreter_freed_code) = (40, 16);
+    let mut id = |name: &[u8; 8], freed: u64, term: u64| {
+        let mut ram = process(frame(0), &[(frame(1), 0, 0), (0, 3, 0)]);
+        ram.put_bytes(NAME + 32, name);
+        ram.put(THREAD + 40, &[BASE + 0x100]);
+        ram.put(BASE + 0x110, &[freed]);
+        walk.start(THREAD_POINTER, 1);
+        walk.reuse_code_within(term);
+        entries(&ram, &mut walk).0[0].code
+    };
+    let [old, new] = [b"foo\0junk", b"fob\0junk"];
+    let ids = [id(old, 7, 1), id(new, 7, 1), id(new, 8, 1), id(old, 8, 2), id(new, 8, 0)];
+    assert_eq!(ids.map(|id| id == ids[0]), [true, true, false, true, false]);
+}
+
+#[test]
 fn frames_of_one_call_each_need_no_shim() {
     let (entries, end) =
         entries(&process(frame(0), &[(frame(1), 0, 0), (0, 0, 0)]), &mut start(FrameStyle::PER_CALL));

@@ -15,9 +15,9 @@ use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
+use profiler_common::maps::{CHUNK_ROWS, Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
 use profiler_common::native::{Row, Table};
-use profiler_common::probe::{Mishaps, ProbeControl};
+use profiler_common::probe::{MAX_COUNTED_STACKS, Mishaps, ProbeControl};
 use profiler_common::python::Layout;
 use profiler_host::BTF_PATH;
 
@@ -30,7 +30,7 @@ const PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/p
 const RING_BYTES_PER_CPU: u32 = 2 << 20;
 const RING_BYTES: std::ops::RangeInclusive<u32> = 8 << 20..=64 << 20;
 /// How many threads can be inside a probe at once.
-const PROBE_SCRATCH: std::ops::RangeInclusive<u32> = 8..=32;
+const PROBES_AT_ONCE: std::ops::RangeInclusive<u32> = 8..=32;
 const MAPPING_ENTRIES: u32 = 128 * 1024;
 
 /// Gives aya a value that is plain data by bytemuck's rules.
@@ -83,6 +83,7 @@ pub(crate) struct ProbeMaps {
     pub(crate) mishaps: SharedArray<Mishaps>,
     pub(crate) hits: KernelMap<u64, u64>,
     all: std::collections::HashMap<String, OwnedFd>,
+    probes_at_once: u32,
     program: Option<UprobeProgram>,
 }
 
@@ -90,9 +91,34 @@ impl ProbeMaps {
     pub(crate) fn program(&mut self) -> Result<&UprobeProgram> {
         match &mut self.program {
             Some(program) => Ok(program),
-            empty => Ok(empty.insert(UprobeProgram::load(&self.all)?)),
+            empty => {
+                // Until now these had one entry, since most daemons never probe.
+                enlarge(&mut self.all, "PROBE_SCRATCH", self.probes_at_once)?;
+                self.hits =
+                    KernelMap(Map::HashMap(enlarge(&mut self.all, "HITS", MAX_COUNTED_STACKS)?).try_into()?);
+                Ok(empty.insert(UprobeProgram::load(&self.all)?))
+            }
         }
     }
+}
+
+/// Replaces a map that no loaded program uses.
+fn enlarge(
+    all: &mut std::collections::HashMap<String, OwnedFd>,
+    name: &str,
+    entries: u32,
+) -> Result<MapData> {
+    let small = MapData::from_fd(all[name].try_clone()?)?.info()?;
+    let large = aya_obj::Map::new_from_params(
+        small.map_type()? as u32,
+        small.key_size(),
+        small.value_size(),
+        entries,
+        0,
+    );
+    let large = MapData::create(large, name, None)?;
+    all.insert(name.into(), large.fd().as_fd().try_clone_to_owned()?);
+    Ok(large)
 }
 
 pub(crate) struct Loaded {
@@ -125,17 +151,16 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         aya::util::online_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
     let ring_bytes = (online_cpus.len() as u32).min(1024).next_power_of_two() * RING_BYTES_PER_CPU;
 
-    let probe_scratch = (2 * possible_cpus).clamp(*PROBE_SCRATCH.start(), *PROBE_SCRATCH.end());
+    let probes_at_once = (2 * possible_cpus).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
 
     let mut programs = EbpfLoader::new()
         .override_global("KERNEL_LAYOUT", &layout, true)
         .override_global("PID_NAMESPACE", &namespace, true)
         .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
-        .override_global("PROBE_SCRATCH", &[possible_cpus, probe_scratch], true)
-        .map_max_entries("SCRATCH", possible_cpus + probe_scratch)
+        .override_global("PROBES_AT_ONCE", &probes_at_once, true)
+        .map_max_entries("SCRATCH", possible_cpus)
         .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
         .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
-        .map_max_entries("ROWS", unwind_rows)
         .load(PROGRAMS)
         .context("the kernel refused the BPF maps")?;
 
@@ -150,7 +175,7 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         .map_err(|error| anyhow!("the kernel refused the sampler: {}", verdict(&error.to_string())))?;
     let on_tick = on_tick.fd()?.try_clone()?;
     let descriptor = |(name, map): (&str, &Map)| match map {
-        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
+        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) | Map::ArrayOfMaps(data) => {
             Ok((name.to_owned(), data.fd().as_fd().try_clone_to_owned()?))
         }
         _ => Err(anyhow!("the map {name} is of an unexpected kind")),
@@ -163,15 +188,19 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         chosen: KernelMap(take("CHOSEN")?.try_into()?),
         views: KernelMap(take("VIEWS")?.try_into()?),
         starts: KernelMap(take("STARTS")?.try_into()?),
-        mappings: Arena::new(take("MAPPINGS")?)?,
+        mappings: Arena::new(SharedArray::new(take("MAPPINGS")?)?),
         layouts: SharedArray::new(take("LAYOUTS")?)?,
     };
-    let tables = TableMaps { tables: SharedArray::new(take("TABLES")?)?, rows: Arena::new(take("ROWS")?)? };
+    let tables = TableMaps {
+        tables: SharedArray::new(take("TABLES")?)?,
+        rows: Arena::new(SharedArray::growing(take("ROWS")?, CHUNK_ROWS as u32, unwind_rows)?),
+    };
     let probes = ProbeMaps {
         control: SharedArray::new(take("PROBE_CONTROL")?)?,
         mishaps: SharedArray::new(take("MISHAPS")?)?,
         hits: KernelMap(take("HITS")?.try_into()?),
         all,
+        probes_at_once,
         program: None,
     };
     let known_code = SharedArray::new(take("KNOWN_CODE")?)?;

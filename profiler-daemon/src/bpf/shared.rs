@@ -8,19 +8,59 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, bail, ensure};
-use aya::maps::Map;
+use aya::maps::{ArrayOfMaps, Map, MapData};
+use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 use range_alloc::RangeAllocator;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 
 /// Each word of an entry is read and written atomically. `T` must be made of whole, aligned words.
 pub(crate) struct SharedArray<T> {
     memory: MmapRaw,
     len: u32,
+    chunks: Option<RefCell<Chunks>>,
     entry: PhantomData<T>,
 }
 
+/// The arrays that make up one which grows. They are mapped side by side.
+struct Chunks {
+    list: ArrayOfMaps<MapData>,
+    entries_each: u32,
+    made: Vec<MapData>,
+}
+
 impl<T: Pod> SharedArray<T> {
+    /// It takes the kernel's memory only as it is filled. What is not yet reads as zeros.
+    pub(super) fn growing(list: Map, entries_each: u32, len: u32) -> Result<Self> {
+        let reserved = len.next_multiple_of(entries_each) as usize * size_of::<T>();
+        let memory = MmapOptions::new().len(reserved).no_reserve_swap().map_anon()?.into();
+        let chunks = Chunks { list: list.try_into()?, entries_each, made: Vec::new() };
+        let array = Self { memory, len, chunks: Some(chunks.into()), entry: PhantomData };
+        array.grow_to(1).map(|()| array)
+    }
+
+    /// Adding a chunk waits for a grace period of the kernel's: some tens of milliseconds.
+    fn grow_to(&self, len: u32) -> Result<()> {
+        let Some(mut chunks) = self.chunks.as_ref().map(RefCell::borrow_mut) else { return Ok(()) };
+        while chunks.made.len() < len.min(self.len).div_ceil(chunks.entries_each) as usize {
+            let (index, bytes) = (chunks.made.len(), chunks.entries_each as usize * size_of::<T>());
+            let (kind, flags) = (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, BPF_F_MMAPABLE);
+            let chunk =
+                aya_obj::Map::new_from_params(kind, 4, size_of::<T>() as u32, chunks.entries_each, flags);
+            let chunk = MapData::create(chunk, "chunk", None)?;
+            // SAFETY: it replaces a part of our own reservation, to which nothing has been written.
+            unsafe {
+                let (place, access) =
+                    (self.memory.as_mut_ptr().add(index * bytes), ProtFlags::READ | ProtFlags::WRITE);
+                mmap(place.cast(), bytes, access, MapFlags::SHARED | MapFlags::FIXED, chunk.fd(), 0)?;
+            }
+            chunks.list.set(index as u32, &chunk, 0)?;
+            chunks.made.push(chunk);
+        }
+        Ok(())
+    }
+
     pub(super) fn new(map: Map) -> Result<Self> {
         let Map::Array(map) = map else { bail!("a shared map is not an array") };
         let info = map.info()?;
@@ -28,7 +68,7 @@ impl<T: Pod> SharedArray<T> {
         let len = info.max_entries();
         let memory =
             MmapOptions::new().len(len as usize * size_of::<T>()).map_raw(map.fd().as_fd().as_raw_fd())?;
-        Ok(Self { memory, len, entry: PhantomData })
+        Ok(Self { memory, len, chunks: None, entry: PhantomData })
     }
 
     pub(crate) fn len(&self) -> u32 {
@@ -79,17 +119,21 @@ impl Drop for Lease {
 }
 
 impl<T: Pod> Arena<T> {
-    pub(super) fn new(map: Map) -> Result<Self> {
-        let array = SharedArray::new(map)?;
-        Ok(Self { free: Rc::new(RefCell::new(RangeAllocator::new(0..array.len))), array })
+    pub(super) fn new(array: SharedArray<T>) -> Self {
+        Self { free: Rc::new(RefCell::new(RangeAllocator::new(0..array.len))), array }
     }
 
     /// `None` if there is no room, or nothing to store.
     pub(crate) fn store(&self, entries: &[T]) -> Option<Lease> {
         let len = u32::try_from(entries.len()).ok().filter(|len| *len > 0)?;
         let range = self.free.borrow_mut().allocate_range(len).ok()?;
-        range.clone().zip(entries).for_each(|(index, entry)| self.array.set(index, *entry));
-        Some(Lease { range, free: self.free.clone() })
+        let lease = Lease { range, free: self.free.clone() };
+        self.array
+            .grow_to(lease.range.end)
+            .inspect_err(|error| tracing::error!("a map cannot grow: {error:#}"))
+            .ok()?;
+        lease.range.clone().zip(entries).for_each(|(index, entry)| self.array.set(index, *entry));
+        Some(lease)
     }
 
     pub(crate) fn has_room(&self, len: u32) -> bool {

@@ -15,7 +15,7 @@ mod sampling;
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, Session};
@@ -35,13 +35,15 @@ use crate::clock::{self, MILLISECOND, Now, SECOND};
 use crate::labels::Cgroups;
 use crate::process::{Event, Processes, Targets};
 use crate::runtime::python::CodeCatalog;
-use crate::stack::{Assembler, RawSample, Record, Sample};
+use crate::stack::{Assembler, RawSample, Record, Sample, SamplePool};
 use crate::store::{Archive, Store};
 use crate::symbolize::Symbolizer;
 use crate::worker::{Lane, SPARES, Worker};
 
 /// A storm of wake-ups becomes rounds this far apart.
 const SHORTEST_ROUND: Duration = Duration::from_micros(500);
+/// With nothing to do but samples, which the kernel reports only when they pile up.
+const LONGEST_ROUND_NS: u64 = SECOND;
 const BURY_EVERY_NS: u64 = 250 * MILLISECOND;
 const SWEEP_EVERY_NS: u64 = 2 * SECOND;
 /// Past either limit, a sample that waits for a table is stored with the frames that it has.
@@ -52,7 +54,7 @@ const MAX_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
 
 enum Happening {
     Event(Event),
-    Sample(RawSample),
+    Sample(Box<RawSample>),
 }
 
 pub(crate) struct Engine {
@@ -63,6 +65,7 @@ pub(crate) struct Engine {
     codes: CodeCatalog,
     cgroups: Cgroups,
     assembler: Assembler,
+    pool: SamplePool,
     /// Drained, but later than the round's time.
     early: Vec<(u64, Happening)>,
     /// Samples that wait for a worker, oldest first.
@@ -106,6 +109,7 @@ impl Engine {
             codes: CodeCatalog::new(loaded.known_code),
             cgroups: Cgroups::new(loaded.known_cgroups, &config.cgroups),
             assembler: Assembler::new(Symbolizer::new(inbox.clone())?),
+            pool: SamplePool::default(),
             inbox,
             messages,
             early: Vec::new(),
@@ -144,10 +148,11 @@ impl Engine {
         let _ = rustix::process::setpriority_process(None, -10);
         loop {
             self.round();
-            std::thread::sleep(SHORTEST_ROUND);
+            let ended = Instant::now();
             if !self.processes.has_unpublished() {
                 self.wait();
             }
+            std::thread::sleep(SHORTEST_ROUND.saturating_sub(ended.elapsed()));
         }
     }
 
@@ -157,18 +162,17 @@ impl Engine {
             .iter()
             .map(Recording::deadline_ns)
             .chain(self.questions.front().map(|(ns, _)| *ns));
-        let deadline_ns =
-            deadlines.chain(self.early.first().map(|(ns, _)| *ns)).fold(self.next_burial_ns, u64::min);
-        let tick_ns =
-            if self.probings.is_empty() { u64::MAX } else { clock::monotonic_ns() + probing::TICK_NS };
-        let deadline_ns = deadline_ns.min(tick_ns);
-        let timeout =
-            Timespec { tv_sec: 0, tv_nsec: deadline_ns.saturating_sub(clock::monotonic_ns()) as i64 };
+        let (now_ns, early_ns) = (clock::monotonic_ns(), self.early.first().map(|(ns, _)| *ns));
+        let burial_ns =
+            (self.processes.has_dying() || !self.waiting.is_empty()).then_some(self.next_burial_ns);
+        let longest_ns = if self.probings.is_empty() { LONGEST_ROUND_NS } else { probing::TICK_NS };
+        let deadline_ns = deadlines.chain(early_ns).chain(burial_ns).fold(now_ns + longest_ns, u64::min);
+        let timeout = Timespec::try_from(Duration::from_nanos(deadline_ns.saturating_sub(now_ns))).ok();
         let descriptors = self.kernel.descriptors().chain([self.inbox.bell.as_fd()]);
         let mut descriptors: Vec<_> =
             descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         // Being interrupted only starts the next round early.
-        let _ = poll(&mut descriptors, Some(&timeout));
+        let _ = poll(&mut descriptors, timeout.as_ref());
         let _ = rustix::io::read(&*self.inbox.bell, &mut [0; 8]);
     }
 
@@ -236,7 +240,7 @@ impl Engine {
     /// What happened up to `now`, in order.
     fn drain(&mut self, now: Now) -> Vec<(u64, Happening)> {
         let mut happenings = std::mem::take(&mut self.early);
-        self.kernel.drain_records(|bytes| match Record::parse(bytes) {
+        self.kernel.drain_records(|bytes| match Record::parse(bytes, &mut self.pool) {
             Some(Record::Sample(sample)) => {
                 happenings.push((sample.header.time_ns, Happening::Sample(sample)))
             }
@@ -269,7 +273,7 @@ impl Engine {
                 let cgroup = self.cgroups.get(header.cgroup);
                 let has_view = header.view_ns != 0 || header.first_sp == 0;
                 let process = self.processes.sampled(header.pid, Session(header.session), has_view, now.ns);
-                return Some(Sample::new(raw, process, cgroup, &mut self.codes));
+                return Some(Sample::new(raw, process, cgroup, &mut self.codes, now.ns));
             }
             // The record does not say whose timer it was, and the cause is common to them all.
             Happening::Event(Event::Throttled) => {
@@ -287,19 +291,22 @@ impl Engine {
         let is_behind = probing.as_ref().is_some_and(|probing| probing.has_waiting_hits);
         let time_ns = sample.raw.header.time_ns;
         let may_wait = self.waiting_bytes < MAX_WAITING_BYTES && !is_overdue(&sample, now);
-        let stack = self.assembler.assemble(&sample, &self.processes.binaries.tables, may_wait);
+        let stack =
+            self.assembler.assemble(&sample, (&self.processes.binaries.tables, &mut self.codes), may_wait);
         let Some(stack) = stack.filter(|_| !(is_behind && may_wait)) else {
             probing.into_iter().for_each(Probing::keep_order);
             self.waiting_bytes += sample.raw.bytes();
             return self.waiting.push_back(sample);
         };
         if let Some(probing) = probing {
-            return probing.add(sample, stack, now.to_unix_ns(time_ns));
+            probing.add(&sample, stack, now.to_unix_ns(time_ns));
+        } else {
+            let mut samplings = samplings(&mut self.always_on, &mut self.recordings, &mut self.probings);
+            if let Some(sampling) = samplings.find(|sampling| sampling.session == sample.session()) {
+                sampling.add(now.to_unix_ns(time_ns), sample.thread, stack);
+            }
         }
-        let mut samplings = samplings(&mut self.always_on, &mut self.recordings, &mut self.probings);
-        if let Some(sampling) = samplings.find(|sampling| sampling.session == sample.session()) {
-            sampling.add(now.to_unix_ns(time_ns), sample.thread, stack);
-        }
+        self.pool.give_back(sample.raw);
     }
 
     /// Gives a recording or probing session its slot and its processes.
@@ -332,8 +339,7 @@ impl Engine {
         }
         if self.next_sweep_ns <= now.ns {
             self.next_sweep_ns = now.ns + SWEEP_EVERY_NS;
-            self.assembler.symbolizer.name_new_sites();
-            self.assembler.symbolizer.sweep();
+            self.assembler.sweep();
             self.cgroups.sweep();
             if self.kernel.follow_cpus() {
                 self.early.push((clock::monotonic_ns(), Happening::Event(Event::Recovered)));

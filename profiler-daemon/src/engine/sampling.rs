@@ -51,7 +51,8 @@ impl Sampling {
         if stack.end != WalkEnd::Root {
             self.books.note_incomplete(&thread, stack.end);
         }
-        window.add(thread, stack.sites);
+        let stack = window.stack(stack.sites());
+        window.count(thread, stack, 1);
     }
 
     fn lose(&mut self, span: std::ops::Range<i64>, reason: &'static str, count: u64) {

@@ -75,6 +75,8 @@ pub(crate) struct Processes {
     changed: HashSet<u32>,
     /// Those that have lost a thread since they were last seen alive.
     exiting: HashSet<u32>,
+    /// Some have been seen dead, and are not yet forgotten.
+    has_dead: bool,
     /// Events are being lost.
     is_blind: bool,
     publisher: Publisher,
@@ -88,6 +90,7 @@ impl Processes {
             sampling_everything: Vec::new(),
             changed: HashSet::default(),
             exiting: HashSet::default(),
+            has_dead: false,
             is_blind: false,
             publisher: Publisher::new(maps),
             binaries,
@@ -363,14 +366,22 @@ impl Processes {
         !self.changed.is_empty()
     }
 
+    pub(crate) fn has_dying(&self) -> bool {
+        self.has_dead || !self.exiting.is_empty()
+    }
+
     /// Looks for deaths, and forgets the dead whose samples are in. As for `publish`.
     pub(crate) fn bury(&mut self, now_ns: u64) {
-        self.forget(|process| process.dead_ns.is_some_and(|dead_ns| dead_ns < now_ns));
+        if self.has_dead {
+            self.forget(|process| process.dead_ns.is_some_and(|dead_ns| dead_ns < now_ns));
+            self.has_dead = self.all.values().any(|process| process.dead_ns.is_some());
+        }
         self.exiting.retain(|pid| {
             let Some(process) = self.all.get_mut(pid) else { return false };
             let state = scan::life(*pid);
             if state == scan::Life::Dead {
                 process.dead_ns = Some(crate::clock::monotonic_ns());
+                self.has_dead = true;
             }
             state == scan::Life::Dying
         });

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use profiler_common::python::{Interpreter, Layout};
 
@@ -41,15 +42,32 @@ impl Region {
 }
 
 /// Immutable, so that forks share one and a waiting sample keeps the one that it was taken in.
-#[derive(Default)]
 pub(crate) struct AddressSpace {
+    /// Never reused.
+    pub(crate) id: u64,
+    /// The latest of its regions'.
+    pub(crate) replaced_ns: u64,
     /// Sorted and disjoint.
     pub(crate) regions: Vec<Region>,
     /// Its serial number and its copy in the kernel, once it has been published.
     pub(super) placed: OnceCell<(u32, Lease)>,
+    python: OnceCell<(Interpreter, Box<Layout>)>,
+}
+
+impl Default for AddressSpace {
+    fn default() -> Self {
+        Self::new(Vec::new())
+    }
 }
 
 impl AddressSpace {
+    fn new(regions: Vec<Region>) -> Self {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+        let replaced_ns = regions.iter().map(|region| region.replaced_ns).max().unwrap_or(0);
+        let id = LAST_ID.fetch_add(1, Ordering::Relaxed) + 1;
+        Self { id, replaced_ns, regions, placed: OnceCell::new(), python: OnceCell::new() }
+    }
+
     /// `regions` are sorted and disjoint.
     pub(super) fn of(mut regions: Vec<Region>) -> Self {
         regions.dedup_by(|next, last| {
@@ -57,7 +75,7 @@ impl AddressSpace {
             last.range.end = if continues { next.range.end } else { last.range.end };
             continues
         });
-        Self { regions, placed: OnceCell::new() }
+        Self::new(regions)
     }
 
     pub(crate) fn find(&self, address: u64) -> Option<&Region> {
@@ -95,10 +113,19 @@ impl AddressSpace {
         let middle = before.into_iter().chain([new]).chain(after);
         let regions =
             self.regions[..first].iter().cloned().chain(middle).chain(self.regions[end..].iter().cloned());
-        Self { regions: regions.collect(), placed: OnceCell::new() }
+        Self::new(regions.collect())
     }
 
     pub(crate) fn python(&self) -> Option<(Interpreter, &Layout)> {
+        // It may be found later, once a worker has inspected its binary.
+        if self.python.get().is_none() {
+            let (interpreter, layout) = self.find_python()?;
+            let _ = self.python.set((interpreter, Box::new(*layout)));
+        }
+        self.python.get().map(|(interpreter, layout)| (*interpreter, &**layout))
+    }
+
+    fn find_python(&self) -> Option<(Interpreter, &Layout)> {
         self.regions.iter().find_map(|region| {
             let binary = region.binary.as_ref()?;
             let (build, layout) = binary.python()?;

@@ -1,8 +1,10 @@
 //! Merges native and Python frames into one stack, by where on the C stack each evaluator lies.
 
+use std::iter::{once, repeat, repeat_n};
+
 use profiler_common::walk::WalkEnd;
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(super) enum Managed<T> {
     Frame(T),
     /// A stack address inside the native frame that runs the frames since the last anchor.
@@ -54,18 +56,13 @@ pub(super) fn anchor_each_call<T: Clone>(
     native: &[Native<T>],
     frames: &[Managed<T>],
     both_whole: bool,
-) -> Vec<Managed<T>> {
-    let evaluators: Vec<u64> = native
-        .iter()
-        .filter(|native| native.role == Role::PerCallEvaluator)
-        .map(|native| native.sp)
-        .collect();
-    let surplus = if both_whole { evaluators.len() as isize - frames.len() as isize } else { 0 };
-    let anchored = frames.iter().zip(surplus..).flat_map(|(frame, index)| {
-        let anchor = usize::try_from(index).ok().and_then(|index| evaluators.get(index));
-        std::iter::once(frame.clone()).chain(anchor.map(|sp| Managed::Anchor(*sp)))
-    });
-    anchored.collect()
+) -> impl Iterator<Item = Managed<T>> {
+    let evaluators = native.iter().filter(|native| native.role == Role::PerCallEvaluator);
+    let count = if both_whole { evaluators.clone().count() } else { frames.len() };
+    let anchors =
+        evaluators.skip(count.saturating_sub(frames.len())).map(|native| Some(Managed::Anchor(native.sp)));
+    let anchors = repeat_n(None, frames.len().saturating_sub(count)).chain(anchors).chain(repeat(None));
+    frames.iter().zip(anchors).flat_map(|(frame, anchor)| once(frame.clone()).chain(anchor))
 }
 
 /// The native frame at which the running greenlet began. What lies beyond it is another greenlet's.
@@ -173,7 +170,7 @@ mod tests {
         let has_anchors = native.iter().all(|frame| frame.role != Role::PerCallEvaluator);
         let native =
             &native[..greenlet_root(&native, &managed, has_anchors).map_or(native.len(), |root| root + 1)];
-        let managed = if has_anchors { managed } else { anchor_each_call(native, &managed, true) };
+        let managed = if has_anchors { managed } else { anchor_each_call(native, &managed, true).collect() };
         let mut out = Vec::new();
         let end = merge((native, native_end), (&managed, managed_end), &mut out);
         (out.join(" "), end)

@@ -1,5 +1,6 @@
 //! From the kernel's record of a sample to one whole stack.
 
+mod memo;
 mod merge;
 mod python;
 mod record;
@@ -11,12 +12,13 @@ use bytemuck::Contiguous;
 use profiler_common::maps::Session;
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Rule};
-use profiler_common::record::{NativeFrame, Words};
+use profiler_common::record::{NativeFrame, PythonEntry, Words};
 use profiler_common::walk::{Step, WalkEnd};
 
+use self::memo::{Memo, SiteNumber, Sites};
 use self::merge::{Native, Role};
 use self::python::PythonStack;
-pub(crate) use self::record::{RawSample, Record};
+pub(crate) use self::record::{RawSample, Record, SamplePool};
 use crate::binary::{Binary, Tables};
 use crate::cursor::until_nul;
 use crate::labels::Cgroup;
@@ -27,13 +29,13 @@ use crate::symbolize::{GeneratedCode, Site, Symbolizer};
 
 /// A sample with all that it needs of its process, so that it can wait for a table.
 pub(crate) struct Sample {
-    pub(crate) raw: RawSample,
+    pub(crate) raw: Box<RawSample>,
     pub(crate) thread: ThreadLabel,
     /// When the daemon got it.
     pub(crate) received_ns: u64,
     space: Rc<AddressSpace>,
     generated: Rc<GeneratedCode>,
-    python: PythonStack,
+    python_entries: usize,
     /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
     pub(crate) leaf: Option<Arc<Site>>,
 }
@@ -41,10 +43,11 @@ pub(crate) struct Sample {
 impl Sample {
     /// Without a process, only its kernel frames can be trusted.
     pub(crate) fn new(
-        mut raw: RawSample,
+        mut raw: Box<RawSample>,
         process: Option<&Process>,
         cgroup: Cgroup,
         codes: &mut CodeCatalog,
+        received_ns: u64,
     ) -> Self {
         let unknown;
         let process = match process {
@@ -66,9 +69,9 @@ impl Sample {
             slice: 0..0,
         };
         Self {
-            python: PythonStack::new(&raw, process, codes),
+            python_entries: python::read_missing_code(&mut raw, &process.space, codes),
             leaf: None,
-            received_ns: crate::clock::monotonic_ns(),
+            received_ns,
             thread,
             space: process.space.clone(),
             generated: process.generated.clone(),
@@ -83,8 +86,8 @@ impl Sample {
         Some((region.binary.as_ref()?.id, region.file_offset_of(address)))
     }
 
-    pub(crate) fn has_named_python_leaf(&self) -> bool {
-        self.python.has_named_leaf()
+    fn python(&self) -> &[PythonEntry] {
+        &self.raw.python()[..self.python_entries]
     }
 
     pub(crate) fn session(&self) -> Session {
@@ -92,15 +95,31 @@ impl Sample {
     }
 }
 
-pub(crate) struct Stack {
-    /// From the leaf.
-    pub(crate) sites: Vec<Arc<Site>>,
+pub(crate) struct Stack<'a> {
+    assembler: &'a Assembler,
     pub(crate) end: WalkEnd,
 }
 
+impl<'a> Stack<'a> {
+    /// From the leaf.
+    pub(crate) fn sites(&self) -> impl DoubleEndedIterator<Item = &'a Arc<Site>> + use<'a> {
+        let sites: &Sites = &self.assembler.memo.sites;
+        self.assembler.merged.iter().map(|number| sites.get(*number))
+    }
+
+    pub(crate) fn has_named_python_leaf(&self) -> bool {
+        self.assembler.python.has_named_leaf(&self.assembler.memo)
+    }
+}
+
+/// It keeps its lists from one sample to the next, and so allocates nothing for a stack that it has met.
 pub(crate) struct Assembler {
     pages: Box<PageCache>,
     words: Box<Words>,
+    memo: Memo,
+    python: PythonStack,
+    native: Vec<Native<SiteNumber>>,
+    merged: Vec<SiteNumber>,
     pub(crate) symbolizer: Symbolizer,
 }
 
@@ -119,78 +138,109 @@ fn role(binary: &Binary, file_offset: u64) -> Role {
 
 impl Assembler {
     pub(crate) fn new(symbolizer: Symbolizer) -> Self {
-        Self { pages: bytemuck::zeroed_box(), words: bytemuck::zeroed_box(), symbolizer }
+        let (memo, python, native, merged) = Default::default();
+        Self {
+            pages: bytemuck::zeroed_box(),
+            words: bytemuck::zeroed_box(),
+            memo,
+            python,
+            native,
+            merged,
+            symbolizer,
+        }
+    }
+
+    pub(crate) fn sweep(&mut self) {
+        self.memo.clear();
+        self.symbolizer.name_new_sites();
+        self.symbolizer.sweep();
     }
 
     /// `None` if a worker has yet to deliver something and the sample `may_wait`.
-    pub(crate) fn assemble(&mut self, sample: &Sample, tables: &Tables, may_wait: bool) -> Option<Stack> {
+    pub(crate) fn assemble(
+        &mut self,
+        sample: &Sample,
+        (tables, codes): (&Tables, &mut CodeCatalog),
+        may_wait: bool,
+    ) -> Option<Stack<'_>> {
+        if std::mem::take(&mut codes.has_revised) || self.memo.is_full() {
+            self.memo.clear();
+        }
+        self.python.resolve(sample, &mut self.memo, codes);
+        let native_end = self.resolve_native(sample, tables, may_wait)?;
+        let Self { memo, python, native, merged, symbolizer, .. } = self;
+        let leaf = sample.leaf.clone().map(|leaf| memo.sites.add(leaf));
+        if let Some((leaf, innermost)) = leaf.zip(native.first_mut()) {
+            innermost.frame = leaf;
+        }
+        python.drop_line_if_compiled((sample, native), memo, codes);
+
+        merged.clear();
+        for (index, address) in sample.raw.kernel().iter().enumerate() {
+            // All but the first are return addresses.
+            let address = address.wrapping_sub(u64::from(index > 0));
+            let new = || memo.sites.add(symbolizer.kernel_site(address, sample.raw.header.time_ns));
+            merged.push(*memo.kernel.entry(address).or_insert_with(new));
+        }
+        let end = python.merge_with(sample, (native, native_end), merged);
+        // A function that is inlined in an evaluator lies above that evaluator's Python frames.
+        if let Some(at) = leaf.and_then(|leaf| merged.iter().position(|site| *site == leaf)) {
+            merged[..=at].rotate_right(1);
+        }
+        if end != WalkEnd::Root {
+            merged.push(memo.sites.add(symbolizer.marker(end)));
+        }
+        Some(Stack { assembler: self, end })
+    }
+
+    /// Fills `self.native`, and says how it ends. As for `assemble`.
+    fn resolve_native(&mut self, sample: &Sample, tables: &Tables, may_wait: bool) -> Option<WalkEnd> {
         let (header, space) = (&sample.raw.header, &*sample.space);
-        let mut walked = sample.raw.native();
-        let mut native_end = outcome(header.native_outcome);
+        let (mut walked, mut end) = (sample.raw.native(), outcome(header.native_outcome));
         self.words.len = 0;
         let is_stale = |frame: &NativeFrame| {
             space.find(frame.address).is_some_and(|region| region.replaced_ns > header.view_ns)
         };
-        if let Some(index) = walked.iter().position(is_stale) {
-            (walked, native_end) = (&walked[..=index], WalkEnd::CodeReplaced);
-        } else if native_end == WalkEnd::NeedsTable {
-            native_end = self.finish_walk(sample, tables);
+        if space.replaced_ns > header.view_ns
+            && let Some(index) = walked.iter().position(is_stale)
+        {
+            (walked, end) = (&walked[..=index], WalkEnd::CodeReplaced);
+        } else if end == WalkEnd::NeedsTable {
+            end = self.finish_walk(sample, tables);
         }
-        let frames = || walked.iter().chain(bytemuck::cast_slice::<_, NativeFrame>(self.words.as_slice()));
-        let binary_of = |frame: &NativeFrame| {
-            space.find(frame.address).and_then(|region| Some((region, region.binary.as_ref()?)))
-        };
-        let uninspected = || frames().filter_map(binary_of).any(|(_, binary)| binary.facts.get().is_none());
-        if may_wait && (native_end == WalkEnd::NeedsTable || uninspected()) {
+        if may_wait && end == WalkEnd::NeedsTable {
             return None;
         }
 
-        let symbolizer = &mut self.symbolizer;
-        let mut native: Vec<_> = frames()
-            .map(|frame| {
-                match binary_of(frame)
-                    .filter(|(_, binary)| !binary.facts.get().is_some_and(|facts| facts.is_generated))
-                {
-                    Some((region, binary)) => {
-                        binary.sampled_ns.set(header.time_ns);
-                        let file_offset = region.file_offset_of(frame.address);
-                        Native {
-                            frame: symbolizer.native_site(binary, file_offset, header.time_ns),
-                            sp: frame.sp,
-                            role: role(binary, file_offset),
-                        }
-                    }
-                    None => Native {
-                        frame: symbolizer.generated_site(&sample.generated, frame.address),
-                        sp: frame.sp,
-                        role: Role::Generated,
-                    },
-                }
-            })
-            .collect();
-        if let Some((leaf, innermost)) = sample.leaf.clone().zip(native.first_mut()) {
-            innermost.frame = leaf;
+        let Self { memo, native, symbolizer, words, .. } = self;
+        native.clear();
+        for &NativeFrame { address, sp } in walked.iter().chain(bytemuck::cast_slice(words.as_slice())) {
+            if let Some(&(frame, role)) = memo.native.get(&(space.id, address)) {
+                native.push(Native { frame, sp, role });
+                continue;
+            }
+            let file = space
+                .find(address)
+                .and_then(|region| Some((region.binary.as_ref()?, region.file_offset_of(address))));
+            let file = file.filter(|(binary, _)| !binary.facts.get().is_some_and(|facts| facts.is_generated));
+            let Some((binary, file_offset)) = file else {
+                let frame = memo.sites.add(symbolizer.generated_site(&sample.generated, address));
+                native.push(Native { frame, sp, role: Role::Generated });
+                continue;
+            };
+            let is_inspected = binary.facts.get().is_some();
+            if may_wait && !is_inspected {
+                return None;
+            }
+            binary.sampled_ns.set(header.time_ns);
+            let (frame, role) = (
+                memo.sites.add(symbolizer.native_site(binary, file_offset, header.time_ns)),
+                role(binary, file_offset),
+            );
+            memo.native.extend(is_inspected.then_some(((space.id, address), (frame, role))));
+            native.push(Native { frame, sp, role });
         }
-        // All but the first are return addresses.
-        let kernel = sample
-            .raw
-            .kernel()
-            .iter()
-            .enumerate()
-            .map(|(index, address)| address.wrapping_sub(u64::from(index > 0)));
-        let mut sites: Vec<_> =
-            kernel.map(|address| symbolizer.kernel_site(address, header.time_ns)).collect();
-        let end = sample.python.merge_with(&mut native, native_end, &mut sites);
-        // A function that is inlined in an evaluator lies above that evaluator's Python frames.
-        if let Some(at) =
-            sample.leaf.as_ref().and_then(|leaf| sites.iter().position(|site| Arc::ptr_eq(site, leaf)))
-        {
-            sites[..=at].rotate_right(1);
-        }
-        if end != WalkEnd::Root {
-            sites.push(symbolizer.marker(end));
-        }
-        Some(Stack { sites, end })
+        Some(end)
     }
 
     /// Goes on from where the kernel stopped, over its copy of the stack, into `self.words`.

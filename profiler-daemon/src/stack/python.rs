@@ -1,108 +1,110 @@
-//! A sample's Python frames, named while their process is still as the sample found it.
-
-use std::borrow::Cow;
-use std::sync::Arc;
+//! A sample's Python frames.
 
 use profiler_common::python::FrameStyle;
 use profiler_common::record::PythonEntry;
 use profiler_common::walk::WalkEnd;
 
+use super::memo::{Memo, SiteNumber};
 use super::merge::{Managed, Native, Role, anchor_each_call, greenlet_root, merge};
-use super::{RawSample, outcome};
-use crate::process::Process;
+use super::{RawSample, Sample, outcome};
+use crate::process::AddressSpace;
 use crate::runtime::python::{CodeCatalog, RemoteCode, Resolved, UNKNOWN_FUNCTION};
-use crate::symbolize::Site;
 
 /// The id under which no names are ever learnt.
 const UNKNOWN_CODE: u64 = 1;
 
+/// Gives ids to the code objects that the kernel could not read, while they are still as the sample
+/// found them. Returns how many of its entries can be used.
+pub(super) fn read_missing_code(
+    raw: &mut RawSample,
+    space: &AddressSpace,
+    catalog: &mut CodeCatalog,
+) -> usize {
+    let Some(interpreter) = raw.python().first().and_then(|_| space.python()) else { return 0 };
+    let (header, mut remote) = (raw.header, None);
+    let program = header.first_sp ^ u64::from(header.pid) << 47;
+    let is_missing = |entry: &PythonEntry| entry.code != 0 && entry.code & PythonEntry::ID_BIT == 0;
+    for (index, entry) in raw.python_mut().iter_mut().enumerate().filter(|(_, entry)| is_missing(entry)) {
+        let remote =
+            remote.get_or_insert_with(|| RemoteCode::new([header.tid, header.pid], program, interpreter));
+        entry.code = match remote.resolve(entry, catalog, header.time_ns) {
+            Resolved::Code(id) => id,
+            Resolved::Unknown => UNKNOWN_CODE,
+            Resolved::Garbage => {
+                raw.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
+                return index;
+            }
+        };
+    }
+    raw.python().len()
+}
+
+/// Those of the sample that is being assembled.
+#[derive(Default)]
 pub(super) struct PythonStack {
-    entries: Vec<Managed<Arc<Site>>>,
-    end: WalkEnd,
-    has_anchors: bool,
-    /// The first entry without its line, in a process that has generated code.
-    leaf_without_line: Option<Arc<Site>>,
+    entries: Vec<Managed<SiteNumber>>,
+    anchored: Vec<Managed<SiteNumber>>,
 }
 
 impl PythonStack {
-    pub(super) fn new(raw: &RawSample, process: &Process, catalog: &mut CodeCatalog) -> Self {
-        let header = &raw.header;
-        let mut stack = Self {
-            entries: Vec::new(),
-            end: outcome(header.python_outcome),
-            has_anchors: true,
-            leaf_without_line: None,
-        };
-        let Some(interpreter) = raw.python().first().and_then(|_| process.space.python()) else {
-            return stack;
-        };
-        stack.has_anchors = interpreter.1.frame_style != FrameStyle::PER_CALL;
-        let mut remote = None;
-        for entry in raw.python() {
-            let id = if entry.code == 0 {
-                stack.entries.push(Managed::Anchor(entry.position));
-                continue;
-            } else if entry.code & PythonEntry::ID_BIT != 0 {
-                entry.code
-            } else {
-                let program = header.first_sp ^ u64::from(header.pid) << 47;
-                let remote = remote
-                    .get_or_insert_with(|| RemoteCode::new([header.tid, header.pid], program, interpreter));
-                match remote.resolve(entry, catalog, header.time_ns) {
-                    Resolved::Code(id) => id,
-                    Resolved::Unknown => UNKNOWN_CODE,
-                    Resolved::Garbage => return Self { end: WalkEnd::InterpreterInTransition, ..stack },
-                }
-            };
-            if stack.entries.is_empty() && process.space.regions.iter().any(|region| region.binary.is_none())
-            {
-                stack.leaf_without_line = catalog.site(id, None, header.time_ns);
-            }
-            stack
-                .entries
-                .extend(catalog.site(id, Some(entry.instruction()), header.time_ns).map(Managed::Frame));
+    pub(super) fn resolve(&mut self, sample: &Sample, memo: &mut Memo, catalog: &mut CodeCatalog) {
+        self.entries.clear();
+        if !sample.python().is_empty() {
+            memo.resolve_python(sample.python(), (catalog, sample.raw.header.time_ns), &mut self.entries);
         }
-        stack
     }
 
-    pub(super) fn has_named_leaf(&self) -> bool {
-        let leaf = self.entries.iter().find_map(Managed::frame);
+    pub(super) fn has_named_leaf(&self, memo: &Memo) -> bool {
+        let leaf = self.entries.iter().find_map(Managed::frame).map(|leaf| memo.sites.get(leaf));
         leaf.is_some_and(|leaf| leaf.frames().iter().all(|frame| frame.function.name != UNKNOWN_FUNCTION))
+    }
+
+    /// CPython's JIT does not keep the running frame's position up to date.
+    pub(super) fn drop_line_if_compiled(
+        &mut self,
+        (sample, native): (&Sample, &[Native<SiteNumber>]),
+        memo: &mut Memo,
+        catalog: &mut CodeCatalog,
+    ) {
+        let Some(generated) = native.iter().find(|frame| frame.role == Role::Generated) else { return };
+        let evaluator = self.entries.iter().find_map(Managed::anchor).or_else(|| {
+            native.iter().find(|frame| frame.role == Role::PerCallEvaluator).map(|frame| frame.sp)
+        });
+        if let Some(leaf) = sample.python().first().filter(|leaf| leaf.code != 0)
+            && evaluator.is_none_or(|evaluator| generated.sp < evaluator)
+            && let Some(site) = catalog.site(leaf.code, None, sample.raw.header.time_ns)
+            && let Some(first) = self.entries.first_mut()
+        {
+            *first = Managed::Frame(memo.sites.add(site));
+        }
     }
 
     /// Appends the user stack to `sites`.
     pub(super) fn merge_with(
-        &self,
-        native: &mut Vec<Native<Arc<Site>>>,
-        mut native_end: WalkEnd,
-        sites: &mut Vec<Arc<Site>>,
+        &mut self,
+        sample: &Sample,
+        (mut native, mut native_end): (&[Native<SiteNumber>], WalkEnd),
+        sites: &mut Vec<SiteNumber>,
     ) -> WalkEnd {
+        let end = outcome(sample.raw.header.python_outcome);
         // A probe of a program that has only Python functions to count walks no native frames.
         if native.is_empty() && native_end == WalkEnd::Root && !self.entries.is_empty() {
-            if matches!(self.end, WalkEnd::Root | WalkEnd::Truncated) {
+            if matches!(end, WalkEnd::Root | WalkEnd::Truncated) {
                 sites.extend(self.entries.iter().filter_map(Managed::frame));
             }
-            return self.end;
+            return end;
         }
-        let mut entries = Cow::Borrowed(&self.entries[..]);
-        if let Some(root) =
-            greenlet_root(native, &entries, self.has_anchors).filter(|_| self.end == WalkEnd::Root)
+        let python = sample.python().first().and_then(|_| sample.space.python());
+        let has_anchors = python.is_none_or(|(_, layout)| layout.frame_style != FrameStyle::PER_CALL);
+        if let Some(root) = greenlet_root(native, &self.entries, has_anchors).filter(|_| end == WalkEnd::Root)
         {
-            native.truncate(root + 1);
-            native_end = WalkEnd::Root;
+            (native, native_end) = (&native[..=root], WalkEnd::Root);
         }
-        if !self.has_anchors {
-            entries =
-                anchor_each_call(native, &entries, native_end == WalkEnd::Root && self.end == WalkEnd::Root)
-                    .into();
+        if !has_anchors {
+            let both_whole = native_end == WalkEnd::Root && end == WalkEnd::Root;
+            self.anchored.clear();
+            self.anchored.extend(anchor_each_call(native, &self.entries, both_whole));
         }
-        // CPython's JIT does not keep the running frame's position up to date.
-        let evaluator = entries.iter().find_map(Managed::anchor).unwrap_or(u64::MAX);
-        if let Some(leaf) = &self.leaf_without_line
-            && native.iter().any(|frame| frame.role == Role::Generated && frame.sp < evaluator)
-        {
-            entries.to_mut()[0] = Managed::Frame(leaf.clone());
-        }
-        merge((native, native_end), (&entries, self.end), sites)
+        merge((native, native_end), (if has_anchors { &self.entries } else { &self.anchored }, end), sites)
     }
 }

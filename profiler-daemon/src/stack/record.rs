@@ -10,7 +10,7 @@ use profiler_common::walk::WalkEnd;
 use crate::cursor::Cursor;
 
 pub(crate) enum Record<'a> {
-    Sample(RawSample),
+    Sample(Box<RawSample>),
     CodePart(CodePartHeader, CodePart, &'a [u8]),
     Cgroup(CgroupHeader, &'a [u8]),
 }
@@ -20,17 +20,48 @@ pub(crate) struct RawSample {
     words: Vec<u64>,
 }
 
+/// Samples that are done with, whose memory the next ones use.
+#[derive(Default)]
+pub(crate) struct SamplePool {
+    #[expect(clippy::vec_box, reason = "the boxes are what is kept")]
+    spare: Vec<Box<RawSample>>,
+    bytes: usize,
+}
+
+impl SamplePool {
+    /// What a round brings before the kernel wakes us, with room for the buffers' slack.
+    const MOST_BYTES: usize = 3 << 20;
+
+    pub(crate) fn give_back(&mut self, sample: Box<RawSample>) {
+        if self.bytes + sample.bytes() <= Self::MOST_BYTES {
+            self.bytes += sample.bytes();
+            self.spare.push(sample);
+        }
+    }
+
+    fn take(&mut self, header: SampleHeader, words: &[u64]) -> Box<RawSample> {
+        let Some(mut sample) = self.spare.pop() else {
+            return Box::new(RawSample { header, words: words.into() });
+        };
+        self.bytes -= sample.bytes();
+        sample.header = header;
+        words.clone_into(&mut sample.words);
+        sample
+    }
+}
+
 impl<'a> Record<'a> {
-    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
+    /// The ring buffer aligns its records to words.
+    pub(crate) fn parse(bytes: &'a [u8], pool: &mut SamplePool) -> Option<Self> {
         let mut rest = Cursor(bytes);
         match Cursor(bytes).read()? {
             SAMPLE_TAG => {
                 let header: SampleHeader = rest.read()?;
-                let words: Vec<u64> = bytemuck::pod_collect_to_vec(rest.0);
+                let words: &[u64] = bytemuck::try_cast_slice(rest.0).ok()?;
                 let ends = [header.kernel_end, header.python_end, header.native_end];
                 let in_pairs = ends.iter().all(|end| end % 2 == header.kernel_end % 2);
                 (ends.is_sorted() && in_pairs && header.native_end as usize <= words.len())
-                    .then_some(Self::Sample(RawSample { header, words }))
+                    .then(|| Self::Sample(pool.take(header, words)))
             }
             CODE_PART_TAG => {
                 let header: CodePartHeader = rest.read()?;
@@ -51,6 +82,12 @@ impl RawSample {
         bytemuck::cast_slice(&self.words[self.header.kernel_end as usize..self.header.python_end as usize])
     }
 
+    pub(super) fn python_mut(&mut self) -> &mut [profiler_common::record::PythonEntry] {
+        bytemuck::cast_slice_mut(
+            &mut self.words[self.header.kernel_end as usize..self.header.python_end as usize],
+        )
+    }
+
     pub(super) fn native(&self) -> &[profiler_common::record::NativeFrame] {
         bytemuck::cast_slice(&self.words[self.header.python_end as usize..self.header.native_end as usize])
     }
@@ -69,7 +106,7 @@ impl RawSample {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + size_of_val(&self.words[..])
+        size_of::<Self>() + self.words.capacity() * size_of::<u64>()
     }
 }
 
@@ -94,7 +131,9 @@ mod tests {
     #[test]
     fn splits_a_sample_into_its_parts() {
         let record = record();
-        let Some(Record::Sample(sample)) = Record::parse(&record) else { panic!("not a sample") };
+        let Some(Record::Sample(sample)) = Record::parse(&record, &mut SamplePool::default()) else {
+            panic!("not a sample")
+        };
         assert_eq!((sample.kernel(), sample.python()[0].code, sample.native()[1].sp), (&[1][..], 2, 7));
         assert_eq!(sample.copy(), 8u64.to_ne_bytes());
     }
@@ -104,7 +143,7 @@ mod tests {
 
         #[test]
         fn the_parts_of_whatever_parses_cover_it(bytes in damaged(record())) {
-            if let Some(Record::Sample(sample)) = Record::parse(&bytes) {
+            if let Some(Record::Sample(sample)) = Record::parse(&bytes, &mut SamplePool::default()) {
                 let pairs = sample.python().len() + sample.native().len();
                 prop_assert_eq!(sample.kernel().len() + 2 * pairs + sample.copy().len() / 8, sample.words.len());
             }

@@ -19,7 +19,9 @@ use crate::labels::Labeller;
 /// The reason for which the samples of a window that never reached the disk count as lost.
 pub(crate) const NOT_WRITTEN: &str = "history_not_written";
 const UNWRITTEN_BYTES: usize = 32 << 20;
-const TIDY_EVERY: Duration = Duration::from_secs(2);
+const TIDY_EVERY: Duration = Duration::from_secs(6);
+/// The next windows would only fault the same pages in again.
+const TRIM_EVERY: Duration = Duration::from_secs(20);
 const KEPT_EVENTS: usize = 20;
 
 struct Unwritten {
@@ -144,7 +146,7 @@ struct Writer {
 
 impl Writer {
     fn run(mut self) {
-        let mut failure = None;
+        let (mut failure, mut trimmed) = (None, Instant::now());
         loop {
             let closing = self.archive.shelf().closing.take();
             let written = self.write_all();
@@ -157,7 +159,10 @@ impl Writer {
                 return drop(closed);
             }
             let tidied = self.history.tidy(uptime_ns());
-            crate::heap::give_back();
+            if trimmed.elapsed() > TRIM_EVERY {
+                crate::heap::give_back();
+                trimmed = Instant::now();
+            }
             let error = written.and(tidied).err().map(|error| error.to_string());
             match (std::mem::replace(&mut failure, error), &failure) {
                 (None, Some(error)) => self.archive.note(format!("writing history failed: {error}")),

@@ -249,7 +249,8 @@ mod tests {
         };
         let mut add = |index| {
             store.window_with_room(0).map(|window| {
-                window.add(thread.clone(), vec![Site::named(&format!("f{index}"), Kind::Native)])
+                let stack = window.stack([Site::named(&format!("f{index}"), Kind::Native)].iter());
+                window.count(thread.clone(), stack, 1)
             })
         };
         let kept = (0..100).filter_map(&mut add).count() as u64;

@@ -49,11 +49,17 @@ pub(crate) struct Window {
     index: HashMap<(Node, usize), Node>,
     /// What each node last called. It mostly does so again, and the index costs two cache misses a frame.
     last_callees: Vec<Node>,
+    /// The last stack, from its root: each site's address, and its node.
+    last_path: Vec<(usize, Node)>,
     pub(super) counts: HashMap<(ThreadLabel, Node), u64>,
     /// The memory of the sites that this window was the first to use.
     site_bytes: usize,
     pub(crate) lost: BTreeMap<&'static str, u64>,
     pub(crate) throttled: u64,
+}
+
+fn address(site: &Arc<Site>) -> usize {
+    Arc::as_ptr(site).addr()
 }
 
 impl Window {
@@ -66,12 +72,6 @@ impl Window {
         self.throttled += other.throttled;
     }
 
-    /// `sites` runs from the leaf.
-    pub(crate) fn add(&mut self, thread: ThreadLabel, sites: Vec<Arc<Site>>) {
-        let leaf = self.stack(sites);
-        self.count(thread, leaf, 1);
-    }
-
     pub(crate) fn count(&mut self, thread: ThreadLabel, stack: Node, samples: u64) {
         *self.counts.entry((thread, stack)).or_default() += samples;
     }
@@ -82,22 +82,37 @@ impl Window {
         self.lost.clear();
     }
 
-    pub(crate) fn stack(&mut self, sites: Vec<Arc<Site>>) -> Node {
+    /// `sites` runs from the leaf.
+    pub(crate) fn stack<'a>(&mut self, sites: impl DoubleEndedIterator<Item = &'a Arc<Site>>) -> Node {
+        let (mut sites, mut shared) = (sites.rev().peekable(), 0);
+        while sites
+            .next_if(|site| self.last_path.get(shared).is_some_and(|(last, _)| *last == address(site)))
+            .is_some()
+        {
+            shared += 1;
+        }
+        self.last_path.truncate(shared);
         self.last_callees.resize(self.nodes.len() + 1, 0);
-        sites.into_iter().rev().fold(0, |caller, site| {
-            let last = self.last_callees[caller as usize];
-            if last != 0 && Arc::ptr_eq(&self.nodes[last as usize - 1].1, &site) {
-                return last;
-            }
-            let callee = *self.index.entry((caller, Arc::as_ptr(&site).addr())).or_insert_with(|| {
-                self.site_bytes += site.charge();
-                self.nodes.push((caller, site));
-                self.last_callees.push(0);
-                self.nodes.len() as Node
-            });
-            self.last_callees[caller as usize] = callee;
+        sites.fold(self.last_path.last().map_or(0, |(_, node)| *node), |caller, site| {
+            let callee = self.call(caller, site);
+            self.last_path.push((address(site), callee));
             callee
         })
+    }
+
+    fn call(&mut self, caller: Node, site: &Arc<Site>) -> Node {
+        let last = self.last_callees[caller as usize];
+        if last != 0 && Arc::ptr_eq(&self.nodes[last as usize - 1].1, site) {
+            return last;
+        }
+        let callee = *self.index.entry((caller, address(site))).or_insert_with(|| {
+            self.site_bytes += site.charge();
+            self.nodes.push((caller, site.clone()));
+            self.last_callees.push(0);
+            self.nodes.len() as Node
+        });
+        self.last_callees[caller as usize] = callee;
+        callee
     }
 
     pub(super) fn samples(&self) -> u64 {

@@ -133,6 +133,12 @@ impl<'a> Subject<'a> {
         self.listing("line", GroupBy::Line, rows)
     }
 
+    /// The same, for each of its functions.
+    pub fn lines_of_each(&self) -> Vec<Listing> {
+        let rows = self.own_rows(GroupBy::Function);
+        rows.iter().filter_map(|row| Some(Self::of_row(self.profile, row)?.lines())).collect()
+    }
+
     fn own_rows(&self, by: GroupBy) -> Vec<Row> {
         self.rows(by, |_, frame| self.holds(frame).then_some(Some(frame)))
     }

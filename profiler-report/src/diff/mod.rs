@@ -1,14 +1,15 @@
 //! Two profiles compared.
 
+mod align;
 mod noise;
 #[cfg(test)]
 mod tests;
 
-use profiler_proto::v1::{Function, GroupBy, Row, SortBy, Table, Thread};
+use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 pub(crate) use self::noise::Judge;
 pub use self::noise::{Change, Verdict};
-use crate::profile::{Map, Profile, Set, Weight};
+use crate::profile::{Map, Profile, Weight};
 use crate::{Key, Measure, table};
 
 /// How the earlier profile is made comparable with the later.
@@ -72,7 +73,7 @@ impl Pair {
             Scale::Time if length(before) <= 0 || length(after) <= 0 => return Err(Incomparable::NoSpan),
             Scale::Time => length(after) as f64 / length(before) as f64,
         };
-        let [before, after] = align([before, after]);
+        let [before, after] = align::align([before, after]);
         Ok(Self { before, after, scale, factor })
     }
 
@@ -131,33 +132,4 @@ impl Diff {
             change.verdict == Verdict::Real && change.ns() as f64 > part * self.total.before_ns as f64
         })
     }
-}
-
-/// A release moves lines, folders and pids, and may rename its binary. So a function is known by its
-/// name, and by its module and its file's name only as far as that is needed to tell it from others.
-fn align(sides: [&Profile; 2]) -> [Profile; 2] {
-    fn identities(function: &Function) -> [(&str, &str, &str); 3] {
-        let Function { name, module, file, .. } = function;
-        [(name, "", ""), (name, module, ""), (name, module, file.rsplit('/').next().unwrap_or_default())]
-    }
-    let mut ambiguous = Set::default();
-    for side in sides {
-        let mut fullest = Map::default();
-        for [name, module, file] in side.functions.iter().map(identities) {
-            for part in [(0, name), (1, module)] {
-                if *fullest.entry(part).or_insert(file) != file {
-                    ambiguous.insert(part);
-                }
-            }
-        }
-    }
-    let mut shown_as = Map::default();
-    let mut renamed = Map::<&Function, &Function>::default();
-    for function in sides.iter().rev().flat_map(|side| &side.functions) {
-        let identity = identities(function).into_iter().enumerate().find(|part| !ambiguous.contains(part));
-        renamed.insert(function, *shown_as.entry(identity).or_insert(function));
-    }
-    let thread =
-        |thread: &Thread| Thread { pid: 0, tid: 0, start_unix_ns: 0, end_unix_ns: 0, ..thread.clone() };
-    sides.map(|side| side.rewritten(|function| renamed[function].clone(), thread))
 }

@@ -8,12 +8,14 @@ use crate::profile::Weight;
 const FALSE_ALARMS: f64 = 0.01;
 /// A row with fewer samples on both sides together is always noise, and so adds nothing to that chance.
 const FEWEST_SAMPLES: u64 = 10;
+/// With fewer samples outside a row, nothing can be said of how the rest moved.
+const FEWEST_OTHERS: u64 = 2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Noise,
-    /// Its share is as it was: a machine that runs slower changes every row so.
+    /// The rest has moved too: a machine that runs slower changes every row so.
     WithTotal,
     Real,
 }
@@ -71,14 +73,19 @@ impl Judge {
         let to_same_total = self.totals[1].ns as f64 / self.totals[0].ns as f64;
         let share =
             absolute_change(weights, self.totals, to_same_total, self.deviations * rest.max(0.0).sqrt());
-        let verdict =
-            if share.verdict == Verdict::Real && share.ns().signum() == change.ns().signum() && rest > 0.0 {
-                Verdict::Real
-            } else if self.total.ns().signum() == change.ns().signum() {
-                Verdict::WithTotal
-            } else {
-                Verdict::Noise
-            };
+        let has_new_share =
+            share.verdict == Verdict::Real && share.ns().signum() == change.ns().signum() && rest > 0.0;
+        let growth = |before_ns: u64, after_ns: u64| after_ns as f64 / before_ns as f64 - 1.0;
+        let Change { before_ns, after_ns, .. } = self.total;
+        let rest_growth =
+            growth(before_ns.saturating_sub(change.before_ns), after_ns.saturating_sub(change.after_ns));
+        let has_moved_alone = samples(self.totals) - samples(weights) >= FEWEST_OTHERS
+            && rest_growth / growth(change.before_ns, change.after_ns) < 0.25;
+        let verdict = match self.total.verdict {
+            _ if has_new_share || has_moved_alone => Verdict::Real,
+            Verdict::Real => Verdict::WithTotal,
+            _ => Verdict::Noise,
+        };
         Change { verdict, ..change }
     }
 }

@@ -1,3 +1,4 @@
+use profiler_proto::v1::{Function, Thread};
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
@@ -63,4 +64,33 @@ fn a_function_that_has_moved_is_the_same_function() {
     after.merge(&before);
     let namesake = diff(&before, &after, Scale::None);
     assert_eq!((namesake.rows.len(), &*namesake.rows[0].0.module), (2, "new"));
+}
+
+#[test]
+fn namesakes_in_two_folders_stay_apart_when_both_move() {
+    let read = |text: &str| crate::input::read(text.as_bytes(), None).unwrap();
+    let before = read("get (/v1/blog/views.py:3) 5000\nget (/v1/shop/views.py:3) 5000");
+    let diff =
+        diff(&before, &read("get (/v2/blog/views.py:3) 8000\nget (/v2/shop/views.py:3) 5000"), Scale::None);
+    let changes: Vec<_> = diff.rows.iter().map(|(row, change)| (&*row.file, change.ns())).collect();
+    assert_eq!(changes, [("/v2/blog/views.py", 3000), ("/v2/shop/views.py", 0)]);
+}
+
+#[test]
+fn a_row_that_moved_alone_is_not_put_down_to_the_machine() {
+    let run = |hot| profile_of(&[(1, "hot", hot), (1, "other", 3000)]);
+    assert_eq!(verdicts(&diff(&run(3000), &run(3300), Scale::None))[0], ("hot", Verdict::Real));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_profile_has_its_tables_rows_and_no_change_from_itself(samples in crate::testing::any_samples()) {
+        let profile = crate::testing::build(&samples);
+        prop_assume!(!samples.is_empty());
+        let diff = Pair::new(&profile, &profile, Scale::None).unwrap().diff(&GroupBy::Function.into(), SortBy::Cumul);
+        prop_assert_eq!(diff.rows.len(), table(&profile, GroupBy::Function, SortBy::Name).rows.len());
+        prop_assert!(diff.rows.iter().all(|(_, change)| change.ns() == 0 && change.verdict == Verdict::Noise));
+    }
 }

@@ -90,7 +90,7 @@ pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usi
         (0, 0) => writeln!(out, "\nEvery row is within the sampling noise."),
         (0, _) => writeln!(
             out,
-            "\nNo row's share has changed. \"as total\" rows moved in step, as on a slower or faster machine."
+            "\nNo row stands out from the total: a slower machine, or slower code throughout, looks so."
         ),
         (real, _) => writeln!(out, "\nRows marked MORE or LESS: {real}."),
     }

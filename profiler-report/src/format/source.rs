@@ -2,8 +2,6 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::Row;
-
 use super::names::cut;
 use super::table::{Columns, write_summary};
 use crate::Listing;
@@ -12,24 +10,21 @@ use crate::text::{place, printable};
 /// How many lines without samples are shown on each side of one with some.
 const CONTEXT: u32 = 3;
 
-/// `listing` has the lines in order. `read` gives a file's text, or the reason why it is not shown.
+/// Each listing has the lines of one function, in order. `read` gives a file's text, or the reason why it is not shown.
 pub fn write(
     out: &mut impl Write,
-    listing: &Listing,
+    listings: &[Listing],
     columns: usize,
     read: impl Fn(&str) -> Result<String, String>,
 ) -> io::Result<()> {
-    write_summary(out, &listing.table)?;
-    let numbers = Columns::of(listing, true);
-    let heading = numbers.heading();
-    for row in &listing.subject {
+    listings.iter().take(1).try_for_each(|first| write_summary(out, &first.table))?;
+    for (listing, row) in listings.iter().filter_map(|listing| Some((listing, listing.subject.first()?))) {
+        let numbers = Columns::of(listing, true);
+        let heading = numbers.heading();
         let place = place(super::names::file_or_module(&row.file, &row.module), row.line);
         writeln!(out, "{} ({})", printable(&row.name), printable(&place))?;
         writeln!(out, "{heading}   line\n{}    all", numbers.of_row(row))?;
-        let is_its =
-            |line: &&Row| (&line.name, &line.module, line.kind) == (&row.name, &row.module, row.kind);
-        let lines: Vec<&Row> = listing.table.rows.iter().filter(is_its).collect();
-        for lines in lines.chunk_by(|a, b| a.file == b.file) {
+        for lines in listing.table.rows.chunk_by(|a, b| a.file == b.file) {
             let file = &lines[0].file;
             let text = if file.is_empty() { Err("the profile names no file".into()) } else { read(file) };
             match &text {
@@ -58,7 +53,7 @@ pub fn write(
                     writeln!(out, "{:>1$}", "…", heading.len() + 7)?;
                 }
                 let counts =
-                    lines.binary_search_by_key(&line, |row| row.line).map(|at| numbers.of_row(lines[at]));
+                    lines.binary_search_by_key(&line, |row| row.line).map(|at| numbers.of_row(&lines[at]));
                 let source = line.checked_sub(1).and_then(|index| text.get(index as usize)).unwrap_or(&"");
                 let source =
                     cut(&printable(&source.replace('\t', "    ")), columns.saturating_sub(heading.len() + 9));

@@ -77,7 +77,7 @@ fn only_statprofs_labelled_column_exceeds_the_whole() {
 #[test]
 fn names_stay_text() {
     let profile = profile_of(&[(1, "<script> =1+1 a;b \x1b[2J\n\u{ffff}]]>", 3)]);
-    let (listing, lines) = (flat(&profile), Subject::named(&profile, "*").unwrap().lines());
+    let (listing, lines) = (flat(&profile), Subject::named(&profile, "*").unwrap().lines_of_each());
     let svg = text(|out| flamegraph::write(out, &Flame::of(&profile, GroupBy::Function), "<b>"));
     let csv = text(|out| csv::write(out, &listing, 9));
     assert!(svg.matches("<script>").count() == 1 && svg.matches("]]>").count() == 1 && !svg.contains("<b>"));

@@ -9,7 +9,7 @@ import { change } from "./state.js";
 /** @typedef {{percent: number, amount: string, margin: number | null}} Weight */
 /** @typedef {{rows: {label: Label, self: Weight, cumul: Weight, recursion: string | null}[], more: number}} Rows */
 /** @typedef {{rows: {label: Label, cells: string[], verdict: string}[], more: number}} Changes */
-/** @typedef {{name: string, place: string, callers: Rows, callees: Rows, lines: Rows}} Details */
+/** @typedef {{name: string, exactName: string, place: string, callers: Rows, callees: Rows, lines: Rows}} Details */
 
 /** @param {Weight} weight */
 function weightCell({ percent, amount, margin }) {
@@ -93,7 +93,7 @@ export function showDetails(details, state) {
     const hint = "Choose a function, in the graph or the table, to see its callers, callees and lines.";
     return byId("details").replaceChildren(make("p", { class: "muted" }, hint));
   }
-  const pattern = `^${details.name.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
+  const pattern = `^${details.exactName.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
   const buttons = [
     actionable(make("button", { title: "Only the stacks that have it" }, "Focus"), () =>
       addFilter(`focus=${pattern}`),

@@ -1,10 +1,12 @@
 //! A session's calls by stack. The kernel sends a stack once, and then counts it under a key.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 
 use crate::bpf::KernelMap;
-use crate::stack::Stack;
 use crate::store::{Node, Store, ThreadLabel};
+use crate::symbolize::Site;
 
 const BUDGET_BYTES: usize = 512 << 20;
 
@@ -34,13 +36,13 @@ impl Counts {
     }
 
     /// `stack` is `None` if the function that was entered is unknown.
-    pub(super) fn add(&mut self, key: u64, thread: ThreadLabel, stack: Option<Stack>) {
+    pub(super) fn add(&mut self, key: u64, thread: ThreadLabel, stack: Option<Vec<&Arc<Site>>>) {
         let Some((window, stack)) = self.store.window_with_room(0).zip(stack) else {
             self.lost += 1;
             self.unknown.entry(key).or_default();
             return;
         };
-        let stack = window.stack(stack.sites);
+        let stack = window.stack(stack.into_iter());
         window.count(thread.clone(), stack, 1);
         if key != 0 && !self.unknown.contains_key(&key) {
             self.by_key.entry(key).or_insert(Counted { thread, stack, hits: 0 });

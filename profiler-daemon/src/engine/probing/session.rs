@@ -101,7 +101,7 @@ impl Probing {
         self.has_waiting_hits = self.request.wish.trace;
     }
 
-    pub(in crate::engine) fn add(&mut self, sample: Sample, mut stack: Stack, unix_ns: i64) {
+    pub(in crate::engine) fn add(&mut self, sample: &Sample, stack: Stack, unix_ns: i64) {
         let header = &sample.raw.header;
         let probe = Probe(header.probe);
         if probe.0 == 0 {
@@ -110,25 +110,24 @@ impl Probing {
             {
                 self.in_probes += 1;
             } else if !self.request.wish.trace {
-                self.sampling.add(unix_ns, sample.thread, stack);
+                self.sampling.add(unix_ns, sample.thread.clone(), stack);
             }
             return;
         }
         // Without Python's frames, a hit in the interpreter could be a call of anything.
         let is_known = sample.leaf.is_some()
             || !matches!(stack.end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown)
-                && sample.has_named_python_leaf();
-        if probe.is(ProbeKind::Operation) || (sample.leaf.is_some() && header.native_end == header.python_end)
-        {
-            stack.sites = Vec::from_iter(sample.leaf.clone());
-        }
+                && stack.has_named_python_leaf();
+        let is_bare = probe.is(ProbeKind::Operation)
+            || (sample.leaf.is_some() && header.native_end == header.python_end);
+        let sites: Vec<_> = if is_bare { sample.leaf.iter().collect() } else { stack.sites().collect() };
         if !self.request.wish.trace {
-            self.counts.add(header.stack_key, sample.thread.clone(), is_known.then_some(stack));
+            self.counts.add(header.stack_key, sample.thread.clone(), is_known.then_some(sites));
         } else if is_known {
-            stack.sites.truncate(KEPT_SITES);
+            let sites = sites.into_iter().take(KEPT_SITES).cloned().collect();
             let operation =
                 self.attachments.meanings.get(probe.site()).and_then(|meaning| meaning.operation.clone());
-            self.hits.push(Hit::At { pid: header.pid, tid: header.tid, sites: stack.sites, operation });
+            self.hits.push(Hit::At { pid: header.pid, tid: header.tid, sites, operation });
         } else {
             self.hits.push(Hit::Gap("a call whose function could not be read".into()));
         }

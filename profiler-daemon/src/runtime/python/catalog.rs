@@ -62,16 +62,19 @@ pub(crate) struct CodeCatalog {
     /// By content, so that forks and restarts of a program share their sites.
     functions: HashMap<Arc<Function>, Rc<Lines>>,
     known_to_kernel: SharedArray<u64>,
+    /// Set when it learns more of code that has had a site, which may now be another.
+    pub(crate) has_revised: bool,
 }
 
 impl CodeCatalog {
     pub(crate) fn new(known_to_kernel: SharedArray<u64>) -> Self {
-        Self { codes: HashMap::default(), functions: HashMap::default(), known_to_kernel }
+        Self { codes: HashMap::default(), functions: HashMap::default(), known_to_kernel, has_revised: false }
     }
 
     pub(crate) fn learn(&mut self, header: &CodePartHeader, part: CodePart, bytes: &[u8], now_ns: u64) {
         let code = self.codes.entry(header.code).or_default();
         (code.first_line, code.used_ns, code.forgotten) = (header.first_line, now_ns, false);
+        self.has_revised |= code.function.is_some();
         let slot = match part {
             CodePart::LineTable => {
                 return code.lines = LineTable::decode(bytes, header.first_line, header.minor_version);

@@ -93,7 +93,7 @@ const V3_12: Layout = Layout {
 /// The index in `_Py_DebugOffsets` of each field that is read, or of the first of a run of them.
 /// These hold for all of a minor version; the values at them need not.
 struct Table {
-    /// next, threads_head
+    /// next, threads_head, and from 3.14 ten more and code_object_generation
     interpreter: usize,
     /// next, interp, current_frame
     thread: usize,
@@ -108,7 +108,7 @@ struct Table {
     bytes: usize,
     /// state, length, asciiobject_size
     str: usize,
-    has_thread_bytecode: bool,
+    is_from_3_14: bool,
     /// Not published. A wrong one only costs a search, since what it leads to is checked.
     thread_key: u32,
     /// Not published either. Free-threaded builds have no JIT.
@@ -127,7 +127,7 @@ const TABLE_3_13: Table = Table {
     object_type: 45,
     bytes: 65,
     str: 68,
-    has_thread_bytecode: false,
+    is_from_3_14: false,
     thread_key: 2160,
     jit: 193_104,
 };
@@ -141,7 +141,7 @@ const TABLE_3_14: Table = Table {
     object_type: 51,
     bytes: 75,
     str: 78,
-    has_thread_bytecode: true,
+    is_from_3_14: true,
     thread_key: 2336,
     jit: 223_184,
 };
@@ -160,7 +160,7 @@ const TABLE_3_15: Table = Table {
 
 fn published(words: &[u64], table: &Table) -> Option<Layout> {
     let at = |index: usize| words.get(index).and_then(|word| u16::try_from(*word).ok()).map(u32::from);
-    let thread_bytecode = table.has_thread_bytecode && at(FREE_THREADED)? != 0;
+    let thread_bytecode = table.is_from_3_14 && at(FREE_THREADED)? != 0;
     let if_thread_bytecode = |index| if thread_bytecode { at(index) } else { Some(0) };
     Some(Layout {
         frame_style: FrameStyle::SHIMS,
@@ -168,6 +168,12 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         runtime_interpreters: at(RUNTIME_INTERPRETERS)?,
         interpreter_next: at(table.interpreter)?,
         interpreter_threads: at(table.interpreter + 1)?,
+        interpreter_freed_code: if table.is_from_3_14 {
+            (*words.get(table.interpreter + 12)?).try_into().ok()?
+        } else {
+            0
+        },
+        thread_interpreter: if table.is_from_3_14 { at(table.thread + 1)? } else { 0 },
         thread_next: at(table.thread)?,
         thread_frame: at(table.thread + 2)?,
         thread_id: at(table.thread_id)?,

@@ -80,6 +80,10 @@ int main(void) {
     FIELD(code_version, PyCodeObject, co_version);
     FIELD(code_instrumentation, PyCodeObject, _co_instrumentation_version);
 #endif
+#if MINOR >= 14
+    FIELD(interpreter_freed_code, PyInterpreterState, _code_object_generation);
+    FIELD(thread_interpreter, PyThreadState, interp);
+#endif
 #if MINOR >= 15
     FIELD(code_flags, PyCodeObject, co_flags);
 #endif

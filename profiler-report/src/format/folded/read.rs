@@ -8,18 +8,20 @@ use crate::profile::{Corrupt, Frame, Profile, StackId, Weight};
 
 /// Nothing tells a process's name from a frame, so one that begins a line is a frame.
 pub(crate) fn read(text: &str) -> Result<Profile, Corrupt> {
-    let mut profile = Profile::covering(Coverage { unit: Unit::Samples.into(), ..Coverage::default() });
+    let mut profile = Profile::covering(coverage(text)?);
+    let is_austins = profile.coverage.period_ns != 0;
     let (thread, mut frames) = (profile.add_thread(Thread::default()), HashMap::default());
     // Old Macs end a line with CR alone.
     let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
-    let (mut has_lines, mut has_two_counts) = (false, true);
+    let (mut stacks, mut with_two_counts) = (0, 0);
     for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("# ")) {
-        let (labels, samples) = split_count(line).ok_or_else(|| {
+        let (labels, count) = split_count(line).ok_or_else(|| {
             Corrupt(format!(
                 "it is not pprof, and line {number} is not a folded stack such as `main;work 12`"
             ))
         })?;
-        (has_lines, has_two_counts) = (true, has_two_counts && split_count(labels).is_some());
+        stacks += usize::from(!labels.is_empty());
+        with_two_counts += usize::from(split_count(labels).is_some());
         let labels = labels.split(';').map(str::trim).filter(|label| !label.is_empty());
         check_size(&profile, labels.clone().take(MAX_DEPTH + 1).count())?;
         let stack = labels.fold(StackId::EMPTY, |caller, label| {
@@ -30,12 +32,36 @@ pub(crate) fn read(text: &str) -> Result<Profile, Corrupt> {
             });
             profile.add_call(caller, frame)
         });
-        profile.add_samples(thread, stack, Weight { samples, ns: samples });
+        profile.add_samples(
+            thread,
+            stack,
+            if is_austins {
+                Weight { samples: 1, ns: count.saturating_mul(1000) }
+            } else {
+                Weight { samples: count, ns: count }
+            },
+        );
     }
-    match (has_lines, has_two_counts) {
-        (false, _) => Err(Corrupt("it is empty".into())),
-        (_, true) => Err(Corrupt("each line has two counts: give the two profiles to `profctl diff`".into())),
+    match stacks {
+        0 => Err(Corrupt("it is empty of stacks".into())),
+        2.. if with_two_counts == stacks => {
+            Err(Corrupt("each line has two counts: give the two profiles to `profctl diff`".into()))
+        }
         _ => Ok(profile),
+    }
+}
+
+/// Austin says so in a header, and writes a line for each sample, with its microseconds.
+fn coverage(text: &str) -> Result<Coverage, Corrupt> {
+    let field = |name| text.lines().take(9).find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let interval_us = field("# austin:").and(field("# interval:")).and_then(|us| us.parse::<u32>().ok());
+    let Some(period_ns) = interval_us.map(|us| u64::from(us.max(1)) * 1000) else {
+        return Ok(Coverage { unit: Unit::Samples.into(), ..Coverage::default() });
+    };
+    match field("# mode:") {
+        Some("cpu") => Ok(Coverage { period_ns, ..Coverage::default() }),
+        Some("wall") => Ok(Coverage { period_ns, measure: "wall".into(), ..Coverage::default() }),
+        _ => Err(Corrupt("of Austin's modes, only cpu and wall can be read".into())),
     }
 }
 
@@ -143,13 +169,25 @@ mod tests {
     }
 
     #[test]
+    fn austins_counts_are_microseconds() {
+        let profile =
+            read("# austin: 3.7.0\n# interval: 100\n# mode: wall\n\nP1;a.py:f:2 150\nP1;a.py:f:3 110\n")
+                .unwrap();
+        assert_eq!(
+            crate::Measure::of(&profile.coverage).total(2, profile.total().ns),
+            "2 samples, 260 µs of wall time"
+        );
+    }
+
+    #[test]
     fn what_is_not_a_count_is_refused() {
         let deep = format!("{} 1", "f;".repeat(MAX_DEPTH + 1));
         for (text, words) in [
             ("a 1\na;b", "line 2"),
             ("a 1,200", "line 1"),
             ("a -1", "line 1"),
-            ("a 1 2", "two counts"),
+            ("a 1 2\nb 3 4", "two counts"),
+            ("1\n2", "empty"),
             (&deep, "65536"),
         ] {
             assert!(read(text).unwrap_err().to_string().contains(words), "{words}");
