@@ -98,6 +98,11 @@ impl Binary {
         self.facts.get()?.python.as_ref()
     }
 
+    /// Where in the file that interpreter's evaluator begins.
+    pub(crate) fn evaluator_offset(&self) -> Option<u64> {
+        self.facts.get()?.segments.file_offset(self.python()?.0.evaluator)
+    }
+
     /// What its addresses are shown with while they have no names.
     pub(crate) fn stand_in(&self) -> Arc<Function> {
         let new = || Function {

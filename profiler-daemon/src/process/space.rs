@@ -129,7 +129,7 @@ impl AddressSpace {
         self.regions.iter().find_map(|region| {
             let binary = region.binary.as_ref()?;
             let (build, layout) = binary.python()?;
-            let offset = binary.facts.get()?.segments.file_offset(build.evaluator)?;
+            let offset = binary.evaluator_offset()?;
             let address = offset.wrapping_sub(region.file_offset).wrapping_add(region.range.start);
             region
                 .range

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use profiler_common::record::PythonEntry;
 
-use super::merge::{Managed, Role};
+use super::merge::{Managed, Native};
 use crate::runtime::python::CodeCatalog;
 use crate::symbolize::Site;
 
@@ -35,7 +35,7 @@ pub(super) struct Memo {
     pub(super) sites: Sites,
     pub(super) kernel: HashMap<u64, SiteNumber>,
     /// By address space and address.
-    pub(super) native: HashMap<(u64, u64), (SiteNumber, Role)>,
+    pub(super) native: HashMap<(u64, u64), Native<SiteNumber>>,
     /// By code and instruction. `None` for a frame that is not shown.
     python: HashMap<(u64, i32), Option<SiteNumber>>,
     /// The last Python stack, from its root. The next one mostly begins alike.

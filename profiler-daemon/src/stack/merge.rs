@@ -11,8 +11,12 @@ pub(super) enum Managed<T> {
     Anchor(u64),
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Native<T> {
     pub(super) frame: T,
+    /// What it is shown as when it runs Python frames. The evaluator's own line and inlined calls come
+    /// after those frames, not before, and would make a new copy of the stack for each of its instructions.
+    pub(super) as_evaluator: T,
     pub(super) sp: u64,
     pub(super) role: Role,
 }
@@ -125,7 +129,9 @@ fn interleave<T: Clone>(
         let extent = frame.sp..native.get(index + 1).map_or(frame.sp, |caller| caller.sp);
         match runs.peek().and_then(|run| run.last()) {
             Some(Managed::Anchor(anchor)) if extent.contains(anchor) => {
-                runs.next().into_iter().for_each(|run| append(run, out))
+                runs.next().into_iter().for_each(|run| append(run, out));
+                out.push(frame.as_evaluator.clone());
+                continue;
             }
             // The walk was cut in this run, so it has no anchor, and its callers are unknown.
             Some(Managed::Frame(_)) if frame.in_interpreter() => break,
@@ -161,7 +167,7 @@ mod tests {
     /// Among managed entries, numbers are anchors.
     fn merged(native: &str, native_end: WalkEnd, managed: &str, managed_end: WalkEnd) -> (String, WalkEnd) {
         let native: Vec<_> = (native.split_whitespace().zip(1..))
-            .map(|(frame, index)| Native { frame, sp: index * 100, role: role(frame) })
+            .map(|(frame, index)| Native { frame, as_evaluator: frame, sp: index * 100, role: role(frame) })
             .collect();
         let managed: Vec<_> = managed
             .split_whitespace()

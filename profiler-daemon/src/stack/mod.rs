@@ -171,7 +171,7 @@ impl Assembler {
         let Self { memo, python, native, merged, symbolizer, .. } = self;
         let leaf = sample.leaf.clone().map(|leaf| memo.sites.add(leaf));
         if let Some((leaf, innermost)) = leaf.zip(native.first_mut()) {
-            innermost.frame = leaf;
+            (innermost.frame, innermost.as_evaluator) = (leaf, leaf);
         }
         python.drop_line_if_compiled((sample, native), memo, codes);
 
@@ -215,8 +215,8 @@ impl Assembler {
         let Self { memo, native, symbolizer, words, .. } = self;
         native.clear();
         for &NativeFrame { address, sp } in walked.iter().chain(bytemuck::cast_slice(words.as_slice())) {
-            if let Some(&(frame, role)) = memo.native.get(&(space.id, address)) {
-                native.push(Native { frame, sp, role });
+            if let Some(known) = memo.native.get(&(space.id, address)) {
+                native.push(Native { sp, ..*known });
                 continue;
             }
             let file = space
@@ -225,7 +225,7 @@ impl Assembler {
             let file = file.filter(|(binary, _)| !binary.facts.get().is_some_and(|facts| facts.is_generated));
             let Some((binary, file_offset)) = file else {
                 let frame = memo.sites.add(symbolizer.generated_site(&sample.generated, address));
-                native.push(Native { frame, sp, role: Role::Generated });
+                native.push(Native { frame, as_evaluator: frame, sp, role: Role::Generated });
                 continue;
             };
             let is_inspected = binary.facts.get().is_some();
@@ -233,12 +233,13 @@ impl Assembler {
                 return None;
             }
             binary.sampled_ns.set(header.time_ns);
-            let (frame, role) = (
-                memo.sites.add(symbolizer.native_site(binary, file_offset, header.time_ns)),
-                role(binary, file_offset),
-            );
-            memo.native.extend(is_inspected.then_some(((space.id, address), (frame, role))));
-            native.push(Native { frame, sp, role });
+            let frame = memo.sites.add(symbolizer.native_site(binary, file_offset, header.time_ns));
+            let as_evaluator = (binary.evaluator_offset()).map_or(frame, |entry| {
+                memo.sites.add(symbolizer.function_site(binary, entry, header.time_ns))
+            });
+            let resolved = Native { frame, as_evaluator, sp, role: role(binary, file_offset) };
+            memo.native.extend(is_inspected.then_some(((space.id, address), resolved)));
+            native.push(resolved);
         }
         Some(end)
     }

@@ -29,6 +29,8 @@ use crate::engine::{Inbox, Message};
 use crate::worker::{Lane, Request, SPARES, Worker};
 
 const KERNEL_SITE_BYTES: usize = 4 << 20;
+/// Set on an offset whose site stands for all of its function.
+const WHOLE_FUNCTION: u64 = 1 << 63;
 
 pub(crate) struct Symbolizer {
     lane: Lane<Worker>,
@@ -83,10 +85,15 @@ impl Symbolizer {
 
     pub(crate) fn native_site(&mut self, binary: &Rc<Binary>, file_offset: u64, now_ns: u64) -> Arc<Site> {
         self.has_newcomer |= binary.sites.borrow().is_new();
-        let new = || Site::unnamed(binary.stand_in(), Some(file_offset));
+        let new = || Site::unnamed(binary.stand_in(), Some(file_offset & !WHOLE_FUNCTION));
         let (site, is_first) = binary.sites.borrow_mut().site(file_offset, now_ns, new);
         self.binaries.extend(is_first.then(|| binary.clone()));
         site
+    }
+
+    /// The function at that offset, with no line and no inlined calls.
+    pub(crate) fn function_site(&mut self, binary: &Rc<Binary>, file_offset: u64, now_ns: u64) -> Arc<Site> {
+        self.native_site(binary, file_offset | WHOLE_FUNCTION, now_ns)
     }
 
     pub(crate) fn generated_site(&mut self, code: &Rc<GeneratedCode>, address: u64) -> Arc<Site> {
@@ -103,7 +110,7 @@ impl Symbolizer {
             let plumbing = binary.python().is_some();
             let (id, file, inbox) = (binary.id, binary.file.clone(), self.inbox.clone());
             binary.sites.borrow_mut().name_fresh(&self.lane, move |worker, batch| {
-                let file_offsets = batch.iter().map(|(offset, _)| *offset).collect();
+                let file_offsets = batch.iter().map(|(offset, _)| *offset & !WHOLE_FUNCTION).collect();
                 match file.ask(worker, &Request::Symbolize { binary: id, module: file.name(), file_offsets })
                 {
                     Ok(names) => give_names(batch, names, plumbing),
@@ -124,12 +131,15 @@ fn give_names(sites: &[(u64, Arc<Site>)], names: Names, plumbing: bool) {
     let adopt =
         |function: Function| Arc::new(Function { plumbing: function.plumbing || plumbing, ..function });
     let functions: Vec<Arc<Function>> = names.functions.into_iter().map(adopt).collect();
-    for ((_, site), places) in sites.iter().zip(names.places) {
+    for ((offset, site), places) in sites.iter().zip(names.places) {
         let frames = places.into_iter().filter_map(|place| {
             let function = functions.get(place.function)?.clone();
             Some(SiteFrame { function, stage: place.stage, file: place.file.into(), line: place.line })
         });
-        let frames: Vec<SiteFrame> = frames.collect();
+        let frames: Vec<SiteFrame> = match offset & WHOLE_FUNCTION {
+            0 => frames.collect(),
+            _ => frames.take(1).map(|frame| SiteFrame::new(frame.function, 0)).collect(),
+        };
         if !frames.is_empty() {
             site.set(frames);
         }
