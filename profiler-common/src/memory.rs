@@ -58,6 +58,23 @@ impl PageCache {
         Some(self.word(memory, address)? >> ((address & 7) * 8))
     }
 
+    /// Whether the page of `address` is here already.
+    #[inline(always)]
+    pub fn holds(&self, address: u64) -> bool {
+        self.tags[(address / PAGE_BYTES) as usize % CACHED_PAGES] == address | (PAGE_BYTES - 1)
+    }
+
+    /// As [`Self::field`], in a page that it holds.
+    #[inline(always)]
+    pub fn held_field(&self, address: u64) -> u64 {
+        self.held_word(address) >> ((address & 7) * 8)
+    }
+
+    #[inline(always)]
+    pub fn held_word(&self, address: u64) -> u64 {
+        self.words[(address / 8) as usize % (CACHED_PAGES * PAGE_WORDS)]
+    }
+
     /// The aligned word that holds `address`.
     #[inline(always)]
     pub fn word(&mut self, memory: &impl Memory, address: u64) -> Option<u64> {
@@ -71,6 +88,6 @@ impl PageCache {
                 return None;
             }
         }
-        Some(self.words[(address / 8) as usize % (CACHED_PAGES * PAGE_WORDS)])
+        Some(self.held_word(address))
     }
 }

@@ -23,6 +23,8 @@ pub(crate) struct Scratch {
     pub(crate) python: PythonWalk,
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,
+    /// The index of the layout that `python` has, plus one.
+    pub(crate) layout_number: u64,
     pub(crate) has_sampled: u64,
     /// Set while a probe uses it.
     pub(crate) claimed: u64,

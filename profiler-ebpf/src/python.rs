@@ -18,8 +18,12 @@ pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
     if scratch.view.python.runtime == 0 {
         return;
     }
-    let Some(layout) = LAYOUTS.get(scratch.view.python_layout) else { return };
-    scratch.python.layout = *layout;
+    // A layout never changes, and copying it takes as long as several frames.
+    let index = scratch.view.python_layout;
+    if scratch.layout_number != u64::from(index) + 1 {
+        let Some(layout) = LAYOUTS.get(index) else { return };
+        (scratch.python.layout, scratch.layout_number) = (*layout, u64::from(index) + 1);
+    }
     scratch.python.interpreter = scratch.view.python;
     let process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
     scratch.python.start(Task::current().thread_pointer(), process);

@@ -165,6 +165,13 @@ impl CodeReader {
         self.contents(layout, object, part)
     }
 
+    /// The id of the code object at `address`, if it has been read in this epoch.
+    #[inline(always)]
+    pub(super) fn recall(&self, address: u64) -> Option<u64> {
+        let recent = &self.recent[recent_slot(address)];
+        (recent.tag == address ^ self.epoch).then_some(recent.id)
+    }
+
     /// The id of the code object at `address`; the address itself if it is unreadable; `None` if
     /// something else lies there.
     #[inline(always)]
@@ -175,9 +182,8 @@ impl CodeReader {
         memory: &impl Memory,
         address: u64,
     ) -> Option<u64> {
-        let slot = recent_slot(address);
-        if self.recent[slot].tag == address ^ self.epoch {
-            return Some(self.recent[slot].id);
+        if let Some(id) = self.recall(address) {
+            return Some(id);
         }
         if self.code.read(memory, address).is_none() {
             return (address != 0 && address & PythonEntry::ID_BIT == 0).then_some(address);
@@ -203,7 +209,7 @@ impl CodeReader {
             id = mix(id, self.digest(layout, memory, CodePart::LineTable));
         }
         id |= PythonEntry::ID_BIT;
-        self.recent[slot] = Recent { tag: address ^ self.epoch, id };
+        self.recent[recent_slot(address)] = Recent { tag: address ^ self.epoch, id };
         (self.just_read, self.just_read_address) = (id, address);
         Some(id)
     }

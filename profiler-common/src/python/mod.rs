@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
 use self::thread::{Found, ThreadSearch};
-use crate::memory::{Memory, PageCache};
+use crate::memory::{Memory, PAGE_BYTES, PageCache};
 use crate::probe::Entered;
 use crate::record::{SAMPLE_WORDS, Words, mix};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
@@ -19,6 +19,8 @@ use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 /// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
 pub const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
 
+/// How many frames one step may take. The verifier checks each.
+const PLAIN_FRAMES: u64 = 12;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// Owners from this value up mark the shim that an evaluator puts below its frames.
 const OWNED_BY_EVALUATOR: u8 = 3;
@@ -43,6 +45,7 @@ pub struct PythonWalk {
     term: u64,
     /// A frame already passed. Meeting it again shows a cycle, which a stale link can make.
     passed: u64,
+    frames_when_passed: u64,
     /// Where the last frame lies in the output.
     last_entry: u64,
     /// A frame that an evaluator is about to link in, and that evaluator's stack pointer.
@@ -62,7 +65,7 @@ impl PythonWalk {
         self.code.start(process);
         self.frame = 0;
         self.frames = 0;
-        self.passed = 0;
+        (self.passed, self.frames_when_passed) = (0, 0);
         self.term = 0;
         self.entering = [0; 2];
         self.leaf = bytemuck::zeroed();
@@ -100,7 +103,7 @@ impl PythonWalk {
         Some(Step::Continue)
     }
 
-    /// Takes one frame. Afterwards `code.just_read()` tells whether it met a code object.
+    /// Takes a frame or several. Afterwards `code.just_read()` tells whether it met a code object.
     #[inline(always)]
     pub fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
         self.code.forget_last();
@@ -108,6 +111,8 @@ impl PythonWalk {
             self.take_entering(memory, pages, out)
         } else if self.frame == 0 {
             self.find_leaf(memory)
+        } else if self.take_plain_frames(pages, out) {
+            Some(Step::Continue)
         } else {
             self.take_frame(memory, pages, out)
         };
@@ -153,6 +158,44 @@ impl PythonWalk {
         self.frame = frame;
         // With no frames here, the search goes on: the thread may be running another interpreter.
         Some(Step::Continue)
+    }
+
+    /// Most frames of a deep stack: those that run known code, and lie after their caller in a page that has
+    /// been read. It takes them as `take_frame` would, in a few instructions each. False if the next is not one.
+    #[inline(always)]
+    fn take_plain_frames(&mut self, pages: &PageCache, out: &mut Words) -> bool {
+        let (layout, first) = (&self.layout, self.frame);
+        let page = first & !(PAGE_BYTES - 1);
+        let is_plain_style = layout.frame_style != FrameStyle::PER_CALL && layout.frame_bytecode_index == 0;
+        if !is_plain_style
+            || self.frames.wrapping_sub(1) >= u64::from(MAX_FRAMES) - PLAIN_FRAMES
+            || !pages.holds(first)
+            || !pages.holds(at(first, layout.frame_owner))
+            || (page < self.free_end && self.free_start <= first)
+            || (page <= self.passed && self.passed <= first)
+        {
+            return false;
+        }
+        // In 3.11 `is_entry` is the byte before `owner`.
+        let flags_offset =
+            if layout.frame_is_entry == 0 { layout.frame_owner } else { layout.frame_is_entry };
+        let flags_mask = (0x100 << ((layout.frame_owner - flags_offset) % 8 * 8)) - 1;
+        let (mut frame, start) = (first, out.len);
+        for _ in 0..PLAIN_FRAMES {
+            let previous = pages.held_word(at(frame, layout.frame_previous));
+            let flags = pages.held_field(at(frame, flags_offset)) & flags_mask;
+            if flags | (frame & 7) != 0 || previous.wrapping_sub(page) >= frame.wrapping_sub(page) {
+                break;
+            }
+            let code = pages.held_word(at(frame, layout.frame_code)) & !7;
+            let Some(id) = self.code.recall(code) else { break };
+            let instruction = pages.held_word(at(frame, layout.frame_instruction));
+            out.push([id, u64::from(instruction.wrapping_sub(at(code, layout.code_bytecode)) as u32)]);
+            frame = previous;
+        }
+        self.frames += out.len.wrapping_sub(start) / 2;
+        self.frame = frame;
+        frame != first
     }
 
     #[inline(always)]
@@ -201,8 +244,8 @@ impl PythonWalk {
             out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);
         }
         self.frames += 1;
-        if self.frames & (self.frames - 1) == 0 {
-            self.passed = frame;
+        if self.frames >= 2 * self.frames_when_passed {
+            (self.passed, self.frames_when_passed) = (frame, self.frames);
         }
 
         if self.layout.frame_style == FrameStyle::ENTRY_FLAGS

@@ -139,6 +139,7 @@ impl Engine {
             let mut sampling = Sampling::new(session, config.frequency_hz, store, &engine.kernel);
             sampling.start(&engine.kernel)?;
             engine.always_on = Some(sampling);
+            engine.assembler.symbolizer.read_kernel_symbols();
         }
         Ok(engine)
     }

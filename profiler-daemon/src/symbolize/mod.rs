@@ -11,7 +11,7 @@ mod site;
 
 use std::io;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
@@ -34,7 +34,8 @@ const WHOLE_FUNCTION: u64 = 1 << 63;
 
 pub(crate) struct Symbolizer {
     lane: Lane<Worker>,
-    kernel_lane: Lane<KernelSymbols>,
+    kernel_lane: Lane<()>,
+    kernel_symbols: Arc<LazyLock<Mutex<KernelSymbols>>>,
     inbox: Inbox,
     kernel: SiteCache,
     /// What has sites without names.
@@ -60,6 +61,7 @@ impl Symbolizer {
         Ok(Self {
             lane: Lane::spawn("symbolize", SPARES)?,
             kernel_lane: Lane::spawn("kallsyms", 0)?,
+            kernel_symbols: Arc::new(LazyLock::new(|| KernelSymbols::read().into())),
             inbox,
             kernel: SiteCache::default(),
             binaries: Vec::new(),
@@ -119,7 +121,16 @@ impl Symbolizer {
             });
         }
         self.generated.drain(..).for_each(|code| code.name_fresh(&self.lane));
-        self.kernel.name_fresh(&self.kernel_lane, |symbols, batch| symbols.give_names(batch));
+        let symbols = self.kernel_symbols.clone();
+        self.kernel.name_fresh(&self.kernel_lane, move |(), batch| {
+            symbols.lock().expect("a panic ends the daemon").give_names(batch);
+        });
+    }
+
+    /// Rather than make the first query wait for it.
+    pub(crate) fn read_kernel_symbols(&self) {
+        let symbols = self.kernel_symbols.clone();
+        self.kernel_lane.run(move |()| _ = LazyLock::force(&symbols));
     }
 
     pub(crate) fn sweep(&mut self) {
