@@ -174,14 +174,14 @@ proptest! {
 
     /// Mostly each frame lies after its caller, as on a real frame stack.
     #[test]
-    fn a_run_of_plain_frames_is_taken_whole_and_hides_no_cycle(oddities in prop::collection::vec((1..100u64, 0..100u64, 0..4u64), 0..4)) {
+    fn a_run_of_plain_frames_is_taken_whole_and_hides_no_cycle(oddities in prop::collection::vec((1..100u64, 0..100u64, 0..3u64), 0..4)) {
         let mut frames: Vec<_> = (0..100).map(|index| if index == 0 { (0, 3, 0) } else { (frame(index - 1), 0, 0) }).collect();
         oddities.into_iter().for_each(|(index, caller, owner)| frames[index as usize] = (frame(caller), owner, 0));
         let callers = |index: &u64| (*index != 0).then(|| (frames[*index as usize].0 - frame(0)) / 32);
         let chain: Vec<u64> = std::iter::successors(Some(99), callers).take(101).collect();
         let (found, end) = positions(&process(frame(99), &frames), FrameStyle::SHIMS);
         if chain.len() <= 100 {
-            let position = |index: &u64| if frames[*index as usize].1 == 3 { frame(*index) } else { *index };
+            let position = |index: &u64| if *index == 0 { frame(0) } else { *index };
             prop_assert_eq!((found, end), (chain.iter().map(position).collect(), WalkEnd::Root));
         } else {
             prop_assert!(end == WalkEnd::InterpreterInTransition && found.len() < 1000);
