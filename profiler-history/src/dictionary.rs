@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, Hash};
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
-use profiler_report::{FrameId, Profile, Thread};
+use profiler_report::{FrameId, FunctionId, Profile, Thread};
 
 use crate::definitions::Definitions;
 
@@ -40,12 +40,13 @@ impl Dictionary {
 
     /// Gives a thread, a stack and a count for each of the profile's samples.
     pub(crate) fn encode(&mut self, profile: &Profile, new: &mut Definitions) -> Vec<(u32, u32, u64)> {
-        let (mut frames, mut threads) = (HashMap::default(), HashMap::default());
+        let (mut functions, mut frames, mut threads) =
+            (HashMap::default(), HashMap::default(), HashMap::default());
         let mut stacks = vec![0; profile.stack_count()];
         for (stack, caller, frame) in profile.stacks() {
             let (caller, leaf) = (
                 stacks[caller.index()],
-                *frames.entry(frame).or_insert_with(|| self.frame(profile, frame, new)),
+                *frames.entry(frame).or_insert_with(|| self.frame(profile, frame, &mut functions, new)),
             );
             stacks[stack.index()] = 1 + number(&mut self.stacks, (caller, leaf), |next| {
                 new.caller_distances.push(next - caller);
@@ -59,10 +60,18 @@ impl Dictionary {
         samples.collect()
     }
 
-    fn frame(&mut self, profile: &Profile, id: FrameId, new: &mut Definitions) -> u32 {
+    fn frame(
+        &mut self,
+        profile: &Profile,
+        id: FrameId,
+        functions: &mut HashMap<FunctionId, u32>,
+        new: &mut Definitions,
+    ) -> u32 {
         let (frame, function) = (profile.frame(id), profile.function_of(id));
-        let digest = self.digest(function);
-        let function = number(&mut self.functions, digest, |_| new.functions.push(function.clone().into()));
+        let function = *functions.entry(frame.function).or_insert_with(|| {
+            let digest = self.digest(function);
+            number(&mut self.functions, digest, |_| new.functions.push(function.clone().into()))
+        });
         let digest = self.digest(&(function, &frame.file, frame.line));
         number(&mut self.frames, digest, |_| new.frames.push((function, frame.file.clone(), frame.line)))
     }

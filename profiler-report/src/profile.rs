@@ -70,6 +70,11 @@ impl Profile {
         Self { coverage, ..Self::default() }
     }
 
+    pub fn reserve(&mut self, stacks: usize, samples: usize) {
+        self.calls.reserve(stacks);
+        self.samples.reserve(samples);
+    }
+
     pub fn add_function(&mut self, function: Function) -> FunctionId {
         FunctionId(self.functions.insert_full(function).0 as u32)
     }

@@ -8,6 +8,8 @@ use crate::record::{CODE_PART_TAG, CodePart, CodePartHeader, PythonEntry, mix};
 
 const HEAD_WORDS: usize = 32;
 const RECENT_CODES: usize = 4096;
+/// One walk gains only from recursion, and each slot that it touches is a cache miss.
+const PRIVATE_CODES: u64 = 64;
 
 /// The first bytes of an object.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -58,6 +60,8 @@ pub struct CodeReader {
     /// Stands for a time in which no code object can have been replaced. A new one empties `recent`.
     epoch: u64,
     private_epochs: u64,
+    /// One less than how much of `recent` the epoch uses.
+    slot_mask: u64,
     process: u64,
     just_read: u64,
     just_read_address: u64,
@@ -78,21 +82,22 @@ impl CodeReader {
     #[inline(always)]
     fn begin_private_epoch(&mut self) {
         self.private_epochs += 1;
-        self.epoch = mix(self.private_epochs, 0);
+        (self.epoch, self.slot_mask) = (mix(self.private_epochs, 0), PRIVATE_CODES - 1);
     }
 
     /// Trusts what was read by the process's earlier walks that had the same `state`.
     #[inline(always)]
     pub(super) fn share_epoch(&mut self, state: u64) {
-        self.epoch = mix(self.process, state);
+        (self.epoch, self.slot_mask) = (mix(self.process, state), RECENT_CODES as u64 - 1);
     }
 
     /// Has the next walk read the code object just read again, and this one know it as `id`.
     #[inline(always)]
     pub fn keep_for_this_walk(&mut self, id: u64) {
-        self.begin_private_epoch();
         let address = self.just_read_address;
-        self.recent[recent_slot(address)] = Recent { tag: address ^ self.epoch, id };
+        self.recent[self.slot(address)].tag = 0;
+        self.begin_private_epoch();
+        self.recent[self.slot(address)] = Recent { tag: address ^ self.epoch, id };
     }
 
     #[inline(always)]
@@ -165,10 +170,16 @@ impl CodeReader {
         self.contents(layout, object, part)
     }
 
+    /// A code object is over 128 bytes, so neighbours never share one.
+    #[inline(always)]
+    fn slot(&self, address: u64) -> usize {
+        ((address >> 7 ^ address >> 19) & self.slot_mask) as usize % RECENT_CODES
+    }
+
     /// The id of the code object at `address`, if it has been read in this epoch.
     #[inline(always)]
     pub(super) fn recall(&self, address: u64) -> Option<u64> {
-        let recent = &self.recent[recent_slot(address)];
+        let recent = &self.recent[self.slot(address)];
         (recent.tag == address ^ self.epoch).then_some(recent.id)
     }
 
@@ -209,7 +220,7 @@ impl CodeReader {
             id = mix(id, self.digest(layout, memory, CodePart::LineTable));
         }
         id |= PythonEntry::ID_BIT;
-        self.recent[recent_slot(address)] = Recent { tag: address ^ self.epoch, id };
+        self.recent[self.slot(address)] = Recent { tag: address ^ self.epoch, id };
         (self.just_read, self.just_read_address) = (id, address);
         Some(id)
     }
@@ -262,10 +273,4 @@ impl CodeReader {
         let tail_mask = (1u64 << (end % 8 * 8)) - 1;
         mix(digest, self.text.0[end as usize / 8 % HEAD_WORDS] & tail_mask)
     }
-}
-
-/// A code object is over 128 bytes, so neighbours never share one.
-#[inline(always)]
-fn recent_slot(address: u64) -> usize {
-    (address >> 7 ^ address >> 19) as usize % RECENT_CODES
 }

@@ -45,7 +45,7 @@ const SHORTEST_ROUND: Duration = Duration::from_micros(500);
 /// With nothing to do but samples, which the kernel reports only when they pile up.
 const LONGEST_ROUND_NS: u64 = SECOND;
 const BURY_EVERY_NS: u64 = 250 * MILLISECOND;
-const SWEEP_EVERY_NS: u64 = 2 * SECOND;
+const SWEEP_EVERY_NS: u64 = 4 * SECOND;
 /// Past either limit, a sample that waits for a table is stored with the frames that it has.
 const MAX_WAITING_BYTES: usize = 128 << 20;
 const MAX_WAIT_NS: u64 = 10 * SECOND;
@@ -340,6 +340,10 @@ impl Engine {
         }
         if self.next_sweep_ns <= now.ns {
             self.next_sweep_ns = now.ns + SWEEP_EVERY_NS;
+            // History's are named as each window closes.
+            if !self.recordings.is_empty() || !self.probings.is_empty() {
+                self.assembler.symbolizer.name_new_sites();
+            }
             self.assembler.sweep();
             self.cgroups.sweep();
             if self.kernel.follow_cpus() {

@@ -42,7 +42,7 @@ pub(super) async fn report_health(engine: Inbox, health: HealthReporter) {
         if !is_stalled {
             let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
         }
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        tokio::time::sleep(Duration::from_secs(4)).await;
     }
 }
 

@@ -152,7 +152,6 @@ impl Assembler {
 
     pub(crate) fn sweep(&mut self) {
         self.memo.clear();
-        self.symbolizer.name_new_sites();
         self.symbolizer.sweep();
     }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use foldhash::HashMap;
-use profiler_report::{Frame, FrameId, FunctionId, Profile, Selector, StackId, ThreadId, Weight};
+use profiler_report::{Frame, FrameId, Function, FunctionId, Profile, Selector, StackId, ThreadId, Weight};
 
 use super::{ThreadLabel, Window};
 use crate::labels::Labeller;
@@ -26,6 +26,7 @@ pub(super) struct Exporter<'a> {
     threads: HashMap<ThreadLabel, Option<ThreadId>>,
     /// Names are waited for until then.
     deadline: Instant,
+    functions: HashMap<*const Function, FunctionId>,
     frames: HashMap<*const Site, Vec<(FrameId, FunctionId, Stage)>>,
 }
 
@@ -44,6 +45,7 @@ impl<'a> Exporter<'a> {
             labeller,
             threads: HashMap::default(),
             deadline,
+            functions: HashMap::default(),
             frames: HashMap::default(),
         }
     }
@@ -68,6 +70,7 @@ impl<'a> Exporter<'a> {
             *coverage.lost.entry((*reason).into()).or_default() += count;
         }
 
+        self.profile.reserve(window.nodes.len(), window.counts.len());
         let mut paths = vec![None; window.nodes.len() + 1];
         paths[0] = Some(Path { stack: StackId::EMPTY, leaf: None });
         for ((label, leaf), count) in &window.counts {
@@ -95,16 +98,19 @@ impl<'a> Exporter<'a> {
     fn call(&mut self, caller: Path, site: &Site) -> Path {
         let profile = &mut self.profile;
         let frames = self.frames.entry(site).or_insert_with(|| {
-            let stand_in;
-            let frames = match site.await_frames(self.deadline) {
+            let (stand_in, named) = (&mut None, site.await_frames(self.deadline));
+            let frames = match named {
                 Some(frames) => frames,
-                None => {
-                    stand_in = [site.stand_in()];
-                    &stand_in
-                }
+                None => stand_in.insert([site.stand_in()]),
             };
             let frames = frames.iter().map(|frame| {
-                let function = profile.add_function((*frame.function).clone());
+                let mut add = || profile.add_function((*frame.function).clone());
+                // A stand-in is freed at once, and another may get its address.
+                let function = if named.is_some() {
+                    *self.functions.entry(&*frame.function).or_insert_with(add)
+                } else {
+                    add()
+                };
                 (
                     profile.add_frame(Frame { function, file: frame.file.to_string(), line: frame.line }),
                     function,

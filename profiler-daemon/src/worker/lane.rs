@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
@@ -21,19 +23,26 @@ pub(crate) struct Lane<Tools>(Arc<Queue<Tools>>);
 
 struct Queue<Tools> {
     jobs: Mutex<VecDeque<(Instant, Job<Tools>)>>,
-    arrived: Condvar,
+    /// For the first thread, and for the spares.
+    arrived: [Condvar; 2],
+    /// Changed under the lock on `jobs`.
+    is_first_waiting: AtomicBool,
 }
 
 impl<Tools: Default + 'static> Lane<Tools> {
     pub(crate) fn spawn(name: &str, spares: u32) -> io::Result<Self> {
-        let queue = Arc::new(Queue { jobs: Mutex::default(), arrived: Condvar::new() });
+        let queue = Arc::new(Queue {
+            jobs: Mutex::default(),
+            arrived: Default::default(),
+            is_first_waiting: false.into(),
+        });
         for rank in 0..=spares {
             let (queue, idle_limit) = (queue.clone(), if rank == 0 { IDLE_LIMIT } else { SPARE_IDLE_LIMIT });
             std::thread::Builder::new().name(name.into()).spawn(move || {
                 let mut tools = None;
                 loop {
                     let until = Instant::now() + if tools.is_some() { idle_limit } else { IDLE_LIMIT };
-                    match queue.take(PATIENCE * rank, until) {
+                    match queue.take(rank, until) {
                         Some(job) => job(tools.get_or_insert_default()),
                         None => tools = None,
                     }
@@ -44,13 +53,18 @@ impl<Tools: Default + 'static> Lane<Tools> {
     }
 
     pub(crate) fn run(&self, job: impl FnOnce(&mut Tools) + Send + 'static) {
-        self.0.jobs.lock().expect("a panic ends the daemon").push_back((Instant::now(), Box::new(job)));
-        self.0.arrived.notify_all();
+        let mut jobs = self.0.jobs.lock().expect("a panic ends the daemon");
+        jobs.push_back((Instant::now(), Box::new(job)));
+        let needs_spares = jobs.len() > 1 || !self.0.is_first_waiting.load(Relaxed);
+        drop(jobs);
+        self.0.arrived[..1 + usize::from(needs_spares)].iter().for_each(Condvar::notify_all);
     }
 }
 
 impl<Tools> Queue<Tools> {
-    fn take(&self, patience: Duration, until: Instant) -> Option<Job<Tools>> {
+    fn take(&self, rank: u32, until: Instant) -> Option<Job<Tools>> {
+        let (patience, arrived) = (PATIENCE * rank, &self.arrived[usize::from(rank > 0)]);
+        let note_waiting = |is_waiting| (rank == 0).then(|| self.is_first_waiting.store(is_waiting, Relaxed));
         let mut jobs = self.jobs.lock().ok()?;
         loop {
             let now = Instant::now();
@@ -58,7 +72,10 @@ impl<Tools> Queue<Tools> {
                 return Some(job);
             }
             let wake = jobs.front().map_or(until, |(queued, _)| until.min(*queued + patience));
-            jobs = self.arrived.wait_timeout(jobs, wake.checked_duration_since(now)?).ok()?.0;
+            let timeout = wake.checked_duration_since(now)?;
+            note_waiting(true);
+            jobs = arrived.wait_timeout(jobs, timeout).ok()?.0;
+            note_waiting(false);
         }
     }
 }

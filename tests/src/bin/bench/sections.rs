@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use profiler_tests::{Daemon, Scratch, profctl, stdout};
+use profiler_tests::{Daemon, Scratch, profctl, stdout, wait_until};
 
 use crate::meter::{Cost, Steady, WINDOW, steady};
 use crate::peers;
@@ -106,10 +106,14 @@ pub(crate) fn host() {
         "100 processes at 97 Hz",
         &["Host", "BPF + daemon, µs a second", "Of one core", "Of the machine", "Memory"],
     );
-    for (name, busy) in [("idle", None), ("every core busy", Some(busy))] {
+    for (name, busy) in
+        [("idle", None), ("every core busy", Some(busy.clone())), ("the same, with libc's DWARF", Some(busy))]
+    {
+        // The tests install it, and few hosts have it.
+        let hide_dwarf = if name.contains("DWARF") { "" } else { "mount -t tmpfs none /usr/lib/debug;" };
         let script = crowd(&waiting.iter().cloned().chain(busy).collect::<Vec<_>>());
-        let daemon = Daemon::system_wide(&format!("{script} sleep 2; exec \"$@\""), &[]);
-        let used = steady(&daemon, 3 * WINDOW, 3 * WINDOW).used;
+        let daemon = Daemon::system_wide(&format!("{hide_dwarf} {script} sleep 2; exec \"$@\""), &[]);
+        let used = steady(&daemon, 3 * WINDOW, 2 * WINDOW).used;
         let (percent, megabytes) = ((used.bpf + used.cpu) / 1e4, daemon.footprint().0);
         println!(
             "| {name} | {:.0} + {:.0} | {percent:.3}% | {:.3}% | {megabytes:.0} MB |",
@@ -170,16 +174,15 @@ pub(crate) fn start() {
             &format!("import ctypes, time; time.sleep(1); ctypes.CDLL({largest:?}); time.sleep(60)"),
         ]);
         let daemon = Daemon::on(&target.pid(), &[]);
-        let is_mapped = || {
-            std::fs::read_to_string(format!("/proc/{}/maps", target.pid()))
-                .unwrap()
-                .contains(largest.to_str().unwrap())
-        };
-        profiler_tests::wait_until("it is mapped", is_mapped);
-        let (start, table_bytes) =
-            (Instant::now(), || daemon.status()["unwind_table_bytes"].as_u64().unwrap());
+        let table_bytes = || daemon.status()["unwind_table_bytes"].as_u64().unwrap();
+        let maps = || std::fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap();
+        wait_until("ctypes is mapped", || maps().contains("libffi"));
+        std::thread::sleep(SECOND / 4);
         let before = table_bytes();
-        profiler_tests::wait_until("its table is loaded", || table_bytes() > before + bytes / 100);
+        wait_until("it is mapped", || maps().contains(largest.to_str().unwrap()));
+        let start = Instant::now();
+        // No library that it needs has a table of a megabyte.
+        wait_until("its table is loaded", || table_bytes() > before + (1 << 20));
         start.elapsed()
     });
     heading("Starting", &["", "Seconds"]);
