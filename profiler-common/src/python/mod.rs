@@ -20,7 +20,9 @@ use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 pub const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
 
 /// How many frames one step may take. The verifier checks each.
-const PLAIN_FRAMES: u64 = 12;
+const PLAIN_FRAMES: u64 = 8;
+/// They are taken so only within this many words of the output.
+const PLAIN_WORDS: u64 = 1 << 15;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// Owners from this value up mark the shim that an evaluator puts below its frames.
 const OWNED_BY_EVALUATOR: u8 = 3;
@@ -180,8 +182,13 @@ impl PythonWalk {
         let flags_offset =
             if layout.frame_is_entry == 0 { layout.frame_owner } else { layout.frame_is_entry };
         let flags_mask = (0x100 << ((layout.frame_owner - flags_offset) % 8 * 8)) - 1;
-        let (mut frame, start) = (first, out.len);
-        for _ in 0..PLAIN_FRAMES {
+        // Bounded by a mask, since 6.1 forgets a bound that a comparison gives a value on the stack.
+        let start = (core::hint::black_box(out.len) % PLAIN_WORDS) as usize;
+        if start as u64 != out.len {
+            return false;
+        }
+        let (mut frame, mut digest, mut taken) = (first, out.digest, 0);
+        for entry in out.words[start..start + 2 * PLAIN_FRAMES as usize].as_chunks_mut().0 {
             let previous = pages.held_word(at(frame, layout.frame_previous));
             let flags = pages.held_field(at(frame, flags_offset)) & flags_mask;
             if flags | (frame & 7) != 0 || previous.wrapping_sub(page) >= frame.wrapping_sub(page) {
@@ -190,11 +197,11 @@ impl PythonWalk {
             let code = pages.held_word(at(frame, layout.frame_code)) & !7;
             let Some(id) = self.code.recall(code) else { break };
             let instruction = pages.held_word(at(frame, layout.frame_instruction));
-            out.push([id, u64::from(instruction.wrapping_sub(at(code, layout.code_bytecode)) as u32)]);
-            frame = previous;
+            *entry = [id, u64::from(instruction.wrapping_sub(at(code, layout.code_bytecode)) as u32)];
+            (frame, digest, taken) = (previous, mix(digest, id), taken + 1);
         }
-        self.frames += out.len.wrapping_sub(start) / 2;
-        self.frame = frame;
+        (out.len, out.digest) = (out.len + 2 * taken, digest);
+        (self.frame, self.frames) = (frame, self.frames + taken);
         frame != first
     }
 

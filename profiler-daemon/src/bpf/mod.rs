@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "raw system calls and memory shared with the kernel")]
 
 mod btf;
+mod object;
 mod perf;
 mod shared;
 mod uprobe;
@@ -15,7 +16,7 @@ use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use profiler_common::maps::{CHUNK_ROWS, Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
+use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{MAX_COUNTED_STACKS, Mishaps, ProbeControl};
 use profiler_common::python::Layout;
@@ -141,8 +142,11 @@ pub(crate) struct Kernel {
 }
 
 pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
-    let btf = std::fs::read(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
-    let layout = Plain(btf::kernel_layout(&btf, crate::labels::v1_controller())?);
+    // aya reads the same large file meanwhile.
+    let layout = std::thread::spawn(|| {
+        let btf = std::fs::read(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
+        btf::kernel_layout(&btf, crate::labels::v1_controller())
+    });
     let namespace =
         std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc/self/ns/pid")?.ino() as u32;
     let possible_cpus =
@@ -153,7 +157,9 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
 
     let probes_at_once = (2 * possible_cpus).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
 
-    let mut programs = EbpfLoader::new()
+    let mut loader = EbpfLoader::new();
+    let layout = Plain(layout.join().expect("a panic ends the daemon")?);
+    let mut programs = loader
         .override_global("KERNEL_LAYOUT", &layout, true)
         .override_global("PID_NAMESPACE", &namespace, true)
         .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
@@ -193,7 +199,7 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
     };
     let tables = TableMaps {
         tables: SharedArray::new(take("TABLES")?)?,
-        rows: Arena::new(SharedArray::growing(take("ROWS")?, CHUNK_ROWS as u32, unwind_rows)?),
+        rows: Arena::new(SharedArray::growing(take("ROWS")?, "ROWS", unwind_rows)?),
     };
     let probes = ProbeMaps {
         control: SharedArray::new(take("PROBE_CONTROL")?)?,

@@ -3,13 +3,12 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{ArrayOfMaps, Map, MapData};
-use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 use range_alloc::RangeAllocator;
@@ -26,16 +25,22 @@ pub(crate) struct SharedArray<T> {
 /// The arrays that make up one which grows. They are mapped side by side.
 struct Chunks {
     list: ArrayOfMaps<MapData>,
+    /// Kernel 6.1 takes a chunk only if it has types, as the one that aya showed it had.
+    definition: (aya_obj::Map, OwnedFd),
     entries_each: u32,
     made: Vec<MapData>,
 }
 
 impl<T: Pod> SharedArray<T> {
     /// It takes the kernel's memory only as it is filled. What is not yet reads as zeros.
-    pub(super) fn growing(list: Map, entries_each: u32, len: u32) -> Result<Self> {
+    pub(super) fn growing(list: Map, name: &str, len: u32) -> Result<Self> {
+        let (object, types) = super::object::parse()?;
+        let chunk = object.maps[name].inner().context("a list of maps does not say what they are")?;
+        let entries_each = chunk.max_entries();
         let reserved = len.next_multiple_of(entries_each) as usize * size_of::<T>();
         let memory = MmapOptions::new().len(reserved).no_reserve_swap().map_anon()?.into();
-        let chunks = Chunks { list: list.try_into()?, entries_each, made: Vec::new() };
+        let chunks =
+            Chunks { list: list.try_into()?, definition: (chunk, types), entries_each, made: Vec::new() };
         let array = Self { memory, len, chunks: Some(chunks.into()), entry: PhantomData };
         array.grow_to(1).map(|()| array)
     }
@@ -45,10 +50,8 @@ impl<T: Pod> SharedArray<T> {
         let Some(mut chunks) = self.chunks.as_ref().map(RefCell::borrow_mut) else { return Ok(()) };
         while chunks.made.len() < len.min(self.len).div_ceil(chunks.entries_each) as usize {
             let (index, bytes) = (chunks.made.len(), chunks.entries_each as usize * size_of::<T>());
-            let (kind, flags) = (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, BPF_F_MMAPABLE);
-            let chunk =
-                aya_obj::Map::new_from_params(kind, 4, size_of::<T>() as u32, chunks.entries_each, flags);
-            let chunk = MapData::create(chunk, "chunk", None)?;
+            let (definition, types) = &chunks.definition;
+            let chunk = MapData::create(definition.clone(), "chunk", Some(types.as_fd()))?;
             // SAFETY: it replaces a part of our own reservation, to which nothing has been written.
             unsafe {
                 let (place, access) =

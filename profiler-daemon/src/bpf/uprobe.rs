@@ -6,16 +6,14 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use aya_obj::generated::{bpf_attr, bpf_prog_type};
 use perf_event_open_sys::{bindings as sys, perf_event_open};
 use profiler_common::probe::Probe;
 
-use super::PROGRAMS;
 use super::perf::{BPF_LINK_CREATE, bpf_open, checked, link};
 
 const BPF_PROG_LOAD: libc::c_long = 5;
-const BPF_BTF_LOAD: libc::c_long = 18;
 const BPF_TRACE_UPROBE_MULTI: u32 = 48;
 
 pub(crate) struct UprobeProgram {
@@ -113,30 +111,21 @@ impl UprobeProgram {
 }
 
 fn load(maps: &HashMap<String, OwnedFd>, attach_type: u32) -> Result<OwnedFd> {
-    let mut object = aya_obj::Object::parse(PROGRAMS)?;
-    let features = aya::features();
-    let btf = object
-        .fixup_and_sanitize_btf(features.btf().context("the kernel takes no BTF")?)?
-        .context("no BTF")?
-        .to_bytes();
+    let (mut object, btf) = super::object::parse()?;
     let definitions = std::mem::take(&mut object.maps);
     let text: HashSet<usize> = object.functions.keys().map(|(section, _)| *section).collect();
     let shared =
         definitions.iter().filter_map(|(name, map)| Some((name.as_str(), maps.get(name)?.as_raw_fd(), map)));
     object.relocate_maps(shared, &text)?;
     object.relocate_calls(&text)?;
-    object.sanitize_functions(features);
+    object.sanitize_functions(aya::features());
     let program = &object.programs["on_probe"];
     let function = &object.functions[&program.function_key()];
     let (functions, mut log) = (function.func_info.func_info_bytes(), Vec::<u8>::new());
 
-    // SAFETY: zero is a valid `bpf_attr`, each command reads the member that is filled for it, and
+    // SAFETY: zero is a valid `bpf_attr`, the command reads the member that is filled for it, and
     // every buffer outlives the call.
     unsafe {
-        let mut attr: bpf_attr = std::mem::zeroed();
-        (attr.__bindgen_anon_7.btf, attr.__bindgen_anon_7.btf_size) = (btf.as_ptr() as u64, btf.len() as u32);
-        let btf = bpf_open(BPF_BTF_LOAD, &attr).context("the kernel refused the probe program's types")?;
-
         let mut attr: bpf_attr = std::mem::zeroed();
         let load = &mut attr.__bindgen_anon_3;
         load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;

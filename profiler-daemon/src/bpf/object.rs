@@ -1,0 +1,26 @@
+//! The programs' object file, for what aya's loader cannot make of it.
+
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use aya_obj::Object;
+use aya_obj::generated::bpf_attr;
+
+use super::PROGRAMS;
+use super::perf::bpf_open;
+
+const BPF_BTF_LOAD: libc::c_long = 18;
+
+/// With its types, loaded into the kernel.
+pub(super) fn parse() -> Result<(Object, OwnedFd)> {
+    let mut object = Object::parse(PROGRAMS)?;
+    let features = aya::features().btf().context("the kernel takes no BTF")?;
+    let btf = object.fixup_and_sanitize_btf(features)?.context("no BTF")?.to_bytes();
+    // SAFETY: zero is a valid `bpf_attr`, the command reads the member that is filled, and `btf` outlives it.
+    let types = unsafe {
+        let mut attr: bpf_attr = std::mem::zeroed();
+        (attr.__bindgen_anon_7.btf, attr.__bindgen_anon_7.btf_size) = (btf.as_ptr() as u64, btf.len() as u32);
+        bpf_open(BPF_BTF_LOAD, &attr)
+    };
+    Ok((object, types.context("the kernel refused the programs' types")?))
+}
