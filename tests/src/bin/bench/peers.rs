@@ -57,8 +57,8 @@ pub(crate) fn austin(pid: &str) -> Cost {
 pub(crate) fn perf(pid: &str) -> Cost {
     let scratch = Scratch::default();
     let script = format!(
-        "perf record -q -F997 -ecpu-clock --call-graph=dwarf --no-buildid-cache -p {pid} sleep {SECONDS}
-        perf report --stdio --no-inline >/dev/null 2>&1; times; perf script -Ftid -G | wc -l"
+        "perf record -q -F997 -ecpu-clock --call-graph=dwarf --no-buildid-cache -operf.data -p {pid} sleep {SECONDS}
+        perf report -iperf.data --stdio --no-inline >/dev/null; times; perf script -iperf.data -Ftid -G | wc -l"
     );
     let printed = stdout(
         Command::new("sh").args(["-ec", &script]).current_dir(scratch.path("")).env("HOME", scratch.path("")),

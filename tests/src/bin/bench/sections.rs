@@ -133,16 +133,24 @@ pub(crate) fn rate() {
     ];
     heading(
         "High rates",
-        &["Case", "Samples a second", "Lost", "Throttled", "BPF + daemon", "Whole", "The daemon's cores"],
+        &[
+            "Case",
+            "Samples a second",
+            "Lost (at the start)",
+            "Throttled",
+            "BPF + daemon",
+            "Whole",
+            "The daemon's cores",
+        ],
     );
     for (name, count, workload, hz) in cases {
         let targets =
             spawn(&["sh", "-c", &(crowd(&[(count, in_python("3.15", workload).join(" "))]) + "wait")]);
         std::thread::sleep(SECOND * (1 + count as u32 / 10));
         let steady = ours(&targets.pid(), hz as u32);
-        let Steady { samples_a_second, lost, throttled, used, .. } = steady;
+        let Steady { samples_a_second, lost, lost_before, throttled, used, .. } = steady;
         println!(
-            "| {name} | {samples_a_second:.0} | {lost} | {throttled} | {} | {:.2} |",
+            "| {name} | {samples_a_second:.0} | {lost} ({lost_before}) | {throttled} | {} | {:.2} |",
             cells(&steady),
             used.cpu / 1e6
         );
@@ -199,8 +207,8 @@ pub(crate) fn scaling() {
     let wander = scratch.compile("wander.c", "wander", &[]);
     type Crowd<'a> = &'a dyn Fn(usize) -> (usize, String);
     let cases: [(&str, usize, Crowd); 4] = [
-        ("processes", 20, &|count| (count, format!("{wander} 1 1"))),
-        ("threads", 20, &|count| (1, format!("{wander} {count} 1"))),
+        ("processes", 10, &|count| (count, format!("{wander} 1 1"))),
+        ("threads", 10, &|count| (1, format!("{wander} {count} 1"))),
         ("distinct stacks", 1000, &|count| (1, format!("{wander} 1 {count}"))),
         ("frames", 500, &|count| (1, in_python("3.15", &["chain.py", &count.to_string()]).join(" "))),
     ];
