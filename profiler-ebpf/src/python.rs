@@ -10,7 +10,7 @@ use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat, send};
 use crate::maps::{KNOWN_CODE, LAYOUTS, Scratch};
 use crate::task::Task;
 
-/// A term is a second. The daemon may forget a code object's names, and gives longer notice than that.
+/// A term is a second. The daemon may forget a code object's names, and gives two seconds' notice.
 const TERM_BITS: u32 = 30;
 
 #[inline(always)]

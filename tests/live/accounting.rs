@@ -4,7 +4,7 @@ use profiler_tests::{Interpreter, Recorded, Scratch, Source, assert_in, in_pairs
 
 #[test]
 fn a_recursion_never_exceeds_the_whole() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let recorded = record_prepared(&python.run("recursion.py", &["2", "0"]));
         let table = recorded.table(&[]);
         let foo = table.row("foo");
@@ -16,7 +16,7 @@ fn a_recursion_never_exceeds_the_whole() {
             assert!(table.rows.iter().all(|row| row.cumul <= table.samples), "a row by {by} exceeds 100%");
             assert_eq!(table.rows.iter().map(|row| row.own).sum::<u64>(), table.samples);
         }
-    }
+    });
 }
 
 fn assert_shares(recorded: &Recorded, functions: &[&str]) {

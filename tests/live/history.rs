@@ -44,6 +44,10 @@ fn history_outlives_the_daemon_the_binary_and_the_frequency() {
     );
     target.signal(Signal::STOP);
     let (first, mut seconds) = (daemon.table(&[]), target.cpu_seconds() - start);
+    let covered_from =
+        serde_json::from_str::<serde_json::Value>(&profiler_tests::stdout(daemon.query().arg("-fjson")))
+            .unwrap();
+    assert!(covered_from["start_unix_ns"].as_i64() >= daemon.status()["started_unix_ns"].as_i64());
     stop(daemon);
     std::fs::remove_file(scratch.path("spinner")).unwrap();
 

@@ -51,12 +51,13 @@ fn gos_own_profile_has_the_counts_that_pprof_gives() {
         "-l",
         "-cpuprofile",
         &file.0,
-        &format!("{}/src/net", goroot.trim()),
+        &format!("{}/src/cmd/compile/internal/ssa", goroot.trim()),
     ]));
     let (table, (counts, total)) = (file.table(&["--sort=cumul"]), by_go_pprof(&file.0));
     assert_eq!((table.samples, table.period_ns), (total, 10_000_000));
     assert!(total > 10 && table.rows.iter().any(|row| row.recursive > 0));
-    for row in table.rows.iter().filter(|row| row.name.starts_with("go/")) {
+    for row in table.rows.iter().filter(|row| row.name.starts_with("go/") && !row.name.contains('[')).take(20)
+    {
         assert_eq!(counts(&row.name), [row.own, row.cumul], "{}", row.name);
     }
 

@@ -12,7 +12,7 @@ use crate::native::depth;
 
 #[test]
 fn a_stack_5000_deep_is_whole() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         // Up to 3.10 each level also takes several native frames, and all of them must fit.
         let levels = if python.minor() <= 10 { 1000 } else { 5000 };
         let stacks =
@@ -21,7 +21,7 @@ fn a_stack_5000_deep_is_whole() {
             stack[0] == "_start" && stack.contains(&"<module>".into()) && depth(stack) == levels
         };
         stacks.assert_nearly_all("bottom", 700, is_whole);
-    }
+    });
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn a_stack_past_the_limit_is_marked() {
 
 #[test]
 fn tiny_alternating_calls_give_no_impossible_stack() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let constructor = if python.minor() <= 10 { "d1 __init__ d2 " } else { "d1 D.__init__ d2 " };
         let possible = ["a1 a2 ", "b1 b2 ", "c1 c_generator c2 ", constructor, "e1 e_key e2 "];
         let ours: Vec<&str> =
@@ -57,7 +57,7 @@ fn tiny_alternating_calls_give_no_impossible_stack() {
         let table = recorded.table(&[]);
         assert!(ours.iter().all(|function| table.row(function).cumul > 0));
         assert_in("the incomplete share", table.percent(table.incomplete), ..3.0);
-    }
+    });
 }
 
 #[test]

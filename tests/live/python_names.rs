@@ -74,14 +74,14 @@ fn code_is_not_confused_with_its_successor() {
 
 #[test]
 fn the_daemon_names_what_the_kernel_cannot_read() {
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
         let table = record_prepared(&python.run("absent.py", &[])).table(&["--by=line", "--sort=cumul"]);
         let row = table.row("absent");
         assert_eq!((row.file.clone(), row.line), (Some("x".repeat(20_000) + ".py"), Some(2)));
         // Each sample wakes the daemon, which may run between two ticks in the thread's stead.
         assert_in("its time", table.seconds(row.cumul), 0.35..);
         assert!(table.rows.iter().all(|row| row.name != "[unknown Python function]"));
-    }
+    });
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use profiler_proto::v1::Filter;
+use profiler_proto::v1::{Filter, Step};
 use profiler_report::diff::{Diff, Pair, Scale};
 use profiler_report::flame::Flame;
 use profiler_report::format::names::Names;
@@ -18,7 +18,7 @@ use tokio::sync::Mutex;
 use crate::filters;
 use crate::grouping::{Frames, Sort};
 use crate::source::Source;
-use crate::time::Span;
+use crate::time::{Span, now_unix_ns};
 
 const MILLISECOND: i64 = 1_000_000;
 const TIMELINE_STEPS: u64 = 240;
@@ -85,9 +85,12 @@ impl Viewer {
         // Whole hours have their sums stored, which is far quicker.
         let step_ns = if length_ns > 12 * HOUR_NS { HOUR_NS } else { length_ns / TIMELINE_STEPS };
         let timeline = self.source.timeline(span(choice.span), choice.filter()?, step_ns).await?;
-        let steps = timeline.steps.iter().map(|step| {
-            let cpus = percent(step.time_ns, step.end_unix_ns.abs_diff(step.start_unix_ns)) / 100.0;
-            json!([step.start_unix_ns as f64 / 1e6, step.end_unix_ns as f64 / 1e6, cpus])
+        let last_ns =
+            if let Source::Files(file) = &self.source { file.coverage.end_unix_ns } else { now_unix_ns() };
+        let steps = timeline.steps.iter().map(|&Step { start_unix_ns: start, end_unix_ns: end, time_ns }| {
+            // The last step is not over. Too little of it would give a wild rate.
+            let end = end.min(last_ns.max(start + (end - start) / 10));
+            json!([start as f64 / 1e6, end as f64 / 1e6, percent(time_ns, end.abs_diff(start)) / 100.0])
         });
         let (extent, has_times) = match &self.source {
             Source::Files(file) => {

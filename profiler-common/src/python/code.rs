@@ -60,6 +60,7 @@ pub struct CodeReader {
     /// Stands for a time in which no code object can have been replaced. A new one empties `recent`.
     epoch: u64,
     private_epochs: u64,
+    torn_walks: u64,
     /// One less than how much of `recent` the epoch uses.
     slot_mask: u64,
     process: u64,
@@ -88,7 +89,14 @@ impl CodeReader {
     /// Trusts what was read by the process's earlier walks that had the same `state`.
     #[inline(always)]
     pub(super) fn share_epoch(&mut self, state: u64) {
-        (self.epoch, self.slot_mask) = (mix(self.process, state), RECENT_CODES as u64 - 1);
+        (self.epoch, self.slot_mask) =
+            (mix(mix(self.process, state), self.torn_walks), RECENT_CODES as u64 - 1);
+    }
+
+    /// A torn walk may have followed a stale link to code that was freed already.
+    #[inline(always)]
+    pub(super) fn distrust(&mut self) {
+        self.torn_walks += 1;
     }
 
     /// Has the next walk read the code object just read again, and this one know it as `id`.

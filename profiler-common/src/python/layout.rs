@@ -44,7 +44,8 @@ pub struct Layout {
     pub interpreter_jit: u32,
     /// `_code_object_generation`, which counts the code objects that have been freed. Optional.
     pub interpreter_freed_code: u32,
-    /// `interp`, where there is that count.
+    /// `id` and `interp`, where there is that count.
+    pub interpreter_id: u32,
     pub thread_interpreter: u32,
     pub thread_next: u32,
     pub thread_id: u32,
@@ -83,5 +84,4 @@ pub struct Layout {
     pub str_kind_bit: u32,
     pub str_ascii_data: u32,
     pub str_wide_data: u32,
-    pub padding: u32,
 }

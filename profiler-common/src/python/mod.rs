@@ -118,7 +118,10 @@ impl PythonWalk {
         } else {
             self.take_frame(memory, pages, out)
         };
-        step.unwrap_or(IN_TRANSITION)
+        step.unwrap_or_else(|| {
+            self.code.distrust();
+            IN_TRANSITION
+        })
     }
 
     /// For when the names of the code object just read cannot be copied: the last frame gets that
@@ -147,10 +150,13 @@ impl PythonWalk {
             self.c_frame = frame;
             frame = memory.word(at(frame, layout.c_frame_current))?;
         }
-        if self.term != 0 && layout.interpreter_freed_code != 0 {
-            let interpreter = memory.word(at(thread, layout.thread_interpreter))?;
-            let freed = memory.word(at(interpreter, layout.interpreter_freed_code))?;
-            self.code.share_epoch(mix(mix(mix(self.term, 0), interpreter), freed));
+        if self.term != 0
+            && layout.interpreter_freed_code != 0
+            && let Some(interpreter) = memory.word(at(thread, layout.thread_interpreter))
+            && let Some(id) = memory.word(at(interpreter, layout.interpreter_id))
+            && let Some(freed) = memory.word(at(interpreter, layout.interpreter_freed_code))
+        {
+            self.code.share_epoch(mix(mix(mix(self.term, 0), id), freed));
         }
         let mut free = [0u64; 2];
         if layout.thread_free_frames != 0 {

@@ -42,10 +42,11 @@ use crate::worker::{Lane, SPARES, Worker};
 
 /// A storm of wake-ups becomes rounds this far apart.
 const SHORTEST_ROUND: Duration = Duration::from_micros(500);
-/// With nothing to do but samples, which the kernel reports only when they pile up.
-const LONGEST_ROUND_NS: u64 = SECOND;
+/// The kernel wakes us for samples only when they pile up, and a process may not outlive its samples by long.
+const ROUND_NS: u64 = 250 * MILLISECOND;
+const IDLE_ROUND_NS: u64 = SECOND;
 const BURY_EVERY_NS: u64 = 250 * MILLISECOND;
-const SWEEP_EVERY_NS: u64 = 4 * SECOND;
+const SWEEP_EVERY_NS: u64 = 2 * SECOND;
 /// Past either limit, a sample that waits for a table is stored with the frames that it has.
 const MAX_WAITING_BYTES: usize = 128 << 20;
 const MAX_WAIT_NS: u64 = 10 * SECOND;
@@ -81,6 +82,8 @@ pub(crate) struct Engine {
     courier: Lane<()>,
     /// The time of the last round, or of the last sample if that is later.
     ring_had_room_ns: u64,
+    /// The last round found no sample and no event.
+    was_idle: bool,
     last_session: u32,
     questions: VecDeque<(u64, Question)>,
     started_unix_ns: i64,
@@ -123,6 +126,7 @@ impl Engine {
             planner: Lane::spawn("probes", SPARES)?,
             courier: Lane::spawn("trace", 0)?,
             ring_had_room_ns: now.ns,
+            was_idle: false,
             last_session: 0,
             questions: VecDeque::new(),
             started_unix_ns: now.unix_ns,
@@ -164,9 +168,12 @@ impl Engine {
             .map(Recording::deadline_ns)
             .chain(self.questions.front().map(|(ns, _)| *ns));
         let (now_ns, early_ns) = (clock::monotonic_ns(), self.early.first().map(|(ns, _)| *ns));
-        let burial_ns =
-            (self.processes.has_dying() || !self.waiting.is_empty()).then_some(self.next_burial_ns);
-        let longest_ns = if self.probings.is_empty() { LONGEST_ROUND_NS } else { probing::TICK_NS };
+        let burial_ns = self.processes.has_dying().then_some(self.next_burial_ns);
+        let longest_ns = match (self.probings.is_empty(), self.was_idle && self.waiting.is_empty()) {
+            (false, _) => probing::TICK_NS,
+            (true, false) => ROUND_NS,
+            (true, true) => IDLE_ROUND_NS,
+        };
         let deadline_ns = deadlines.chain(early_ns).chain(burial_ns).fold(now_ns + longest_ns, u64::min);
         let timeout = Timespec::try_from(Duration::from_nanos(deadline_ns.saturating_sub(now_ns))).ok();
         let descriptors = self.kernel.descriptors().chain([self.inbox.bell.as_fd()]);
@@ -257,6 +264,7 @@ impl Engine {
             happenings.extend(events.map(|(time_ns, event)| (time_ns, Happening::Event(event))));
             self.probings.iter_mut().for_each(Probing::lose_events);
         }
+        self.was_idle = happenings.is_empty();
         happenings.sort_by_key(|(time_ns, _)| *time_ns);
         self.early = happenings.split_off(happenings.partition_point(|(time_ns, _)| *time_ns <= now.ns));
         happenings
@@ -340,10 +348,6 @@ impl Engine {
         }
         if self.next_sweep_ns <= now.ns {
             self.next_sweep_ns = now.ns + SWEEP_EVERY_NS;
-            // History's are named as each window closes.
-            if !self.recordings.is_empty() || !self.probings.is_empty() {
-                self.assembler.symbolizer.name_new_sites();
-            }
             self.assembler.sweep();
             self.cgroups.sweep();
             if self.kernel.follow_cpus() {
@@ -352,7 +356,9 @@ impl Engine {
                     .for_each(|sampling| sampling.restart(&self.kernel));
             }
             self.processes.binaries.sweep(now.ns);
-            self.codes.sweep(now.ns);
+            if self.has_stored_until(now.ns.saturating_sub(SWEEP_EVERY_NS), now) {
+                self.codes.sweep(now.ns);
+            }
         }
     }
 }

@@ -152,6 +152,7 @@ impl Assembler {
 
     pub(crate) fn sweep(&mut self) {
         self.memo.clear();
+        self.symbolizer.name_new_sites();
         self.symbolizer.sweep();
     }
 

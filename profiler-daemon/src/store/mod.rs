@@ -126,10 +126,9 @@ impl Store {
         } else {
             span.end.min(now_ns)
         };
-        let start_unix_ns = span
-            .start
-            .max(stored.start_unix_ns().map_or(self.start_ns, |start| start.min(self.start_ns)))
-            .min(end_unix_ns);
+        // Our own first window is stored as a whole one, though we began inside it.
+        let earlier_ns = stored.start_unix_ns().filter(|start| *start < window_start(self.start_ns));
+        let start_unix_ns = span.start.max(earlier_ns.unwrap_or(self.start_ns)).min(end_unix_ns);
         let coverage = Coverage { start_unix_ns, end_unix_ns, period_ns, ..Coverage::default() };
         Past { recent: Snapshot { windows, coverage, patience: HISTORY_PATIENCE }, stored, span }
     }

@@ -93,7 +93,7 @@ const V3_12: Layout = Layout {
 /// The index in `_Py_DebugOffsets` of each field that is read, or of the first of a run of them.
 /// These hold for all of a minor version; the values at them need not.
 struct Table {
-    /// next, threads_head, and from 3.14 ten more and code_object_generation
+    /// next, which follows id, threads_head, and from 3.14 ten more and code_object_generation
     interpreter: usize,
     /// next, interp, current_frame
     thread: usize,
@@ -160,6 +160,7 @@ const TABLE_3_15: Table = Table {
 
 fn published(words: &[u64], table: &Table) -> Option<Layout> {
     let at = |index: usize| words.get(index).and_then(|word| u16::try_from(*word).ok()).map(u32::from);
+    let wide = |index: usize| words.get(index).and_then(|word| u32::try_from(*word).ok());
     let thread_bytecode = table.is_from_3_14 && at(FREE_THREADED)? != 0;
     let if_thread_bytecode = |index| if thread_bytecode { at(index) } else { Some(0) };
     Some(Layout {
@@ -168,11 +169,8 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         runtime_interpreters: at(RUNTIME_INTERPRETERS)?,
         interpreter_next: at(table.interpreter)?,
         interpreter_threads: at(table.interpreter + 1)?,
-        interpreter_freed_code: if table.is_from_3_14 {
-            (*words.get(table.interpreter + 12)?).try_into().ok()?
-        } else {
-            0
-        },
+        interpreter_freed_code: if table.is_from_3_14 { wide(table.interpreter + 12)? } else { 0 },
+        interpreter_id: if table.is_from_3_14 { wide(table.interpreter - 1)? } else { 0 },
         thread_interpreter: if table.is_from_3_14 { at(table.thread + 1)? } else { 0 },
         thread_next: at(table.thread)?,
         thread_frame: at(table.thread + 2)?,

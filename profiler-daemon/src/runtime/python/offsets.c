@@ -82,6 +82,7 @@ int main(void) {
 #endif
 #if MINOR >= 14
     FIELD(interpreter_freed_code, PyInterpreterState, _code_object_generation);
+    FIELD(interpreter_id, PyInterpreterState, id);
     FIELD(thread_interpreter, PyThreadState, interp);
 #endif
 #if MINOR >= 15

@@ -90,7 +90,7 @@ pub(crate) fn steady(daemon: &Daemon, warm_up: Duration, length: Duration) -> St
         None => status[name].as_u64().unwrap(),
     };
     let more = |name: &str| count(&last, name) - count(&first, name);
-    let samples_a_second = more("taken") as f64 / (after.at - before.at).as_secs_f64();
+    let samples_a_second = more("stored") as f64 / (after.at - before.at).as_secs_f64();
     let used = before.until(after);
     Steady {
         used,

@@ -4,6 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use profiler_tests::{Background, Folded, Interpreter, Scratch, stdout};
+use rustix::process::Signal;
 use xtask::tools::tool;
 
 use crate::meter::{Cost, Reading, Use};
@@ -20,10 +21,12 @@ fn watch(command: &mut Command, warm_up: f64) -> (Background, Use) {
     (peer, used)
 }
 
-/// `command` samples for [`SECONDS`], into the file that follows it.
-fn polling(command: &mut Command, count: fn(&str) -> u64) -> Cost {
+/// `command` samples into the file that follows it, for [`SECONDS`] or else until it gets `stop`.
+fn polling(command: &mut Command, stop: Option<Signal>, count: fn(&str) -> u64) -> Cost {
     let scratch = Scratch::default();
     let (mut peer, used) = watch(command.arg(scratch.path("out")), 1.0);
+    std::thread::sleep(Duration::from_millis(500));
+    stop.into_iter().for_each(|signal| peer.signal(signal));
     peer.0.wait().unwrap();
     let samples = count(&std::fs::read_to_string(scratch.path("out")).unwrap());
     assert!(samples > 0, "{command:?} took no samples");
@@ -34,23 +37,21 @@ fn sum_of_counts(folded: &str) -> u64 {
     Folded::parse(folded).count(|_| true)
 }
 
-pub(crate) fn tachyon(pid: &str) -> Cost {
-    let mut command = Command::new(Interpreter::conda("3.15").program);
-    polling(
-        command.args(["-m", "profiling.sampling", "attach", pid, "-r1000", "-d4", "--collapsed", "-o"]),
-        sum_of_counts,
-    )
+/// It spins through the end of each pause, unless it is asked for more samples than it can take.
+pub(crate) fn tachyon(pid: &str, rate: &str) -> Cost {
+    let options = ["-m", "profiling.sampling", "attach", pid, "-r", rate, "-d4", "--collapsed", "-o"];
+    polling(Command::new(Interpreter::conda("3.15").program).args(options), None, sum_of_counts)
 }
 
-/// Without stopping the target, which is its cheapest way.
+/// Without stopping the target, which is its cheapest way. Its own duration is a number of samples.
 pub(crate) fn py_spy(pid: &str) -> Cost {
-    let options = ["record", "--pid", pid, "-r1000", "-d4", "--nonblocking", "-fraw", "-o"];
-    polling(Command::new(tool("py-spy")).args(options), sum_of_counts)
+    let options = ["record", "--pid", pid, "-r1000", "--nonblocking", "-fraw", "-o"];
+    polling(Command::new(tool("py-spy")).args(options), Some(Signal::INT), sum_of_counts)
 }
 
 pub(crate) fn austin(pid: &str) -> Cost {
     let count = |text: &str| text.lines().filter(|line| line.starts_with('P')).count() as u64;
-    polling(Command::new(tool("austin")).args(["-p", pid, "-i1000", "-x4", "-o"]), count)
+    polling(Command::new(tool("austin")).args(["-p", pid, "-i1000", "-x4", "-o"]), None, count)
 }
 
 /// Recording and report together. The kernel's copying of each stack is charged to the target, and is left out.

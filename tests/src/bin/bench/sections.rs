@@ -58,11 +58,13 @@ pub(crate) fn python() {
         ("500 recursive", &["deep.py", "500", "600"]),
         ("ast and difflib", &["unparse.py"]),
     ];
-    heading("Python 3.15, µs a sample", &["Stack", "BPF + daemon", "Whole", "Tachyon"]);
+    heading("Python 3.15, µs a sample", &["Stack", "BPF + daemon", "Whole", "Tachyon", "Tachyon, flat out"]);
     for (name, workload) in workloads {
         let target = spawn(&in_python("3.15", workload));
-        let (ours, tachyon) = (ours(&target.pid(), 997), peers::tachyon(&target.pid()));
-        println!("| {name} | {} | {} |", cells(&ours), times(tachyon.total(), ours.cost.total()));
+        let ours = ours(&target.pid(), 997);
+        let [paced, flat_out] = ["1khz", "1000khz"]
+            .map(|rate| times(peers::tachyon(&target.pid(), rate).total(), ours.cost.total()));
+        println!("| {name} | {} | {paced} | {flat_out} |", cells(&ours));
     }
     heading("Python 3.12, µs a sample", &["Stack", "BPF + daemon", "Whole", "Austin", "py-spy"]);
     for (name, workload) in &workloads[..2] {
