@@ -98,6 +98,8 @@ impl Engine {
         inbox: Inbox,
         messages: Receiver<Message>,
     ) -> Result<Self> {
+        // First, so that it reads the kernel's symbols while the verifier works.
+        let symbolizer = Symbolizer::new(inbox.clone())?;
         let loaded = bpf::load((config.unwind_bytes / size_of::<Row>() as u64) as u32)?;
         let downloads =
             if config.always_on.is_some() { config.data_dir.clone() } else { std::env::temp_dir() };
@@ -111,7 +113,7 @@ impl Engine {
             ),
             codes: CodeCatalog::new(loaded.known_code),
             cgroups: Cgroups::new(loaded.known_cgroups, &config.cgroups),
-            assembler: Assembler::new(Symbolizer::new(inbox.clone())?),
+            assembler: Assembler::new(symbolizer),
             pool: SamplePool::default(),
             inbox,
             messages,
@@ -143,7 +145,6 @@ impl Engine {
             let mut sampling = Sampling::new(session, config.frequency_hz, store, &engine.kernel);
             sampling.start(&engine.kernel)?;
             engine.always_on = Some(sampling);
-            engine.assembler.symbolizer.read_kernel_symbols();
         }
         Ok(engine)
     }

@@ -1,6 +1,6 @@
 //! Names of kernel addresses. `/proc/kallsyms` shows them only to the privileged, so no worker can.
 //!
-//! Reading it takes a tenth of a second, so the list is kept, in a fifth of the memory that blazesym's takes.
+//! Reading it takes a tenth of a second, so the list is kept, as compactly as it can be.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -21,12 +21,14 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 /// The list has no sizes. Farther from a symbol than this, code is taken to have none.
 const LONGEST_FUNCTION: u64 = 128 << 10;
 
+#[derive(Default)]
 pub(super) struct KernelSymbols {
     /// Sorted: the low half of each function's address, and where its name begins.
     functions: Vec<(u32, u32)>,
     /// A line each.
     names: String,
-    read: Instant,
+    /// Unset at first, when the list may lack our own programs.
+    refreshed: Option<Instant>,
     modules: BTreeSet<String>,
 }
 
@@ -60,7 +62,7 @@ impl KernelSymbols {
         functions.dedup_by_key(|(address, _)| *address);
         functions.shrink_to_fit();
         names.shrink_to_fit();
-        Self { functions, names, read: Instant::now(), modules }
+        Self { functions, names, refreshed: None, modules }
     }
 
     fn name(&self, address: u64) -> Option<&str> {
@@ -73,9 +75,9 @@ impl KernelSymbols {
     pub(super) fn give_names(&mut self, sites: &[(u64, Arc<Site>)]) {
         // Code that is newer than the list would get the name of what lies before it.
         if sites.iter().any(|(address, _)| *address >= MODULES_START)
-            && (self.read.elapsed() > FRESH_FOR || self.modules != modules())
+            && (self.refreshed.is_none_or(|then| then.elapsed() > FRESH_FOR) || self.modules != modules())
         {
-            *self = Self::read();
+            *self = Self { refreshed: Some(Instant::now()), ..Self::read() };
         }
         for (site, name) in sites.iter().filter_map(|(address, site)| Some((site, self.name(*address)?))) {
             let function = Function {

@@ -11,7 +11,7 @@ mod site;
 
 use std::io;
 use std::rc::Rc;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
@@ -35,7 +35,7 @@ const WHOLE_FUNCTION: u64 = 1 << 63;
 pub(crate) struct Symbolizer {
     lane: Lane<Worker>,
     kernel_lane: Lane<()>,
-    kernel_symbols: Arc<LazyLock<Mutex<KernelSymbols>>>,
+    kernel_symbols: Arc<Mutex<KernelSymbols>>,
     inbox: Inbox,
     kernel: SiteCache,
     /// What has sites without names.
@@ -58,10 +58,14 @@ impl Symbolizer {
                 ..Function::default()
             })
         };
+        let (kernel_lane, kernel_symbols) =
+            (Lane::spawn("kallsyms", 0)?, Arc::<Mutex<KernelSymbols>>::default());
+        let symbols = kernel_symbols.clone();
+        kernel_lane.run(move |()| *symbols.lock().expect("a panic ends the daemon") = KernelSymbols::read());
         Ok(Self {
             lane: Lane::spawn("symbolize", SPARES)?,
-            kernel_lane: Lane::spawn("kallsyms", 0)?,
-            kernel_symbols: Arc::new(LazyLock::new(|| KernelSymbols::read().into())),
+            kernel_lane,
+            kernel_symbols,
             inbox,
             kernel: SiteCache::default(),
             binaries: Vec::new(),
@@ -125,12 +129,6 @@ impl Symbolizer {
         self.kernel.name_fresh(&self.kernel_lane, move |(), batch| {
             symbols.lock().expect("a panic ends the daemon").give_names(batch);
         });
-    }
-
-    /// Rather than make the first query wait for it.
-    pub(crate) fn read_kernel_symbols(&self) {
-        let symbols = self.kernel_symbols.clone();
-        self.kernel_lane.run(move |()| _ = LazyLock::force(&symbols));
     }
 
     pub(crate) fn sweep(&mut self) {

@@ -77,7 +77,7 @@ pub(crate) struct Steady {
     pub(crate) whole_percent: f64,
 }
 
-/// Once the daemon has met the programs and named their frames.
+/// Once the daemon has met the programs, named their frames and begun its file.
 pub(crate) fn steady(daemon: &Daemon, warm_up: Duration, length: Duration) -> Steady {
     std::thread::sleep(warm_up);
     daemon.table(&["--limit=1"]);

@@ -16,7 +16,7 @@ fn cpus() -> usize {
 }
 
 fn ours(pid: &str, hz: u32) -> Steady {
-    steady(&Daemon::on(pid, &[&format!("--frequency={hz}")]), SECOND, WINDOW)
+    steady(&Daemon::on(pid, &[&format!("--frequency={hz}")]), SECOND + WINDOW, WINDOW)
 }
 
 fn cells(steady: &Steady) -> String {
