@@ -45,6 +45,8 @@ pub struct SampleHeader {
     pub first_sp: u64,
     /// The id of the thread's cgroup, or zero.
     pub cgroup: u64,
+    /// Nonzero if a Python entry may have an address for its code, and not an id.
+    pub has_code_addresses: u64,
     pub copy: CopySpan,
     /// Where the native walk stopped.
     pub registers: Registers,

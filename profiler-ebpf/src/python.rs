@@ -33,6 +33,7 @@ pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
     }
     scratch.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
     repeat::<TakeFrame>(MAX_STEPS, scratch);
+    scratch.header.has_code_addresses = scratch.python.has_code_addresses;
 }
 
 struct TakeFrame;

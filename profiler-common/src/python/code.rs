@@ -7,7 +7,7 @@ use crate::memory::{Memory, PAGE_BYTES};
 use crate::record::{CODE_PART_TAG, CodePart, CodePartHeader, PythonEntry, mix};
 
 const HEAD_WORDS: usize = 32;
-const RECENT_CODES: usize = 4096;
+const RECENT_CODES: usize = 16 * 1024;
 /// One walk gains only from recursion, and each slot that it touches is a cache miss.
 const PRIVATE_CODES: u64 = 64;
 
@@ -181,7 +181,7 @@ impl CodeReader {
     /// A code object is over 128 bytes, so neighbours never share one.
     #[inline(always)]
     fn slot(&self, address: u64) -> usize {
-        ((address >> 7 ^ address >> 19) & self.slot_mask) as usize % RECENT_CODES
+        ((address >> 7 ^ address >> 21) & self.slot_mask) as usize % RECENT_CODES
     }
 
     /// The id of the code object at `address`, if it has been read in this epoch.

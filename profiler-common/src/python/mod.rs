@@ -13,7 +13,7 @@ pub use self::layout::{FrameStyle, Interpreter, Layout};
 use self::thread::{Found, ThreadSearch};
 use crate::memory::{Memory, PAGE_BYTES, PageCache};
 use crate::probe::Entered;
-use crate::record::{SAMPLE_WORDS, Words, mix};
+use crate::record::{PythonEntry, SAMPLE_WORDS, Words, mix};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
 /// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
@@ -52,6 +52,8 @@ pub struct PythonWalk {
     last_entry: u64,
     /// A frame that an evaluator is about to link in, and that evaluator's stack pointer.
     entering: [u64; 2],
+    /// Nonzero once an entry has been given an address for its code.
+    pub has_code_addresses: u64,
     /// The first frame that the walk took.
     pub leaf: Entered,
     /// Nonzero if that frame only makes a generator, which cProfile counts as no call.
@@ -68,7 +70,7 @@ impl PythonWalk {
         self.frame = 0;
         self.frames = 0;
         (self.passed, self.frames_when_passed) = (0, 0);
-        self.term = 0;
+        (self.term, self.has_code_addresses) = (0, 0);
         self.entering = [0; 2];
         self.leaf = bytemuck::zeroed();
         self.leaf_makes_generator = 0;
@@ -97,6 +99,7 @@ impl PythonWalk {
         let [frame, sp] = core::mem::take(&mut self.entering);
         let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
         let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
+        self.has_code_addresses |= !id & PythonEntry::ID_BIT;
         self.last_entry = out.len;
         out.push([id, u64::from(u32::MAX)]);
         if self.layout.frame_style != FrameStyle::PER_CALL {
@@ -129,6 +132,7 @@ impl PythonWalk {
     #[inline(always)]
     pub fn leave_code_to_daemon(&mut self, out: &mut Words) {
         let (index, check) = (self.last_entry as usize, u64::from(self.code.check(&self.layout)));
+        self.has_code_addresses = 1;
         if index < SAMPLE_WORDS - 1 {
             out.words[index] = self.code.leave_to_daemon();
             out.words[index + 1] |= check << 32;
@@ -253,6 +257,7 @@ impl PythonWalk {
                 self.leaf_makes_generator =
                     u64::from(owner != OWNED_BY_GENERATOR && self.code.is_generator(&self.layout));
             }
+            self.has_code_addresses |= !id & PythonEntry::ID_BIT;
             self.last_entry = out.len;
             out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);
         }

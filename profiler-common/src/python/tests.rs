@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::record::{CodePart, PythonEntry};
+use crate::record::CodePart;
 use crate::testing::{BASE, Ram, seeded};
 
 /// Made up: the real layouts are checked against each interpreter's headers by the daemon's tests.

@@ -38,9 +38,6 @@ pub(super) struct Memo {
     pub(super) native: HashMap<(u64, u64), Native<SiteNumber>>,
     /// By code and instruction. `None` for a frame that is not shown.
     python: HashMap<(u64, i32), Option<SiteNumber>>,
-    /// The last Python stack, from its root. The next one mostly begins alike.
-    last_entries: Vec<PythonEntry>,
-    last_managed: Vec<Option<Managed<SiteNumber>>>,
 }
 
 impl Memo {
@@ -49,34 +46,23 @@ impl Memo {
         self.kernel.clear();
         self.native.clear();
         self.python.clear();
-        self.last_entries.clear();
-        self.last_managed.clear();
     }
 
     pub(super) fn is_full(&self) -> bool {
         self.sites.0.len() > MOST_SITES
     }
 
-    /// Both run from the leaf.
-    pub(super) fn resolve_python(
+    pub(super) fn python(
         &mut self,
-        entries: &[PythonEntry],
-        (catalog, now_ns): (&mut CodeCatalog, u64),
-        managed: &mut Vec<Managed<SiteNumber>>,
-    ) {
-        let shared = entries.iter().rev().zip(&self.last_entries).take_while(|(new, old)| new == old).count();
-        self.last_entries.truncate(shared);
-        self.last_managed.truncate(shared);
-        for entry in entries.iter().rev().skip(shared) {
-            let (code, instruction) = (entry.code, entry.instruction());
-            let new = || catalog.site(code, Some(instruction), now_ns).map(|site| self.sites.add(site));
-            self.last_entries.push(*entry);
-            self.last_managed.push(match code {
-                0 => Some(Managed::Anchor(entry.position)),
-                _ => self.python.entry((code, instruction)).or_insert_with(new).map(Managed::Frame),
-            });
+        entry: &PythonEntry,
+        catalog: &mut CodeCatalog,
+        now_ns: u64,
+    ) -> Option<Managed<SiteNumber>> {
+        let (code, instruction) = (entry.code, entry.instruction());
+        if code == 0 {
+            return Some(Managed::Anchor(entry.position));
         }
-        managed.clear();
-        managed.extend(self.last_managed.iter().rev().flatten().copied());
+        let new = || catalog.site(code, Some(instruction), now_ns).map(|site| self.sites.add(site));
+        self.python.entry((code, instruction)).or_insert_with(new).map(Managed::Frame)
     }
 }

@@ -4,6 +4,7 @@ mod memo;
 mod merge;
 mod python;
 mod record;
+mod resolved;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -150,8 +151,13 @@ impl Assembler {
         }
     }
 
-    pub(crate) fn sweep(&mut self) {
+    fn forget_sites(&mut self) {
         self.memo.clear();
+        self.python.resolved.clear();
+    }
+
+    pub(crate) fn sweep(&mut self) {
+        self.forget_sites();
         self.symbolizer.name_new_sites();
         self.symbolizer.sweep();
     }
@@ -164,7 +170,7 @@ impl Assembler {
         may_wait: bool,
     ) -> Option<Stack<'_>> {
         if std::mem::take(&mut codes.has_revised) || self.memo.is_full() {
-            self.memo.clear();
+            self.forget_sites();
         }
         self.python.resolve(sample, &mut self.memo, codes);
         let native_end = self.resolve_native(sample, tables, may_wait)?;

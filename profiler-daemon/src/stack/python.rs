@@ -6,9 +6,10 @@ use profiler_common::walk::WalkEnd;
 
 use super::memo::{Memo, SiteNumber};
 use super::merge::{Managed, Native, Role, anchor_each_call, greenlet_root, merge};
+use super::resolved::Resolved;
 use super::{RawSample, Sample, outcome};
 use crate::process::AddressSpace;
-use crate::runtime::python::{CodeCatalog, RemoteCode, Resolved, UNKNOWN_FUNCTION};
+use crate::runtime::python::{CodeCatalog, RemoteCode, Resolved as Remote, UNKNOWN_FUNCTION};
 
 /// The id under which no names are ever learnt.
 const UNKNOWN_CODE: u64 = 1;
@@ -21,6 +22,9 @@ pub(super) fn read_missing_code(
     catalog: &mut CodeCatalog,
 ) -> usize {
     let Some(interpreter) = raw.python().first().and_then(|_| space.python()) else { return 0 };
+    if raw.header.has_code_addresses == 0 {
+        return raw.python().len();
+    }
     let (header, mut remote) = (raw.header, None);
     let program = header.first_sp ^ u64::from(header.pid) << 47;
     let is_missing = |entry: &PythonEntry| entry.code != 0 && entry.code & PythonEntry::ID_BIT == 0;
@@ -28,9 +32,9 @@ pub(super) fn read_missing_code(
         let remote =
             remote.get_or_insert_with(|| RemoteCode::new([header.tid, header.pid], program, interpreter));
         entry.code = match remote.resolve(entry, catalog, header.time_ns) {
-            Resolved::Code(id) => id,
-            Resolved::Unknown => UNKNOWN_CODE,
-            Resolved::Garbage => {
+            Remote::Code(id) => id,
+            Remote::Unknown => UNKNOWN_CODE,
+            Remote::Garbage => {
                 raw.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
                 return index;
             }
@@ -42,20 +46,18 @@ pub(super) fn read_missing_code(
 /// Those of the sample that is being assembled.
 #[derive(Default)]
 pub(super) struct PythonStack {
-    entries: Vec<Managed<SiteNumber>>,
+    pub(super) resolved: Resolved<SiteNumber>,
     anchored: Vec<Managed<SiteNumber>>,
 }
 
 impl PythonStack {
     pub(super) fn resolve(&mut self, sample: &Sample, memo: &mut Memo, catalog: &mut CodeCatalog) {
-        self.entries.clear();
-        if !sample.python().is_empty() {
-            memo.resolve_python(sample.python(), (catalog, sample.raw.header.time_ns), &mut self.entries);
-        }
+        self.resolved
+            .replace(sample.python(), |entry| memo.python(entry, catalog, sample.raw.header.time_ns));
     }
 
     pub(super) fn has_named_leaf(&self, memo: &Memo) -> bool {
-        let leaf = self.entries.iter().find_map(Managed::frame).map(|leaf| memo.sites.get(leaf));
+        let leaf = self.resolved.managed().iter().find_map(Managed::frame).map(|leaf| memo.sites.get(leaf));
         leaf.is_some_and(|leaf| leaf.frames().iter().all(|frame| frame.function.name != UNKNOWN_FUNCTION))
     }
 
@@ -67,15 +69,14 @@ impl PythonStack {
         catalog: &mut CodeCatalog,
     ) {
         let Some(generated) = native.iter().find(|frame| frame.role == Role::Generated) else { return };
-        let evaluator = self.entries.iter().find_map(Managed::anchor).or_else(|| {
+        let evaluator = self.resolved.managed().iter().find_map(Managed::anchor).or_else(|| {
             native.iter().find(|frame| frame.role == Role::PerCallEvaluator).map(|frame| frame.sp)
         });
         if let Some(leaf) = sample.python().first().filter(|leaf| leaf.code != 0)
             && evaluator.is_none_or(|evaluator| generated.sp < evaluator)
             && let Some(site) = catalog.site(leaf.code, None, sample.raw.header.time_ns)
-            && let Some(first) = self.entries.first_mut()
         {
-            *first = Managed::Frame(memo.sites.add(site));
+            self.resolved.replace_leaf(memo.sites.add(site));
         }
     }
 
@@ -88,23 +89,28 @@ impl PythonStack {
     ) -> WalkEnd {
         let end = outcome(sample.raw.header.python_outcome);
         // A probe of a program that has only Python functions to count walks no native frames.
-        if native.is_empty() && native_end == WalkEnd::Root && !self.entries.is_empty() {
+        if native.is_empty() && native_end == WalkEnd::Root && !self.resolved.managed().is_empty() {
             if matches!(end, WalkEnd::Root | WalkEnd::Truncated) {
-                sites.extend(self.entries.iter().filter_map(Managed::frame));
+                sites.extend(self.resolved.managed().iter().filter_map(Managed::frame));
             }
             return end;
         }
         let python = sample.python().first().and_then(|_| sample.space.python());
         let has_anchors = python.is_none_or(|(_, layout)| layout.frame_style != FrameStyle::PER_CALL);
-        if let Some(root) = greenlet_root(native, &self.entries, has_anchors).filter(|_| end == WalkEnd::Root)
+        if let Some(root) =
+            greenlet_root(native, self.resolved.managed(), has_anchors).filter(|_| end == WalkEnd::Root)
         {
             (native, native_end) = (&native[..=root], WalkEnd::Root);
         }
         if !has_anchors {
             let both_whole = native_end == WalkEnd::Root && end == WalkEnd::Root;
             self.anchored.clear();
-            self.anchored.extend(anchor_each_call(native, &self.entries, both_whole));
+            self.anchored.extend(anchor_each_call(native, self.resolved.managed(), both_whole));
         }
-        merge((native, native_end), (if has_anchors { &self.entries } else { &self.anchored }, end), sites)
+        merge(
+            (native, native_end),
+            (if has_anchors { self.resolved.managed() } else { &self.anchored }, end),
+            sites,
+        )
     }
 }

@@ -74,17 +74,18 @@ impl CodeCatalog {
     pub(crate) fn learn(&mut self, header: &CodePartHeader, part: CodePart, bytes: &[u8], now_ns: u64) {
         let code = self.codes.entry(header.code).or_default();
         (code.first_line, code.used_ns, code.forgotten) = (header.first_line, now_ns, false);
-        self.has_revised |= code.function.is_some();
         let slot = match part {
             CodePart::LineTable => {
-                return code.lines = LineTable::decode(bytes, header.first_line, header.minor_version);
+                let lines = LineTable::decode(bytes, header.first_line, header.minor_version);
+                self.has_revised |= code.function.is_some() && lines != code.lines;
+                return code.lines = lines;
             }
             CodePart::Name => &mut code.name,
             CodePart::File => &mut code.file,
         };
         if slot.is_none() {
             *slot = decode_str(bytes, header.char_width);
-            code.function = None;
+            self.has_revised |= code.function.take().is_some();
         }
     }
 

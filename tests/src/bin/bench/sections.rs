@@ -115,7 +115,7 @@ pub(crate) fn host() {
         let hide_dwarf = if name.contains("DWARF") { "" } else { "mount -t tmpfs none /usr/lib/debug;" };
         let script = crowd(&waiting.iter().cloned().chain(busy).collect::<Vec<_>>());
         let daemon = Daemon::system_wide(&format!("{hide_dwarf} {script} sleep 2; exec \"$@\""), &[]);
-        let used = steady(&daemon, 3 * WINDOW, 2 * WINDOW).used;
+        let used = steady(&daemon, 3 * WINDOW, if name == "idle" { 8 * WINDOW } else { 2 * WINDOW }).used;
         let (percent, megabytes) = ((used.bpf + used.cpu) / 1e4, daemon.footprint().0);
         println!(
             "| {name} | {:.0} + {:.0} | {percent:.3}% | {:.3}% | {megabytes:.0} MB |",
