@@ -131,10 +131,13 @@ impl PythonWalk {
     /// object's address instead of its id.
     #[inline(always)]
     pub fn leave_code_to_daemon(&mut self, out: &mut Words) {
-        let (index, check) = (self.last_entry as usize, u64::from(self.code.check(&self.layout)));
+        let check = u64::from(self.code.check(&self.layout));
+        let address = core::hint::black_box(self.code.leave_to_daemon());
         self.has_code_addresses = 1;
+        // Read just before its check, since 6.1 forgets the bound of a value that was put on the stack.
+        let index = core::hint::black_box(self.last_entry) as usize;
         if index < SAMPLE_WORDS - 1 {
-            out.words[index] = self.code.leave_to_daemon();
+            out.words[index] = address;
             out.words[index + 1] |= check << 32;
         }
     }
