@@ -13,18 +13,21 @@ const FIRST_ENTRY_PUSHED_AT: u64 = 6;
 
 pub(super) struct Plt {
     pub(super) addresses: Range<u64>,
-    /// How far into an entry its `push` has run.
-    pushed_at: u64,
+    /// How far into an entry its `push` has run. A static program's entries only jump.
+    pushed_at: Option<u64>,
 }
 
-/// The `.plt` section, if its entries have one of the two usual shapes.
+/// The `.plt` section, if its entries have one of the usual shapes.
 pub(super) fn of(elf: &Elf) -> Option<Plt> {
     let section = elf.section_by_name(".plt")?;
-    let pushed_at = match section.data().ok()?.get(ENTRY_BYTES as usize..)? {
+    let code = section.data().ok()?;
+    let pushed_at = match code.get(ENTRY_BYTES as usize..).unwrap_or_default() {
+        // jmp *slot, with no first entry before it
+        _ if code.strip_prefix(&[0xf3, 0x0f, 0x1e, 0xfa]).unwrap_or(code).starts_with(&[0xff, 0x25]) => None,
         // jmp *slot; push index
-        [0xff, 0x25, _, _, _, _, 0x68, ..] => 11,
+        [0xff, 0x25, _, _, _, _, 0x68, ..] => Some(11),
         // endbr64; push index
-        [0xf3, 0x0f, 0x1e, 0xfa, 0x68, ..] => 9,
+        [0xf3, 0x0f, 0x1e, 0xfa, 0x68, ..] => Some(9),
         _ => return None,
     };
     Some(Plt { addresses: section.address()..section.address().checked_add(section.size())?, pushed_at })
@@ -33,9 +36,10 @@ pub(super) fn of(elf: &Elf) -> Option<Plt> {
 impl Plt {
     pub(super) fn add_rules(&self, add: &mut impl FnMut(u64, Rule)) {
         let Range { start, end } = self.addresses;
+        let Some(pushed_at) = self.pushed_at else { return add(start, with_stack(8)) };
         add(start, with_stack(16));
         add(start + FIRST_ENTRY_PUSHED_AT, with_stack(24));
-        add_entries(start + ENTRY_BYTES..end, self.pushed_at, add);
+        add_entries(start + ENTRY_BYTES..end, pushed_at, add);
     }
 }
 
