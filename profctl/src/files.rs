@@ -14,7 +14,7 @@ const MAX_SOURCE_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 pub(crate) struct Inputs {
-    /// Read pprof or folded text, of any origin, instead of asking the daemon; several are added up
+    /// Read pprof, folded text or GraalPy's JSON instead of asking the daemon; several are added up
     #[arg(short, long = "input", value_name = "FILE")]
     pub(crate) inputs: Vec<PathBuf>,
     /// The rate of the samples in files that do not say, such as folded text
@@ -48,7 +48,7 @@ impl Inputs {
     }
 }
 
-fn read(path: &Path, period_ns: Option<u64>) -> Result<Profile> {
+pub(crate) fn read(path: &Path, period_ns: Option<u64>) -> Result<Profile> {
     let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
     ensure!(file.metadata()?.len() <= input::MAX_BYTES, "it holds more than 1 GiB");
     let mut bytes = Vec::new();

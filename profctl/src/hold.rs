@@ -20,6 +20,7 @@ use crate::command::{Caller, exit_code};
 
 /// The hidden subcommand that waits to be traced, and then becomes the command.
 pub(crate) const GATE: &str = "exec-when-traced";
+const GUILE_JIT: &str = "GUILE_JIT_THRESHOLD";
 
 pub(crate) enum Stop {
     /// The process goes on when the sender is dropped.
@@ -51,7 +52,10 @@ pub(crate) struct Held {
 
 impl Held {
     pub(crate) fn spawn(caller: &Caller, command: &[OsString]) -> Result<Self> {
-        let gate = caller.command("/proc/self/exe").arg0("profctl").arg(GATE).arg("--").args(command).spawn();
+        let mut gate = caller.command("/proc/self/exe");
+        // The calls that Guile's JIT compiles pass no probe.
+        gate.env(GUILE_JIT, std::env::var_os(GUILE_JIT).unwrap_or("-1".into()));
+        let gate = gate.arg0("profctl").arg(GATE).arg("--").args(command).spawn();
         Ok(Self { pid: gate.context("cannot start the command")?.id() })
     }
 

@@ -8,6 +8,7 @@ mod diff;
 mod doctor;
 mod files;
 mod filters;
+mod graalpy;
 mod grouping;
 mod hold;
 mod output;

@@ -17,7 +17,7 @@ use tonic::Streaming;
 
 use crate::client::{Client, Server, explain};
 use crate::command::{Caller, exit_code};
-use crate::output::{Format, Mode, Options};
+use crate::output::{Format, Mode, Options, Output};
 use crate::private::connect_or_start;
 use crate::progress;
 use crate::signals::Signals;
@@ -41,6 +41,9 @@ pub(crate) struct Arguments {
     /// Profile every process
     #[arg(short, long, group = "target")]
     all: bool,
+    /// Use GraalPy's own sampler, which names every Python function and measures wall time
+    #[arg(long, conflicts_with_all = ["pid", "all", "duration", "mode"])]
+    graalpy_sampler: bool,
     #[command(flatten)]
     output: Options,
     /// Run this command and profile it, with its threads and descendants
@@ -49,6 +52,13 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<ExitCode> {
+    if arguments.graalpy_sampler {
+        let caller = Caller::assume()?;
+        let output = arguments.output.open(Format::Pprof)?;
+        let (profile, code) =
+            crate::graalpy::record(&caller, &arguments.command, arguments.frequency).await?;
+        return write(output, &profile).map(|()| code);
+    }
     let target = match arguments.pid {
         Some(pid) => Target::Pid(pid),
         None if arguments.all => Target::All(true),
@@ -56,7 +66,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     };
     let (private, mut client) = connect_or_start(server, !arguments.command.is_empty()).await?;
     let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
-    let mut output = arguments.output.open(Format::Pprof)?;
+    let output = arguments.output.open(Format::Pprof)?;
     output.refuse_unknown_labels()?;
     let mut signals = Signals::new()?;
 
@@ -101,20 +111,25 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     if profile.total().samples == 0 {
         eprintln!("No samples: the target did not run on a CPU while it was recorded.");
     }
+    write(output, &profile)?;
+
+    let Some(mut child) = child else { return Ok(ExitCode::SUCCESS) };
+    signals.until_exit(Some(&mut child)).await;
+    Ok(exit_code(child.wait().await?))
+}
+
+fn write(mut output: Output, profile: &Profile) -> Result<()> {
     let saved_in = output.path().map(|path| path.display().to_string());
     // A saved profile hides nothing, so that any view can be had from it later.
     let view = if output.format == Format::Pprof { FrameView::All } else { FrameView::Mixed };
-    output.forget_unknown_subject(&profile);
-    output.write(&profile, view)?;
+    output.forget_unknown_subject(profile);
+    output.write(profile, view)?;
     if let Some(path) = saved_in {
         let (samples, lost, incomplete) =
             (profile.total().samples, total(&profile.coverage.lost), profile.incomplete());
         eprintln!("Wrote {samples} samples to {path} ({lost} lost, {incomplete} incomplete).");
     }
-
-    let Some(mut child) = child else { return Ok(ExitCode::SUCCESS) };
-    signals.until_exit(Some(&mut child)).await;
-    Ok(exit_code(child.wait().await?))
+    Ok(())
 }
 
 async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {

@@ -26,6 +26,8 @@ pub enum ProbeKind {
     Operation,
     /// The loader has mapped a library: stop the thread for its tracer.
     Hold,
+    /// A virtual machine enters a function: the leaf of its own stack.
+    Enter,
 }
 
 /// One probe's identity, attached to it as its BPF cookie. From the top bit down: 32 bits of site,

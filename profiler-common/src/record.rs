@@ -17,7 +17,7 @@ pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
 /// The longest name, path or line table that the kernel copies. The daemon reads longer ones.
 pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
 
-/// Followed by words: kernel addresses, Python entries, native frames, then copied stack pages.
+/// Followed by words: kernel addresses, Python entries, a virtual machine's own stack, native frames, then copied stack pages.
 /// Each `*_end` is the index at which its part ends, and stacks run from the leaf to the root.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -31,6 +31,8 @@ pub struct SampleHeader {
     /// A [`crate::walk::WalkEnd`] each.
     pub python_outcome: u32,
     pub native_outcome: u32,
+    pub machine_outcome: u64,
+    pub machine_end: u64,
     /// The [`crate::maps::Session`] whose timer fired.
     pub session: u64,
     /// The [`crate::probe::Probe`] that was hit, or zero if a timer fired.

@@ -13,6 +13,7 @@
 mod cgroup;
 mod helpers;
 mod lifecycle;
+mod machine;
 mod maps;
 mod native;
 mod probe;

@@ -5,9 +5,10 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use profiler_common::machine::{Machine, MachineWalk};
 use profiler_common::maps::{
-    CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_ROW_CHUNKS,
-    MAX_TABLES, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
+    CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_MACHINES, MAX_PROCESSES,
+    MAX_ROW_CHUNKS, MAX_TABLES, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
@@ -21,6 +22,9 @@ pub(crate) struct Scratch {
     pub(crate) view: View,
     pub(crate) native: NativeWalk,
     pub(crate) python: PythonWalk,
+    pub(crate) machine: MachineWalk,
+    /// Tells the code of the sampled program from any other's.
+    pub(crate) process: u64,
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,
     /// The index of the layout that `python` has, plus one.
@@ -82,6 +86,8 @@ pub(crate) static ROWS: ArrayOfMaps<
 > = ArrayOfMaps::new();
 #[map]
 pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static MACHINES: Array<Machine> = Array::with_max_entries(MAX_MACHINES, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);
 #[map]

@@ -1,5 +1,6 @@
 //! The native walk, and the copy of the stack that stands in for it until tables are loaded.
 
+use profiler_common::machine::{Machine, Memories};
 use profiler_common::maps::CHUNK_ROWS;
 use profiler_common::memory::{Memory, PAGE_WORDS};
 use profiler_common::native::{Rule, Table, find_mapping};
@@ -7,6 +8,7 @@ use profiler_common::record::{CopySpan, SAMPLE_WORDS};
 use profiler_common::walk::{MAX_FRAMES, Step, WalkEnd};
 
 use crate::helpers::{LoopBody, UserMemory, repeat, ring_eighths};
+use crate::machine;
 use crate::maps::{MAPPINGS, ROWS, Scratch, TABLES};
 use crate::task::Task;
 
@@ -40,7 +42,11 @@ impl LoopBody for TakeFrame {
                 ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32)).copied()
             })
         });
-        match scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words) {
+        let step = match machine::of(scratch) {
+            None => scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words),
+            Some(machine) => step_in_machine(scratch, machine, rule),
+        };
+        match step {
             Step::Continue => true,
             Step::End(end) => {
                 scratch.header.native_outcome = end as u32;
@@ -48,6 +54,15 @@ impl LoopBody for TakeFrame {
             }
         }
     }
+}
+
+#[inline(always)]
+fn step_in_machine(scratch: &mut Scratch, machine: &Machine, rule: Rule) -> Step {
+    let memories = Memories { stack: &UserMemory, pages: &mut scratch.pages, rest: &UserMemory };
+    let step =
+        scratch.machine.step_native(machine, (&mut scratch.native, rule), memories, &mut scratch.words);
+    machine::announce(scratch);
+    step
 }
 
 /// Appends the stack from where the walk stopped.

@@ -14,7 +14,7 @@ use crate::task::Task;
 const TERM_BITS: u32 = 30;
 
 #[inline(always)]
-pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
+pub(crate) fn walk(scratch: &mut Scratch, entering: u64) {
     if scratch.view.python.runtime == 0 {
         return;
     }
@@ -25,8 +25,7 @@ pub(crate) fn walk(scratch: &mut Scratch, start_ns: u64, entering: u64) {
         (scratch.python.layout, scratch.layout_number) = (*layout, u64::from(index) + 1);
     }
     scratch.python.interpreter = scratch.view.python;
-    let process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
-    scratch.python.start(Task::current().thread_pointer(), process);
+    scratch.python.start(Task::current().thread_pointer(), scratch.process);
     scratch.python.enter(entering, scratch.native.registers.sp);
     if scratch.header.probe == 0 {
         scratch.python.reuse_code_within(1 + (scratch.header.time_ns >> TERM_BITS));

@@ -7,7 +7,7 @@ use crate::helpers::{now_ns, send};
 use crate::lifecycle::{current_view, start_ns};
 use crate::maps::Scratch;
 use crate::task::{UserMode, user_mode};
-use crate::{native, python};
+use crate::{machine, native, python};
 
 /// Starts a record with no frames.
 #[inline(always)]
@@ -17,6 +17,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     (header.probe, header.stack_key, header.view_ns, header.first_sp) = (0, 0, 0, 0);
     (header.kernel_end, header.python_end, header.native_end) = (0, 0, 0);
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
+    (header.machine_end, header.machine_outcome) = (0, WalkEnd::InterpreterNotKnown as u64);
     header.native_outcome = WalkEnd::Root as u32;
     header.time_ns = now_ns();
     (scratch.words.len, scratch.words.digest) = (0, 0);
@@ -28,6 +29,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
 pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     let header = &mut scratch.header;
     (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
+    header.machine_end = u64::from(header.kernel_end);
     header.first_sp = match user_mode(&mut scratch.native.registers) {
         UserMode::Running { first_sp } => first_sp,
         UserMode::None => return,
@@ -44,8 +46,11 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     scratch.pages.clear();
     scratch.words.digest = start_ns;
 
-    python::walk(scratch, start_ns, entering);
+    scratch.process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
+    python::walk(scratch, entering);
     scratch.header.python_end = scratch.words.len as u32;
+    machine::walk(scratch);
+    scratch.header.machine_end = scratch.words.len;
     if with_native {
         native::walk(scratch);
     }

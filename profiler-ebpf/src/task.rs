@@ -111,3 +111,13 @@ pub(crate) fn user_mode(registers: &mut Registers) -> UserMode {
     }
     UserMode::Running { first_sp: kernel_field(mm, offset!(mm_start_stack)) }
 }
+
+/// Fills `into` with the first of those registers.
+#[inline(always)]
+pub(crate) fn read_preserved(into: &mut [u64]) {
+    // SAFETY: the helper writes only `into`.
+    unsafe {
+        let saved = bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf());
+        bpf::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size_of_val(into) as u32, saved as _);
+    }
+}

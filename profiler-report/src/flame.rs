@@ -201,6 +201,8 @@ pub fn colour(row: &Row) -> String {
         Kind::Python => (207, 72),
         Kind::Cython => (158, 52),
         Kind::Mypyc => (266, 62),
+        Kind::Scheme => (300, 48),
+        Kind::Java => (95, 50),
         Kind::Native => (42, 88),
         Kind::Kernel => (14, 82),
         Kind::Marker => (330, 45),

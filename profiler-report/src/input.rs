@@ -1,11 +1,11 @@
-//! Reading a profile of any origin: pprof or folded text, gzipped or not.
+//! Reading a profile of any origin: pprof, folded text or GraalPy's JSON, gzipped or not.
 
 use std::io::Read;
 
 use flate2::read::MultiGzDecoder;
 use profiler_proto::v1::{Kind, Unit};
 
-use crate::format::{folded, pprof};
+use crate::format::{folded, graalpy, pprof};
 use crate::profile::{Corrupt, Profile};
 
 /// The most that a file may hold, unpacked.
@@ -30,7 +30,7 @@ pub fn read(bytes: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
         if text.contains('\0') {
             return Err(Corrupt("it is neither a whole pprof file nor folded text".into()));
         }
-        folded::read(&text)
+        if graalpy::is_it(&text) { graalpy::read(&text) } else { folded::read(&text) }
     })?;
     if let Some(period_ns) = period_ns.filter(|_| profile.coverage.unit() == Unit::Samples) {
         profile.samples.values_mut().for_each(|weight| weight.ns = weight.samples.saturating_mul(period_ns));
@@ -59,6 +59,8 @@ pub(crate) fn kind_by_file(file: &str) -> Option<Kind> {
     match file.rsplit('.').next()? {
         "py" => Some(Kind::Python),
         "pyx" | "pxi" | "pxd" => Some(Kind::Cython),
+        "scm" => Some(Kind::Scheme),
+        "java" => Some(Kind::Java),
         "c" | "cc" | "cpp" | "h" | "go" | "rs" | "s" | "S" => Some(Kind::Native),
         _ => (file.starts_with("<frozen ") || file == "<string>").then_some(Kind::Python),
     }

@@ -14,7 +14,7 @@ impl Profile {
                 FrameView::All => true,
                 FrameView::Mixed => !function.plumbing,
                 FrameView::Managed => {
-                    !function.plumbing && !matches!(function.kind(), Kind::Native | Kind::Kernel)
+                    !function.plumbing && !matches!(function.kind(), Kind::Native | Kind::Java | Kind::Kernel)
                 }
             },
         );

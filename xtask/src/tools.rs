@@ -14,7 +14,7 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
-const DEBIAN_PACKAGES: [&str; 21] = [
+const DEBIAN_PACKAGES: [&str; 24] = [
     "binutils",
     "ca-certificates",
     "chromium",
@@ -29,7 +29,10 @@ const DEBIAN_PACKAGES: [&str; 21] = [
     "e2fsprogs",
     "g++",
     "gcc",
+    "guile-2.2",
+    "guile-3.0",
     "linux-perf",
+    "openjdk-17-jdk-headless",
     "python3",
     "python3-dev",
     "python3-pygments",
@@ -49,6 +52,8 @@ const NPM_PACKAGES: [&str; 8] = [
 ];
 const CONDA_TOOLS: [&str; 9] =
     ["austin=3", "go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "redis-server", "ruff", "shellcheck"];
+/// That OpenJDK is one that is not supported.
+pub const RUNTIMES: [&str; 3] = ["guile=3.0.11", "graalpy=23.0.0", "openjdk=21"];
 const GUEST_PACKAGES: [&str; 4] =
     ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
 
@@ -95,6 +100,11 @@ pub fn python_packages(name: &str) -> PathBuf {
     cache().join(format!("packages-{name}"))
 }
 
+/// A program from one of [`RUNTIMES`], by that package's name.
+pub fn runtime(package: &str, program: &str) -> PathBuf {
+    cache().join(package).join("bin").join(program)
+}
+
 pub fn tool(name: &str) -> PathBuf {
     cache().join("tools/bin").join(name)
 }
@@ -132,6 +142,9 @@ pub fn install() -> Result<()> {
         pip_install(version, &format!("greenlet-{version}"), &["greenlet"])?;
     }
     conda_install(&python_home(UNSUPPORTED_PYTHON), &[&format!("python={UNSUPPORTED_PYTHON}")])?;
+    for package in RUNTIMES {
+        conda_install(&cache().join(package.split('=').next().unwrap_or(package)), &[package])?;
+    }
     pip_install("3.11", "wheels", &WHEELS)?;
     pip_install("3.11", "old-cython", &["cython==0.29.37", "setuptools"])?;
     conda_install(&cache().join("kubernetes"), &KUBERNETES)?;

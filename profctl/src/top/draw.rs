@@ -23,6 +23,8 @@ fn colour(kind: Kind) -> Color {
         Kind::Python => Color::LightBlue,
         Kind::Cython => Color::Green,
         Kind::Mypyc => Color::Magenta,
+        Kind::Scheme => Color::LightMagenta,
+        Kind::Java => Color::LightGreen,
         Kind::Native => Color::Yellow,
         Kind::Kernel | Kind::Marker => Color::LightRed,
         Kind::Unspecified => Color::Reset,

@@ -30,10 +30,15 @@ impl NativeWalk {
         self.registers.address()
     }
 
+    #[inline(always)]
+    pub(crate) fn is_full(&self) -> bool {
+        self.frames >= u64::from(MAX_FRAMES)
+    }
+
     /// Records the current frame and moves to its caller.
     #[inline(always)]
     pub fn step(&mut self, rule: Rule, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
-        if self.frames >= u64::from(MAX_FRAMES) {
+        if self.is_full() {
             return Step::End(WalkEnd::Truncated);
         }
         if rule == Rule::NEEDS_TABLE {

@@ -99,6 +99,12 @@ impl Rule {
         Self(words << 12 | slot(bp, BP_SLOT_MASK) << 7 | slot(bx, BX_SLOT_MASK) << 3 | cfa as u32)
     }
 
+    /// cfa = sp + offset, in a frame that leaves `bp` alone and changes `bx`
+    #[inline(always)]
+    pub(crate) fn above_sp(offset_bytes: u64) -> Self {
+        Self((offset_bytes as u32 / 8) << 12 | BX_SLOT_MASK << 3 | Cfa::Sp as u32)
+    }
+
     /// Whether both find the canonical frame address in the same way.
     pub fn has_same_frame(self, other: Self) -> bool {
         (self.0 ^ other.0) & !(BP_SLOT_MASK << 7 | BX_SLOT_MASK << 3) == 0

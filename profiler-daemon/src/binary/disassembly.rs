@@ -44,7 +44,7 @@ pub(crate) struct Disassembly<'a> {
     text: &'a [u8],
 }
 
-pub(super) fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+pub(crate) fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).into_iter()
 }
 

@@ -1,13 +1,17 @@
 //! The few facts that are read from every ELF file. This runs in a worker.
 
 use std::fs::File;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use object::read::elf::ElfFile64;
-use object::{Architecture, LittleEndian, Object, ObjectSegment, ReadCache, ReadRef};
+use object::{
+    Architecture, LittleEndian, Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache, ReadRef,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::python;
+use crate::cursor::until_nul;
+use crate::runtime::{machine, python};
 
 /// Read rather than mapped, so that a file cut short meanwhile gives an error and no SIGBUS.
 pub(crate) type Elf<'a> = ElfFile64<'a, LittleEndian, &'a ReadCache<Positioned<'a>>>;
@@ -16,6 +20,7 @@ pub(crate) type Elf<'a> = ElfFile64<'a, LittleEndian, &'a ReadCache<Positioned<'
 pub(crate) struct Facts {
     pub(crate) segments: Segments,
     pub(crate) python: python::Facts,
+    pub(crate) machine: Option<Result<machine::Build, String>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +91,21 @@ pub(crate) fn bytes_at<'a>(elf: &Elf<'a>, address: u64, len: u64) -> Option<&'a 
     elf.data().read_bytes_at(segment.file_range().0.checked_add(address - segment.address())?, len).ok()
 }
 
+/// The linker's addresses of some dynamic symbols. Nothing more is read if the first is not there.
+pub(crate) fn exported<const N: usize>(elf: &Elf, wanted: [&str; N]) -> [Option<Range<u64>>; N] {
+    let names = elf.section_by_name(".dynstr").and_then(|section| section.data().ok()).unwrap_or_default();
+    let mut found = [const { None }; N];
+    if memchr::memmem::find(names, wanted[0].as_bytes()).is_some() {
+        for symbol in elf.dynamic_symbols().filter(ObjectSymbol::is_definition) {
+            let name = names.get(symbol.elf_symbol().st_name.get(LittleEndian) as usize..).map(until_nul);
+            if let Some(index) = wanted.iter().position(|wanted| Some(wanted.as_bytes()) == name) {
+                found[index] = Some(symbol.address()..symbol.address().saturating_add(symbol.size()));
+            }
+        }
+    }
+    found
+}
+
 pub(crate) fn with_elf<T>(file: &File, read: impl FnOnce(&Elf) -> Result<T>) -> Result<T> {
     let cache = ReadCache::new(Positioned { file, position: 0 });
     let elf = Elf::parse(&cache).context("it is not a well-formed 64-bit ELF file")?;
@@ -94,5 +114,11 @@ pub(crate) fn with_elf<T>(file: &File, read: impl FnOnce(&Elf) -> Result<T>) -> 
 }
 
 pub(crate) fn inspect(file: &File) -> Result<Facts> {
-    with_elf(file, |elf| Ok(Facts { segments: Segments::of(elf), python: python::recognise(elf) }))
+    with_elf(file, |elf| {
+        Ok(Facts {
+            segments: Segments::of(elf),
+            python: python::recognise(elf),
+            machine: machine::recognise(elf),
+        })
+    })
 }

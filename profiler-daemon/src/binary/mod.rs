@@ -33,9 +33,9 @@ use profiler_report::Function;
 use profiler_report::text::printable;
 
 pub(crate) use self::debuginfod::Debuginfod;
-pub(crate) use self::disassembly::{Disassembly, Routine, piece_at};
+pub(crate) use self::disassembly::{Disassembly, Routine, decode, piece_at};
 pub(crate) use self::eh_frame::{compile_table, function_ranges};
-pub(crate) use self::elf::{Elf, Facts, Segments, bytes_at, inspect, with_elf};
+pub(crate) use self::elf::{Elf, Facts, Segments, bytes_at, exported, inspect, with_elf};
 pub(crate) use self::file::BinaryFile;
 pub(crate) use self::go::GoTable;
 pub(crate) use self::open::Origin;
@@ -46,7 +46,7 @@ use crate::bpf::TableMaps;
 use crate::clock::{Now, SECOND};
 use crate::engine::{Inbox, Message};
 use crate::process::Mapped;
-use crate::runtime::python;
+use crate::runtime::{machine, python};
 use crate::symbolize::SiteCache;
 use crate::worker::{Failure, Lane, Request, SPARES, Worker};
 
@@ -69,6 +69,7 @@ pub(crate) struct FileKey {
 pub(crate) struct Known {
     pub(crate) segments: Segments,
     python: Option<(python::Build, Layout)>,
+    machine: Option<machine::Build>,
     launches_python: bool,
     pub(crate) is_greenlet: bool,
     pub(crate) is_generated: bool,
@@ -98,18 +99,24 @@ impl Binary {
         self.facts.get()?.python.as_ref()
     }
 
-    /// Where in the file that interpreter's evaluator begins.
+    pub(crate) fn machine(&self) -> Option<&machine::Build> {
+        self.facts.get()?.machine.as_ref()
+    }
+
+    /// Whether the mixed view hides all its frames.
+    pub(crate) fn is_plumbing(&self) -> bool {
+        self.python().is_some() || self.machine().is_some_and(machine::Build::is_plumbing)
+    }
+
+    /// Where in the file its Python's evaluator begins.
     pub(crate) fn evaluator_offset(&self) -> Option<u64> {
         self.facts.get()?.segments.file_offset(self.python()?.0.evaluator)
     }
 
     /// What its addresses are shown with while they have no names.
     pub(crate) fn stand_in(&self) -> Arc<Function> {
-        let new = || Function {
-            module: self.file.name(),
-            plumbing: self.python().is_some(),
-            ..Function::default()
-        };
+        let new =
+            || Function { module: self.file.name(), plumbing: self.is_plumbing(), ..Function::default() };
         self.stand_in.get_or_init(|| Arc::new(new())).clone()
     }
 
@@ -267,6 +274,7 @@ impl Binaries {
             .set(Known {
                 segments: facts.segments,
                 python,
+                machine: facts.machine.and_then(|build| build.inspect_err(|cause| binary.report(cause)).ok()),
                 launches_python: facts.python.is_launcher,
                 is_generated,
                 is_greenlet: facts.python.is_greenlet,

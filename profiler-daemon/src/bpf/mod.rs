@@ -16,6 +16,7 @@ use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
+use profiler_common::machine::Machine;
 use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{MAX_COUNTED_STACKS, Mishaps, ProbeControl};
@@ -70,6 +71,7 @@ pub(crate) struct ProcessMaps {
     pub(crate) starts: KernelMap<u32, u64>,
     pub(crate) mappings: Arena<Mapping>,
     pub(crate) layouts: SharedArray<Layout>,
+    pub(crate) machines: Arena<Machine>,
 }
 
 /// The maps that hold unwind tables.
@@ -196,6 +198,7 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         starts: KernelMap(take("STARTS")?.try_into()?),
         mappings: Arena::new(SharedArray::new(take("MAPPINGS")?)?),
         layouts: SharedArray::new(take("LAYOUTS")?)?,
+        machines: Arena::new(SharedArray::new(take("MACHINES")?)?),
     };
     let tables = TableMaps {
         tables: SharedArray::new(take("TABLES")?)?,

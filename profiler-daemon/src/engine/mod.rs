@@ -349,7 +349,7 @@ impl Engine {
         }
         if self.next_sweep_ns <= now.ns {
             self.next_sweep_ns = now.ns + SWEEP_EVERY_NS;
-            self.assembler.sweep();
+            self.assembler.sweep(now.ns);
             self.cgroups.sweep();
             if self.kernel.follow_cpus() {
                 self.early.push((clock::monotonic_ns(), Happening::Event(Event::Recovered)));

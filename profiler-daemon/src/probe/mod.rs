@@ -13,7 +13,7 @@ use profiler_report::{Function, Matcher};
 use serde::{Deserialize, Serialize};
 
 use crate::binary::{Elf, Segments, addresses_in_probe, with_elf};
-use crate::runtime::{is_compiled_module, python};
+use crate::runtime::{is_compiled_module, machine, python};
 use crate::symbolize::{Call, Stage, Symbols};
 use crate::worker::Companions;
 
@@ -84,6 +84,16 @@ pub(crate) fn plan(file: &File, module: &str, wish: &Wish, companions: &Companio
                     .extend(sites.into_iter().map(|(address, kind)| PlannedSite::new(address, kind, &[]))),
                 Err(cause) => plan.notes.push(format!("its Python functions are not counted: {cause}")),
             }
+        }
+        match machine::recognise(elf) {
+            Some(Ok(build)) => plan.sites.extend(
+                build
+                    .entry_sites(elf)
+                    .into_iter()
+                    .map(|(address, kind)| PlannedSite::new(address, kind, &[])),
+            ),
+            Some(Err(cause)) => plan.notes.push(format!("its procedures are not counted: {cause}")),
+            None => {}
         }
         // The loader calls this for debuggers, once a library is mapped and before any of it runs.
         let mut loader = elf.dynamic_symbols().filter(|symbol| wish.held && symbol.is_definition());

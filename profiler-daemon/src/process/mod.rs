@@ -1,6 +1,7 @@
 //! The processes being profiled, followed through fork, exec, mmap and exit.
 
 mod event;
+mod machine;
 mod memory;
 mod name;
 mod publish;
@@ -13,7 +14,8 @@ use foldhash::{HashMap, HashSet};
 use profiler_common::maps::{EVERYTHING_KEY, MAX_PROCESS_MAPPINGS, Session, choice_key};
 
 pub(crate) use self::event::{Event, Mapped};
-pub(crate) use self::memory::read_with_patience;
+pub(crate) use self::machine::Attachment;
+pub(crate) use self::memory::{PageCopies, ProcessMemory, read_with_patience};
 pub(crate) use self::name::ProcessName;
 use self::publish::Publisher;
 pub(crate) use self::space::{AddressSpace, Region};
@@ -37,6 +39,7 @@ pub(crate) struct Process {
     pub(crate) name: ProcessName,
     pub(crate) space: Rc<AddressSpace>,
     pub(crate) generated: Rc<GeneratedCode>,
+    pub(crate) machine: Rc<Attachment>,
     /// The sessions that sample it by choice, and those that sample only its children.
     chosen_by: Vec<Session>,
     children_chosen_by: Vec<Session>,
@@ -54,6 +57,7 @@ impl Process {
             name,
             space: Rc::default(),
             generated: Rc::new(GeneratedCode::new(pid)),
+            machine: Rc::default(),
             chosen_by: Vec::new(),
             children_chosen_by: Vec::new(),
             dead_ns: None,
@@ -209,7 +213,7 @@ impl Processes {
         if self.is_blind {
             return self.all.get(&pid).filter(|_| has_view);
         }
-        if !has_view {
+        if !has_view || self.all.get(&pid).is_some_and(|process| process.machine.is_starting()) {
             self.changed.insert(pid);
         }
         if !session.samples_everything() && !self.all.contains_key(&pid) {
@@ -259,6 +263,7 @@ impl Processes {
                 self.all.entry(pid).and_modify(|process| {
                     process.name = ProcessName::new(name);
                     process.generated = Rc::new(GeneratedCode::new(pid));
+                    process.machine = Rc::default();
                     process.outlives_leader |= process.leader_has_exited;
                 });
             }
@@ -341,7 +346,7 @@ impl Processes {
 
     /// Has the views republished that a newly inspected binary changes.
     pub(crate) fn inspected(&mut self, binary: &Rc<Binary>) {
-        if binary.python().is_some() || binary.python_launcher().is_some() {
+        if binary.python().is_some() || binary.python_launcher().is_some() || binary.machine().is_some() {
             let maps_it = |process: &Process| process.space.binaries().any(|other| Rc::ptr_eq(other, binary));
             self.changed.extend(self.all.iter().filter(|(_, process)| maps_it(process)).map(|(pid, _)| *pid));
         }
@@ -351,7 +356,7 @@ impl Processes {
     pub(crate) fn publish(&mut self, now_ns: u64) {
         self.changed.retain(|pid| {
             let Some(process) = self.all.get(pid) else { return false };
-            let is_published = self.publisher.publish(*pid, &process.space, now_ns);
+            let is_published = self.publisher.publish(*pid, process, now_ns);
             if process.name.lacks_program()
                 && let Some(launcher) = process.space.binaries().find_map(|binary| binary.python_launcher())
             {

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use profiler_common::maps::{MAX_PROCESS_MAPPINGS, Mapping, SESSION_SLOTS, View, choice_key};
 use profiler_common::python::Layout;
 
-use super::AddressSpace;
+use super::{AddressSpace, Process};
 use crate::binary::NO_TABLE_SLOT;
-use crate::bpf::ProcessMaps;
+use crate::bpf::{Lease, ProcessMaps};
 use crate::clock::MILLISECOND;
 
 /// How long a replaced view's mappings stay: a walk may be under way, or a fork have copied it.
@@ -16,6 +16,7 @@ const GRACE_NS: u64 = 200 * MILLISECOND;
 
 pub(super) struct Publisher {
     pub(super) maps: ProcessMaps,
+    _fixed_machines: Option<Lease>,
     last_serial: u32,
     layouts: Vec<Layout>,
     retired: VecDeque<(u64, Rc<AddressSpace>)>,
@@ -23,12 +24,23 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub(super) fn new(maps: ProcessMaps) -> Self {
-        Self { maps, last_serial: 0, layouts: Vec::new(), retired: VecDeque::new() }
+        Self {
+            _fixed_machines: maps.machines.store(&super::machine::FIXED),
+            maps,
+            last_serial: 0,
+            layouts: Vec::new(),
+            retired: VecDeque::new(),
+        }
     }
 
     /// Without room for the view, the kernel sends the process's stacks as copies. False if the
     /// kernel would ignore it: it notes a fork or an exec a moment after perf does.
-    pub(super) fn publish(&mut self, pid: u32, space: &AddressSpace, as_of_ns: u64) -> bool {
+    pub(super) fn publish(
+        &mut self,
+        pid: u32,
+        Process { space, machine, .. }: &Process,
+        as_of_ns: u64,
+    ) -> bool {
         let is_current =
             |maps: &ProcessMaps| maps.starts.get(pid).is_none_or(|start_ns| start_ns <= as_of_ns);
         if !is_current(&self.maps) {
@@ -52,6 +64,7 @@ impl Publisher {
             .python()
             .and_then(|(python, layout)| Some((python, self.layout_index(layout)?)))
             .unwrap_or_default();
+        machine.advance(pid, space, &self.maps.machines, as_of_ns);
         let view = View {
             as_of_ns,
             serial,
@@ -59,6 +72,7 @@ impl Publisher {
             mapping_count: mappings.len() as u32,
             python_layout,
             python,
+            machine: machine.index().into(),
         };
         self.maps.views.insert(pid, view);
         is_current(&self.maps)

@@ -9,6 +9,7 @@ use profiler_common::python::{Interpreter, Layout};
 
 use crate::binary::Binary;
 use crate::bpf::Lease;
+use crate::runtime::machine;
 
 #[derive(Clone)]
 pub(crate) struct Region {
@@ -23,6 +24,13 @@ pub(crate) struct Region {
 impl Region {
     pub(crate) fn file_offset_of(&self, address: u64) -> u64 {
         address.wrapping_sub(self.range.start).wrapping_add(self.file_offset)
+    }
+
+    /// What the loader added to the linker's addresses, if it holds that one.
+    fn bias(&self, linked: u64) -> Option<u64> {
+        let offset = self.binary.as_ref()?.facts.get()?.segments.file_offset(linked)?;
+        let address = offset.wrapping_sub(self.file_offset).wrapping_add(self.range.start);
+        self.range.contains(&address).then(|| address.wrapping_sub(linked))
     }
 
     /// Whether an address would mean the same in both.
@@ -129,12 +137,16 @@ impl AddressSpace {
         self.regions.iter().find_map(|region| {
             let binary = region.binary.as_ref()?;
             let (build, layout) = binary.python()?;
-            let offset = binary.evaluator_offset()?;
-            let address = offset.wrapping_sub(region.file_offset).wrapping_add(region.range.start);
-            region
-                .range
-                .contains(&address)
-                .then(|| (build.loaded_at(address.wrapping_sub(build.evaluator)), layout))
+            Some((build.loaded_at(region.bias(build.evaluator)?), layout))
+        })
+    }
+
+    /// Its virtual machine, with the bias at which that is loaded.
+    pub(super) fn machine(&self) -> Option<(&Binary, &machine::Build, u64)> {
+        self.regions.iter().find_map(|region| {
+            let binary = region.binary.as_deref()?;
+            let build = binary.machine()?;
+            Some((binary, build, region.bias(build.landmark())?))
         })
     }
 }

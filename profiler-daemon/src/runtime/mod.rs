@@ -1,12 +1,18 @@
 //! Languages whose functions are not plain native ones. An interpreter has a folder here and a walker
-//! in `profiler-common`. A compiler to C has a folder here, and its native frames are renamed.
+//! in `profiler-common`. A compiler to C has a folder here, and its native frames are renamed. Virtual
+//! machines that generate code are registered in [`machine`].
 
+mod code_points;
 mod cython;
 mod extension;
 mod generated_c;
+mod guile;
+mod hotspot;
+pub(crate) mod machine;
 mod mypyc;
 pub(crate) mod python;
 
+use self::code_points::decode_code_points;
 pub(crate) use self::extension::Extension;
 use crate::binary::Elf;
 use crate::symbolize::Call;

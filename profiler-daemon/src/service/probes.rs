@@ -74,10 +74,11 @@ impl Service {
         request: Request<ReadCallsRequest>,
     ) -> Result<Stream<CallsChunk>, Status> {
         let ReadCallsRequest { id, stacks } = *request.get_ref();
-        let Reading { hits, time, matches, doubts, mut summary } =
+        let Reading { hits, time, matches, mut doubts, mut summary } =
             self.order(&request, id, Order::Read).await?;
         let labeller = self.labeller.clone();
         let account = move || {
+            hits.doubts(|function, doubt| doubts.add_about(function, doubt.reason()));
             let (hits, time) = (hits.into_profile(&labeller), time.into_profile(&labeller));
             let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
             (time.total().ns, calls.rows(|function| doubts.about(function)), stacks.then(|| calls.stacks()))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use profiler_common::machine::MachineFrame;
 use profiler_common::record::PythonEntry;
 
 use super::merge::{Managed, Native};
@@ -36,6 +37,8 @@ pub(super) struct Memo {
     pub(super) kernel: HashMap<u64, SiteNumber>,
     /// By address space and address.
     pub(super) native: HashMap<(u64, u64), Native<SiteNumber>>,
+    /// By machine.
+    pub(super) machine: HashMap<(u64, MachineFrame), SiteNumber>,
     /// By code and instruction. `None` for a frame that is not shown.
     python: HashMap<(u64, i32), Option<SiteNumber>>,
 }
@@ -45,6 +48,7 @@ impl Memo {
         self.sites.0.clear();
         self.kernel.clear();
         self.native.clear();
+        self.machine.clear();
         self.python.clear();
     }
 

@@ -2,6 +2,7 @@
 
 mod memo;
 mod merge;
+mod native;
 mod python;
 mod record;
 mod resolved;
@@ -10,20 +11,20 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytemuck::Contiguous;
+use profiler_common::machine::MachineWalk;
 use profiler_common::maps::Session;
 use profiler_common::memory::PageCache;
-use profiler_common::native::{NativeWalk, Rule};
 use profiler_common::record::{NativeFrame, PythonEntry, Words};
-use profiler_common::walk::{Step, WalkEnd};
+use profiler_common::walk::WalkEnd;
 
 use self::memo::{Memo, SiteNumber, Sites};
-use self::merge::{Native, Role};
+use self::merge::Native;
 use self::python::PythonStack;
 pub(crate) use self::record::{RawSample, Record, SamplePool};
-use crate::binary::{Binary, Tables};
+use crate::binary::Tables;
 use crate::cursor::until_nul;
 use crate::labels::Cgroup;
-use crate::process::{AddressSpace, Process, ProcessName};
+use crate::process::{AddressSpace, Attachment, Process, ProcessName};
 use crate::runtime::python::CodeCatalog;
 use crate::store::ThreadLabel;
 use crate::symbolize::{GeneratedCode, Site, Symbolizer};
@@ -36,6 +37,7 @@ pub(crate) struct Sample {
     pub(crate) received_ns: u64,
     space: Rc<AddressSpace>,
     generated: Rc<GeneratedCode>,
+    machine: Rc<Attachment>,
     python_entries: usize,
     /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
     pub(crate) leaf: Option<Arc<Site>>,
@@ -76,6 +78,7 @@ impl Sample {
             thread,
             space: process.space.clone(),
             generated: process.generated.clone(),
+            machine: process.machine.clone(),
             raw,
         }
     }
@@ -117,6 +120,8 @@ impl<'a> Stack<'a> {
 pub(crate) struct Assembler {
     pages: Box<PageCache>,
     words: Box<Words>,
+    machine: Box<MachineWalk>,
+    frames: Vec<NativeFrame>,
     memo: Memo,
     python: PythonStack,
     native: Vec<Native<SiteNumber>>,
@@ -128,21 +133,14 @@ fn outcome(number: u32) -> WalkEnd {
     WalkEnd::from_integer(number).unwrap_or(WalkEnd::UnreadableStack)
 }
 
-fn role(binary: &Binary, file_offset: u64) -> Role {
-    match binary.python() {
-        Some((build, _)) if build.is_per_call_evaluator(file_offset) => Role::PerCallEvaluator,
-        Some(_) => Role::Interpreter,
-        None if binary.facts.get().is_some_and(|facts| facts.is_greenlet) => Role::Greenlet,
-        None => Role::Other,
-    }
-}
-
 impl Assembler {
     pub(crate) fn new(symbolizer: Symbolizer) -> Self {
         let (memo, python, native, merged) = Default::default();
         Self {
             pages: bytemuck::zeroed_box(),
             words: bytemuck::zeroed_box(),
+            machine: bytemuck::zeroed_box(),
+            frames: Vec::new(),
             memo,
             python,
             native,
@@ -156,10 +154,10 @@ impl Assembler {
         self.python.resolved.clear();
     }
 
-    pub(crate) fn sweep(&mut self) {
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
         self.forget_sites();
         self.symbolizer.name_new_sites();
-        self.symbolizer.sweep();
+        self.symbolizer.sweep(now_ns);
     }
 
     /// `None` if a worker has yet to deliver something and the sample `may_wait`.
@@ -197,86 +195,5 @@ impl Assembler {
             merged.push(memo.sites.add(symbolizer.marker(end)));
         }
         Some(Stack { assembler: self, end })
-    }
-
-    /// Fills `self.native`, and says how it ends. As for `assemble`.
-    fn resolve_native(&mut self, sample: &Sample, tables: &Tables, may_wait: bool) -> Option<WalkEnd> {
-        let (header, space) = (&sample.raw.header, &*sample.space);
-        let (mut walked, mut end) = (sample.raw.native(), outcome(header.native_outcome));
-        self.words.len = 0;
-        let is_stale = |frame: &NativeFrame| {
-            space.find(frame.address).is_some_and(|region| region.replaced_ns > header.view_ns)
-        };
-        if space.replaced_ns > header.view_ns
-            && let Some(index) = walked.iter().position(is_stale)
-        {
-            (walked, end) = (&walked[..=index], WalkEnd::CodeReplaced);
-        } else if end == WalkEnd::NeedsTable {
-            end = self.finish_walk(sample, tables);
-        }
-        if may_wait && end == WalkEnd::NeedsTable {
-            return None;
-        }
-
-        let Self { memo, native, symbolizer, words, .. } = self;
-        native.clear();
-        for &NativeFrame { address, sp } in walked.iter().chain(bytemuck::cast_slice(words.as_slice())) {
-            if let Some(known) = memo.native.get(&(space.id, address)) {
-                native.push(Native { sp, ..*known });
-                continue;
-            }
-            let file = space
-                .find(address)
-                .and_then(|region| Some((region.binary.as_ref()?, region.file_offset_of(address))));
-            let file = file.filter(|(binary, _)| !binary.facts.get().is_some_and(|facts| facts.is_generated));
-            let Some((binary, file_offset)) = file else {
-                let frame = memo.sites.add(symbolizer.generated_site(&sample.generated, address));
-                native.push(Native { frame, as_evaluator: frame, sp, role: Role::Generated });
-                continue;
-            };
-            let is_inspected = binary.facts.get().is_some();
-            if may_wait && !is_inspected {
-                return None;
-            }
-            binary.sampled_ns.set(header.time_ns);
-            let frame = memo.sites.add(symbolizer.native_site(binary, file_offset, header.time_ns));
-            let as_evaluator = (binary.evaluator_offset()).map_or(frame, |entry| {
-                memo.sites.add(symbolizer.function_site(binary, entry, header.time_ns))
-            });
-            let resolved = Native { frame, as_evaluator, sp, role: role(binary, file_offset) };
-            memo.native.extend(is_inspected.then_some(((space.id, address), resolved)));
-            native.push(resolved);
-        }
-        Some(end)
-    }
-
-    /// Goes on from where the kernel stopped, over its copy of the stack, into `self.words`.
-    fn finish_walk(&mut self, sample: &Sample, tables: &Tables) -> WalkEnd {
-        let header = &sample.raw.header;
-        let copy = header.copy.pieces(sample.raw.copy());
-        let mut walk = NativeWalk {
-            registers: header.registers,
-            first_sp: header.first_sp,
-            frames: sample.raw.native().len() as u64,
-        };
-        self.pages.clear();
-        loop {
-            let Some(region) = sample.space.find(walk.address()) else { return WalkEnd::UnknownCode };
-            let rule = region.binary.as_ref().map_or(Rule::FRAME_POINTER, |binary| {
-                // In use from now on, so that its table is not evicted before this sample has had it.
-                binary.sampled_ns.set(crate::clock::monotonic_ns());
-                tables.prepare(binary);
-                tables.rule(binary, region.file_offset_of(walk.address()))
-            });
-            match walk.step(rule, &copy, &mut self.pages, &mut self.words) {
-                Step::Continue => {}
-                Step::End(WalkEnd::UnreadableStack) => return WalkEnd::CopyExhausted,
-                Step::End(WalkEnd::NeedsTable) => {
-                    self.words.push([walk.address(), walk.registers.sp]);
-                    return WalkEnd::NeedsTable;
-                }
-                Step::End(end) => return end,
-            }
-        }
     }
 }

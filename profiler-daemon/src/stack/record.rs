@@ -58,7 +58,12 @@ impl<'a> Record<'a> {
             SAMPLE_TAG => {
                 let header: SampleHeader = rest.read()?;
                 let words: &[u64] = bytemuck::try_cast_slice(rest.0).ok()?;
-                let ends = [header.kernel_end, header.python_end, header.native_end];
+                let ends = [
+                    header.kernel_end,
+                    header.python_end,
+                    header.machine_end.try_into().ok()?,
+                    header.native_end,
+                ];
                 let in_pairs = ends.iter().all(|end| end % 2 == header.kernel_end % 2);
                 (ends.is_sorted() && in_pairs && header.native_end as usize <= words.len())
                     .then(|| Self::Sample(pool.take(header, words)))
@@ -88,8 +93,12 @@ impl RawSample {
         )
     }
 
+    pub(super) fn machine(&self) -> &[[u64; 2]] {
+        bytemuck::cast_slice(&self.words[self.header.python_end as usize..self.header.machine_end as usize])
+    }
+
     pub(super) fn native(&self) -> &[profiler_common::record::NativeFrame] {
-        bytemuck::cast_slice(&self.words[self.header.python_end as usize..self.header.native_end as usize])
+        bytemuck::cast_slice(&self.words[self.header.machine_end as usize..self.header.native_end as usize])
     }
 
     pub(super) fn copy(&self) -> &[u8] {
@@ -100,6 +109,7 @@ impl RawSample {
         let header = &mut self.header;
         self.words.truncate(header.kernel_end as usize);
         (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
+        header.machine_end = header.kernel_end.into();
         if header.first_sp != 0 {
             (header.python_outcome, header.native_outcome) = (WalkEnd::Root as u32, why as u32);
         }
@@ -122,6 +132,7 @@ mod tests {
             tag: SAMPLE_TAG,
             kernel_end: 1,
             python_end: 3,
+            machine_end: 3,
             native_end: 7,
             ..bytemuck::zeroed()
         };
@@ -144,7 +155,7 @@ mod tests {
         #[test]
         fn the_parts_of_whatever_parses_cover_it(bytes in damaged(record())) {
             if let Some(Record::Sample(sample)) = Record::parse(&bytes, &mut SamplePool::default()) {
-                let pairs = sample.python().len() + sample.native().len();
+                let pairs = sample.python().len() + sample.machine().len() + sample.native().len();
                 prop_assert_eq!(sample.kernel().len() + 2 * pairs + sample.copy().len() / 8, sample.words.len());
             }
         }

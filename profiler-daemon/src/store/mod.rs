@@ -9,14 +9,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
 use profiler_proto::v1::Timeline;
-use profiler_report::{Coverage, Profile, Selector, Steps};
+use profiler_report::{Coverage, Function, Profile, Selector, Steps};
 
 pub(crate) use self::archive::{Archive, NOT_WRITTEN};
 use self::export::Exporter;
 pub(crate) use self::window::{Node, ThreadLabel, Window};
 use crate::clock::SECOND;
 use crate::labels::Labeller;
+use crate::runtime::machine::Doubt;
 
 pub(crate) const WINDOW_NS: i64 = 5 * SECOND as i64;
 const WINDOW_BUDGET_BYTES: usize = 64 << 20;
@@ -147,6 +149,19 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
+    /// Tells of each function whose names came with a doubt about its calls.
+    pub(crate) fn doubts(&self, mut tell: impl FnMut(&Function, Doubt)) {
+        let (deadline, mut seen) = (Instant::now() + self.patience, HashSet::default());
+        let sites = self.windows.iter().flat_map(|(_, window)| &window.nodes).map(|(_, site)| site);
+        for frame in sites
+            .filter(|site| seen.insert(Arc::as_ptr(site)))
+            .filter_map(|site| site.await_frames(deadline))
+            .flatten()
+        {
+            frame.doubt.into_iter().for_each(|doubt| tell(&frame.function, doubt));
+        }
+    }
+
     pub(crate) fn into_profile(self, labeller: &Labeller) -> Profile {
         let profile = Profile::covering(self.coverage.clone());
         self.add_to(profile, &Selector::default(), labeller)

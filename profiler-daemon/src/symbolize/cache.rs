@@ -1,6 +1,7 @@
 //! The sites of one file or of the kernel, so that each address is named once.
 
 use std::cmp::Reverse;
+use std::hash::Hash;
 use std::ops::DerefMut;
 use std::sync::{Arc, Mutex};
 
@@ -12,29 +13,34 @@ use crate::worker::Lane;
 /// Keeps each request to a worker within its time limit.
 const BATCH: usize = 4096;
 
-pub(super) type Batch = Vec<(u64, Arc<Site>)>;
+pub(super) type Batch<Key = u64> = Vec<(Key, Arc<Site>)>;
 
-#[derive(Default)]
-pub(crate) struct SiteCache {
+pub(crate) struct SiteCache<Key = u64> {
     /// Each with when a sample last had it.
-    sites: HashMap<u64, (Arc<Site>, u64)>,
-    fresh: Batch,
-    backlog: Arc<Mutex<Backlog>>,
+    sites: HashMap<Key, (Arc<Site>, u64)>,
+    fresh: Batch<Key>,
+    backlog: Arc<Mutex<Backlog<Key>>>,
 }
 
-#[derive(Default)]
-struct Backlog {
-    sites: Batch,
+struct Backlog<Key> {
+    sites: Batch<Key>,
     /// One job works it off, so that a slow file takes up one thread only.
     has_job: bool,
     named_bytes: usize,
 }
 
-impl SiteCache {
+impl<Key> Default for SiteCache<Key> {
+    fn default() -> Self {
+        let backlog = Backlog { sites: Vec::new(), has_job: false, named_bytes: 0 };
+        Self { sites: HashMap::default(), fresh: Vec::new(), backlog: Arc::new(backlog.into()) }
+    }
+}
+
+impl<Key: Copy + Eq + Hash + Send + 'static> SiteCache<Key> {
     /// Also tells whether it is the first new site since naming last began.
     pub(super) fn site(
         &mut self,
-        address: u64,
+        address: Key,
         now_ns: u64,
         new: impl FnOnce() -> Arc<Site>,
     ) -> (Arc<Site>, bool) {
@@ -52,7 +58,7 @@ impl SiteCache {
     pub(super) fn name_fresh<Tools: Default + 'static>(
         &mut self,
         lane: &Lane<Tools>,
-        mut name: impl FnMut(&mut Tools, &Batch) + Send + 'static,
+        mut name: impl FnMut(&mut Tools, &Batch<Key>) + Send + 'static,
     ) {
         let Ok(mut backlog) = self.backlog.lock() else { return };
         backlog.sites.append(&mut self.fresh);
@@ -76,6 +82,11 @@ impl SiteCache {
                 named_bytes = batch.iter().map(|(_, site)| site.bytes()).sum();
             }
         });
+    }
+
+    pub(super) fn used_since(&self, since_ns: u64) -> impl Iterator<Item = (Key, Arc<Site>)> {
+        let used = self.sites.iter().filter(move |(_, (_, used_ns))| *used_ns >= since_ns);
+        used.map(|(key, (site, _))| (*key, site.clone()))
     }
 
     pub(super) fn is_new(&self) -> bool {

@@ -75,7 +75,7 @@ impl GeneratedCode {
             let Some((file, map)) = location.as_deref().and_then(MapLocation::open) else { return };
             let addresses = batch.iter().map(|(address, _)| *address).collect();
             let names = worker.call(&Request::NameGenerated { map, addresses }, file, |_| None);
-            give_names(batch, names.unwrap_or_default(), false);
+            give_names(batch.iter().map(|(_, site)| (site, false)), names.unwrap_or_default(), false);
         });
         // A JIT reuses its memory, so a name holds only for a moment.
         sites.clear();

@@ -5,15 +5,17 @@ mod debug_file;
 mod demangle;
 mod generated;
 mod kernel;
+mod machine;
 mod native;
 mod perf_map;
 mod site;
 
 use std::io;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
+use profiler_common::machine::MachineFrame;
 use profiler_common::walk::WalkEnd;
 use profiler_report::{Function, Kind};
 
@@ -21,6 +23,7 @@ pub(crate) use self::cache::SiteCache;
 pub(crate) use self::demangle::source_name;
 pub(crate) use self::generated::GeneratedCode;
 use self::kernel::KernelSymbols;
+pub(crate) use self::machine::{MachineCode, MachineNames};
 pub(crate) use self::native::{Call, Counting, Names, NativeSymbols, Symbols};
 pub(crate) use self::perf_map::PerfMaps;
 pub(crate) use self::site::{Site, SiteFrame, Stage};
@@ -29,11 +32,16 @@ use crate::engine::{Inbox, Message};
 use crate::worker::{Lane, Request, SPARES, Worker};
 
 const KERNEL_SITE_BYTES: usize = 4 << 20;
+const MACHINE_SITE_BYTES: usize = 24 << 20;
 /// Set on an offset whose site stands for all of its function.
 const WHOLE_FUNCTION: u64 = 1 << 63;
 
 pub(crate) struct Symbolizer {
     lane: Lane<Worker>,
+    /// Its workers are given processes' memory, and so are kept from those that parse files.
+    machine_lane: Lane<Worker>,
+    /// Those that have sites.
+    machines: HashMap<u64, Weak<MachineCode>>,
     kernel_lane: Lane<()>,
     kernel_symbols: Arc<Mutex<KernelSymbols>>,
     inbox: Inbox,
@@ -41,7 +49,9 @@ pub(crate) struct Symbolizer {
     /// What has sites without names.
     binaries: Vec<Rc<Binary>>,
     generated: Vec<Rc<GeneratedCode>>,
+    machine_code: Vec<Rc<MachineCode>>,
     /// Some of that is in its first sample. Its debug file or perf map may be on a mount that goes with it.
+    /// The names in a virtual machine go with its process.
     pub(crate) has_newcomer: bool,
     markers: HashMap<WalkEnd, Arc<Site>>,
     no_file: Arc<Function>,
@@ -64,6 +74,9 @@ impl Symbolizer {
         kernel_lane.run(move |()| *symbols.lock().expect("a panic ends the daemon") = KernelSymbols::read());
         Ok(Self {
             lane: Lane::spawn("symbolize", SPARES)?,
+            machine_lane: Lane::spawn("machines", SPARES)?,
+            machines: HashMap::default(),
+            machine_code: Vec::new(),
             kernel_lane,
             kernel_symbols,
             inbox,
@@ -109,45 +122,82 @@ impl Symbolizer {
         site
     }
 
+    pub(crate) fn machine_site(
+        &mut self,
+        code: &Rc<MachineCode>,
+        frame: MachineFrame,
+        now_ns: u64,
+    ) -> Arc<Site> {
+        let (site, is_first) = code.site(frame, now_ns);
+        if is_first {
+            self.has_newcomer = true;
+            self.machine_code.push(code.clone());
+            self.machines.insert(code.id(), Rc::downgrade(code));
+        }
+        site
+    }
+
+    /// Runs `then` once the names that were asked of processes' memory have been read, or are slow to be.
+    pub(crate) fn after_reading_memory(&self, then: impl FnOnce() + Send + 'static) {
+        if self.machines.is_empty() { then() } else { self.machine_lane.run(|_| then()) }
+    }
+
     /// Starts naming the sites that are new.
     pub(crate) fn name_new_sites(&mut self) {
         self.has_newcomer = false;
         for binary in self.binaries.drain(..) {
-            let plumbing = binary.python().is_some();
+            let plumbing = binary.is_plumbing();
             let (id, file, inbox) = (binary.id, binary.file.clone(), self.inbox.clone());
             binary.sites.borrow_mut().name_fresh(&self.lane, move |worker, batch| {
                 let file_offsets = batch.iter().map(|(offset, _)| *offset & !WHOLE_FUNCTION).collect();
                 match file.ask(worker, &Request::Symbolize { binary: id, module: file.name(), file_offsets })
                 {
-                    Ok(names) => give_names(batch, names, plumbing),
+                    Ok(names) => give_names(
+                        batch.iter().map(|(offset, site)| (site, offset & WHOLE_FUNCTION != 0)),
+                        names,
+                        plumbing,
+                    ),
                     Err(failure) => inbox.send(Message::Unnameable(id, failure.to_string())),
                 }
             });
         }
         self.generated.drain(..).for_each(|code| code.name_fresh(&self.lane));
+        self.machine_code.drain(..).for_each(|code| code.name_fresh(&self.machine_lane));
         let symbols = self.kernel_symbols.clone();
         self.kernel.name_fresh(&self.kernel_lane, move |(), batch| {
             symbols.lock().expect("a panic ends the daemon").give_names(batch);
         });
     }
 
-    pub(crate) fn sweep(&mut self) {
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
+        self.machines.retain(|_, code| code.strong_count() > 0);
+        let machines: Vec<_> = self.machines.values().filter_map(Weak::upgrade).collect();
+        machines.iter().for_each(|code| code.check(&self.machine_lane, now_ns));
+        SiteCache::trim(machines.iter().map(|code| code.sites.borrow_mut()).collect(), MACHINE_SITE_BYTES);
         SiteCache::trim(vec![&mut self.kernel], KERNEL_SITE_BYTES);
     }
 }
 
-fn give_names(sites: &[(u64, Arc<Site>)], names: Names, plumbing: bool) {
+/// Each site comes with whether it stands for all of its function.
+fn give_names<'a>(sites: impl Iterator<Item = (&'a Arc<Site>, bool)>, names: Names, plumbing: bool) {
     let adopt =
         |function: Function| Arc::new(Function { plumbing: function.plumbing || plumbing, ..function });
     let functions: Vec<Arc<Function>> = names.functions.into_iter().map(adopt).collect();
-    for ((offset, site), places) in sites.iter().zip(names.places) {
+    for ((site, is_whole_function), places) in sites.zip(names.places) {
         let frames = places.into_iter().filter_map(|place| {
             let function = functions.get(place.function)?.clone();
-            Some(SiteFrame { function, stage: place.stage, file: place.file.into(), line: place.line })
+            Some(SiteFrame {
+                function,
+                stage: place.stage,
+                file: place.file.into(),
+                line: place.line,
+                doubt: place.doubt,
+            })
         });
-        let frames: Vec<SiteFrame> = match offset & WHOLE_FUNCTION {
-            0 => frames.collect(),
-            _ => frames.take(1).map(|frame| SiteFrame::new(frame.function, 0)).collect(),
+        let frames: Vec<SiteFrame> = if is_whole_function {
+            frames.take(1).map(|frame| SiteFrame::new(frame.function, 0)).collect()
+        } else {
+            frames.collect()
         };
         if !frames.is_empty() {
             site.set(frames);

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::demangle::source_name;
 use super::{Stage, debug_file};
 use crate::binary::{GoTable, Segments, function_ranges, with_elf};
+use crate::runtime::machine::Doubt;
 use crate::runtime::{CompiledModule, compiled_module};
 use crate::worker::Companions;
 
@@ -36,6 +37,7 @@ pub(crate) struct Call {
     pub(crate) file: String,
     pub(crate) line: u32,
     pub(crate) counting: Counting,
+    pub(crate) doubt: Option<Doubt>,
 }
 
 /// What counting a function's calls needs to know of the machine function that a frame lies in.
@@ -64,6 +66,23 @@ pub(super) struct Place {
     /// Empty if it is the function's.
     pub(super) file: String,
     pub(super) line: u32,
+    pub(super) doubt: Option<Doubt>,
+}
+
+impl Names {
+    pub(super) fn of(addresses: impl Iterator<Item = Vec<Call>>) -> Self {
+        let (mut functions, mut ids) = (Vec::new(), HashMap::default());
+        let mut place = |Call { function, stage, file, line, doubt, .. }| {
+            let file = if file == function.file { String::new() } else { file };
+            let function = *ids.entry(function).or_insert_with_key(|function| {
+                functions.push(function.clone());
+                functions.len() - 1
+            });
+            Place { function, stage, file, line, doubt }
+        };
+        let places = addresses.map(|calls| calls.into_iter().map(&mut place).collect()).collect();
+        Self { functions, places }
+    }
 }
 
 /// A function that has no symbol, known by where it starts.
@@ -93,22 +112,7 @@ impl NativeSymbols {
         let mut symbols =
             known.map_or_else(|| Symbols::open(file, companions), |(_, symbols)| Ok(symbols))?;
 
-        let mut names = Names::default();
-        let mut ids = HashMap::default();
-        for file_offset in file_offsets {
-            let places = symbols.calls(module, *file_offset, companions).into_iter().map(
-                |Call { function, stage, file, line, .. }| {
-                    let file = if file == function.file { String::new() } else { file };
-                    let function = *ids.entry(function).or_insert_with_key(|function| {
-                        names.functions.push(function.clone());
-                        names.functions.len() - 1
-                    });
-                    Place { function, stage, file, line }
-                },
-            );
-            let places = places.collect();
-            names.places.push(places);
-        }
+        let names = Names::of(file_offsets.iter().map(|offset| symbols.calls(module, *offset, companions)));
         let mut copied_bytes = 0;
         self.0.retain(|(_, older)| {
             copied_bytes += older.copied_bytes;
@@ -197,6 +201,7 @@ impl Symbols {
         if let Some(place) = go.filter(|_| sym.as_ref().is_none_or(|sym| sym.code_info.is_none())) {
             let function = Function { name: place.name, file: place.home, ..unnamed(module, file_offset) };
             return vec![Call {
+                doubt: None,
                 function,
                 stage: Stage::Body,
                 file: place.file,
@@ -207,6 +212,7 @@ impl Symbols {
         let Some(sym) = sym else {
             let file_offset = start.and_then(|start| self.segments.file_offset(start)).unwrap_or(file_offset);
             return vec![Call {
+                doubt: None,
                 function: unnamed(module, file_offset),
                 stage: Stage::Body,
                 file: String::new(),
@@ -235,6 +241,7 @@ impl Symbols {
                 ..Function::default()
             };
             Call {
+                doubt: None,
                 function,
                 stage,
                 file,

@@ -48,6 +48,7 @@ impl PerfMaps {
                     stage: Stage::Body,
                     file: String::new(),
                     line: 0,
+                    doubt: None,
                 }
             });
             names.places.push(Vec::from_iter(place));

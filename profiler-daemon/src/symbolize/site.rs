@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use profiler_report::{Function, Kind};
 
+use crate::runtime::machine::Doubt;
+
 /// A site with its frames and its cache entry. A native site's names are not known when it is charged.
 const TYPICAL_BYTES: usize = 384;
 
@@ -27,11 +29,12 @@ pub(crate) struct SiteFrame {
     /// Empty if it is the function's.
     pub(crate) file: Box<str>,
     pub(crate) line: u32,
+    pub(crate) doubt: Option<Doubt>,
 }
 
 impl SiteFrame {
     pub(crate) fn new(function: Arc<Function>, line: u32) -> Self {
-        Self { stage: Stage::Body, function, file: Box::default(), line }
+        Self { stage: Stage::Body, function, file: Box::default(), line, doubt: None }
     }
 }
 

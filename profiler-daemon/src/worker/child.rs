@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::{Companion, NOBODY, Reply, Request, wire};
 use crate::binary::{compile_table, inspect};
-use crate::symbolize::{NativeSymbols, PerfMaps};
+use crate::symbolize::{MachineNames, NativeSymbols, PerfMaps};
 
 const MEMORY_LIMIT_BYTES: u64 = 4 << 30;
 
@@ -20,6 +20,7 @@ pub fn serve() -> io::Result<()> {
     confine()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (mut symbols, mut perf_maps) = (NativeSymbols::default(), PerfMaps::default());
+    let mut machines = MachineNames::default();
     while let Some(file) = wire::receive_file(&socket)? {
         let companions = Companions { socket: &socket, binary_written: file.metadata()?.modified()? };
         match wire::receive(&socket)? {
@@ -30,6 +31,9 @@ pub fn serve() -> io::Result<()> {
             }
             Request::NameGenerated { map, addresses } => {
                 answer(&socket, perf_maps.name(map, &file, &addresses))
+            }
+            Request::NameInMachine { process, instance, frames } => {
+                answer(&socket, Ok(machines.name(process, &instance, &file, &frames)))
             }
             Request::Symbolize { binary, module, file_offsets } => {
                 answer(&socket, symbols.name(binary, &module, file, &file_offsets, &companions))

@@ -43,12 +43,14 @@ pub(crate) enum Request {
     Symbolize { binary: u64, module: String, file_offsets: Vec<u64> },
     /// Gives the same, for a perf map.
     NameGenerated { map: (u64, u64), addresses: Vec<u64> },
+    /// Gives the same, for a process's memory.
+    NameInMachine { process: u64, instance: crate::runtime::machine::Instance, frames: Vec<[u64; 2]> },
 }
 
 impl Request {
     fn time_limit(&self) -> Duration {
         Duration::from_secs(match self {
-            Self::Inspect | Self::NameGenerated { .. } => 10,
+            Self::Inspect | Self::NameGenerated { .. } | Self::NameInMachine { .. } => 10,
             Self::CompileTable => 20,
             Self::PlanProbes { .. } | Self::Symbolize { .. } => 60,
         })

@@ -14,7 +14,7 @@ const WRAPPER: &str = " (wrapper)";
 pub struct Matcher(Vec<WildMatch>);
 
 fn is_managed(function: &Function) -> bool {
-    matches!(function.kind(), Kind::Python | Kind::Cython | Kind::Mypyc) && !function.plumbing
+    matches!(function.kind(), Kind::Python | Kind::Cython | Kind::Mypyc | Kind::Scheme) && !function.plumbing
 }
 
 impl Matcher {

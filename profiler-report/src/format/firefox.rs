@@ -19,6 +19,8 @@ fn colour(kind: Kind) -> CategoryColor {
         Kind::Python => CategoryColor::Blue,
         Kind::Cython => CategoryColor::Green,
         Kind::Mypyc => CategoryColor::Purple,
+        Kind::Scheme => CategoryColor::Magenta,
+        Kind::Java => CategoryColor::LightGreen,
         Kind::Native => CategoryColor::Yellow,
         Kind::Kernel => CategoryColor::Orange,
         Kind::Marker | Kind::Unspecified => CategoryColor::Gray,
@@ -42,7 +44,7 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
             "" => function.name.clone(),
             file => format!("{} ({})", function.name, place(file, function.line)),
         };
-        let is_managed = matches!(kind, Kind::Python | Kind::Cython | Kind::Mypyc);
+        let is_managed = matches!(kind, Kind::Python | Kind::Cython | Kind::Mypyc | Kind::Scheme);
         // Its "JavaScript only" view then shows the managed frames.
         let flags = if is_managed { FrameFlags::IS_JS } else { FrameFlags::empty() };
         FrameInfo { frame: Frame::Label(firefox.intern_string(&name)), category_pair: category.into(), flags }

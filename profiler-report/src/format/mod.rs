@@ -7,6 +7,7 @@ pub mod diff;
 pub mod firefox;
 pub mod flamegraph;
 pub mod folded;
+pub(crate) mod graalpy;
 pub mod json;
 pub mod names;
 pub mod pprof;

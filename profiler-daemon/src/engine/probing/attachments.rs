@@ -29,7 +29,7 @@ pub(super) struct Meaning {
 #[derive(Clone, Default)]
 pub(crate) struct Doubts {
     by_function: HashMap<Function, Vec<String>>,
-    pub(super) about_python: Vec<String>,
+    by_kind: HashMap<Kind, Vec<String>>,
     about_all: Vec<String>,
     pub(crate) notes: Vec<String>,
 }
@@ -46,13 +46,21 @@ impl Doubts {
         add_once(&mut self.notes, reason);
     }
 
+    pub(super) fn add_about_kind(&mut self, kind: Kind, reason: &str) {
+        add_once(self.by_kind.entry(kind).or_default(), reason);
+    }
+
+    pub(crate) fn add_about(&mut self, function: &Function, reason: &str) {
+        add_once(self.by_function.entry(function.clone()).or_default(), reason);
+    }
+
     pub(crate) fn about(&self, function: &Function) -> Vec<String> {
-        let python = self.about_python.iter().filter(|_| function.kind() == Kind::Python);
+        let of_kind = self.by_kind.get(&function.kind()).into_iter().flatten();
         self.by_function
             .get(function)
             .into_iter()
             .flatten()
-            .chain(python)
+            .chain(of_kind)
             .chain(&self.about_all)
             .cloned()
             .collect()
@@ -110,11 +118,11 @@ impl Attachments {
             if is_trace {
                 self.doubts.notes.push(format!("calls of {} may be missing: {doubt}", function.name));
             }
-            add_once(self.doubts.by_function.entry(function).or_default(), &doubt);
+            self.doubts.add_about(&function, &doubt);
         }
         let sites = plan.sites.into_iter().filter_map(|site| {
             let kind = ProbeKind::from_integer(site.kind)?;
-            self.has_compiled |= !site.frames.is_empty();
+            self.has_compiled |= !site.frames.is_empty() || kind == ProbeKind::Enter;
             let frames = site.frames.into_iter().map(|(function, stage, line)| SiteFrame {
                 stage,
                 ..SiteFrame::new(Arc::new(function), line)
@@ -177,12 +185,11 @@ impl Attachments {
             self.missed.insert(binary);
             return;
         };
-        for (_, _, site) in planned.sites.iter().filter(|(_, kind, _)| *kind != ProbeKind::Hold) {
+        for (_, kind, site) in planned.sites.iter().filter(|(_, kind, _)| *kind != ProbeKind::Hold) {
             match self.meanings[*site as usize].frames.as_ref().and_then(|site| site.frames().last()) {
-                Some(frame) => {
-                    add_once(self.doubts.by_function.entry((*frame.function).clone()).or_default(), reason)
-                }
-                None => add_once(&mut self.doubts.about_python, reason),
+                Some(frame) => self.doubts.add_about(&frame.function, reason),
+                None if *kind == ProbeKind::Enter => self.doubts.add_about_kind(Kind::Scheme, reason),
+                None => self.doubts.add_about_kind(Kind::Python, reason),
             }
         }
         if planned.sites.iter().any(|(_, kind, _)| *kind != ProbeKind::Hold) {

@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use profiler_common::probe::ProbeControl;
 use profiler_proto::v1::ProbeId;
 use profiler_proto::v1::probe_event::Event;
+use profiler_report::Kind;
 use tokio::sync::oneshot;
 
 use self::attachments::{Attachments, Occasion, add_once};
@@ -291,17 +292,24 @@ impl Engine {
                     unfinished.push(pid);
                 }
             }
-            if checks_jit && process.space.python().is_some_and(|python| is_jit_on(pid, python)) {
-                add_once(&mut attachments.doubts.about_python, JIT);
-                add_once(&mut attachments.doubts.notes, JIT);
+            if checks_jit {
+                let python = process
+                    .space
+                    .python()
+                    .filter(|python| is_jit_on(pid, *python))
+                    .map(|_| (Kind::Python, JIT));
+                let machine = process.machine.code().and_then(|code| code.instance().doubt(code.memory()));
+                for (kind, reason) in python.into_iter().chain(machine) {
+                    attachments.doubts.add_about_kind(kind, reason);
+                    add_once(&mut attachments.doubts.notes, reason);
+                }
             }
         }
         attachments.keep_only(|pid| alive.contains(&pid));
         if !probing.held.is_empty() && self.processes.prepare(session) {
-            probing
-                .held
-                .extract_if(.., |(pid, ..)| !unfinished.contains(pid))
-                .for_each(|(.., reply)| drop(reply.send(Ok(()))));
+            probing.held.extract_if(.., |(pid, ..)| !unfinished.contains(pid)).for_each(|(.., reply)| {
+                self.assembler.symbolizer.after_reading_memory(|| drop(reply.send(Ok(()))))
+            });
         }
         unfinished.is_empty()
     }

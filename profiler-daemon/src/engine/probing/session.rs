@@ -117,9 +117,9 @@ impl Probing {
         // Without Python's frames, a hit in the interpreter could be a call of anything.
         let is_known = sample.leaf.is_some()
             || !matches!(stack.end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown)
-                && stack.has_named_python_leaf();
+                && (probe.is(ProbeKind::Enter) || stack.has_named_python_leaf());
         let is_bare = probe.is(ProbeKind::Operation)
-            || (sample.leaf.is_some() && header.native_end == header.python_end);
+            || (sample.leaf.is_some() && u64::from(header.native_end) == header.machine_end);
         let sites: Vec<_> = if is_bare { sample.leaf.iter().collect() } else { stack.sites().collect() };
         if !self.request.wish.trace {
             self.counts.add(header.stack_key, sample.thread.clone(), is_known.then_some(sites));

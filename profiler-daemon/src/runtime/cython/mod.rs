@@ -211,7 +211,7 @@ impl Module {
             checks_its_calls: self.raising.contains(&name),
             ..native.counting
         };
-        Call { function, stage, file, line, counting }
+        Call { function, stage, file, line, counting, doubt: None }
     }
 }
 

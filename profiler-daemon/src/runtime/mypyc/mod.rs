@@ -151,7 +151,14 @@ impl Library {
         let rank = if native.stage < Stage::Body { 0 } else { 1 + u8::from(is_generator) };
         let counting =
             Counting { rank, is_never_inlined: is_wrapper, checks_its_calls: true, ..native.counting };
-        Call { function, stage: native.stage, file, line: mark.map_or(0, |mark| mark.line), counting }
+        Call {
+            function,
+            stage: native.stage,
+            file,
+            line: mark.map_or(0, |mark| mark.line),
+            counting,
+            doubt: None,
+        }
     }
 }
 

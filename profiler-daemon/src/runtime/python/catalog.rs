@@ -13,6 +13,7 @@ use super::line_table::LineTable;
 use super::module_name;
 use crate::bpf::SharedArray;
 use crate::clock::SECOND;
+use crate::runtime::decode_code_points;
 use crate::symbolize::Site;
 
 pub(crate) const UNKNOWN_FUNCTION: &str = "[unknown Python function]";
@@ -84,7 +85,7 @@ impl CodeCatalog {
             CodePart::File => &mut code.file,
         };
         if slot.is_none() {
-            *slot = decode_str(bytes, header.char_width);
+            *slot = decode_code_points(bytes, header.char_width);
             self.has_revised |= code.function.take().is_some();
         }
     }
@@ -138,40 +139,6 @@ impl CodeCatalog {
             if code.forgotten && known.get(slot(*id)) == Some(*id) {
                 known.set(slot(*id), 0);
             }
-        }
-    }
-}
-
-/// A `str` holds code points of one width. Lone surrogates, which UTF-8 lacks, become U+FFFD.
-fn decode_str(bytes: &[u8], char_width: u16) -> Option<String> {
-    let width = [1, 2, 4].contains(&char_width).then_some(char_width as usize)?;
-    let point = |unit: &[u8]| unit.iter().rev().fold(0, |point, byte| point << 8 | u32::from(*byte));
-    Some(
-        bytes
-            .chunks_exact(width)
-            .map(|unit| char::from_u32(point(unit)).unwrap_or(char::REPLACEMENT_CHARACTER))
-            .collect(),
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn decodes_every_width(text in prop_oneof!["[ -ÿ]*", "[ -я]*", "\\PC*"]) {
-            let width = match text.chars().max().map_or(0, u32::from) {
-                ..0x100 => 1,
-                0x100..0x1_0000 => 2,
-                _ => 4,
-            };
-            let bytes: Vec<u8> = text.chars().flat_map(|c| u32::from(c).to_le_bytes().into_iter().take(width)).collect();
-            prop_assert_eq!(decode_str(&bytes, width as u16), Some(text));
         }
     }
 }

@@ -1,16 +1,12 @@
 //! Reading a code object that the kernel could not: a page was not resident, or a part is very long.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
 use profiler_common::python::{CodeReader, Interpreter, Layout};
 use profiler_common::record::{CodePart, PythonEntry};
 
 use super::CodeCatalog;
-use crate::process::read_with_patience;
+use crate::process::ProcessMemory;
 
 const MAX_NAME_BYTES: u64 = 256 << 10;
 const MAX_LINE_TABLE_BYTES: u64 = 8 << 20;
@@ -24,27 +20,6 @@ pub(crate) enum Resolved {
     Unknown,
     /// The frame never led to a code object.
     Garbage,
-}
-
-struct ProcessMemory {
-    pid: u32,
-    file: Arc<File>,
-}
-
-impl ProcessMemory {
-    fn open(pid: u32, tid: u32) -> Option<Self> {
-        Some(Self { pid, file: Arc::new(File::open(format!("/proc/{tid}/mem")).ok()?) })
-    }
-}
-
-impl Memory for ProcessMemory {
-    fn read(&self, address: u64, into: &mut [u8]) -> bool {
-        let (file, mut bytes) = (self.file.clone(), vec![0; into.len()]);
-        let read = read_with_patience(self.pid, move || {
-            file.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
-        });
-        read.map(|bytes| into.copy_from_slice(&bytes)).is_some()
-    }
 }
 
 /// Serves one sample.

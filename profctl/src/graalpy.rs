@@ -1,0 +1,45 @@
+//! Recording with GraalPy's own sampler, which can name the functions that it interprets.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use profiler_report::Profile;
+
+use crate::command::{Caller, exit_code};
+use crate::signals::Signals;
+
+const OPTIONS: &str = "GRAAL_PYTHON_ARGS";
+
+pub(crate) async fn record(
+    caller: &Caller,
+    command: &[OsString],
+    frequency_hz: u32,
+) -> Result<(Profile, ExitCode)> {
+    let (program, arguments) = command.split_first().context("there is no command")?;
+    // Its options are split at spaces, which the user's own temporary folder may have.
+    let folder = tempfile::Builder::new()
+        .prefix("profctl-")
+        .tempdir_in("/tmp")
+        .context("cannot create a temporary folder")?;
+    let (file, period_ms) = (folder.path().join("samples.json"), (1000 / frequency_hz).max(1));
+    let mut options = std::env::var_os(OPTIONS).unwrap_or_default();
+    options.push(format!(
+        " --cpusampler --cpusampler.Output=json --cpusampler.Period={period_ms} --cpusampler.OutputFile={}",
+        file.display()
+    ));
+    let mut signals = Signals::new()?;
+    let mut command = tokio::process::Command::from(caller.command(program));
+    let child = command.args(arguments).env(OPTIONS, options).spawn();
+    let mut child = child.with_context(|| format!("cannot run {}", program.display()))?;
+    signals.until_exit(Some(&mut child)).await;
+    let status = child.wait().await?;
+    ensure!(
+        file.metadata().is_ok_and(|file| file.len() > 0),
+        "GraalPy's sampler wrote nothing ({status}): the command must run GraalPy, and that must exit in good order"
+    );
+    Ok((
+        crate::files::read(&file, None).context("cannot read what GraalPy's sampler wrote")?,
+        exit_code(status),
+    ))
+}

@@ -1,0 +1,128 @@
+//! Naming a Scheme frame from its process's memory. This runs in a worker.
+
+use profiler_common::machine::MachineFrame;
+use profiler_common::machine::guile::{INSTRUMENT_ENTRY, JIT_DATA_START};
+use profiler_common::memory::{Memory, PAGE_BYTES};
+use profiler_report::{Function, Kind};
+
+use super::image::Image;
+use super::{Build, jit, splice};
+use crate::runtime::machine::{Doubt, Peek, call, plumbing};
+use crate::symbolize::Call;
+
+const MODULE: &str = "guile";
+const KEPT_IMAGE_BYTES: usize = 16 << 20;
+/// A primitive's stub and its data take at most this many words.
+const STUB_WORDS: u64 = 16;
+const SUBR_CALL: u32 = 28;
+const MAX_NAME_BYTES: u64 = 4096;
+/// How far the JIT's code is searched for a slow path.
+const SEARCHED_PAGES: u64 = 16;
+
+#[derive(Default)]
+pub(in crate::runtime) struct Namer {
+    images: Vec<Image>,
+}
+
+/// The start of the stub that holds `position`, and its words. A stub's data follows it at once.
+fn stub_at(position: u64, memory: &impl Memory) -> Option<(u64, Vec<u32>)> {
+    (0..STUB_WORDS).find_map(|back| {
+        let start = position.wrapping_sub(4 * back);
+        let [opcode, words] = memory.get::<[u32; 2]>(start, 0)?;
+        let len = 4 * u64::from(words);
+        let is_stub = opcode == INSTRUMENT_ENTRY
+            && (back + 1..=STUB_WORDS).contains(&words.into())
+            && i64::from(memory.get::<i32>(start, len + JIT_DATA_START)?) == -(len as i64);
+        is_stub.then(|| Some((start, bytemuck::pod_collect_to_vec(&memory.bytes(start, len, len)?))))?
+    })
+}
+
+fn primitive(build: &Build, stub: &[u32], memory: &impl Memory) -> Option<Call> {
+    const WIDE: u64 = 0x400;
+    let Some(word) = stub.iter().skip(2).find(|word| **word & 0xff == SUBR_CALL) else {
+        // As `apply` and `call-with-values`, or a foreign function, whose native frames follow.
+        return Some(plumbing("[built-in procedure]", MODULE));
+    };
+    let symbol = memory.pointer(memory.word(build.primitive_names)?, 8 * u64::from(word >> 8))?;
+    let text = memory.pointer(symbol, 8)?;
+    let [flags, len] = memory.get::<[u64; 2]>(text, 0)?;
+    let width = if flags & WIDE == 0 { 1 } else { 4 };
+    let bytes = memory.bytes(text.wrapping_add(16), len.checked_mul(width.into())?, MAX_NAME_BYTES)?;
+    let name = crate::runtime::decode_code_points(&bytes, width)?;
+    let function = Function { name, module: MODULE.into(), kind: Kind::Scheme.into(), ..Function::default() };
+    Some(Call { doubt: Some(Doubt::Primitive), ..call(function, 0) })
+}
+
+impl Namer {
+    pub(in crate::runtime) fn call(
+        &mut self,
+        build: &Build,
+        frame: MachineFrame,
+        memory: &impl Memory,
+    ) -> Option<Call> {
+        let (splice::COMPILED, address, saved) = frame.parts() else {
+            return self.at(build, frame.parts().1, memory);
+        };
+        let mut code = Vec::new();
+        let found = (0..SEARCHED_PAGES).find_map(|_| {
+            let from = address + code.len() as u64;
+            let Some(more) = memory.bytes(from, PAGE_BYTES - from % PAGE_BYTES, PAGE_BYTES) else {
+                return Some(None);
+            };
+            code.extend(more);
+            jit::next_saved_position(&code, address)
+                .filter(|_| code.len() as u64 >= jit::CALL_BYTES)
+                .map(Some)
+        });
+        if code.is_empty() {
+            return None;
+        }
+        // Its frame is on the stack already, as the caller of the frame that it has pushed.
+        if jit::has_pushed_frame(&code, address, |target| {
+            memory.get::<u8>(target, 0).is_some_and(|byte| byte & 0xf8 == 0x58)
+        }) {
+            return Some(plumbing("[calling]", MODULE));
+        }
+        // Past a procedure's last slow path lies another's code, which then begins after `address`.
+        let own = found.flatten().and_then(|(position, saved_at)| {
+            let start = self.start_of(position, memory)?;
+            let compiled = memory.pointer(start, (4 * i64::from(memory.get::<i32>(start, 4)?)) as u64)?;
+            (!(address + 1..=saved_at).contains(&compiled)).then_some(start)
+        });
+        match own {
+            Some(start) if saved == 0 || self.start_of(saved, memory) != own => {
+                // Compiled code does not say which line it is at.
+                self.at(build, start, memory).map(|call| Call { line: 0, ..call })
+            }
+            None if saved == 0 => Some(plumbing("[compiled code]", MODULE)),
+            _ => self.at(build, saved, memory),
+        }
+    }
+
+    fn at(&mut self, build: &Build, position: u64, memory: &impl Memory) -> Option<Call> {
+        match self.known(position).is_none().then(|| stub_at(position, memory)).flatten() {
+            Some((_, stub)) => primitive(build, &stub, memory),
+            None => self.image(position, memory)?.call(position),
+        }
+    }
+
+    fn start_of(&mut self, position: u64, memory: &impl Memory) -> Option<u64> {
+        let stub = self.known(position).is_none().then(|| stub_at(position, memory)).flatten();
+        stub.map(|(start, _)| start)
+            .or_else(|| Some(self.image(position, memory)?.procedure_at(position)?.start))
+    }
+
+    fn known(&self, position: u64) -> Option<&Image> {
+        self.images.iter().find(|image| image.text.contains(&position))
+    }
+
+    fn image(&mut self, position: u64, memory: &impl Memory) -> Option<&Image> {
+        if self.known(position).is_none() {
+            if self.images.iter().map(Image::bytes).sum::<usize>() > KEPT_IMAGE_BYTES {
+                self.images.clear();
+            }
+            self.images.push(Image::around(position, memory)?);
+        }
+        self.known(position)
+    }
+}

@@ -1,0 +1,186 @@
+//! Merging Scheme frames into the native stack. Each call from C, by `scm_call_n`, puts a boot frame on the
+//! VM's stack, so the runs between those pair off with its native frames.
+
+use profiler_common::machine::MachineFrame;
+use profiler_common::machine::guile::SAVED;
+use profiler_common::record::NativeFrame;
+use profiler_common::walk::WalkEnd;
+
+use super::Build;
+use crate::runtime::machine::{OwnStack, as_native};
+
+/// An instruction of bytecode.
+pub(super) const BYTECODE: u64 = 0;
+/// An address in the JIT's code. If that has called a helper, the detail is the position that it last saved.
+pub(super) const COMPILED: u64 = 1;
+
+/// The longest call instruction.
+const CALL_BYTES: u64 = 12;
+
+impl Build {
+    fn is_engine(&self, frame: &NativeFrame) -> bool {
+        self.engines.iter().any(|(code, ..)| code.contains(&frame.address))
+    }
+
+    /// Where the running procedure is. `innermost` are the native frames above the last call from C.
+    fn leaf(
+        &self,
+        own: &[[u64; 2]],
+        innermost: &[NativeFrame],
+        is_generated: &impl Fn(u64) -> bool,
+    ) -> Option<MachineFrame> {
+        let [position, callee] = *own.first()?;
+        let at = |position| Some(MachineFrame::new(BYTECODE, position, 0));
+        if position & SAVED == 0 {
+            // A call pushes its frame before it leaves, which would look like a recursion.
+            let is_calling =
+                own.get(1).is_some_and(|[_, caller]| caller.wrapping_sub(position) <= CALL_BYTES);
+            return at(position).filter(|_| !is_calling);
+        }
+        match innermost.iter().position(|frame| is_generated(frame.address) || self.is_engine(frame)) {
+            Some(0) if is_generated(innermost[0].address) => {
+                Some(MachineFrame::new(COMPILED, innermost[0].address, 0))
+            }
+            Some(index) if is_generated(innermost[index].address) => {
+                Some(MachineFrame::new(COMPILED, innermost[index].address + 1, position & !SAVED))
+            }
+            Some(index) if self.entering.contains(&(innermost[index].address + 1)) => {
+                at(callee).filter(|_| callee != 0)
+            }
+            _ => at(position & !SAVED),
+        }
+    }
+
+    pub(in crate::runtime) fn splice(
+        &self,
+        (own, own_end): OwnStack,
+        (frames, native_end): (&mut Vec<NativeFrame>, WalkEnd),
+        is_generated: impl Fn(u64) -> bool,
+    ) -> WalkEnd {
+        let is_call = |frame: &NativeFrame| self.call_from_c.contains(&frame.address);
+        let native = std::mem::take(frames);
+        let innermost = &native[..native.iter().position(is_call).unwrap_or(native.len())];
+        let mut give_up = |why| {
+            // Native callers below the missing frames would be charged with their time.
+            *frames = innermost.into();
+            why
+        };
+        if innermost.len() < native.len() && !matches!(own_end, WalkEnd::Root | WalkEnd::Truncated) {
+            return give_up(own_end);
+        }
+
+        let is_boot = |frame: &MachineFrame| self.boot_code.contains(&frame.parts().1);
+        let callers = own.iter().skip(1).map(|[_, position]| *position).filter(|position| *position != 0);
+        // A return address lies just after its call.
+        let callers = callers
+            .map(|at| MachineFrame::new(BYTECODE, at - u64::from(!self.boot_code.contains(&at)) * 4, 0));
+        let leaf = self.leaf(own, innermost, &is_generated).filter(|leaf| leaf.parts().1 != 0);
+        let scheme: Vec<MachineFrame> = leaf.into_iter().chain(callers).collect();
+        let (boots, calls) = (
+            scheme.iter().filter(|frame| is_boot(frame)).count(),
+            native.iter().filter(|frame| is_call(frame)).count(),
+        );
+        // The innermost call may not have its boot frame yet, or have it no longer.
+        let unpaired = match (native_end, own_end) {
+            (WalkEnd::Root, WalkEnd::Root) if boots > calls || calls > boots + 1 => {
+                return give_up(WalkEnd::InterpreterInTransition);
+            }
+            (WalkEnd::Root, WalkEnd::Root) => calls - boots,
+            _ => 0,
+        };
+
+        let mut runs = scheme.split_inclusive(is_boot);
+        for (index, segment) in native.split_inclusive(is_call).enumerate() {
+            let run = if index < unpaired { None } else { runs.next() };
+            let is_cut =
+                own_end == WalkEnd::Truncated && run.and_then(<[_]>::last).is_none_or(|last| !is_boot(last));
+            // Below the last call from C there is only the position that the thread had saved before it.
+            let run = run
+                .filter(|_| segment.last().is_some_and(is_call) || native_end != WalkEnd::Root)
+                .unwrap_or_default();
+            let compiled =
+                segment.iter().position(|frame| is_generated(frame.address)).filter(|_| !run.is_empty());
+            let host = compiled
+                .or(segment.iter().position(|frame| self.is_engine(frame) || is_call(frame)))
+                .unwrap_or(segment.len());
+            frames.extend(&segment[..host]);
+            frames.extend(run.iter().filter(|frame| !is_boot(frame)).copied().map(as_native));
+            if is_cut {
+                return WalkEnd::Truncated;
+            }
+            frames.extend(&segment[host + usize::from(compiled.is_some())..]);
+        }
+        if native_end != WalkEnd::Root {
+            frames.extend(runs.flatten().filter(|frame| !is_boot(frame)).copied().map(as_native));
+        }
+        if own_end == WalkEnd::Truncated { own_end } else { native_end }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use WalkEnd::{InterpreterInTransition, InterpreterNotKnown, NoUnwindInfo, Root, Truncated};
+
+    use super::*;
+
+    const ENGINE: u64 = 150;
+    const CALL: u64 = 250;
+    const JIT: u64 = 900;
+    const BOOT: u64 = 5000;
+
+    /// Scheme frames come out as their addresses, which are over 1000, or are the JIT's.
+    fn spliced(native: &[u64], native_end: WalkEnd, own: &[u64], own_end: WalkEnd) -> (Vec<u64>, WalkEnd) {
+        let build = Build {
+            engines: vec![(100..200, 0, 0)],
+            call_from_c: 200..300,
+            boot_code: vec![BOOT],
+            entering: vec![161],
+            ..Build::default()
+        };
+        let own: Vec<[u64; 2]> =
+            own.iter().zip(0..).map(|(at, index)| [*at, if index == 0 { 7000 } else { *at }]).collect();
+        let mut frames = native.iter().map(|address| NativeFrame { address: *address, sp: 0 }).collect();
+        let end = build.splice((&own, own_end), (&mut frames, native_end), |address| address == JIT);
+        (frames.iter().map(|frame| frame.address & 0xffff).collect(), end)
+    }
+
+    #[test]
+    fn each_run_goes_above_its_engine_or_in_place_of_its_compiled_code() {
+        let (native, own) = ([ENGINE, CALL, 1, JIT, ENGINE, CALL, 2], [1100, BOOT, 1204, 1304, BOOT, 0]);
+        assert_eq!(
+            spliced(&native, Root, &own, Root),
+            (vec![1100, ENGINE, CALL, 1, 1200, 1300, ENGINE, CALL, 2], Root)
+        );
+    }
+
+    #[test]
+    fn the_leaf_is_never_a_stale_position() {
+        let leaf =
+            |native: &[u64], first| spliced(&[native, &[CALL]].concat(), Root, &[first, 1204, BOOT], Root).0;
+        assert_eq!(leaf(&[JIT, ENGINE], SAVED | 1100), [JIT, 1200, ENGINE, CALL]);
+        assert_eq!(leaf(&[1, 160], SAVED | 1100), [1, 7000, 1200, 160, CALL]);
+        assert_eq!(leaf(&[1, ENGINE], SAVED | 1100), [1, 1100, 1200, ENGINE, CALL]);
+        assert_eq!(leaf(&[ENGINE], 1196), [1200, ENGINE, CALL]);
+    }
+
+    #[test]
+    fn a_call_from_c_that_has_no_frame_yet_takes_none() {
+        let (native, own) = ([CALL, 1, ENGINE, CALL], [SAVED | 1100, BOOT, 0]);
+        assert_eq!(spliced(&native, Root, &own, Root), (vec![CALL, 1, 1100, ENGINE, CALL], Root));
+    }
+
+    #[test]
+    fn missing_frames_are_marked_and_charged_to_no_caller() {
+        let native = [1, ENGINE, CALL, 2];
+        assert_eq!(spliced(&native, Root, &[], InterpreterNotKnown), (vec![1, ENGINE], InterpreterNotKnown));
+        assert_eq!(
+            spliced(&native, Root, &[1100, BOOT, BOOT], Root),
+            (vec![1, ENGINE], InterpreterInTransition)
+        );
+        assert_eq!(spliced(&native, Root, &[1100, 1204], Truncated), (vec![1, 1100, 1200], Truncated));
+        assert_eq!(
+            spliced(&[1], NoUnwindInfo, &[SAVED | 1100, BOOT, 1204, BOOT], Root),
+            (vec![1, 1100, 1200], NoUnwindInfo)
+        );
+    }
+}

@@ -1,0 +1,98 @@
+//! HotSpot, and GraalPy on it.
+
+use std::process::Command;
+
+use profiler_tests::{
+    Background, Daemon, Saved, Scratch, Source, assert_in, profctl, record, stdout, wait_until, workload,
+};
+use xtask::tools::runtime;
+
+const DEBIAN: &str = "/usr/lib/jvm/java-17-openjdk-amd64/bin";
+
+fn split(scratch: &Scratch, java: &str, option: &str, rounds: u32) -> Vec<String> {
+    stdout(Command::new(format!("{DEBIAN}/javac")).args([
+        "-Xlint:all",
+        "-Werror",
+        "-d",
+        &scratch.path(""),
+        &workload("java/Split.java"),
+    ]));
+    println!("on {java} {option}");
+    [java, option, "-cp", &scratch.path(""), "app.Split", &rounds.to_string()].map(String::from).into()
+}
+
+#[test]
+fn methods_get_their_measured_shares_and_whole_stacks() {
+    let (debian, graal) = (format!("{DEBIAN}/java"), runtime("graalpy", "java").display().to_string());
+    for (java, option) in
+        [(&debian, "-Xmixed"), (&debian, "-Xint"), (&debian, "-XX:TieredStopAtLevel=1"), (&graal, "-Xmixed")]
+    {
+        let scratch = Scratch::default();
+        let recorded = record(&split(&scratch, java, option, 25));
+        let table = recorded.table(&["--focus=^Split.(sixty|thirty|ten)$"]);
+        let whole: f64 = ["sixty", "thirty", "ten"].iter().map(|name| recorded.truth(name)).sum();
+        for name in ["sixty", "thirty", "ten"] {
+            let truth = 100.0 * recorded.truth(name) / whole;
+            assert_in(
+                name,
+                table.percent(table.row(&format!("Split.{name}")).cumul),
+                truth - 5.0..truth + 5.0,
+            );
+        }
+        let fib = table.row("Split.fib");
+        assert_eq!(
+            (fib.kind.as_deref(), fib.module.as_deref(), fib.file.as_deref(), fib.line),
+            (Some("java"), Some("app"), Some("app/Split.java"), Some(16))
+        );
+        let lines = recorded.folded(&["--by=line"]);
+        lines.assert_nearly_all("Split.sixty (app/Split.java:20)", 1000, |stack| {
+            ["Split.main (app/Split.java:48)", "Split.spin (app/Split.java:40)"]
+                .iter()
+                .all(|frame| stack.contains(&(*frame).into()))
+        });
+        let all = recorded.table(&[]);
+        println!("{:.1}% of {} stacks are whole", 100.0 - all.percent(all.incomplete), all.samples);
+        assert_in("the incomplete share", all.percent(all.incomplete), ..3.0);
+    }
+}
+
+#[test]
+fn an_unknown_version_gives_native_stacks_and_says_so() {
+    let scratch = Scratch::default();
+    let command = split(&scratch, &runtime("openjdk", "java").display().to_string(), "-Xmixed", 6000);
+    let target = Background::spawn(Command::new(&command[0]).args(&command[1..]));
+    let daemon = Daemon::on(&target.pid(), &[]);
+    wait_until("there are samples", || daemon.table(&[]).samples > 50);
+    assert!(daemon.table(&[]).rows.iter().all(|row| row.kind.as_deref() != Some("java")));
+    let status = stdout(daemon.profctl().arg("status"));
+    assert!(
+        status.contains("HotSpot 21.") && status.contains("is not supported, so it shows native stacks only"),
+        "{status}"
+    );
+}
+
+#[test]
+#[ignore = "GraalPy starts slowly"]
+fn graalpy_is_named_from_outside_and_by_its_own_sampler() {
+    let command = [runtime("graalpy", "graalpy").display().to_string(), workload("fib.py")];
+    let recorded = record(&command);
+    println!(
+        "{}",
+        stdout(recorded.query().args(["--limit=8", "--focus=Python\\]|^fib$", "--frames=managed"]))
+    );
+    let table = recorded.table(&[]);
+    assert!(table.row("fib").recursive > 1000 && table.row("fib").cumul <= table.samples);
+    assert!(table.row("[interpreted Python]").own > 0);
+    assert!(
+        table.rows.iter().all(|row| !row.module.as_deref().unwrap_or("").starts_with("com.oracle.truffle"))
+    );
+    assert!(!stdout(recorded.query().arg("--format=statprof")).contains("calls"));
+
+    let scratch = Scratch::default();
+    let saved = Saved(scratch.path("own.pb.gz"));
+    stdout(profctl().args(["record", "--graalpy-sampler", "-F100", "-o", &saved.0, "--"]).args(&command));
+    println!("{}", stdout(saved.query().arg("--limit=4")));
+    let table = saved.table(&[]);
+    assert_in("fib's share", table.percent(table.row("fib").cumul), 85.0..=100.0);
+    assert_eq!((table.row("fib").line, table.row("main").recursive), (Some(6), 0));
+}
