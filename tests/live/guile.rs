@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Scratch, Source, assert_in, count_calls, in_pairs, profctl, record, record_prepared, stdout, workload,
+    Scratch, Source, assert_in, count_calls, in_pairs, profctl, record, record_prepared_at, stdout, workload,
 };
 use xtask::tools::runtime;
 
@@ -69,7 +69,7 @@ fn two_recursions_get_their_measured_shares() {
 fn every_kind_of_code_is_named_and_merged_with_native_frames() {
     in_pairs(with_and_without_jit(), |(guile, threshold)| {
         let scratch = Scratch::default();
-        let recorded = record_prepared(&command(&guile, threshold, &scratch, "shapes"));
+        let recorded = record_prepared_at(4999, &command(&guile, threshold, &scratch, "shapes"));
         let (managed, mixed) = (recorded.folded(&["--frames=managed"]), recorded.folded(&[]));
         let from = |stack: &[String], first: &str| {
             stack.iter().skip_while(|frame| *frame != first).cloned().collect::<Vec<_>>().join(" ")
@@ -93,13 +93,15 @@ fn every_kind_of_code_is_named_and_merged_with_native_frames() {
                 > 150
         );
         mixed.assert_nearly_all("__gmpn_sqr", 150, |stack| {
-            stack[0] == "_start" && from(stack, "multiply").starts_with("multiply square __gmp")
+            stack[1] == "__libc_start_main_impl"
+                && from(stack, "multiply").starts_with("multiply square __gmp")
         });
         mixed.assert_nearly_all("größe", 150, |stack| {
             stack.contains(&"start_thread".into()) && from(stack, "spin").starts_with("spin größe")
         });
         mixed.assert_nearly_all("descend", 150, |stack| {
-            stack[0] == "_start" && stack.iter().filter(|frame| *frame == "descend").count() >= 3001
+            stack[1] == "__libc_start_main_impl"
+                && stack.iter().filter(|frame| *frame == "descend").count() >= 3001
         });
         let lines = recorded.table(&["--by=line", "--focus=^__gmpn_sqr$"]);
         assert_eq!((lines.row("square").line, lines.row("square").cumul), (Some(19), lines.samples));

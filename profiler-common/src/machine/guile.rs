@@ -1,6 +1,6 @@
 //! The walker of Guile 3.0's VM stack.
 //!
-//! Its first pair is the leaf: `[position, 0]` in an engine, whose register has it, and elsewhere
+//! Its first pair is the leaf: `[position, saved position]` in an engine, whose register has it, and elsewhere
 //! `[saved position | SAVED, code of the procedure in slot 0]`. Each caller is `[procedure or position, position]`.
 
 use bytemuck::{Pod, Zeroable};
@@ -117,7 +117,7 @@ impl Walk {
             {
                 popped = sp.wrapping_add(8);
             }
-            out.push([position, 0]);
+            out.push([position, saved]);
         } else {
             if preserved.get(Preserved::BX) == thread
                 && !layout.text.holds(pc)
@@ -202,9 +202,11 @@ impl Walk {
     }
 }
 
-/// Whether the JIT's `mov r, [r12]; push r; ret` has begun, by the bytes at the leaf.
+/// Whether the JIT's `mov r11, [r12]; push r11; ret` has begun, by the bytes at the leaf.
 #[inline(always)]
 fn is_returning(bytes: Option<u64>) -> bool {
     let bytes = bytes.unwrap_or(0);
-    bytes & 0xff == 0xc3 || bytes & 0xfff8 == 0xc350 || bytes & 0xfff8_ffc7_ffff == 0xc350_2404_8b49
+    bytes & 0xff == 0xc3
+        || bytes & 0xff_fff7 == 0xc3_5341
+        || bytes & 0xff_fff7_ffff_ffff == 0xc3_5341_241c_8b4d
 }

@@ -1,6 +1,6 @@
 ;;; Each way in which Scheme code can run, for 0.3 seconds.
 
-(use-modules (ice-9 threads) (system base compile))
+(define-module (shapes) #:declarative? #f #:use-module (ice-9 threads) #:use-module (system base compile))
 
 (define (spin thunk)
   (let ((end (+ (get-internal-run-time) (* 3/10 internal-time-units-per-second))))

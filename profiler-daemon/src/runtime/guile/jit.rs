@@ -35,7 +35,12 @@ pub(super) fn next_saved_position(code: &[u8], address: u64) -> Option<(u64, u64
 
 /// Whether the code at `address` has pushed its callee's frame, and has yet to jump there. A call is laid out as
 /// a trampoline that pops the link and jumps, then the pushing of the frame, then a `call` back to the trampoline.
-pub(super) fn has_pushed_frame(code: &[u8], address: u64, pops: impl Fn(u64) -> bool) -> bool {
+pub(super) fn has_pushed_frame(code: &[u8], address: u64, read: impl Fn(u64) -> Option<[u8; 2]>) -> bool {
+    let pops = |at| {
+        read(at).is_some_and(|bytes| {
+            decode(&bytes, at).next().is_some_and(|first| first.mnemonic() == Mnemonic::Pop)
+        })
+    };
     let (mut has_jumped, mut has_stored) = (false, false);
     for instruction in decode(code, address).take_while(|each| each.ip() - address < CALL_BYTES) {
         let target = instruction.near_branch_target();
@@ -62,8 +67,11 @@ mod tests {
             0xeb, 4, 0x58, 0x41, 0xff, 0xe5, 0x90, 0x48, 0x89, 0x4b, 0x18, 0x90, 0xe8, 0xf1, 0xff, 0xff,
             0xff, 0x90,
         ];
-        let pushed = [0, 2, 3, 6, 7, 11, 12, 17]
-            .map(|at| has_pushed_frame(&code[at..], at as u64, |target| target == 2));
+        let pushed = [0, 2, 3, 6, 7, 11, 12, 17].map(|at| {
+            has_pushed_frame(&code[at..], at as u64, |target| {
+                code.get(target as usize..)?.first_chunk().copied()
+            })
+        });
         assert_eq!(pushed, [false, true, true, false, false, true, true, false]);
     }
 

@@ -7,7 +7,7 @@ mod splice;
 
 use std::ops::Range;
 
-use iced_x86::{Instruction, Mnemonic, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use object::elf::{R_X86_64_DTPMOD64, R_X86_64_RELATIVE};
 use object::{Object, ObjectSection, RelocationFlags, RelocationTarget};
 use profiler_common::machine::guile::{Engine, INSTRUMENT_ENTRY, Layout};
@@ -36,6 +36,8 @@ pub(crate) struct Build {
     engines: Vec<(Range<u64>, u64, u64)>,
     /// Where an engine gets back the code of the procedure that it is calling.
     entering: Vec<u64>,
+    /// The instructions with which an engine restores registers and returns.
+    leaving: Vec<u64>,
     /// `scm_call_n`, and the addresses that it takes. One is the bytecode of the frame that it puts below its callee.
     call_from_c: Range<u64>,
     boot_code: Vec<u64>,
@@ -138,6 +140,12 @@ impl Build {
                 self.entering.push(call.next_ip());
             }
         }
+        for (at, _) in code.iter().enumerate().filter(|(_, each)| each.mnemonic() == Mnemonic::Ret) {
+            let run = code[..at].iter().rev().take_while(|each| each.flow_control() == FlowControl::Next);
+            let pops = run.enumerate().filter(|(_, each)| each.mnemonic() == Mnemonic::Pop).last();
+            self.leaving
+                .extend(code[at - pops.map_or(0, |(back, _)| back + 1)..=at].iter().map(Instruction::ip));
+        }
         // The only global of its size that an engine reads.
         let mut numbers = code.iter().filter(|each| each.memory_size().size() == 4);
         self.jit_threshold = self.jit_threshold.or(numbers.find_map(global));
@@ -160,6 +168,7 @@ impl Build {
                 .map(|(code, register, handlers)| (over(code), *register, at(handlers)))
                 .collect(),
             entering: self.entering.iter().map(at).collect(),
+            leaving: self.leaving.iter().map(at).collect(),
             call_from_c: over(&self.call_from_c),
             boot_code: self.boot_code.iter().map(at).collect(),
             primitive_names: at(&self.primitive_names),

@@ -78,9 +78,7 @@ impl Namer {
             return None;
         }
         // Its frame is on the stack already, as the caller of the frame that it has pushed.
-        if jit::has_pushed_frame(&code, address, |target| {
-            memory.get::<u8>(target, 0).is_some_and(|byte| byte & 0xf8 == 0x58)
-        }) {
+        if jit::has_pushed_frame(&code, address, |target| memory.get(target, 0)) {
             return Some(plumbing("[calling]", MODULE));
         }
         // Past a procedure's last slow path lies another's code, which then begins after `address`.

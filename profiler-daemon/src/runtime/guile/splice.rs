@@ -29,9 +29,17 @@ impl Build {
         innermost: &[NativeFrame],
         is_generated: &impl Fn(u64) -> bool,
     ) -> Option<MachineFrame> {
-        let [position, callee] = *own.first()?;
+        let [position, other] = *own.first()?;
         let at = |position| Some(MachineFrame::new(BYTECODE, position, 0));
         if position & SAVED == 0 {
+            // An engine that is leaving has given the register back.
+            if innermost
+                .iter()
+                .find(|frame| self.is_engine(frame))
+                .is_some_and(|frame| self.leaving.contains(&frame.address))
+            {
+                return at(other);
+            }
             // A call pushes its frame before it leaves, which would look like a recursion.
             let is_calling =
                 own.get(1).is_some_and(|[_, caller]| caller.wrapping_sub(position) <= CALL_BYTES);
@@ -44,8 +52,13 @@ impl Build {
             Some(index) if is_generated(innermost[index].address) => {
                 Some(MachineFrame::new(COMPILED, innermost[index].address + 1, position & !SAVED))
             }
-            Some(index) if self.entering.contains(&(innermost[index].address + 1)) => {
-                at(callee).filter(|_| callee != 0)
+            Some(index) if self.entering.contains(&(innermost[index].address + 1)) => at(other),
+            // A call from C has made its callee's frame, and has yet to look up its code.
+            _ if own.get(1).is_some_and(|[_, caller]| {
+                *caller == position & !SAVED && self.boot_code.contains(caller)
+            }) =>
+            {
+                None
             }
             _ => at(position & !SAVED),
         }
