@@ -122,8 +122,9 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
             Some(shared) => shared,
             None => Source::Files(inputs.read_these(&side.files)?.into()),
         };
-        let profile: Arc<Profile> =
-            source.profile(side.span.unwrap_or(arguments.span), first.clone()).await?;
+        let first =
+            Filter { mode: common.mode.max(before.filter.mode).max(after.filter.mode), ..first.clone() };
+        let profile: Arc<Profile> = source.profile(side.span.unwrap_or(arguments.span), first).await?;
         Ok(Selector::new(second.clone())?.select(&profile).view(grouping.view(FrameView::Mixed)))
     };
     let pair = Pair::new(&read(before).await?, &read(after).await?, scale)?;

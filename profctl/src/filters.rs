@@ -1,11 +1,34 @@
 //! Which samples are wanted.
 
-use clap::Args;
-use profiler_proto::v1::Filter;
-use profiler_report::{Selector, label};
+use clap::{Args, ValueEnum};
+use profiler_proto::v1::{self, Filter};
+use profiler_report::{Selector, State, label};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Mode {
+    /// Time on a CPU
+    Cpu,
+    /// That and the time spent waiting
+    Wall,
+}
+
+impl From<Mode> for v1::Mode {
+    fn from(mode: Mode) -> Self {
+        if mode == Mode::Cpu { Self::Cpu } else { Self::Wall }
+    }
+}
 
 #[derive(Args, Clone)]
 pub(crate) struct Filters {
+    /// What time to show [default: cpu from a daemon, and what a file holds]
+    #[arg(long, value_enum, help_heading = "Filters")]
+    pub(crate) mode: Option<Mode>,
+    /// Only threads in this state, of which one that waits implies --mode wall; may be repeated
+    #[arg(long = "state", value_name = "STATE", value_parser = State::NAMES, help_heading = "Filters")]
+    states: Vec<String>,
+    /// Only this asyncio task; may be repeated
+    #[arg(long = "task", value_name = "NAME", help_heading = "Filters")]
+    tasks: Vec<String>,
     /// Only this process; may be repeated
     #[arg(short, long = "pid", value_name = "PID", help_heading = "Filters")]
     pids: Vec<u32>,
@@ -53,6 +76,8 @@ fn key_and_value(text: &str) -> Result<String, String> {
 impl From<Filters> for Filter {
     fn from(filters: Filters) -> Self {
         let named = [
+            (label::STATE, filters.states),
+            (label::TASK, filters.tasks),
             (label::UNIT, filters.units),
             (label::CONTAINER, filters.containers),
             (label::POD, filters.pods),
@@ -61,15 +86,26 @@ impl From<Filters> for Filter {
         let named = named
             .into_iter()
             .flat_map(|(key, values)| values.into_iter().map(move |value| format!("{key}={value}")));
-        Self {
+        with_mode(Self {
+            mode: filters.mode.map_or(v1::Mode::Unspecified, Into::into).into(),
             labels: named.chain(filters.labels).collect(),
             pids: filters.pids,
             comms: filters.comms,
             threads: filters.threads,
             focus: filters.focus.unwrap_or_default(),
             ignore: filters.ignore.unwrap_or_default(),
-        }
+        })
     }
+}
+
+/// Only wall time has the states that wait.
+fn with_mode(mut filter: Filter) -> Filter {
+    let mut states =
+        filter.labels.iter().filter_map(|term| term.strip_prefix(label::STATE)?.strip_prefix('='));
+    if filter.mode() == v1::Mode::Unspecified && states.any(|state| State::waiting_names().contains(&state)) {
+        filter.set_mode(v1::Mode::Wall);
+    }
+    filter
 }
 
 /// From terms `KEY=VALUE`, whose key is a label or the name of a filter's option.
@@ -80,12 +116,13 @@ pub(crate) fn of_terms<'a>(terms: impl IntoIterator<Item = &'a str>) -> Result<F
             Some(("pid", pid)) => filter.pids.push(pid.parse().map_err(|_| format!("{pid} is not a pid"))?),
             Some(("comm" | "process", name)) => filter.comms.push(name.into()),
             Some(("thread", name)) => filter.threads.push(name.into()),
+            Some(("mode", mode)) => filter.set_mode(Mode::from_str(mode, false)?.into()),
             Some(("focus", regex)) => filter.focus = pattern(regex)?,
             Some(("ignore", regex)) => filter.ignore = pattern(regex)?,
             _ => filter.labels.push(key_and_value(term)?),
         }
     }
-    Ok(filter)
+    Ok(with_mode(filter))
 }
 
 /// As the options that would give it.

@@ -1,6 +1,7 @@
 //! Recording with GraalPy's own sampler, which can name the functions that it interprets.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -22,7 +23,8 @@ pub(crate) async fn record(
         .prefix("profctl-")
         .tempdir_in("/tmp")
         .context("cannot create a temporary folder")?;
-    let (file, period_ms) = (folder.path().join("samples.json"), (1000 / frequency_hz).max(1));
+    // GraalPy fills that in, so each process of the command has a file.
+    let (file, period_ms) = (folder.path().join("$UUID$.json"), (1000 / frequency_hz).max(1));
     let mut options = std::env::var_os(OPTIONS).unwrap_or_default();
     options.push(format!(
         " --cpusampler --cpusampler.Output=json --cpusampler.Period={period_ms} --cpusampler.OutputFile={}",
@@ -34,12 +36,22 @@ pub(crate) async fn record(
     let mut child = child.with_context(|| format!("cannot run {}", program.display()))?;
     signals.until_exit(Some(&mut child)).await;
     let status = child.wait().await?;
+    let mut files: Vec<PathBuf> =
+        folder.path().read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
+    let processes = files.len();
+    files.retain(|file| file.metadata().is_ok_and(|file| file.len() > 0));
     ensure!(
-        file.metadata().is_ok_and(|file| file.len() > 0),
+        !files.is_empty(),
         "GraalPy's sampler wrote nothing ({status}): the command must run GraalPy, and that must exit in good order"
     );
-    Ok((
-        crate::files::read(&file, None).context("cannot read what GraalPy's sampler wrote")?,
-        exit_code(status),
-    ))
+    let mut profile = Profile::default();
+    for file in &files {
+        profile.merge(&crate::files::read(file, None).context("cannot read what GraalPy's sampler wrote")?);
+    }
+    profile.coverage.missing.dedup();
+    profile
+        .coverage
+        .missing
+        .extend((files.len() < processes).then(|| "a process that did not exit in good order".into()));
+    Ok((profile, exit_code(status)))
 }

@@ -6,6 +6,7 @@ mod command;
 mod destination;
 mod diff;
 mod doctor;
+mod dump;
 mod files;
 mod filters;
 mod graalpy;
@@ -55,6 +56,8 @@ enum Command {
     Top(Box<top::Arguments>),
     /// Serve a web page with a timeline, a flame graph and tables
     Ui(ui::Arguments),
+    /// Show every thread's state and stack, now
+    Dump(dump::Arguments),
     /// Count calls exactly, in a command or a running process
     Calls(calls::Arguments),
     /// Show each call and operation as it happens
@@ -92,6 +95,7 @@ async fn run(Arguments { command, access }: Arguments) -> anyhow::Result<ExitCod
         Command::Diff(arguments) => diff::run(access.all(), *arguments).await,
         Command::Top(arguments) => top::run(access.one()?, *arguments).await,
         Command::Ui(arguments) => ui::run(access.all(), arguments).await,
+        Command::Dump(arguments) => dump::run(access.one()?, arguments).await,
         Command::Calls(arguments) => calls::run(access.one()?, arguments).await,
         Command::Trace(arguments) => trace::run(access.one()?, arguments).await,
         Command::Gate { command } => hold::gate(&command),

@@ -18,13 +18,6 @@ use crate::destination::Destination;
 use crate::grouping::Grouping;
 use crate::{Usage, files};
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub(crate) enum Mode {
-    /// Time on a CPU
-    #[default]
-    Cpu,
-}
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Format {
     Table,
@@ -134,6 +127,12 @@ pub(crate) struct Options {
     /// Show the tree of calls, with recursion folded
     #[arg(long, group = "shape", help_heading = "Output")]
     tree: bool,
+    /// Show the asyncio tasks that await a running one, in place of the event loop
+    #[arg(long = "async", help_heading = "Output")]
+    tasks: bool,
+    /// Show who held the GIL while other threads waited for it; needs wall time
+    #[arg(long, help_heading = "Output")]
+    pub(crate) gil: bool,
     /// [default: what the file's extension names]
     #[arg(short, long, value_enum, help_heading = "Output")]
     format: Option<Format>,
@@ -201,13 +200,15 @@ impl Output {
     pub(crate) fn table_request(&self) -> Option<GetTableRequest> {
         let grouping = &self.options.grouping;
         let is_table = matches!(self.format, Format::Table | Format::Json | Format::Csv | Format::Statprof);
-        (is_table && self.options.is_flat()).then(|| GetTableRequest {
-            profile: None,
-            by: grouping.by.by.into(),
-            label: grouping.by.label.clone(),
-            frames: grouping.view(FrameView::Mixed).into(),
-            sort: SortBy::from(grouping.sort).into(),
-            limit: self.limit().clamp(1, u32::MAX as usize) as u32,
+        (is_table && self.options.is_flat() && !self.options.tasks && !self.options.gil).then(|| {
+            GetTableRequest {
+                profile: None,
+                by: grouping.by.by.into(),
+                label: grouping.by.label.clone(),
+                frames: grouping.view(FrameView::Mixed).into(),
+                sort: SortBy::from(grouping.sort).into(),
+                limit: self.limit().clamp(1, u32::MAX as usize) as u32,
+            }
         })
     }
 
@@ -228,13 +229,40 @@ impl Output {
         })
     }
 
+    fn reshape(&self, mut profile: Profile) -> Profile {
+        let Options { grouping, tasks, gil, .. } = &self.options;
+        if *gil {
+            profile = profile.holding_gil();
+            if profile.total().samples == 0 {
+                eprintln!("No thread held a GIL while another waited for it.");
+            }
+        }
+        if *tasks {
+            if profile.threads().all(|thread| !thread.labels.contains_key(label::TASK)) {
+                eprintln!("Note: no sample was in an asyncio task. Tasks can be read from CPython 3.14.");
+            }
+            profile = profile.under_tasks();
+        }
+        use Format::{Callgrind, Firefox, Flamegraph, Folded, Pstats, Speedscope};
+        if grouping.by.label == label::STATE
+            && matches!(self.format, Folded | Flamegraph | Speedscope | Firefox | Pstats | Callgrind)
+        {
+            profile = profile.under_states();
+        }
+        // These have no heading.
+        if matches!(self.format, Folded | Pstats) && !profile.coverage.measure.is_empty() {
+            eprintln!("Note: this is {}.", Measure::of(&profile.coverage).name);
+        }
+        profile
+    }
+
     pub(crate) fn write(&self, profile: &Profile, default_view: FrameView) -> Result<()> {
         let Options { grouping, callers, callees, tree, .. } = &self.options;
         if profile.total().samples > 0 {
             grouping.refuse_unknown_label(&[profile])?;
         }
         let (profile, by, limit) =
-            (&profile.view(grouping.view(default_view)), grouping.frame_key(), self.limit());
+            (&self.reshape(profile.view(grouping.view(default_view))), grouping.frame_key(), self.limit());
         if let Some(name) = self.options.subject() {
             let subject = find(profile, name)?;
             let listing = match (callers, callees) {

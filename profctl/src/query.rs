@@ -10,8 +10,8 @@ use profiler_report::{FrameView, GroupBy, SortBy, Table};
 
 use crate::client::{Server, explain};
 use crate::files::Inputs;
-use crate::filters::{Filters, describe};
-use crate::output::{Format, Mode, Options};
+use crate::filters::{Filters, Mode, describe};
+use crate::output::{Format, Options};
 use crate::progress;
 use crate::source::{Source, request};
 use crate::time::Span;
@@ -25,16 +25,14 @@ pub(crate) struct Arguments {
     inputs: Inputs,
     #[command(flatten)]
     span: Span,
-    /// What time to show
-    #[arg(long, value_enum, default_value_t)]
-    mode: Mode,
     #[command(flatten)]
     output: Options,
     #[command(flatten)]
     filters: Filters,
 }
 
-pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<ExitCode> {
+pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Result<ExitCode> {
+    arguments.filters.mode = arguments.filters.mode.or(arguments.output.gil.then_some(Mode::Wall));
     let (span, filter) = (arguments.span, Filter::from(arguments.filters));
     span.check()?;
     let output = arguments.output.open(Format::Table)?;

@@ -17,7 +17,8 @@ use tonic::Streaming;
 
 use crate::client::{Client, Server, explain};
 use crate::command::{Caller, exit_code};
-use crate::output::{Format, Mode, Options, Output};
+use crate::filters::Mode;
+use crate::output::{Format, Options, Output};
 use crate::private::connect_or_start;
 use crate::progress;
 use crate::signals::Signals;
@@ -32,16 +33,16 @@ pub(crate) struct Arguments {
     /// Stop after this long, such as 30s [default: at Ctrl-C, or when the target exits]
     #[arg(short, long, value_parser = crate::time::duration)]
     duration: Option<Duration>,
-    /// What time to measure
-    #[arg(long, value_enum, default_value_t)]
-    mode: Mode,
+    /// What time to measure [default: cpu, or with --gil wall]
+    #[arg(long, value_enum)]
+    mode: Option<Mode>,
     /// Profile this process, with its threads and descendants
     #[arg(short, long, group = "target")]
     pid: Option<u32>,
     /// Profile every process
     #[arg(short, long, group = "target")]
     all: bool,
-    /// Use GraalPy's own sampler, which names every Python function and measures wall time
+    /// Use GraalPy's own sampler, which names every Python function
     #[arg(long, conflicts_with_all = ["pid", "all", "duration", "mode"])]
     graalpy_sampler: bool,
     #[command(flatten)]
@@ -64,6 +65,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         None if arguments.all => Target::All(true),
         None => Target::FutureChildrenOf(std::process::id()),
     };
+    let mode = arguments.mode.unwrap_or(if arguments.output.gil { Mode::Wall } else { Mode::Cpu });
     let (private, mut client) = connect_or_start(server, !arguments.command.is_empty()).await?;
     let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
     let output = arguments.output.open(Format::Pprof)?;
@@ -72,11 +74,10 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
 
     let duration_ns =
         arguments.duration.map_or(0, |duration| duration.as_nanos().try_into().unwrap_or(u64::MAX));
-    let request = RecordRequest { frequency_hz: arguments.frequency, duration_ns, target: Some(target) };
-    let mut events = client.record(request).await.map_err(explain)?.into_inner();
-    let Some(Event::Started(id)) = next(&mut events).await? else {
-        bail!("the daemon did not start the recording")
-    };
+    let mode = profiler_proto::v1::Mode::from(mode).into();
+    let request =
+        RecordRequest { frequency_hz: arguments.frequency, duration_ns, target: Some(target), mode };
+    let (id, events) = start(&mut client, request).await?;
 
     let mut child = match (caller, arguments.command.split_first()) {
         (Some(caller), Some((program, rest))) => Some(caller.spawn(program, rest)?),
@@ -132,11 +133,23 @@ fn write(mut output: Output, profile: &Profile) -> Result<()> {
     Ok(())
 }
 
+/// Gives its id, once it samples.
+pub(crate) async fn start(
+    client: &mut Client,
+    request: RecordRequest,
+) -> Result<(u32, Streaming<RecordEvent>)> {
+    let mut events = client.record(request).await.map_err(explain)?.into_inner();
+    let Some(Event::Started(id)) = next(&mut events).await? else {
+        bail!("the daemon did not start the recording")
+    };
+    Ok((id, events))
+}
+
 async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {
     Ok(events.message().await.map_err(explain)?.and_then(|message| message.event))
 }
 
-async fn receive(mut events: Streaming<RecordEvent>) -> Result<Profile> {
+pub(crate) async fn receive(mut events: Streaming<RecordEvent>) -> Result<Profile> {
     let mut joiner = Joiner::default();
     while let Some(Event::Chunk(chunk)) = next(&mut events).await? {
         joiner.add(*chunk).context("the daemon sent a corrupt profile")?;
@@ -145,7 +158,7 @@ async fn receive(mut events: Streaming<RecordEvent>) -> Result<Profile> {
 }
 
 /// Nobody can ask a private daemon for its status afterwards.
-async fn note_problems(client: &mut Client) {
+pub(crate) async fn note_problems(client: &mut Client) {
     let status = client.get_status(GetStatusRequest {}).await;
     for problem in status.map(|status| status.into_inner().problems).unwrap_or_default() {
         eprintln!("Note: {}.", printable(&problem));

@@ -44,6 +44,7 @@ impl Source {
         span.check()?;
         match self {
             Self::Files(whole) => {
+                whole.check_mode(filter.mode()).map_err(anyhow::Error::msg)?;
                 let (selector, mut profile) = (Selector::new(filter)?, whole.clone());
                 if span != Span::default() {
                     ensure!(profile.has_slices(), "the input does not say when its samples were taken");

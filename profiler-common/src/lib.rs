@@ -14,4 +14,5 @@ pub mod python;
 pub mod record;
 #[cfg(test)]
 mod testing;
+pub mod wait;
 pub mod walk;

@@ -17,7 +17,7 @@ pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
 /// The longest name, path or line table that the kernel copies. The daemon reads longer ones.
 pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
 
-/// Followed by words: kernel addresses, Python entries, a virtual machine's own stack, native frames, then copied stack pages.
+/// Followed by words: kernel addresses, Python entries, asyncio tasks, a virtual machine's own stack, native frames, then copied stack pages.
 /// Each `*_end` is the index at which its part ends, and stacks run from the leaf to the root.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -27,12 +27,15 @@ pub struct SampleHeader {
     pub tid: u32,
     pub kernel_end: u32,
     pub python_end: u32,
+    pub tasks_end: u32,
+    pub machine_end: u32,
     pub native_end: u32,
     /// A [`crate::walk::WalkEnd`] each.
     pub python_outcome: u32,
     pub native_outcome: u32,
-    pub machine_outcome: u64,
-    pub machine_end: u64,
+    pub machine_outcome: u32,
+    pub unused: u32,
+    pub thread: crate::python::ThreadFacts,
     /// The [`crate::maps::Session`] whose timer fired.
     pub session: u64,
     /// The [`crate::probe::Probe`] that was hit, or zero if a timer fired.
@@ -80,6 +83,11 @@ impl CopySpan {
         let start = sp.wrapping_sub(RED_ZONE_BYTES) & !(PAGE_BYTES - 1);
         let pages = top.wrapping_sub(start) / PAGE_BYTES + 1;
         (Self { start, skipped_pages: pages.saturating_sub(Self::MAX_PAGES) }, pages.min(Self::MAX_PAGES))
+    }
+
+    /// For a copy that leaves nothing out.
+    pub fn whole(sp: u64) -> Self {
+        Self::new(sp, sp).0
     }
 
     #[inline(always)]

@@ -34,6 +34,8 @@ pub enum WalkEnd {
     InProbe,
     /// The daemon had fallen behind, and missed what the process ran.
     EventsLost,
+    /// A wait among very many, which was timed and no more.
+    StackNotTaken,
 }
 
 impl WalkEnd {
@@ -50,6 +52,7 @@ impl WalkEnd {
             Self::UnknownCode => "unknown code",
             Self::CodeReplaced => "code replaced",
             Self::EventsLost => "process events lost",
+            Self::StackNotTaken => "stack not taken",
             Self::InProbe => "in a probe",
             Self::Not64Bit => "32-bit process",
             Self::InterpreterInTransition => "interpreter in transition",

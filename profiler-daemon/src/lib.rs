@@ -52,6 +52,8 @@ pub struct Config {
     /// If there are any, history holds only these and what lies below them.
     pub cgroups: Vec<PathBuf>,
     pub frequency_hz: u32,
+    /// History has waits too.
+    pub off_cpu: bool,
     pub data_dir: PathBuf,
     pub limits: profiler_history::Limits,
     pub labels: BTreeMap<String, String>,

@@ -6,7 +6,7 @@ use profiler_common::maps::{CGROUP_IGNORED, KNOWN_CGROUP_SLOTS};
 use profiler_common::record::{CGROUP_TAG, CgroupHeader};
 
 use crate::helpers::{LoopBody, entry_mut, kernel_field, repeat, send};
-use crate::maps::{KNOWN_CGROUPS, Scratch};
+use crate::maps::KNOWN_CGROUPS;
 use crate::task::{Task, offset};
 
 const DEEPEST: u32 = 64;
@@ -23,8 +23,8 @@ pub(crate) struct Description {
 }
 
 #[inline(always)]
-fn current() -> u64 {
-    let set: u64 = kernel_field(Task::current().0, offset!(task_cgroups));
+fn of(task: Task) -> u64 {
+    let set: u64 = kernel_field(task.0, offset!(task_cgroups));
     if offset!(css_set_controller) != 0 {
         let cgroup = kernel_field(kernel_field(set, offset!(css_set_controller)), offset!(css_cgroup));
         if kernel_field::<u64>(cgroup, offset!(cgroup_parent)) != 0 {
@@ -34,10 +34,10 @@ fn current() -> u64 {
     kernel_field(set, offset!(css_set_unified))
 }
 
-/// The id of the current task's cgroup, with [`CGROUP_IGNORED`] if the daemon has set that.
+/// The id of a task's cgroup, with [`CGROUP_IGNORED`] if the daemon has set that.
 #[inline(always)]
-pub(crate) fn identify(scratch: &mut Scratch) -> u64 {
-    let cgroup = current();
+pub(crate) fn identify(task: Task, description: &mut Description) -> u64 {
+    let cgroup = of(task);
     // Serial numbers are never reused, and the root's is zero.
     let id = kernel_field::<u64>(cgroup, offset!(cgroup_serial)) + 1;
     // SAFETY: other CPUs store to this word too; losing that race only sends the path again.
@@ -48,12 +48,12 @@ pub(crate) fn identify(scratch: &mut Scratch) -> u64 {
     if value & !CGROUP_IGNORED == id {
         return value;
     }
-    scratch.cgroup.header = CgroupHeader { tag: CGROUP_TAG, is_whole: 0, id };
-    (scratch.cgroup.next, scratch.cgroup.len) = (cgroup, 0);
-    repeat::<TakeName>(DEEPEST, scratch);
-    let len = size_of::<CgroupHeader>() as u64 + scratch.cgroup.len.min(PATH_BYTES as u64);
+    description.header = CgroupHeader { tag: CGROUP_TAG, is_whole: 0, id };
+    (description.next, description.len) = (cgroup, 0);
+    repeat::<TakeName, _>(DEEPEST, description);
+    let len = size_of::<CgroupHeader>() as u64 + description.len.min(PATH_BYTES as u64);
     // SAFETY: the names follow their header.
-    if unsafe { send((&raw const scratch.cgroup).cast(), len, false) } {
+    if unsafe { send((&raw const *description).cast(), len, false) } {
         *known = id;
     }
     id
@@ -61,10 +61,9 @@ pub(crate) fn identify(scratch: &mut Scratch) -> u64 {
 
 struct TakeName;
 
-impl LoopBody for TakeName {
+impl LoopBody<Description> for TakeName {
     #[inline(always)]
-    fn run(scratch: &mut Scratch) -> bool {
-        let description = &mut scratch.cgroup;
+    fn run(description: &mut Description) -> bool {
         let (cgroup, len) = (description.next, description.len as usize);
         if len >= PATH_BYTES {
             return false;

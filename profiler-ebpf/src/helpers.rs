@@ -54,19 +54,19 @@ pub(crate) unsafe fn entry_mut<T>(array: &'static Array<T>, index: u32) -> Optio
 }
 
 /// A step of a loop: true to go on.
-pub(crate) trait LoopBody {
-    fn run(scratch: &mut Scratch) -> bool;
+pub(crate) trait LoopBody<State = Scratch> {
+    fn run(state: &mut State) -> bool;
 }
 
 /// Loops through `bpf_loop`, whose body the verifier checks once rather than once for each round.
 #[inline(always)]
-pub(crate) fn repeat<Body: LoopBody>(most: u32, mut scratch: &mut Scratch) {
-    extern "C" fn round<Body: LoopBody>(_index: u64, scratch: &mut &mut Scratch) -> u64 {
+pub(crate) fn repeat<Body: LoopBody<State>, State>(most: u32, mut state: &mut State) {
+    extern "C" fn round<Body: LoopBody<State>, State>(_index: u64, state: &mut &mut State) -> u64 {
         // Constants on both paths: the verifier must see that the result is 0 or 1.
-        if Body::run(scratch) { 0 } else { core::hint::black_box(1) }
+        if Body::run(state) { 0 } else { core::hint::black_box(1) }
     }
     // SAFETY: `round` has the signature that the helper calls, and gets the context passed here.
-    unsafe { bpf::bpf_loop(most, round::<Body> as *mut c_void, (&raw mut scratch).cast(), 0) };
+    unsafe { bpf::bpf_loop(most, round::<Body, State> as *mut c_void, (&raw mut state).cast(), 0) };
 }
 
 /// How full the ring buffer is, in eighths.

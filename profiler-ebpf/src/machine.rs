@@ -23,11 +23,11 @@ pub(crate) fn walk(scratch: &mut Scratch) {
     let process = if scratch.header.probe == 0 { 0 } else { scratch.process | 1 << 62 };
     let thread = (&scratch.native.registers, Task::current().thread_pointer());
     let step = scratch.machine.start_own(machine, thread, process, &UserMemory, &mut scratch.words);
-    scratch.header.machine_outcome = WalkEnd::Root as u64;
+    scratch.header.machine_outcome = WalkEnd::Root as u32;
     if step == Step::Continue {
         announce(scratch);
-        scratch.header.machine_outcome = WalkEnd::Truncated as u64;
-        repeat::<TakeFrame>(MAX_STEPS, scratch);
+        scratch.header.machine_outcome = WalkEnd::Truncated as u32;
+        repeat::<TakeFrame, _>(MAX_STEPS, scratch);
     }
 }
 
@@ -38,7 +38,7 @@ impl LoopBody for TakeFrame {
     fn run(scratch: &mut Scratch) -> bool {
         let step = scratch.machine.step_own(&UserMemory, &mut scratch.pages, &mut scratch.words);
         if let Step::End(end) = step {
-            scratch.header.machine_outcome = end as u64;
+            scratch.header.machine_outcome = end as u32;
         }
         announce(scratch);
         step == Step::Continue

@@ -21,6 +21,7 @@ mod python;
 mod sampler;
 mod stack;
 mod task;
+mod wait;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -1,10 +1,10 @@
 //! The maps and globals. The daemon sets the sizes that are 1 here.
 
 use aya_ebpf::Global;
-use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
-use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use profiler_common::machine::{Machine, MachineWalk};
 use profiler_common::maps::{
     CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_MACHINES, MAX_PROCESSES,
@@ -15,6 +15,9 @@ use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
 use profiler_common::probe::{Entered, Mishaps, ProbeControl};
 use profiler_common::python::{Layout, PythonWalk};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
+use profiler_common::wait::{
+    MAX_WAITING_THREADS, PLACES, Pace, Place, THREAD_SLOTS, ThreadWait, WaitControl, WaitHeader,
+};
 
 /// One CPU's working memory. The stack has only 512 bytes.
 #[repr(C)]
@@ -36,6 +39,8 @@ pub(crate) struct Scratch {
     pub(crate) is_urgent: u64,
     /// Whether it is the first hit to leave the reading of some code object to the daemon.
     pub(crate) has_unread_code: u64,
+    /// A wait's record begins here.
+    pub(crate) wait: WaitHeader,
     /// The sample's record: this header and the words after it.
     pub(crate) header: SampleHeader,
     pub(crate) words: Words,
@@ -105,3 +110,20 @@ pub(crate) static HITS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
 #[map]
 pub(crate) static ENTERED: Array<Entered> = Array::with_max_entries(ENTERED_SLOTS, 0);
 pub(crate) const ENTERED_SLOTS: u32 = 16 * 1024;
+
+#[map]
+pub(crate) static WAIT_CONTROL: Array<WaitControl> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static LOST_WAIT_ENDS: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static WAIT_SLOTS: Array<ThreadWait> = Array::with_max_entries(THREAD_SLOTS, BPF_F_MMAPABLE);
+/// By task, for those whose slot was taken.
+#[map]
+pub(crate) static WAITS: HashMap<u64, ThreadWait> =
+    HashMap::with_max_entries(MAX_WAITING_THREADS, BPF_F_NO_PREALLOC);
+#[map]
+pub(crate) static WAIT_PLACES: Array<Place> = Array::with_max_entries(PLACES, 0);
+#[map]
+pub(crate) static PACES: PerCpuArray<Pace> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+pub(crate) static BRIEF_SCRATCH: Array<crate::wait::Brief> = Array::with_max_entries(1, 0);

@@ -19,7 +19,7 @@ const FEWEST_COPIED_PAGES: u64 = 2;
 pub(crate) fn walk(scratch: &mut Scratch) {
     scratch.native.frames = 0;
     scratch.header.native_outcome = WalkEnd::Truncated as u32;
-    repeat::<TakeFrame>(MAX_FRAMES + 1, scratch);
+    repeat::<TakeFrame, _>(MAX_FRAMES + 1, scratch);
     scratch.header.registers = scratch.native.registers;
 }
 
@@ -74,7 +74,7 @@ pub(crate) fn copy_stack(scratch: &mut Scratch) {
     let top = if descriptor.wrapping_sub(sp) < first_sp.wrapping_sub(sp) { descriptor } else { first_sp };
     let pages;
     (scratch.header.copy, pages) = CopySpan::new(sp, top);
-    repeat::<CopyPage>(
+    repeat::<CopyPage, _>(
         if ring_eighths() < 4 { pages } else { pages.min(FEWEST_COPIED_PAGES) } as u32,
         scratch,
     );

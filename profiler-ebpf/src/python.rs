@@ -2,7 +2,7 @@
 
 use profiler_common::maps::KNOWN_CODE_SLOTS;
 use profiler_common::memory::Memory;
-use profiler_common::python::MAX_STEPS;
+use profiler_common::python::{MAX_STEPS, MAX_TASKS};
 use profiler_common::record::{CodePart, CodePartHeader, MAX_CODE_PART_BYTES};
 use profiler_common::walk::{Step, WalkEnd};
 
@@ -28,11 +28,28 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64) {
     scratch.python.start(Task::current().thread_pointer(), scratch.process);
     scratch.python.enter(entering, scratch.native.registers.sp);
     if scratch.header.probe == 0 {
-        scratch.python.reuse_code_within(1 + (scratch.header.time_ns >> TERM_BITS));
+        scratch.python.read_thread_too(1 + (scratch.header.time_ns >> TERM_BITS));
     }
     scratch.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
-    repeat::<TakeFrame>(MAX_STEPS, scratch);
+    repeat::<TakeFrame, _>(MAX_STEPS, scratch);
     scratch.header.has_code_addresses = scratch.python.has_code_addresses;
+    scratch.header.thread = scratch.python.thread;
+}
+
+#[inline(always)]
+pub(crate) fn take_tasks(scratch: &mut Scratch) {
+    if scratch.view.python.runtime != 0 && scratch.python.task != 0 {
+        repeat::<TakeTask, _>(MAX_TASKS, scratch);
+    }
+}
+
+struct TakeTask;
+
+impl LoopBody for TakeTask {
+    #[inline(always)]
+    fn run(scratch: &mut Scratch) -> bool {
+        scratch.python.step_task(&UserMemory, &mut scratch.words)
+    }
 }
 
 struct TakeFrame;

@@ -7,10 +7,9 @@ use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::debug;
 use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, Session, choice_key};
-use profiler_common::record::MAX_KERNEL_FRAMES;
 
 use crate::helpers::{entry_mut, lookup, ring_eighths};
-use crate::maps::{CHOSEN, COUNTERS, SCRATCH, Scratch};
+use crate::maps::{CHOSEN, COUNTERS, SCRATCH};
 use crate::task::Task;
 use crate::{cgroup, stack};
 
@@ -41,14 +40,16 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         let cpu = bpf::bpf_get_smp_processor_id();
         (cpu, entry_mut(&SCRATCH, cpu)?, entry_mut(&COUNTERS, cpu * SESSION_SLOTS + session.slot())?)
     };
-    let cgroup = cgroup::identify(scratch);
+    let cgroup = cgroup::identify(task, &mut scratch.cgroup);
     if cgroup & CGROUP_IGNORED != 0 && session.slot() == ALWAYS_ON_SLOT {
         return None;
     }
     scratch.header.cgroup = cgroup & !CGROUP_IGNORED;
     counters.taken += 1;
     stack::begin(scratch, session.0, pid, if task == leader { pid } else { task.id() });
-    take_kernel_stack(context, scratch);
+    // SAFETY: the context begins with the registers that the timer interrupted.
+    let is_in_kernel = (unsafe { (*context.as_ptr().cast::<pt_regs>()).rip } as i64) < 0;
+    stack::take_kernel(context.as_ptr(), scratch, is_in_kernel);
     stack::walk(scratch, 0, true);
     if ring_eighths() >= TIMER_EIGHTHS || !stack::send_record(scratch) {
         counters.ring_full += 1;
@@ -58,20 +59,4 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         debug!(context, "first sample on CPU {}", cpu);
     }
     Some(())
-}
-
-#[inline(always)]
-fn take_kernel_stack(context: &PerfEventContext, scratch: &mut Scratch) {
-    let (name, words) = (&mut scratch.header.thread_name, &mut scratch.words.words);
-    // SAFETY: each helper is given a buffer and no more than its size. The context begins with registers.
-    let bytes = unsafe {
-        bpf::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32);
-        // The timer interrupted user mode.
-        if (*context.as_ptr().cast::<pt_regs>()).rip as i64 >= 0 {
-            return;
-        }
-        bpf::bpf_get_stack(context.as_ptr(), words.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8, 0)
-    };
-    scratch.words.len = bytes.max(0) as u64 / 8;
-    scratch.header.kernel_end = scratch.words.len as u32;
 }

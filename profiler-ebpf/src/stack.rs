@@ -1,12 +1,13 @@
 //! One whole user stack, for a timer's tick or a probe's hit.
 
-use profiler_common::record::{SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
+use aya_ebpf::helpers::generated as bpf;
+use profiler_common::record::{MAX_KERNEL_FRAMES, SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
 use profiler_common::walk::WalkEnd;
 
 use crate::helpers::{now_ns, send};
 use crate::lifecycle::{current_view, start_ns};
 use crate::maps::Scratch;
-use crate::task::{UserMode, user_mode};
+use crate::task::{Task, UserMode, user_mode};
 use crate::{machine, native, python};
 
 /// Starts a record with no frames.
@@ -17,11 +18,28 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     (header.probe, header.stack_key, header.view_ns, header.first_sp) = (0, 0, 0, 0);
     (header.kernel_end, header.python_end, header.native_end) = (0, 0, 0);
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
-    (header.machine_end, header.machine_outcome) = (0, WalkEnd::InterpreterNotKnown as u64);
+    (header.machine_end, header.machine_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
+    (header.tasks_end, header.thread) = (0, bytemuck::zeroed());
     header.native_outcome = WalkEnd::Root as u32;
     header.time_ns = now_ns();
     (scratch.words.len, scratch.words.digest) = (0, 0);
     (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
+}
+
+/// The thread's name, and its kernel frames if it has any.
+#[inline(always)]
+pub(crate) fn take_kernel(context: *mut core::ffi::c_void, scratch: &mut Scratch, is_in_kernel: bool) {
+    let (name, words) = (&mut scratch.header.thread_name, &mut scratch.words.words);
+    // SAFETY: each helper is given a buffer and no more than its size.
+    let bytes = unsafe {
+        bpf::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32);
+        if !is_in_kernel {
+            return;
+        }
+        bpf::bpf_get_stack(context, words.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8, 0)
+    };
+    scratch.words.len = bytes.max(0) as u64 / 8;
+    scratch.header.kernel_end = scratch.words.len as u32;
 }
 
 /// `entering` is a Python frame that is about to run, or zero.
@@ -29,8 +47,10 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
 pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     let header = &mut scratch.header;
     (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
-    header.machine_end = u64::from(header.kernel_end);
-    header.first_sp = match user_mode(&mut scratch.native.registers) {
+    (header.tasks_end, header.machine_end) = (header.kernel_end, header.kernel_end);
+    // SAFETY: the helper takes no arguments.
+    let typed = unsafe { bpf::bpf_get_current_task_btf() };
+    header.first_sp = match user_mode(Task::current(), typed, &mut scratch.native.registers) {
         UserMode::Running { first_sp } => first_sp,
         UserMode::None => return,
         UserMode::Not64Bit => return header.native_outcome = WalkEnd::Not64Bit as u32,
@@ -49,8 +69,10 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     scratch.process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
     python::walk(scratch, entering);
     scratch.header.python_end = scratch.words.len as u32;
+    python::take_tasks(scratch);
+    scratch.header.tasks_end = scratch.words.len as u32;
     machine::walk(scratch);
-    scratch.header.machine_end = scratch.words.len;
+    scratch.header.machine_end = scratch.words.len as u32;
     if with_native {
         native::walk(scratch);
     }

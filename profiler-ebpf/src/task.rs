@@ -1,6 +1,6 @@
 //! What is read from the kernel's `task_struct`.
 
-use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::bindings::{pt_regs, task_struct};
 use aya_ebpf::helpers::generated as bpf;
 use profiler_common::native::Registers;
 
@@ -79,16 +79,16 @@ impl Task {
     }
 }
 
-/// Reads the registers with which the current task left user mode.
+/// Reads the registers with which a task left user mode. `typed` is the same task, as the verifier knows it.
 #[inline(always)]
-pub(crate) fn user_mode(registers: &mut Registers) -> UserMode {
-    let mm: u64 = kernel_field(Task::current().0, offset!(task_mm));
+pub(crate) fn user_mode(task: Task, typed: *mut task_struct, registers: &mut Registers) -> UserMode {
+    let mm: u64 = kernel_field(task.0, offset!(task_mm));
     // An exec sets `end_code` last, just before the new registers.
     if mm == 0 || kernel_field::<u64>(mm, offset!(mm_end_code)) == 0 {
         return UserMode::None;
     }
-    // SAFETY: the helper returns the current task's saved registers, which the verifier lets us read.
-    let saved = unsafe { &*(bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf()) as *const pt_regs) };
+    // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
+    let saved = unsafe { &*(bpf::bpf_task_pt_regs(typed) as *const pt_regs) };
     *registers = Registers {
         pc: saved.rip,
         sp: saved.rsp,
@@ -112,7 +112,7 @@ pub(crate) fn user_mode(registers: &mut Registers) -> UserMode {
     UserMode::Running { first_sp: kernel_field(mm, offset!(mm_start_stack)) }
 }
 
-/// Fills `into` with the first of those registers.
+/// Fills `into` with the first of the current task's.
 #[inline(always)]
 pub(crate) fn read_preserved(into: &mut [u64]) {
     // SAFETY: the helper writes only `into`.

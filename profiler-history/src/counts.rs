@@ -10,6 +10,8 @@ pub(crate) struct Counts {
     pub(crate) definitions: i64,
     pub(crate) lost: BTreeMap<String, u64>,
     pub(crate) throttled: u64,
+    /// Whether waits were measured.
+    pub(crate) has_waits: bool,
     pub(crate) threads: Vec<ThreadCounts>,
 }
 

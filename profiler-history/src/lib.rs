@@ -26,6 +26,9 @@ pub const FORMAT_VERSION: u32 = 1;
 /// The reason for which the samples of a damaged window count as lost.
 pub const DAMAGED: &str = "damaged_file";
 
+/// What a profile of wall time misses.
+pub const NO_WAITS: &str = "the part of the span in which the daemon ran without --off-cpu";
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("another daemon keeps its history in {0}: stop it, or choose another --data-dir")]

@@ -14,7 +14,7 @@ use crate::counts::{Counts, add_losses};
 use crate::definitions::Definitions;
 use crate::file::{HistoryFile, Window};
 use crate::salvage::{lost, unless_damaged};
-use crate::{Error, Result, sums};
+use crate::{Error, NO_WAITS, Result, sums};
 
 pub struct Query<'a> {
     /// Unix time. It is widened to whole windows.
@@ -205,6 +205,12 @@ impl Reader<'_> {
             }
         };
         let (coverage, period_ns) = (&mut self.profile.coverage, window.period_ns as u64);
+        if self.query.selector.wants_waits() && !counts.has_waits {
+            if !coverage.missing.iter().any(|missing| missing == NO_WAITS) {
+                coverage.missing.push(NO_WAITS.into());
+            }
+            return Ok(true);
+        }
         if window.summed.is_some() && !has_parts {
             coverage.start_unix_ns = coverage.start_unix_ns.min(window.span.start);
             coverage.end_unix_ns = coverage.end_unix_ns.max(window.span.end);

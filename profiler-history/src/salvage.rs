@@ -45,5 +45,5 @@ pub(crate) fn copy(damaged: &Path, new: &Path) -> Result<bool> {
 }
 
 pub(crate) fn lost(window: &Window) -> Counts {
-    Counts { lost: [(DAMAGED.into(), window.samples as u64)].into(), ..Counts::default() }
+    Counts { lost: [(DAMAGED.into(), window.samples as u64)].into(), has_waits: true, ..Counts::default() }
 }

@@ -40,6 +40,8 @@ pub(crate) fn add_sums(file: &HistoryFile) -> Result<i64> {
                     });
                 }
                 add_losses(&mut counts.lost, part.lost);
+                // All of a file is from one run of the daemon.
+                counts.has_waits |= part.has_waits;
                 counts.throttled += part.throttled;
                 counts.definitions = counts.definitions.max(part.definitions);
                 sum.span = sum.span.start.min(window.span.start)..sum.span.end.max(window.span.end);

@@ -360,6 +360,7 @@ impl Growing {
             definitions,
             lost: profile.coverage.lost.clone(),
             throttled: profile.coverage.throttled,
+            has_waits: profile.coverage.measure == profiler_report::WALL,
             threads,
         };
         let written = self.file.change(|| {

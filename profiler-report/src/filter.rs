@@ -1,6 +1,6 @@
 //! Choosing samples by their thread and by the functions on their stacks.
 
-use profiler_proto::v1::{Filter, Thread};
+use profiler_proto::v1::{Filter, Mode, Thread};
 use regex::Regex;
 
 use crate::label;
@@ -50,7 +50,8 @@ impl Selector {
 
     pub fn accepts(&self, thread: &Thread) -> bool {
         let Filter { pids, comms, threads, .. } = &self.filter;
-        (pids.is_empty() || pids.contains(&thread.pid))
+        !(self.filter.mode() == Mode::Cpu && crate::state::is_waiting(thread))
+            && (pids.is_empty() || pids.contains(&thread.pid))
             && self
                 .labels
                 .iter()
@@ -59,6 +60,10 @@ impl Selector {
             && (threads.is_empty()
                 || threads.contains(&thread.name)
                 || threads.contains(&thread.tid.to_string()))
+    }
+
+    pub fn wants_waits(&self) -> bool {
+        self.filter.mode() == Mode::Wall
     }
 
     pub fn selects_all(&self) -> bool {
@@ -81,6 +86,9 @@ impl Selector {
         let matching = |regex: &Regex| profile.stacks_holding(|function| regex.is_match(&function.name));
         let (focused, ignored) = (self.focus.as_ref().map(matching), self.ignore.as_ref().map(matching));
         let mut selected = Profile::covering(profile.coverage.clone());
+        if self.filter.mode() == Mode::Cpu {
+            selected.coverage.measure.clear();
+        }
         selected.copy_from(
             profile,
             |thread, stack| {

@@ -11,6 +11,7 @@ pub mod label;
 mod measure;
 mod profile;
 mod rewrite;
+mod state;
 #[cfg(test)]
 mod testing;
 pub mod text;
@@ -27,4 +28,5 @@ pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
 pub use self::filter::{BadFilter, Selector};
 pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
+pub use self::state::{State, Task, WALL};
 pub use self::timeline::Steps;

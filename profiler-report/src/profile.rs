@@ -193,7 +193,7 @@ impl Profile {
     }
 
     /// The file in which a frame's line lies.
-    pub(crate) fn file_of<'a>(&'a self, frame: &'a Frame) -> &'a str {
+    pub fn file_of<'a>(&'a self, frame: &'a Frame) -> &'a str {
         if frame.file.is_empty() { &self.function(frame.function).file } else { &frame.file }
     }
 

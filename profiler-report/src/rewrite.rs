@@ -26,8 +26,8 @@ impl Profile {
         new
     }
 
-    /// With each process's name as the root of its stacks.
-    pub(crate) fn under_processes(&self) -> Self {
+    /// With the same functions, frames and threads, under the same ids.
+    pub(crate) fn without_stacks(&self) -> Self {
         let mut new = Self {
             coverage: self.coverage.clone(),
             functions: self.functions.clone(),
@@ -36,21 +36,6 @@ impl Profile {
             ..Self::default()
         };
         new.calls.reserve(self.calls.len());
-        let mut copies = StackCopies::of(self);
-        for (name, samples) in self.samples_by(|thread| &thread.process_name) {
-            let root = if name.is_empty() {
-                StackId::EMPTY
-            } else {
-                let function = new.add_function(Function { name: name.clone(), ..Function::default() });
-                let frame = new.add_frame(Frame { function, file: String::new(), line: 0 });
-                new.add_call(StackId::EMPTY, frame)
-            };
-            copies.forget();
-            for (thread, stack) in samples {
-                let copy = copies.get(stack, root, |caller, frame| new.add_call(caller, frame));
-                new.add_samples(thread, copy, self.samples[&(thread, stack)]);
-            }
-        }
         new
     }
 

@@ -7,9 +7,9 @@ use profiler_tests::{
 };
 use xtask::tools::runtime;
 
-const DEBIAN: &str = "/usr/lib/jvm/java-17-openjdk-amd64/bin";
+pub(crate) const DEBIAN: &str = "/usr/lib/jvm/java-17-openjdk-amd64/bin";
 
-fn split(scratch: &Scratch, java: &str, option: &str, rounds: u32) -> Vec<String> {
+pub(crate) fn split(scratch: &Scratch, java: &str, option: &str, rounds: u32) -> Vec<String> {
     stdout(Command::new(format!("{DEBIAN}/javac")).args([
         "-Xlint:all",
         "-Werror",

@@ -31,3 +31,4 @@ mod top;
 mod trace;
 mod ui;
 mod views;
+mod waits;

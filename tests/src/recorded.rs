@@ -31,6 +31,10 @@ pub fn record_prepared(command: &[impl AsRef<OsStr>]) -> Recorded {
 }
 
 pub fn record_prepared_at(hz: u32, command: &[impl AsRef<OsStr>]) -> Recorded {
+    record_prepared_with(&["-F", &hz.to_string()], command)
+}
+
+pub fn record_prepared_with(options: &[&str], command: &[impl AsRef<OsStr>]) -> Recorded {
     static GATE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         std::fs::read(Scratch::default().compile("gate.c", "gate.so", &["-shared", "-fPIC"])).unwrap()
     });
@@ -44,7 +48,7 @@ pub fn record_prepared_at(hz: u32, command: &[impl AsRef<OsStr>]) -> Recorded {
     assert!(status.stopped(), "{status:?}");
 
     let mut recording =
-        start_recording(profctl(), &["-F", &hz.to_string(), "-o", &file, "--pid", &target.pid()]);
+        start_recording(profctl(), &[options, &["-o", &file, "--pid", &target.pid()]].concat());
     target.signal(Signal::CONT);
     let printed = read_to_string(target.0.stdout.take().unwrap()).unwrap();
     assert!(target.0.wait().unwrap().success());

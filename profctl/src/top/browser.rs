@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use profiler_proto::v1::Filter;
-use profiler_report::{GroupBy, Listing, Profile, Row, Selector, SortBy, Subject, Table, table};
+use profiler_report::{GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, label, table};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::widgets::TableState;
 
@@ -30,6 +30,8 @@ pub(super) struct Browser {
     pub(super) sort: SortBy,
     pub(super) is_paused: bool,
     pub(super) listing: Listing,
+    /// Of the process that was entered, or of all.
+    pub(super) states: Table,
     /// Beside each row: a process's hottest function, or a line's text.
     pub(super) remarks: Vec<String>,
     pub(super) cursor: TableState,
@@ -54,6 +56,7 @@ impl Browser {
             sort: SortBy::Self_,
             is_paused: false,
             listing: Listing::of(Table::default(), &GroupBy::Process.into()),
+            states: Table::default(),
             remarks: Vec::new(),
             cursor: TableState::new().with_selected(0),
         }
@@ -130,6 +133,9 @@ impl Browser {
             }
             [process, function, ..] => self.details(&self.of_process(process), function),
         };
+        let by_state = Key { by: GroupBy::Label, label: label::STATE.into() };
+        self.states =
+            table(&self.of_process(&self.path.first().cloned().unwrap_or_default()), by_state, SortBy::Self_);
         let position =
             stays_on.and_then(|row| self.listing.table.rows.iter().position(|other| is_same(other, &row)));
         self.cursor.select(position.or(Some(0)));

@@ -40,6 +40,10 @@ fn bar(percent: f64) -> Cell<'static> {
     Cell::from("█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]).cyan()
 }
 
+fn is_wall(table: &profiler_report::Table) -> bool {
+    table.coverage.as_ref().is_some_and(|coverage| coverage.measure == profiler_report::WALL)
+}
+
 fn covered_ns(coverage: &Coverage) -> u64 {
     coverage.end_unix_ns.abs_diff(coverage.start_unix_ns)
 }
@@ -68,10 +72,14 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
     let coverage = table.coverage.clone().unwrap_or_default();
     let status = match &browser.problem {
         Some(problem) => printable(problem).into_owned().red(),
+        None if table.samples == 0 && !coverage.missing.is_empty() => {
+            format!("Missing: {}.", printable(&coverage.missing[0])).red()
+        }
         None if table.samples == 0 => "No samples: nothing here has run on a CPU lately.".dim(),
         None => Span::from(format!(
-            "{:.2} CPUs over {}: {} samples, at most ±{:.1} points; lost {}, incomplete {}",
+            "{:.2} {} over {}: {} samples, at most ±{:.1} points; lost {}, incomplete {}",
             percent(table.total_ns, covered_ns(&coverage)) / 100.0,
+            if is_wall(table) { "threads of wall time" } else { "CPUs" },
             duration(covered_ns(&coverage)),
             table.samples,
             margin(table.samples / 2, table.samples),
@@ -79,7 +87,11 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
             table.incomplete
         )),
     };
-    vec![path.into(), status.into()]
+    let states =
+        browser.states.rows.iter().map(|row| {
+            format!("{} {:.0}%", printable(&row.name), percent(row.self_ns, browser.states.total_ns))
+        });
+    vec![path.into(), status.into(), states.collect::<Vec<_>>().join("  ").dim().into()]
 }
 
 fn keys(browser: &Browser) -> Line<'static> {
@@ -120,14 +132,14 @@ fn processes(browser: &Browser) -> widgets::Table<'static> {
         ])
     });
     let names = vec![
-        right("CPUs"),
+        right(if is_wall(table) { "threads" } else { "CPUs" }),
         right("share"),
         "".into(),
         right("pid"),
         "process".into(),
         "hottest function".into(),
     ];
-    widgets::Table::new(rows, [Length(6), Length(7), Length(BAR), Length(7), Fill(1), Fill(1)])
+    widgets::Table::new(rows, [Length(7), Length(7), Length(BAR), Length(7), Fill(1), Fill(1)])
         .header(header(names))
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use profiler_proto::v1::Filter;
+use profiler_proto::v1::{Filter, Mode};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 use tokio::sync::mpsc;
@@ -54,6 +54,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
             let options = fixed
                 .into_iter()
                 .chain(pids)
+                .chain((filter.mode() == Mode::Wall).then(|| "--off-cpu".into()))
                 .chain([format!("--data-dir={}/history", history.path().display())]);
             let (daemon, client) = PrivateDaemon::start(&options.collect::<Vec<_>>()).await?;
             private = Some((daemon, history));

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use profiler_proto::v1::{Filter, Step};
+use profiler_proto::v1::{Filter, Mode, Step};
 use profiler_report::diff::{Diff, Pair, Scale};
 use profiler_report::flame::Flame;
 use profiler_report::format::names::Names;
@@ -34,6 +34,8 @@ pub(super) struct Choice {
     base: Option<[i64; 2]>,
     filters: Vec<String>,
     frames: Frames,
+    /// `cpu`, `wall`, or empty for the source's own.
+    mode: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -69,7 +71,8 @@ fn span(ms: Option<[i64; 2]>) -> Span {
 
 impl Choice {
     fn filter(&self) -> Result<Filter> {
-        filters::of_terms(self.filters.iter().map(String::as_str))
+        let mode = (!self.mode.is_empty()).then(|| format!("mode={}", self.mode));
+        filters::of_terms(self.filters.iter().chain(&mode).map(String::as_str))
             .map_err(|cause| anyhow!("a filter is malformed: {cause}"))
     }
 }
@@ -100,7 +103,13 @@ impl Viewer {
             }
             _ => (None, true),
         };
-        Ok(json!({"file": extent, "hasTimes": has_times, "steps": steps.collect::<Value>()}))
+        let is_wall = match (choice.filter()?.mode(), &self.source) {
+            (Mode::Unspecified, Source::Files(file)) => file.coverage.measure == profiler_report::WALL,
+            (mode, _) => mode == Mode::Wall,
+        };
+        Ok(
+            json!({"isWall": is_wall, "file": extent, "hasTimes": has_times, "steps": steps.collect::<Value>()}),
+        )
     }
 
     async fn load(&self, choice: &Choice) -> Result<Arc<Loaded>> {
@@ -241,7 +250,11 @@ fn flame_json(flame: &Flame, zoom: Option<u64>, matches: impl Fn(&Row) -> bool) 
 
 /// The values of each label, by time, for those that tell samples apart.
 fn facets(profile: &Profile) -> Value {
-    let labels: BTreeSet<&String> = profile.threads().flat_map(|thread| thread.labels.keys()).collect();
+    let labels: BTreeSet<&String> = profile
+        .threads()
+        .flat_map(|thread| thread.labels.keys())
+        .filter(|key| *key != label::TASK_CHAIN)
+        .collect();
     let labels = labels.into_iter().map(|label| (&**label, Key { by: GroupBy::Label, label: label.clone() }));
     let keys = [("process", GroupBy::Comm), ("pid", GroupBy::Process), ("thread", GroupBy::Thread)];
     let facets = keys.map(|(name, by)| (name, by.into())).into_iter().chain(labels).filter_map(|(name, key): (_, Key)| {

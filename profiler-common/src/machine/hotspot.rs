@@ -17,6 +17,7 @@ pub const HEAPS: usize = 3;
 /// Each byte of a heap's map leads up to 254 segments back.
 const MOST_HOPS: u32 = 24;
 const MOST_PUSHED: u64 = 4;
+const STUB_WORDS: u64 = 24;
 const FREE_SEGMENT: u8 = 0xff;
 const HEADER_WORDS: usize = 64;
 
@@ -68,8 +69,12 @@ impl Layout {
 
     /// Intrinsics and slow paths push a few words below their frame, which then ends further up than `end`.
     #[inline(always)]
-    fn skip_pushed(&self, mut end: u64, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<u64> {
-        for _ in 0..=MOST_PUSHED {
+    fn skip_pushed<const MOST: u64>(
+        &self,
+        mut end: u64,
+        read: &mut impl FnMut(u64) -> Option<u64>,
+    ) -> Option<u64> {
+        for _ in 0..=MOST {
             if self.holds(read(end.wrapping_sub(8))?) {
                 return Some(end);
             }
@@ -225,12 +230,18 @@ impl Walk {
                 (end, saved_bp) = (sp.wrapping_add(16), sp);
             } else if frame_words > 0 {
                 end = sp.wrapping_add(frame_words as u64 * 8);
-                end = layout.skip_pushed(end, &mut read).unwrap_or(end);
+                end = layout.skip_pushed::<MOST_PUSHED>(end, &mut read).unwrap_or(end);
                 saved_bp = if how_much == Built::Whole && frame_words > 1 { end.wrapping_sub(16) } else { 0 };
             } else if returning == 0 && bp.wrapping_sub(sp) > 8 * MOST_PUSHED {
                 // Adapters and dispatch stubs have no frame, and the other stubs keep a frame pointer.
-                if let Some(found) = layout.skip_pushed(sp.wrapping_add(8), &mut read) {
+                if let Some(found) = layout.skip_pushed::<MOST_PUSHED>(sp.wrapping_add(8), &mut read) {
                     (end, saved_bp) = (found, 0);
+                } else if bp.wrapping_sub(sp) > MOST_MONITOR_BYTES {
+                    // It has pushed the frame pointer, and uses the register for something else.
+                    end = layout
+                        .skip_pushed::<STUB_WORDS>(sp.wrapping_add(8 * MOST_PUSHED), &mut read)
+                        .unwrap_or(0);
+                    saved_bp = end.wrapping_sub(16);
                 }
             }
             if is_method {

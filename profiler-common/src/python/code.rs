@@ -245,20 +245,11 @@ impl CodeReader {
     /// Decodes the head in `text`.
     #[inline(always)]
     fn contents(&self, layout: &Layout, object: u64, part: CodePart) -> Option<Text> {
-        const COMPACT: u64 = 1 << 3;
-        const ASCII: u64 = 1 << 4;
         let length = self.text.field(layout.object_length);
         if part == CodePart::LineTable {
             return Some(Text { address: at(object, layout.bytes_data), bytes: length, char_width: 1 });
         }
-        let state = self.text.field(layout.str_state) >> (layout.str_kind_bit % 32);
-        let char_width = state & 7;
-        let data = if state & ASCII != 0 { layout.str_ascii_data } else { layout.str_wide_data };
-        (state & COMPACT != 0).then_some(Text {
-            address: at(object, data),
-            bytes: length.wrapping_mul(char_width),
-            char_width: char_width as u16,
-        })
+        str_contents(layout, object, length, self.text.field(layout.str_state))
     }
 
     /// Hashes a part's length and as much of it as its head holds; zero if it is unreadable.
@@ -281,4 +272,18 @@ impl CodeReader {
         let tail_mask = (1u64 << (end % 8 * 8)) - 1;
         mix(digest, self.text.0[end as usize / 8 % HEAD_WORDS] & tail_mask)
     }
+}
+
+#[inline(always)]
+pub(super) fn str_contents(layout: &Layout, object: u64, length: u64, state: u64) -> Option<Text> {
+    const COMPACT: u64 = 1 << 3;
+    const ASCII: u64 = 1 << 4;
+    let state = state >> (layout.str_kind_bit % 32);
+    let char_width = state & 7;
+    let data = if state & ASCII != 0 { layout.str_ascii_data } else { layout.str_wide_data };
+    (state & COMPACT != 0).then_some(Text {
+        address: at(object, data),
+        bytes: length.wrapping_mul(char_width),
+        char_width: char_width as u16,
+    })
 }

@@ -44,9 +44,19 @@ pub struct Layout {
     pub interpreter_jit: u32,
     /// `_code_object_generation`, which counts the code objects that have been freed. Optional.
     pub interpreter_freed_code: u32,
-    /// `id` and `interp`, where there is that count.
+    /// `id`, where there is that count.
     pub interpreter_id: u32,
     pub thread_interpreter: u32,
+    /// Up to 3.11 the GIL itself; after that, a pointer to it. One is set.
+    pub runtime_gil: u32,
+    pub interpreter_gil: u32,
+    /// `last_holder`, which `locked` follows.
+    pub gil_holder: u32,
+    /// `gc.collecting`. One is set.
+    pub runtime_collecting: u32,
+    pub interpreter_collecting: u32,
+    /// `_status`, in a free-threaded build, whose GIL begins with whether it is enabled. Optional.
+    pub thread_status: u32,
     pub thread_next: u32,
     pub thread_id: u32,
     /// `frame`, `cframe` or `current_frame`
@@ -84,4 +94,16 @@ pub struct Layout {
     pub str_kind_bit: u32,
     pub str_ascii_data: u32,
     pub str_wide_data: u32,
+    /// These are optional, and serve for asyncio.
+    pub type_name: u32,
+    pub type_flags: u32,
+    pub coroutine_name: u32,
+    /// `asyncio_running_task`, and the fields of a task, from the `_asyncio` module. Optional.
+    pub thread_task: u32,
+    pub task_name: u32,
+    pub task_coroutine: u32,
+    pub task_is_task: u32,
+    pub task_awaited_by: u32,
+    pub task_awaited_by_is_set: u32,
+    pub unused: u32,
 }

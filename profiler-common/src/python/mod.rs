@@ -2,6 +2,7 @@
 
 mod code;
 mod layout;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod thread;
@@ -10,6 +11,8 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
+pub use self::tasks::{MAX_TASKS, Name};
+pub use self::thread::ThreadFacts;
 use self::thread::{Found, ThreadSearch};
 use crate::memory::{Memory, PAGE_BYTES, PageCache};
 use crate::probe::Entered;
@@ -34,6 +37,9 @@ pub struct PythonWalk {
     pub layout: Layout,
     pub interpreter: Interpreter,
     pub code: CodeReader,
+    pub thread: ThreadFacts,
+    /// The next asyncio task to take, or zero.
+    pub task: u64,
     search: ThreadSearch,
     /// The next frame to read; zero while the thread is still being searched for.
     frame: u64,
@@ -43,7 +49,7 @@ pub struct PythonWalk {
     free_start: u64,
     free_end: u64,
     frames: u64,
-    /// See [`Self::reuse_code_within`].
+    /// See [`Self::read_thread_too`].
     term: u64,
     /// A frame already passed. Meeting it again shows a cycle, which a stale link can make.
     passed: u64,
@@ -67,6 +73,7 @@ impl PythonWalk {
     pub fn start(&mut self, thread_pointer: u64, process: u64) {
         self.search.start(thread_pointer);
         self.code.start(process);
+        (self.thread, self.task) = bytemuck::zeroed::<(ThreadFacts, u64)>();
         self.frame = 0;
         self.frames = 0;
         (self.passed, self.frames_when_passed) = (0, 0);
@@ -76,10 +83,10 @@ impl PythonWalk {
         self.leaf_makes_generator = 0;
     }
 
-    /// After `start`: lets it skip the code objects that earlier walks with this `term` have read, if the
+    /// After `start`, for a sample: has it read `thread` and `task`, and lets it skip the code objects that earlier walks with this `term` have read, if the
     /// interpreter has freed none since. Then `leaf` and `leaf_makes_generator` mean nothing.
     #[inline(always)]
-    pub fn reuse_code_within(&mut self, term: u64) {
+    pub fn read_thread_too(&mut self, term: u64) {
         self.term = term;
     }
 
@@ -127,6 +134,12 @@ impl PythonWalk {
         })
     }
 
+    /// After the frames: takes an asyncio task. False once there is none.
+    #[inline(always)]
+    pub fn step_task(&mut self, memory: &impl Memory, out: &mut Words) -> bool {
+        tasks::step(&self.layout, &mut self.task, memory, out)
+    }
+
     /// For when the names of the code object just read cannot be copied: the last frame gets that
     /// object's address instead of its id.
     #[inline(always)]
@@ -158,12 +171,23 @@ impl PythonWalk {
             frame = memory.word(at(frame, layout.c_frame_current))?;
         }
         if self.term != 0
-            && layout.interpreter_freed_code != 0
             && let Some(interpreter) = memory.word(at(thread, layout.thread_interpreter))
-            && let Some(id) = memory.word(at(interpreter, layout.interpreter_id))
-            && let Some(freed) = memory.word(at(interpreter, layout.interpreter_freed_code))
         {
-            self.code.share_epoch(mix(mix(mix(self.term, 0), id), freed));
+            // A later one, without frames, is of another interpreter.
+            if frame != 0 || self.thread.gil == 0 {
+                self.thread =
+                    ThreadFacts::read(layout, [self.interpreter.runtime, interpreter, thread], memory)
+                        .unwrap_or_default();
+            }
+            if layout.thread_task != 0 {
+                self.task = memory.word(at(thread, layout.thread_task)).unwrap_or(0);
+            }
+            if layout.interpreter_freed_code != 0
+                && let Some(id) = memory.word(at(interpreter, layout.interpreter_id))
+                && let Some(freed) = memory.word(at(interpreter, layout.interpreter_freed_code))
+            {
+                self.code.share_epoch(mix(mix(mix(self.term, 0), id), freed));
+            }
         }
         let mut free = [0u64; 2];
         if layout.thread_free_frames != 0 {

@@ -146,7 +146,7 @@ fn code_is_read_again_only_once_some_has_been_freed_or_the_term_is_over() {
         ram.put(THREAD + 40, &[BASE + 0x100]);
         ram.put(BASE + 0x110, &[freed]);
         walk.start(THREAD_POINTER, 1);
-        walk.reuse_code_within(term);
+        walk.read_thread_too(term);
         entries(&ram, &mut walk).0[0].code
     };
     let [old, new] = [b"foo\0junk", b"fob\0junk"];

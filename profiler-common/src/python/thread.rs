@@ -1,4 +1,4 @@
-//! Finding the sampled thread's `PyThreadState`, whether or not it holds the GIL.
+//! The sampled thread's `PyThreadState`: finding it whether or not it holds the GIL, and what it says of that.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -75,5 +75,56 @@ impl ThreadSearch {
             return None;
         }
         memory.word(self.thread_pointer.wrapping_add(GLIBC_KEY_VALUES + key * 16))
+    }
+}
+
+/// All zero for a thread that Python does not know.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ThreadFacts {
+    /// The address of its interpreter's GIL, unless that is disabled.
+    pub gil: u64,
+    flags: u64,
+}
+
+impl ThreadFacts {
+    pub const HOLDS_GIL: u64 = 1;
+    pub const COLLECTS: u64 = 2;
+    /// In `_status`.
+    const ATTACHED: u64 = 1 << 4;
+
+    pub fn has(self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn read(
+        layout: &Layout,
+        [runtime, interpreter, thread]: [u64; 3],
+        memory: &impl Memory,
+    ) -> Option<Self> {
+        let mut gil = if layout.runtime_gil == 0 {
+            memory.word(at(interpreter, layout.interpreter_gil))?
+        } else {
+            at(runtime, layout.runtime_gil)
+        };
+        let (mut held, mut flags) = ([0u64; 2], 0);
+        let may_collect = if layout.thread_status != 0 && memory.word(gil)? as u32 == 0 {
+            gil = 0;
+            memory.word(at(thread, layout.thread_status))? & Self::ATTACHED != 0
+        } else {
+            memory.read(at(gil, layout.gil_holder), bytemuck::bytes_of_mut(&mut held));
+            flags = u64::from(held[0] == thread && held[1] as u32 == 1) * Self::HOLDS_GIL;
+            flags != 0
+        };
+        let collecting = if layout.runtime_collecting == 0 {
+            at(interpreter, layout.interpreter_collecting)
+        } else {
+            at(runtime, layout.runtime_collecting)
+        };
+        if may_collect && memory.word(collecting)? as u32 != 0 {
+            flags |= Self::COLLECTS;
+        }
+        Some(Self { gil, flags })
     }
 }

@@ -72,6 +72,7 @@ pub(crate) struct Known {
     machine: Option<machine::Build>,
     launches_python: bool,
     pub(crate) is_greenlet: bool,
+    pub(crate) asyncio: Option<python::Asyncio>,
     pub(crate) is_generated: bool,
 }
 
@@ -101,6 +102,13 @@ impl Binary {
 
     pub(crate) fn machine(&self) -> Option<&machine::Build> {
         self.facts.get()?.machine.as_ref()
+    }
+
+    /// Whether the kernel walks a process differently for having it.
+    pub(crate) fn is_of_a_runtime(&self) -> bool {
+        self.python().is_some()
+            || self.machine().is_some()
+            || self.facts.get().is_some_and(|facts| facts.asyncio.is_some())
     }
 
     /// Whether the mixed view hides all its frames.
@@ -243,6 +251,10 @@ impl Binaries {
         Ok(binary)
     }
 
+    pub(crate) fn is_inspecting(&self) -> bool {
+        self.by_key.values().any(|binary| binary.facts.get().is_none())
+    }
+
     /// Blocks, for a short while at most, until the answers about the files opened so far are in the inbox.
     pub(crate) fn await_inspections(&self) {
         let (done, wait) = std::sync::mpsc::channel::<()>();
@@ -278,6 +290,7 @@ impl Binaries {
                 launches_python: facts.python.is_launcher,
                 is_generated,
                 is_greenlet: facts.python.is_greenlet,
+                asyncio: facts.python.asyncio,
             })
             .ok()
             .map(|()| binary)

@@ -5,6 +5,7 @@
 mod btf;
 mod object;
 mod perf;
+mod scheduler;
 mod shared;
 mod uprobe;
 
@@ -25,6 +26,7 @@ use profiler_host::BTF_PATH;
 
 use self::perf::EventRing;
 pub(crate) use self::perf::Timer;
+pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::shared::{Arena, Lease, SharedArray};
 pub(crate) use self::uprobe::{Attached, UprobeProgram};
 
@@ -127,6 +129,7 @@ fn enlarge(
 pub(crate) struct Loaded {
     pub(crate) probes: ProbeMaps,
     pub(crate) kernel: Kernel,
+    pub(crate) scheduler: Scheduler,
     pub(crate) processes: ProcessMaps,
     pub(crate) tables: TableMaps,
     pub(crate) known_code: SharedArray<u64>,
@@ -135,7 +138,7 @@ pub(crate) struct Loaded {
 
 /// The loaded programs and what they send. Dropping it detaches them.
 pub(crate) struct Kernel {
-    _programs: Ebpf,
+    programs: Ebpf,
     on_tick: ProgramFd,
     records: RingBuf<MapData>,
     log: EbpfLogger<&'static dyn log::Log>,
@@ -167,6 +170,7 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
         .override_global("PROBES_AT_ONCE", &probes_at_once, true)
         .map_max_entries("SCRATCH", possible_cpus)
+        .map_max_entries("BRIEF_SCRATCH", possible_cpus + 1)
         .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
         .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
         .load(PROGRAMS)
@@ -183,9 +187,11 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         .map_err(|error| anyhow!("the kernel refused the sampler: {}", verdict(&error.to_string())))?;
     let on_tick = on_tick.fd()?.try_clone()?;
     let descriptor = |(name, map): (&str, &Map)| match map {
-        Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) | Map::ArrayOfMaps(data) => {
-            Ok((name.to_owned(), data.fd().as_fd().try_clone_to_owned()?))
-        }
+        Map::Array(data)
+        | Map::PerCpuArray(data)
+        | Map::HashMap(data)
+        | Map::RingBuf(data)
+        | Map::ArrayOfMaps(data) => Ok((name.to_owned(), data.fd().as_fd().try_clone_to_owned()?)),
         _ => Err(anyhow!("the map {name} is of an unexpected kind")),
     };
     let all = programs.maps().map(descriptor).collect::<Result<_>>()?;
@@ -212,6 +218,13 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         probes_at_once,
         program: None,
     };
+    let scheduler = Scheduler {
+        control: SharedArray::new(take("WAIT_CONTROL")?)?,
+        slots: SharedArray::new(take("WAIT_SLOTS")?)?,
+        threads: KernelMap(take("WAITS")?.try_into()?),
+        lost_ends: SharedArray::new(take("LOST_WAIT_ENDS")?)?,
+        links: Vec::new(),
+    };
     let known_code = SharedArray::new(take("KNOWN_CODE")?)?;
     let known_cgroups = SharedArray::new(take("KNOWN_CGROUPS")?)?;
     let (records, counters) = (take("RECORDS")?.try_into()?, SharedArray::new(take("COUNTERS")?)?);
@@ -220,13 +233,13 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
             .with_context(|| format!("cannot open a perf event on CPU {cpu} (`profctl doctor` may say why)"))
     };
     let events = online_cpus.into_iter().map(open).collect::<Result<_>>()?;
-    let kernel = Kernel { _programs: programs, on_tick, records, log, counters, events };
-    Ok(Loaded { probes, kernel, processes, tables, known_code, known_cgroups })
+    let kernel = Kernel { programs, on_tick, records, log, counters, events };
+    Ok(Loaded { probes, kernel, scheduler, processes, tables, known_code, known_cgroups })
 }
 
 /// The end of the verifier's log, which runs to megabytes.
 fn verdict(log: &str) -> String {
-    log.lines().rev().take(8).collect::<Vec<_>>().join(" < ")
+    log.lines().rev().filter(|line| !line.starts_with("subprog ")).take(8).collect::<Vec<_>>().join(" < ")
 }
 
 impl Kernel {

@@ -19,6 +19,8 @@ pub(crate) struct SharedArray<T> {
     memory: MmapRaw,
     len: u32,
     chunks: Option<RefCell<Chunks>>,
+    /// A program that is loaded later refers to it by this descriptor.
+    _map: Option<MapData>,
     entry: PhantomData<T>,
 }
 
@@ -41,7 +43,7 @@ impl<T: Pod> SharedArray<T> {
         let memory = MmapOptions::new().len(reserved).no_reserve_swap().map_anon()?.into();
         let chunks =
             Chunks { list: list.try_into()?, definition: (chunk, types), entries_each, made: Vec::new() };
-        let array = Self { memory, len, chunks: Some(chunks.into()), entry: PhantomData };
+        let array = Self { memory, len, chunks: Some(chunks.into()), _map: None, entry: PhantomData };
         array.grow_to(1).map(|()| array)
     }
 
@@ -71,7 +73,7 @@ impl<T: Pod> SharedArray<T> {
         let len = info.max_entries();
         let memory =
             MmapOptions::new().len(len as usize * size_of::<T>()).map_raw(map.fd().as_fd().as_raw_fd())?;
-        Ok(Self { memory, len, chunks: None, entry: PhantomData })
+        Ok(Self { memory, len, chunks: None, _map: Some(map), entry: PhantomData })
     }
 
     pub(crate) fn len(&self) -> u32 {

@@ -33,11 +33,11 @@ impl Books {
         }
     }
 
-    pub(super) fn note_incomplete(&mut self, thread: &ThreadLabel, end: WalkEnd) {
+    pub(super) fn note_incomplete(&mut self, thread: &ThreadLabel, end: WalkEnd, count: u64) {
         let (last, reasons) = self.by_process.entry((thread.pid, thread.process_name.clone())).or_default();
         *last = self.stored;
         for counts in [reasons, &mut self.incomplete] {
-            *counts.entry(end.reason().into()).or_default() += 1;
+            *counts.entry(end.reason().into()).or_default() += count;
         }
         if self.by_process.len() > REMEMBERED_PROCESSES {
             let oldest = self.by_process.values().map(|(last, _)| *last).min();

@@ -14,6 +14,8 @@ pub(super) struct Archiving {
     pub(super) archive: Archive,
     /// The Unix second in which windows were last closed.
     second: i64,
+    /// The start of the window that was open then.
+    window_ns: i64,
     booted_unix_ns: i64,
 }
 
@@ -23,7 +25,7 @@ fn booted_unix_ns() -> i64 {
 
 impl Archiving {
     pub(super) fn new(archive: Archive) -> Self {
-        Self { archive, second: 0, booted_unix_ns: booted_unix_ns() }
+        Self { archive, second: 0, window_ns: 0, booted_unix_ns: booted_unix_ns() }
     }
 }
 
@@ -45,7 +47,12 @@ impl Engine {
                 .archive
                 .note(format!("the clock jumped {length} {way}; samples keep the time that it showed"));
         }
-        self.close_windows(Some(window_start(now.unix_ns)));
+        if std::mem::replace(&mut self.archiving.window_ns, window_start(now.unix_ns))
+            != self.archiving.window_ns
+        {
+            self.count_open_waits(now);
+        }
+        self.close_windows(Some(self.archiving.window_ns));
     }
 
     pub(super) fn close_windows(&mut self, open: Option<i64>) {

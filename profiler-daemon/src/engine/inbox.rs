@@ -49,6 +49,7 @@ pub(crate) enum Question {
 pub(crate) struct RecordingRequest {
     pub(crate) targets: Targets,
     pub(crate) frequency_hz: u32,
+    pub(crate) has_waits: bool,
     pub(crate) duration_ns: Option<u64>,
     /// Gets the recording's id.
     pub(crate) started: oneshot::Sender<Result<u32, Refusal>>,

@@ -11,6 +11,7 @@ mod probing;
 mod questions;
 mod recording;
 mod sampling;
+mod waits;
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -20,6 +21,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, Session};
 use profiler_common::native::Row;
+use profiler_common::python::ThreadFacts;
+use profiler_common::wait::WaitEnd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::history::Archiving;
@@ -28,6 +31,8 @@ use self::probing::Probing;
 pub(crate) use self::probing::{Order, ProbingRequest, Reading};
 use self::recording::Recording;
 use self::sampling::Sampling;
+pub(crate) use self::waits::WaitStack;
+use self::waits::Waits;
 use crate::Config;
 use crate::binary::{Binaries, Debuginfod};
 use crate::bpf::{self, Kernel, ProbeMaps};
@@ -56,6 +61,7 @@ const MAX_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
 enum Happening {
     Event(Event),
     Sample(Box<RawSample>),
+    WaitEnd(WaitEnd),
 }
 
 pub(crate) struct Engine {
@@ -77,6 +83,10 @@ pub(crate) struct Engine {
     recordings: Vec<Recording>,
     probings: Vec<Probing>,
     probes: ProbeMaps,
+    waits: Waits,
+    /// The threads that this round is to walk from outside.
+    #[expect(clippy::vec_box, reason = "samples live in boxes")]
+    blocked: Vec<Box<RawSample>>,
     planner: Lane<Worker>,
     /// Sends traces, in order, once they have their names.
     courier: Lane<()>,
@@ -125,6 +135,8 @@ impl Engine {
             recordings: Vec::new(),
             probings: Vec::new(),
             probes: loaded.probes,
+            waits: Waits::new(loaded.scheduler),
+            blocked: Vec::new(),
             planner: Lane::spawn("probes", SPARES)?,
             courier: Lane::spawn("trace", 0)?,
             ring_had_room_ns: now.ns,
@@ -141,9 +153,10 @@ impl Engine {
             engine.processes.prepare(session);
             engine.processes.binaries.await_inspections();
             engine.round();
-            let store = Store::history(now.unix_ns);
+            let mut store = Store::history(now.unix_ns);
+            store.has_waits = config.off_cpu;
             let mut sampling = Sampling::new(session, config.frequency_hz, store, &engine.kernel);
-            sampling.start(&engine.kernel)?;
+            engine.start_sampling(&mut sampling)?;
             engine.always_on = Some(sampling);
         }
         Ok(engine)
@@ -175,7 +188,11 @@ impl Engine {
             (true, false) => ROUND_NS,
             (true, true) => IDLE_ROUND_NS,
         };
-        let deadline_ns = deadlines.chain(early_ns).chain(burial_ns).fold(now_ns + longest_ns, u64::min);
+        let deadline_ns = deadlines
+            .chain(early_ns)
+            .chain(burial_ns)
+            .chain(self.waits.deadline_ns())
+            .fold(now_ns + longest_ns, u64::min);
         let timeout = Timespec::try_from(Duration::from_nanos(deadline_ns.saturating_sub(now_ns))).ok();
         let descriptors = self.kernel.descriptors().chain([self.inbox.bell.as_fd()]);
         let mut descriptors: Vec<_> =
@@ -199,13 +216,14 @@ impl Engine {
         }
 
         // Mappings are published before samples are stored, since the kernel is waiting for them.
-        let samples: Vec<Sample> = self
+        let mut samples: Vec<Sample> = self
             .drain(now)
             .into_iter()
             .filter_map(|(ns, happening)| self.apply(happening, ns, now))
             .collect();
         beginnings.into_iter().for_each(|message| self.receive(message, now));
         self.processes.publish(now.ns);
+        samples.extend(self.walk_blocked(now));
         if workers_delivered || self.waiting.front().is_some_and(|sample| is_overdue(sample, now)) {
             self.waiting_bytes = 0;
             self.probings.iter_mut().for_each(|probing| probing.has_waiting_hits = false);
@@ -216,6 +234,7 @@ impl Engine {
             .for_each(|sampling| sampling.read_counters(&self.kernel, self.ring_had_room_ns, now));
         self.ring_had_room_ns = now.ns;
 
+        self.advance_waits(now);
         self.tidy(now);
         self.archive(now);
         self.advance_recordings(now);
@@ -225,7 +244,12 @@ impl Engine {
 
     fn receive(&mut self, message: Message, now: Now) {
         match message {
-            Message::Ask(question) => self.questions.push_back((clock::monotonic_ns(), question)),
+            Message::Ask(question) => {
+                if matches!(question, Question::History(..)) {
+                    self.take_census_unless_recent(now);
+                }
+                self.questions.push_back((clock::monotonic_ns(), question));
+            }
             Message::Record(request) => self.begin_recording(request, now),
             Message::StopRecording(id, reply) => drop(reply.send(self.stop_recording(id))),
             Message::Probe(request) => self.begin_probing(request, now),
@@ -253,6 +277,7 @@ impl Engine {
             Some(Record::Sample(sample)) => {
                 happenings.push((sample.header.time_ns, Happening::Sample(sample)))
             }
+            Some(Record::WaitEnd(end)) => happenings.push((end.end_ns, Happening::WaitEnd(end))),
             Some(Record::CodePart(header, part, bytes)) => self.codes.learn(&header, part, bytes, now.ns),
             Some(Record::Cgroup(header, names)) => self.cgroups.learn(&header, names),
             None => tracing::error!("the kernel programs sent a malformed record"),
@@ -273,6 +298,8 @@ impl Engine {
 
     fn apply(&mut self, happening: Happening, time_ns: u64, now: Now) -> Option<Sample> {
         match happening {
+            Happening::Sample(raw) if raw.wait.is_some() => return self.begin_wait(raw, now),
+            Happening::WaitEnd(end) => self.end_wait(end, now),
             Happening::Sample(raw) => {
                 let header = &raw.header;
                 self.ring_had_room_ns = self.ring_had_room_ns.max(time_ns);
@@ -280,10 +307,11 @@ impl Engine {
                     self.always_on.iter_mut().for_each(Sampling::disown);
                     return None;
                 }
-                let cgroup = self.cgroups.get(header.cgroup);
-                let has_view = header.view_ns != 0 || header.first_sp == 0;
-                let process = self.processes.sampled(header.pid, Session(header.session), has_view, now.ns);
-                return Some(Sample::new(raw, process, cgroup, &mut self.codes, now.ns));
+                let (pid, facts) = (header.pid, header.thread);
+                let mut sample = self.sample_of(raw, now);
+                sample.thread.gil_waiters =
+                    facts.has(ThreadFacts::HOLDS_GIL).then(|| self.waits.gil_waiters(pid, facts.gil));
+                return Some(sample);
             }
             // The record does not say whose timer it was, and the cause is common to them all.
             Happening::Event(Event::Throttled) => {
@@ -293,6 +321,14 @@ impl Engine {
             Happening::Event(event) => self.processes.apply(event, time_ns),
         }
         None
+    }
+
+    fn sample_of(&mut self, raw: Box<RawSample>, now: Now) -> Sample {
+        let header = &raw.header;
+        let cgroup = self.cgroups.get(header.cgroup);
+        let has_view = header.view_ns != 0 || header.first_sp == 0;
+        let process = self.processes.sampled(header.pid, Session(header.session), has_view, now.ns);
+        Sample::new(raw, process, cgroup, &mut self.codes, now.ns)
     }
 
     fn store(&mut self, mut sample: Sample, now: Now) {
@@ -308,7 +344,10 @@ impl Engine {
             self.waiting_bytes += sample.raw.bytes();
             return self.waiting.push_back(sample);
         };
-        if let Some(probing) = probing {
+        if let Some(wait) = &sample.wait {
+            wait.set(&stack);
+            self.give_stack(wait);
+        } else if let Some(probing) = probing {
             probing.add(&sample, stack, now.to_unix_ns(time_ns));
         } else {
             let mut samplings = samplings(&mut self.always_on, &mut self.recordings, &mut self.probings);

@@ -14,6 +14,7 @@ impl Engine {
         while self.questions.front().is_some_and(|(asked_ns, _)| self.has_stored_until(*asked_ns, now)) {
             match self.questions.pop_front().map(|(_, question)| question) {
                 Some(Question::History(span, reply)) => {
+                    self.count_open_waits(now);
                     let past = self.always_on.as_ref().map(|sampling| {
                         sampling.store.history_of(
                             span,
@@ -26,6 +27,7 @@ impl Engine {
                     let _ = reply.send(past);
                 }
                 Some(Question::Close(closed)) if self.always_on.is_some() => {
+                    self.count_open_waits(now);
                     self.close_windows(None);
                     self.archiving.archive.close(closed);
                 }

@@ -32,13 +32,19 @@ enum Phase {
     Draining {
         stopped: Now,
     },
+    /// The waits that went on at the end are on their way.
+    Counting {
+        stopped: Now,
+        census_ns: u64,
+    },
 }
 
 impl Recording {
     pub(super) fn stop(&mut self) {
-        if !matches!(self.phase, Phase::Draining { .. }) {
+        if !matches!(self.phase, Phase::Draining { .. } | Phase::Counting { .. }) {
             self.sampling.timer = None;
-            self.phase = Phase::Draining { stopped: Now::read() };
+            let stopped = Now::read();
+            (self.phase, self.sampling.wall_ns.end) = (Phase::Draining { stopped }, stopped.ns);
         }
     }
 
@@ -46,26 +52,23 @@ impl Recording {
     pub(super) fn deadline_ns(&self) -> u64 {
         match self.phase {
             Phase::Preparing { until_ns, .. } | Phase::Running { until_ns } => until_ns,
-            Phase::Draining { stopped } => stopped.ns,
+            Phase::Draining { stopped } | Phase::Counting { stopped, .. } => stopped.ns,
         }
     }
 }
 
 impl Engine {
     pub(super) fn begin_recording(&mut self, request: RecordingRequest, now: Now) {
-        let RecordingRequest { targets, frequency_hz, duration_ns, started, finished } = request;
+        let RecordingRequest { targets, frequency_hz, has_waits, duration_ns, started, finished } = request;
         let session = match self.open_session(&targets, now) {
             Ok(session) => session,
             Err(refusal) => return drop(started.send(Err(refusal))),
         };
+        let mut store = Store::recording(BUDGET_BYTES, now.unix_ns);
+        store.has_waits = has_waits;
         self.recordings.push(Recording {
             id: self.last_session,
-            sampling: Sampling::new(
-                session,
-                frequency_hz,
-                Store::recording(BUDGET_BYTES, now.unix_ns),
-                &self.kernel,
-            ),
+            sampling: Sampling::new(session, frequency_hz, store, &self.kernel),
             phase: Phase::Preparing { until_ns: now.ns + PREPARE_NS, duration_ns, started },
             finished,
         });
@@ -76,9 +79,39 @@ impl Engine {
     }
 
     pub(super) fn advance_recordings(&mut self, now: Now) {
-        let recordings = std::mem::take(&mut self.recordings);
-        self.recordings =
-            recordings.into_iter().filter_map(|recording| self.advance(recording, now)).collect();
+        // Waits go to the recordings that are in the list.
+        let is_ending = |recording: &Recording| matches!(recording.phase, Phase::Counting { .. });
+        if self.recordings.iter().any(is_ending) {
+            self.count_open_waits(now);
+        }
+        for _ in 0..self.recordings.len() {
+            let recording = self.recordings.remove(0);
+            let recording = self.advance(recording, now);
+            self.recordings.extend(recording);
+        }
+    }
+
+    pub(super) fn start_sampling(&mut self, sampling: &mut Sampling) -> anyhow::Result<()> {
+        if sampling.store.has_waits {
+            self.follow_waits(Some(sampling))?;
+        }
+        sampling.start(&self.kernel)
+    }
+
+    fn finish(&mut self, Recording { sampling, finished, .. }: Recording, stopped: Now) {
+        self.release(&sampling);
+        let snapshot = sampling.store.snapshot(stopped.unix_ns, sampling.period_ns);
+        self.assembler.symbolizer.name_new_sites();
+        let _ = finished.send(snapshot);
+    }
+
+    fn release(&mut self, sampling: &Sampling) {
+        self.processes.release(sampling.session);
+        if sampling.store.has_waits
+            && let Err(error) = self.follow_waits(None)
+        {
+            tracing::error!("waits are no longer measured: {error:#}");
+        }
     }
 
     /// `None` once it is over.
@@ -88,9 +121,9 @@ impl Engine {
             Phase::Preparing { until_ns, duration_ns, started }
                 if self.processes.prepare(session) || until_ns <= now.ns =>
             {
-                if let Err(error) = recording.sampling.start(&self.kernel) {
+                if let Err(error) = self.start_sampling(&mut recording.sampling) {
                     let _ = started.send(Err(Refusal::Kernel(error)));
-                    self.processes.release(session);
+                    self.release(&recording.sampling);
                     return None;
                 }
                 let _ = started.send(Ok(recording.id));
@@ -104,12 +137,15 @@ impl Engine {
             {
                 recording.stop();
             }
-            Phase::Draining { stopped } if self.has_stored_until(stopped.ns, now) => {
-                self.processes.release(session);
-                let Recording { sampling, finished, .. } = recording;
-                let snapshot = sampling.store.snapshot(stopped.unix_ns, sampling.period_ns);
-                self.assembler.symbolizer.name_new_sites();
-                let _ = finished.send(snapshot);
+            Phase::Draining { stopped } if recording.sampling.store.has_waits => {
+                self.take_census();
+                recording.phase = Phase::Counting { stopped, census_ns: clock::monotonic_ns() };
+            }
+            Phase::Draining { stopped: stopped @ Now { ns: until_ns, .. } }
+            | Phase::Counting { stopped, census_ns: until_ns }
+                if self.has_stored_until(until_ns, now) =>
+            {
+                self.finish(recording, stopped);
                 return None;
             }
             _ => {}

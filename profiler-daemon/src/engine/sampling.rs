@@ -1,5 +1,8 @@
 //! One timer, the store that its samples go to, and its books.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use profiler_common::maps::{Counters, Session};
 use profiler_common::walk::WalkEnd;
 
@@ -8,6 +11,7 @@ use crate::bpf::{Kernel, Timer};
 use crate::clock::{Now, SECOND};
 use crate::stack::Stack;
 use crate::store::{Store, ThreadLabel};
+use crate::symbolize::Site;
 
 const RING_FULL: &str = "ring_buffer_full";
 const STORE_FULL: &str = "store_full";
@@ -17,6 +21,8 @@ pub(super) struct Sampling {
     pub(super) period_ns: u64,
     pub(super) timer: Option<Timer>,
     pub(super) store: Store,
+    /// When it has run. Waits count for their part in this.
+    pub(super) wall_ns: Range<u64>,
     /// The slot's counters when they were last read. They outlive sessions.
     counted: Counters,
     pub(super) books: Books,
@@ -26,11 +32,20 @@ impl Sampling {
     pub(super) fn new(session: Session, frequency_hz: u32, store: Store, kernel: &Kernel) -> Self {
         let books = Books::new([RING_FULL, STORE_FULL]);
         let period_ns = SECOND / u64::from(frequency_hz);
-        Self { session, period_ns, timer: None, store, counted: kernel.counters(session.slot()), books }
+        Self {
+            session,
+            period_ns,
+            timer: None,
+            store,
+            wall_ns: u64::MAX..u64::MAX,
+            counted: kernel.counters(session.slot()),
+            books,
+        }
     }
 
     pub(super) fn start(&mut self, kernel: &Kernel) -> anyhow::Result<()> {
-        self.store.start_ns = crate::clock::unix_ns();
+        let now = Now::read();
+        (self.store.start_ns, self.wall_ns.start) = (now.unix_ns, now.ns);
         self.timer = Some(kernel.start_timer(self.session, self.period_ns)?);
         Ok(())
     }
@@ -42,20 +57,35 @@ impl Sampling {
         }
     }
 
-    pub(super) fn add(&mut self, unix_ns: i64, mut thread: ThreadLabel, stack: Stack) {
-        thread.slice = self.store.slice(unix_ns);
-        let Some(window) = self.store.window_with_room(unix_ns) else {
-            return self.lose(unix_ns..unix_ns, STORE_FULL, 1);
-        };
-        self.books.stored += 1;
-        if stack.end != WalkEnd::Root {
-            self.books.note_incomplete(&thread, stack.end);
-        }
-        let stack = window.stack(stack.sites());
-        window.count(thread, stack, 1);
+    pub(super) fn add(&mut self, unix_ns: i64, thread: ThreadLabel, stack: Stack) {
+        self.add_many(unix_ns, thread, (stack.sites(), stack.end), 1);
     }
 
-    fn lose(&mut self, span: std::ops::Range<i64>, reason: &'static str, count: u64) {
+    /// `sites` runs from the leaf.
+    pub(super) fn add_many<'a>(
+        &mut self,
+        unix_ns: i64,
+        mut thread: ThreadLabel,
+        (sites, end): (impl DoubleEndedIterator<Item = &'a Arc<Site>>, WalkEnd),
+        count: u64,
+    ) {
+        thread.slice = self.store.slice(unix_ns);
+        thread.gil_waiters = thread.gil_waiters.filter(|_| self.store.has_waits);
+        if self.store.is_history {
+            thread.forget_task_numbers();
+        }
+        let Some(window) = self.store.window_with_room(unix_ns) else {
+            return self.lose(unix_ns..unix_ns, STORE_FULL, count);
+        };
+        self.books.stored += count;
+        if end != WalkEnd::Root {
+            self.books.note_incomplete(&thread, end, count);
+        }
+        let stack = window.stack(sites);
+        window.count(thread, stack, count);
+    }
+
+    pub(super) fn lose(&mut self, span: Range<i64>, reason: &'static str, count: u64) {
         *self.books.lost.entry(reason.into()).or_default() += count;
         self.store.lose(span, reason, count);
     }

@@ -197,6 +197,17 @@ impl Processes {
         chosen.map(|(pid, process)| (*pid, process))
     }
 
+    /// Those that sample a process.
+    pub(crate) fn sessions_of(&self, pid: u32) -> Vec<Session> {
+        self.all
+            .get(&pid)
+            .iter()
+            .flat_map(|process| &process.chosen_by)
+            .chain(&self.sampling_everything)
+            .copied()
+            .collect()
+    }
+
     fn of(&self, session: Session) -> impl Iterator<Item = &Process> {
         self.all.values().filter(move |process| process.sessions().any(|other| other == session))
     }
@@ -346,7 +357,7 @@ impl Processes {
 
     /// Has the views republished that a newly inspected binary changes.
     pub(crate) fn inspected(&mut self, binary: &Rc<Binary>) {
-        if binary.python().is_some() || binary.python_launcher().is_some() || binary.machine().is_some() {
+        if binary.is_of_a_runtime() || binary.python_launcher().is_some() {
             let maps_it = |process: &Process| process.space.binaries().any(|other| Rc::ptr_eq(other, binary));
             self.changed.extend(self.all.iter().filter(|(_, process)| maps_it(process)).map(|(pid, _)| *pid));
         }

@@ -61,8 +61,8 @@ impl Publisher {
         let (serial, mappings) =
             space.placed.get().map_or((0, 0..0), |(serial, lease)| (*serial, lease.range.clone()));
         let (python, python_layout) = space
-            .python()
-            .and_then(|(python, layout)| Some((python, self.layout_index(layout)?)))
+            .python_with_asyncio()
+            .and_then(|(python, layout)| Some((python, self.layout_index(&layout)?)))
             .unwrap_or_default();
         machine.advance(pid, space, &self.maps.machines, as_of_ns);
         let view = View {

@@ -133,6 +133,13 @@ impl AddressSpace {
         self.python.get().map(|(interpreter, layout)| (*interpreter, &**layout))
     }
 
+    /// With the offsets of `_asyncio`, which is mostly a library of its own.
+    pub(crate) fn python_with_asyncio(&self) -> Option<(Interpreter, Layout)> {
+        let (interpreter, layout) = self.python()?;
+        let asyncio = self.binaries().find_map(|binary| binary.facts.get()?.asyncio);
+        Some((interpreter, asyncio.map_or(*layout, |asyncio| asyncio.add_to(*layout))))
+    }
+
     fn find_python(&self) -> Option<(Interpreter, &Layout)> {
         self.regions.iter().find_map(|region| {
             let binary = region.binary.as_ref()?;

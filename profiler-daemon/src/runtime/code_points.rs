@@ -1,7 +1,7 @@
 //! Strings as interpreters hold them.
 
 /// Code points of one width. Lone surrogates, which UTF-8 lacks, become U+FFFD.
-pub(super) fn decode_code_points(bytes: &[u8], char_width: u16) -> Option<String> {
+pub(crate) fn decode_code_points(bytes: &[u8], char_width: u16) -> Option<String> {
     let width = [1, 2, 4].contains(&char_width).then_some(char_width as usize)?;
     let point = |unit: &[u8]| unit.iter().rev().fold(0, |point, byte| point << 8 | u32::from(*byte));
     Some(

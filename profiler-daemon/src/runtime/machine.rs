@@ -40,6 +40,8 @@ pub(crate) type OwnStack<'a> = (&'a [[u64; 2]], WalkEnd);
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Doubt {
     Inlined,
+    /// It does not hold for one that was seen to recur, which the compiler never inlines.
+    Small,
     Loop,
     Primitive,
     Evaluated,
@@ -50,6 +52,9 @@ impl Doubt {
     pub(crate) fn reason(self) -> &'static str {
         match self {
             Self::Inlined => "the compiler has inlined some of its calls: compile with guild compile -O0",
+            Self::Small => {
+                "it is small enough to have been inlined without a trace: the count is right if it was compiled with -O0, or is a top-level definition outside a declarative module"
+            }
             Self::Loop => "a recursion may have become a loop: compile with guild compile -O0",
             Self::Primitive => {
                 "the compiler turns the calls of many primitives into instructions, which are not counted"

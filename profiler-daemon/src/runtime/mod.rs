@@ -12,7 +12,7 @@ pub(crate) mod machine;
 mod mypyc;
 pub(crate) mod python;
 
-use self::code_points::decode_code_points;
+pub(crate) use self::code_points::decode_code_points;
 pub(crate) use self::extension::Extension;
 use crate::binary::Elf;
 use crate::symbolize::Call;

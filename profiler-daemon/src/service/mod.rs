@@ -16,7 +16,7 @@ use profiler_proto::v1::profiler_server::Profiler;
 use profiler_proto::v1::record_event::Event;
 use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{
-    self, Done, GetProfileRequest, GetStatusRequest, GetTableRequest, ProfileChunk, RecordEvent,
+    self, Done, GetProfileRequest, GetStatusRequest, GetTableRequest, Mode, ProfileChunk, RecordEvent,
     RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
 };
 use profiler_report::{DEFAULT_ROWS, Key, Profile, Selector, chunks};
@@ -91,8 +91,9 @@ impl Service {
         keeps_threads: bool,
         read: impl FnOnce(Past, Query, &Labeller) -> profiler_history::Result<T> + Send + 'static,
     ) -> Result<(T, OwnedSemaphorePermit), Status> {
-        let selector = Selector::new(request.filter.unwrap_or_default())
-            .map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let mut filter = request.filter.unwrap_or_default();
+        filter.set_mode(filter.mode().max(Mode::Cpu));
+        let selector = Selector::new(filter).map_err(|error| Status::invalid_argument(error.to_string()))?;
         let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
         let since = if request.since_unix_ns == 0 {
             until.saturating_sub(DEFAULT_SPAN_NS)
@@ -257,9 +258,17 @@ impl Profiler for Service {
             }
         };
         let duration_ns = (request.duration_ns != 0).then_some(request.duration_ns);
+        let has_waits = request.mode() == Mode::Wall;
         let (finished, result) = oneshot::channel();
         let begin = |started| {
-            Message::Record(RecordingRequest { targets, frequency_hz, duration_ns, started, finished })
+            Message::Record(RecordingRequest {
+                targets,
+                frequency_hz,
+                has_waits,
+                duration_ns,
+                started,
+                finished,
+            })
         };
         let id = self.ask(begin).await??;
 

@@ -9,6 +9,7 @@ use tonic::{Request, Status};
 use super::{Service, Stream};
 use crate::engine::{Message, Order, ProbingRequest, Question, Reading, Refusal};
 use crate::probe::Wish;
+use crate::runtime::machine::Doubt;
 
 const MAX_GLOBS: usize = 256;
 const MAX_GLOB_BYTES: usize = 1024;
@@ -81,7 +82,14 @@ impl Service {
             hits.doubts(|function, doubt| doubts.add_about(function, doubt.reason()));
             let (hits, time) = (hits.into_profile(&labeller), time.into_profile(&labeller));
             let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
-            (time.total().ns, calls.rows(|function| doubts.about(function)), stacks.then(|| calls.stacks()))
+            let mut rows = calls.rows(|function| doubts.about(function));
+            for row in rows
+                .iter_mut()
+                .filter(|row| row.counts.is_some_and(|counts| counts.primitive < counts.ncalls))
+            {
+                row.inexact.retain(|reason| reason != Doubt::Small.reason());
+            }
+            (time.total().ns, rows, stacks.then(|| calls.stacks()))
         };
         let (rows, stacks);
         (summary.total_ns, rows, stacks) = self.in_turn(account).await?;

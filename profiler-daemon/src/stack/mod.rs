@@ -3,9 +3,11 @@
 mod memo;
 mod merge;
 mod native;
+pub(crate) mod outside;
 mod python;
 mod record;
 mod resolved;
+mod state;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -23,6 +25,7 @@ use self::python::PythonStack;
 pub(crate) use self::record::{RawSample, Record, SamplePool};
 use crate::binary::Tables;
 use crate::cursor::until_nul;
+use crate::engine::WaitStack;
 use crate::labels::Cgroup;
 use crate::process::{AddressSpace, Attachment, Process, ProcessName};
 use crate::runtime::python::CodeCatalog;
@@ -41,6 +44,8 @@ pub(crate) struct Sample {
     python_entries: usize,
     /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
     pub(crate) leaf: Option<Arc<Site>>,
+    /// Where a wait's stack goes.
+    pub(crate) wait: Option<Rc<WaitStack>>,
 }
 
 impl Sample {
@@ -70,10 +75,14 @@ impl Sample {
             name: header.thread_name,
             cgroup,
             slice: 0..0,
+            state: state::of(&raw),
+            gil_waiters: None,
+            tasks: (!raw.tasks().is_empty()).then(|| state::tasks(&raw).into()),
         };
         Self {
             python_entries: python::read_missing_code(&mut raw, &process.space, codes),
             leaf: None,
+            wait: None,
             received_ns,
             thread,
             space: process.space.clone(),
@@ -183,6 +192,10 @@ impl Assembler {
         for (index, address) in sample.raw.kernel().iter().enumerate() {
             // All but the first are return addresses.
             let address = address.wrapping_sub(u64::from(index > 0));
+            let Some(address) = crate::symbolize::kernel_key(address, index, sample.raw.wait.is_some())
+            else {
+                continue;
+            };
             let new = || memo.sites.add(symbolizer.kernel_site(address, sample.raw.header.time_ns));
             merged.push(*memo.kernel.entry(address).or_insert_with(new));
         }

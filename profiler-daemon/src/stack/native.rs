@@ -1,5 +1,7 @@
 //! A sample's native frames, with those of its virtual machine among them.
 
+use std::time::{Duration, Instant};
+
 use profiler_common::machine::{MachineFrame, Memories};
 use profiler_common::native::{NativeWalk, Rule};
 use profiler_common::record::NativeFrame;
@@ -9,6 +11,9 @@ use super::memo::SiteNumber;
 use super::merge::{Native, Role};
 use super::{Assembler, Sample, outcome};
 use crate::binary::{Binary, Tables};
+
+/// A walk through a machine's code reads its process, whose pages may be slow.
+const LONGEST_WALK: Duration = Duration::from_millis(200);
 
 fn role(binary: &Binary, file_offset: u64) -> Role {
     match binary.python() {
@@ -45,8 +50,8 @@ impl Assembler {
         if may_wait && end == WalkEnd::NeedsTable {
             return None;
         }
-        if let Some(code) = sample.machine.code() {
-            let own = (sample.raw.machine(), outcome(header.machine_outcome as u32));
+        if let Some(code) = sample.machine.code().filter(|_| end != WalkEnd::StackNotTaken) {
+            let own = (sample.raw.machine(), outcome(header.machine_outcome));
             end = code.instance().splice(own, (&mut self.frames, end), space);
         }
 
@@ -110,6 +115,7 @@ impl Assembler {
         self.words.len = 0;
         self.pages.clear();
         self.machine.start();
+        let deadline = Instant::now() + LONGEST_WALK;
         loop {
             let Some(region) = sample.space.find(walk.address()) else { return WalkEnd::UnknownCode };
             let rule = match &region.binary {
@@ -124,6 +130,7 @@ impl Assembler {
             };
             let step = match rest {
                 None => walk.step(rule, &copy, &mut self.pages, &mut self.words),
+                Some(_) if deadline < Instant::now() => return WalkEnd::CopyExhausted,
                 Some(rest) => {
                     let memories = Memories { stack: &copy, pages: &mut self.pages, rest };
                     self.machine.step_native(

@@ -5,6 +5,8 @@ use profiler_common::record::{
     CGROUP_TAG, CODE_PART_TAG, CgroupHeader, CodePart, CodePartHeader, SAMPLE_TAG, SampleHeader,
 };
 
+use profiler_common::python::Name;
+use profiler_common::wait::{WAIT_END_TAG, WAIT_TAG, WaitEnd, WaitHeader};
 use profiler_common::walk::WalkEnd;
 
 use crate::cursor::Cursor;
@@ -12,12 +14,15 @@ use crate::cursor::Cursor;
 pub(crate) enum Record<'a> {
     Sample(Box<RawSample>),
     CodePart(CodePartHeader, CodePart, &'a [u8]),
+    WaitEnd(WaitEnd),
     Cgroup(CgroupHeader, &'a [u8]),
 }
 
+#[derive(Clone)]
 pub(crate) struct RawSample {
+    pub(crate) wait: Option<WaitHeader>,
     pub(crate) header: SampleHeader,
-    words: Vec<u64>,
+    pub(super) words: Vec<u64>,
 }
 
 /// Samples that are done with, whose memory the next ones use.
@@ -39,12 +44,12 @@ impl SamplePool {
         }
     }
 
-    fn take(&mut self, header: SampleHeader, words: &[u64]) -> Box<RawSample> {
+    fn take(&mut self, wait: Option<WaitHeader>, header: SampleHeader, words: &[u64]) -> Box<RawSample> {
         let Some(mut sample) = self.spare.pop() else {
-            return Box::new(RawSample { header, words: words.into() });
+            return Box::new(RawSample { wait, header, words: words.into() });
         };
         self.bytes -= sample.bytes();
-        sample.header = header;
+        (sample.wait, sample.header) = (wait, header);
         words.clone_into(&mut sample.words);
         sample
     }
@@ -55,23 +60,26 @@ impl<'a> Record<'a> {
     pub(crate) fn parse(bytes: &'a [u8], pool: &mut SamplePool) -> Option<Self> {
         let mut rest = Cursor(bytes);
         match Cursor(bytes).read()? {
-            SAMPLE_TAG => {
+            tag @ (SAMPLE_TAG | WAIT_TAG) => {
+                let wait = if tag == WAIT_TAG { Some(rest.read()?) } else { None };
                 let header: SampleHeader = rest.read()?;
                 let words: &[u64] = bytemuck::try_cast_slice(rest.0).ok()?;
                 let ends = [
                     header.kernel_end,
                     header.python_end,
-                    header.machine_end.try_into().ok()?,
+                    header.tasks_end,
+                    header.machine_end,
                     header.native_end,
                 ];
                 let in_pairs = ends.iter().all(|end| end % 2 == header.kernel_end % 2);
                 (ends.is_sorted() && in_pairs && header.native_end as usize <= words.len())
-                    .then(|| Self::Sample(pool.take(header, words)))
+                    .then(|| Self::Sample(pool.take(wait, header, words)))
             }
             CODE_PART_TAG => {
                 let header: CodePartHeader = rest.read()?;
                 Some(Self::CodePart(header, CodePart::from_integer(header.part)?, rest.0))
             }
+            WAIT_END_TAG => Some(Self::WaitEnd(rest.read()?)),
             CGROUP_TAG => Some(Self::Cgroup(rest.read()?, rest.0)),
             _ => None,
         }
@@ -93,8 +101,13 @@ impl RawSample {
         )
     }
 
+    pub(super) fn tasks(&self) -> &[[Name; 2]] {
+        bytemuck::try_cast_slice(&self.words[self.header.python_end as usize..self.header.tasks_end as usize])
+            .unwrap_or_default()
+    }
+
     pub(super) fn machine(&self) -> &[[u64; 2]] {
-        bytemuck::cast_slice(&self.words[self.header.python_end as usize..self.header.machine_end as usize])
+        bytemuck::cast_slice(&self.words[self.header.tasks_end as usize..self.header.machine_end as usize])
     }
 
     pub(super) fn native(&self) -> &[profiler_common::record::NativeFrame] {
@@ -109,7 +122,7 @@ impl RawSample {
         let header = &mut self.header;
         self.words.truncate(header.kernel_end as usize);
         (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
-        header.machine_end = header.kernel_end.into();
+        (header.tasks_end, header.machine_end) = (header.kernel_end, header.kernel_end);
         if header.first_sp != 0 {
             (header.python_outcome, header.native_outcome) = (WalkEnd::Root as u32, why as u32);
         }
@@ -132,6 +145,7 @@ mod tests {
             tag: SAMPLE_TAG,
             kernel_end: 1,
             python_end: 3,
+            tasks_end: 3,
             machine_end: 3,
             native_end: 7,
             ..bytemuck::zeroed()
@@ -155,7 +169,8 @@ mod tests {
         #[test]
         fn the_parts_of_whatever_parses_cover_it(bytes in damaged(record())) {
             if let Some(Record::Sample(sample)) = Record::parse(&bytes, &mut SamplePool::default()) {
-                let pairs = sample.python().len() + sample.machine().len() + sample.native().len();
+                let tasks = (sample.header.tasks_end - sample.header.python_end) as usize / 2;
+                let pairs = sample.python().len() + tasks + sample.machine().len() + sample.native().len();
                 prop_assert_eq!(sample.kernel().len() + 2 * pairs + sample.copy().len() / 8, sample.words.len());
             }
         }

@@ -77,7 +77,8 @@ impl Archive {
                 ));
             }
         }
-        let writer = Writer { archive: archive.clone(), history, labeller, period_ns };
+        let writer =
+            Writer { archive: archive.clone(), history, labeller, period_ns, has_waits: config.off_cpu };
         std::thread::Builder::new().name("archive".into()).spawn(move || writer.run())?;
         Ok(archive)
     }
@@ -142,6 +143,7 @@ struct Writer {
     history: History,
     labeller: Labeller,
     period_ns: u64,
+    has_waits: bool,
 }
 
 impl Writer {
@@ -204,6 +206,7 @@ impl Writer {
                 start_unix_ns,
                 end_unix_ns: start_unix_ns + WINDOW_NS,
                 period_ns: self.period_ns,
+                measure: super::measure(self.has_waits),
                 ..Coverage::default()
             };
             let everything = Selector::default();

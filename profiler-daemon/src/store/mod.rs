@@ -36,7 +36,8 @@ pub(crate) struct Store {
     /// By start. Shared with queries, and copied if one is still reading a window that changes.
     windows: BTreeMap<i64, Arc<Window>>,
     /// A recording is one window.
-    is_history: bool,
+    pub(crate) is_history: bool,
+    pub(crate) has_waits: bool,
     budget_bytes: usize,
     pub(crate) start_ns: i64,
 }
@@ -47,7 +48,7 @@ impl Store {
     }
 
     pub(crate) fn recording(budget_bytes: usize, start_ns: i64) -> Self {
-        Self { windows: BTreeMap::new(), is_history: false, budget_bytes, start_ns }
+        Self { windows: BTreeMap::new(), is_history: false, has_waits: false, budget_bytes, start_ns }
     }
 
     pub(crate) fn window(&mut self, time_ns: i64) -> &mut Window {
@@ -64,6 +65,11 @@ impl Store {
         let length_ns = SHORTEST_SLICE_NS << (elapsed_ns / (SLICES * SHORTEST_SLICE_NS)).max(1).ilog2();
         let start_ns = self.start_ns + elapsed_ns - elapsed_ns % length_ns;
         start_ns..start_ns + length_ns
+    }
+
+    /// The end of the window or slice that holds a moment.
+    pub(crate) fn step_end(&self, time_ns: i64) -> i64 {
+        if self.is_history { window_start(time_ns) + WINDOW_NS } else { self.slice(time_ns).end }
     }
 
     /// The window for a sample, unless that one alone fills the budget.
@@ -100,6 +106,7 @@ impl Store {
             start_unix_ns: self.start_ns.min(end_unix_ns),
             end_unix_ns,
             period_ns,
+            measure: measure(self.has_waits),
             ..Coverage::default()
         };
         Snapshot {
@@ -132,8 +139,17 @@ impl Store {
         let earlier_ns = stored.start_unix_ns().filter(|start| *start < window_start(self.start_ns));
         let start_unix_ns = span.start.max(earlier_ns.unwrap_or(self.start_ns)).min(end_unix_ns);
         let coverage = Coverage { start_unix_ns, end_unix_ns, period_ns, ..Coverage::default() };
-        Past { recent: Snapshot { windows, coverage, patience: HISTORY_PATIENCE }, stored, span }
+        Past {
+            recent: Snapshot { windows, coverage, patience: HISTORY_PATIENCE },
+            stored,
+            lacks_waits: !self.has_waits && self.start_ns < span.end,
+            span,
+        }
     }
+}
+
+fn measure(has_waits: bool) -> String {
+    if has_waits { profiler_report::WALL.into() } else { String::new() }
 }
 
 pub(crate) fn window_start(time_ns: i64) -> i64 {
@@ -185,15 +201,26 @@ pub(crate) struct Past {
     recent: Snapshot,
     stored: profiler_history::View,
     span: Range<i64>,
+    /// Some of the span is this daemon's, which measures none.
+    lacks_waits: bool,
 }
 
 impl Past {
+    /// Leaves out what cannot be counted in that mode. True if there was any.
+    fn keep_mode(&mut self, selector: &Selector) -> bool {
+        self.recent.coverage.measure = measure(selector.wants_waits());
+        let lacks_waits = selector.wants_waits() && self.lacks_waits;
+        self.recent.windows.retain(|_| !lacks_waits);
+        lacks_waits
+    }
+
     pub(crate) fn into_timeline(
-        self,
+        mut self,
         query: profiler_history::Query,
         labeller: &Labeller,
         step_ns: u64,
     ) -> profiler_history::Result<Timeline> {
+        self.keep_mode(query.selector);
         let Coverage { start_unix_ns, end_unix_ns, period_ns, .. } = self.recent.coverage;
         let step_ns = step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / MOST_STEPS).clamp(1, 1 << 60);
         let mut steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
@@ -207,11 +234,13 @@ impl Past {
     }
 
     pub(crate) fn into_profile(
-        self,
+        mut self,
         query: profiler_history::Query,
         labeller: &Labeller,
     ) -> profiler_history::Result<Profile> {
+        let lacks_waits = self.keep_mode(query.selector);
         let mut profile = Profile::covering(Coverage { period_ns: 0, ..self.recent.coverage.clone() });
+        profile.coverage.missing.extend(lacks_waits.then(|| profiler_history::NO_WAITS.into()));
         let selector = query.selector;
         self.stored.read(&profiler_history::Query { span: self.span, ..query }, &mut profile)?;
         let (stored_ns, own_ns) = (profile.coverage.period_ns, self.recent.coverage.period_ns);
@@ -260,6 +289,9 @@ mod tests {
             name: [0; 16],
             cgroup: Default::default(),
             slice: 0..0,
+            state: profiler_report::State::Running,
+            gil_waiters: None,
+            tasks: None,
         };
         let mut add = |index| {
             store.window_with_room(0).map(|window| {

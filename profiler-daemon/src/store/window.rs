@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use profiler_report::Thread;
+use profiler_report::{State, Task, Thread, label};
 
 use crate::cursor::until_nul;
 use crate::labels::Cgroup;
 use crate::process::ProcessName;
 use crate::symbolize::Site;
+
+const TASK_BYTES: usize = 128;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ThreadLabel {
@@ -20,18 +22,38 @@ pub(crate) struct ThreadLabel {
     pub(crate) cgroup: Cgroup,
     /// In a recording, when it ran. Empty in history, where the window says so.
     pub(crate) slice: std::ops::Range<i64>,
+    pub(crate) state: State,
+    /// Where waits are measured and it holds a GIL: how many other threads wait for that.
+    pub(crate) gil_waiters: Option<u32>,
+    /// The asyncio task that it runs, and then those that await it.
+    pub(crate) tasks: Option<Arc<[Task]>>,
 }
 
 impl ThreadLabel {
+    /// A server makes a task for each request, and history would have a thread for each.
+    pub(crate) fn forget_task_numbers(&mut self) {
+        let is_numbered =
+            |task: &Task| task.name.strip_prefix("Task-").is_some_and(|number| number.parse::<u64>().is_ok());
+        let plain = |task: &Task| Task {
+            name: if is_numbered(task) { "Task-N".into() } else { task.name.clone() },
+            ..task.clone()
+        };
+        self.tasks = self.tasks.take().map(|tasks| tasks.iter().map(plain).collect());
+    }
+
     pub(super) fn to_thread(&self) -> Thread {
         let name = String::from_utf8_lossy(until_nul(&self.name)).into_owned();
+        let mut labels = self.cgroup.labels();
+        labels.insert(label::STATE.into(), self.state.name().into());
+        labels.extend(self.gil_waiters.map(|count| (label::GIL_WAITERS.into(), count.to_string())));
+        labels.extend(Task::labels(self.tasks.as_deref().unwrap_or_default()));
         Thread {
             pid: self.pid,
             tid: self.tid,
             process_name: self.process_name.whole(),
             comm: self.process_name.comm().into(),
             name,
-            labels: self.cgroup.labels(),
+            labels,
             start_unix_ns: self.slice.start,
             end_unix_ns: self.slice.end,
         }
@@ -52,7 +74,7 @@ pub(crate) struct Window {
     /// The last stack, from its root: each site's address, and its node.
     last_path: Vec<(usize, Node)>,
     pub(super) counts: HashMap<(ThreadLabel, Node), u64>,
-    /// The memory of the sites that this window was the first to use.
+    /// The memory of the sites and tasks that this window was the first to use.
     site_bytes: usize,
     pub(crate) lost: BTreeMap<&'static str, u64>,
     pub(crate) throttled: u64,
@@ -73,7 +95,11 @@ impl Window {
     }
 
     pub(crate) fn count(&mut self, thread: ThreadLabel, stack: Node, samples: u64) {
-        *self.counts.entry((thread, stack)).or_default() += samples;
+        let task_bytes = thread.tasks.as_ref().map_or(0, |tasks| tasks.len() * TASK_BYTES);
+        *self.counts.entry((thread, stack)).or_insert_with(|| {
+            self.site_bytes += task_bytes;
+            0
+        }) += samples;
     }
 
     /// Drops the samples, and keeps the stacks under their numbers.

@@ -21,6 +21,28 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 /// The list has no sizes. Farther from a symbol than this, code is taken to have none.
 const LONGEST_FUNCTION: u64 = 128 << 10;
 
+/// Cleared in the key of a frame of a thread that waits.
+const RUNNING: u64 = 1 << 63;
+/// Every wait ends in these, and in our own program.
+const SWITCHING: [&str; 7] = [
+    "__schedule",
+    "schedule",
+    "preempt_schedule_irq",
+    "preempt_schedule_common",
+    "__traceiter_sched_switch",
+    "__bpf_trace_sched_switch",
+    "bpf_trace_run",
+];
+
+/// What the site of the kernel's frame at `index` is known by, unless it is left out.
+pub(crate) fn kernel_key(address: u64, index: usize, is_waiting: bool) -> Option<u64> {
+    if is_waiting {
+        (index > 2 || address < MODULES_START).then_some(address & !RUNNING)
+    } else {
+        Some(address)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct KernelSymbols {
     /// Sorted: the low half of each function's address, and where its name begins.
@@ -74,16 +96,19 @@ impl KernelSymbols {
 
     pub(super) fn give_names(&mut self, sites: &[(u64, Arc<Site>)]) {
         // Code that is newer than the list would get the name of what lies before it.
-        if sites.iter().any(|(address, _)| *address >= MODULES_START)
+        if sites.iter().any(|(address, _)| *address | RUNNING >= MODULES_START)
             && (self.refreshed.is_none_or(|then| then.elapsed() > FRESH_FOR) || self.modules != modules())
         {
             *self = Self { refreshed: Some(Instant::now()), ..Self::read() };
         }
-        for (site, name) in sites.iter().filter_map(|(address, site)| Some((site, self.name(*address)?))) {
+        for (key, site) in sites {
+            let Some(name) = self.name(key | RUNNING) else { continue };
             let function = Function {
                 name: super::demangle::source_name(name),
                 module: MODULE.into(),
                 kind: Kind::Kernel.into(),
+                plumbing: key & RUNNING == 0
+                    && SWITCHING.contains(&name.trim_end_matches(|last: char| last.is_ascii_digit())),
                 ..Function::default()
             };
             site.set(vec![SiteFrame::new(Arc::new(function), 0)]);

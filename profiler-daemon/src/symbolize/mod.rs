@@ -23,6 +23,7 @@ pub(crate) use self::cache::SiteCache;
 pub(crate) use self::demangle::source_name;
 pub(crate) use self::generated::GeneratedCode;
 use self::kernel::KernelSymbols;
+pub(crate) use self::kernel::kernel_key;
 pub(crate) use self::machine::{MachineCode, MachineNames};
 pub(crate) use self::native::{Call, Counting, Names, NativeSymbols, Symbols};
 pub(crate) use self::perf_map::PerfMaps;

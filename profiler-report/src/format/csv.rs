@@ -14,7 +14,11 @@ fn as_text(text: &str) -> String {
 
 pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Result<()> {
     let (table, measure) = (&listing.table, listing.measure());
-    let unit = if measure.is_time() { "ns".into() } else { measure.unit_name() };
+    let unit = match table.coverage.as_ref().map_or("", |coverage| &coverage.measure) {
+        _ if !measure.is_time() => measure.unit_name(),
+        crate::WALL => "wall_ns".into(),
+        _ => "ns".into(),
+    };
     let heading = format!(
         "name,module,file,line,kind,pid,tid,node,level,self,cumul,recursive,frames,max_depth,\
          self_{unit},cumul_{unit},self_percent,cumul_percent"

@@ -32,8 +32,11 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
     let period_ns = coverage.period_ns.max(1);
     let interval_ns = if coverage.period_ns == 0 { 1_000_000 } else { period_ns };
     let began = ReferenceTimestamp::from_millis_since_unix_epoch(coverage.start_unix_ns as f64 / 1e6);
-    let mut firefox =
-        fxprof_processed_profile::Profile::new("profctl", began, SamplingInterval::from_nanos(interval_ns));
+    let mut firefox = fxprof_processed_profile::Profile::new(
+        &format!("profctl, {}", crate::Measure::of(coverage).name),
+        began,
+        SamplingInterval::from_nanos(interval_ns),
+    );
     firefox.set_symbolicated(true);
     let mut categories = Map::default();
     let functions = profile.functions.iter().map(|function| {
@@ -80,7 +83,17 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
                 .map_err(|_| io::Error::other("a stack weighs more than Firefox's format can hold"))?;
             let spent_ns = periods.saturating_mul(interval_ns);
             let at = Timestamp::from_nanos_since_reference(time_ns);
-            firefox.add_sample(thread, at, stack, CpuDelta::from_nanos(spent_ns), weight);
+            firefox.add_sample(
+                thread,
+                at,
+                stack,
+                CpuDelta::from_nanos(if crate::state::is_waiting(profile.thread(key.0)) {
+                    0
+                } else {
+                    spent_ns
+                }),
+                weight,
+            );
             time_ns = time_ns.saturating_add(spent_ns);
         }
     }

@@ -1,6 +1,6 @@
 //! The JSON of GraalVM's `--cpusampler`: a tree of calls for each thread.
 
-use profiler_proto::v1::{Coverage, Function, Kind, Thread};
+use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
 use serde::Deserialize;
 
 use crate::input::check_size;
@@ -8,6 +8,8 @@ use crate::profile::{Corrupt, Frame, Profile, StackId, ThreadId, Weight};
 
 /// Twice the sampler's own default limit.
 const MAX_DEPTH: usize = 20_000;
+const MISSED: &str =
+    "the time in which a thread slept or ran a long builtin, which GraalPy's sampler passes over";
 const STACK_BYTES: usize = 256 << 20;
 
 #[derive(Deserialize)]
@@ -17,8 +19,6 @@ struct File {
 
 #[derive(Deserialize)]
 struct Context {
-    /// In milliseconds.
-    period: u32,
     profile: Vec<Tree>,
 }
 
@@ -81,18 +81,13 @@ fn convert(text: &str) -> Result<Profile, Corrupt> {
     let file = File::deserialize(&mut json).and_then(|file| json.end().map(|()| file));
     let file = file
         .map_err(|error| Corrupt(format!("it is JSON, but not that of GraalPy's --cpusampler ({error})")))?;
-    let period_ns = |context: &Context| u64::from(context.period.max(1)) * 1_000_000;
-    // It samples each thread that is in a Python function, whether or not that runs.
+    // Its hits fall short of the ticks of its timer, so they stand for no known time.
     let mut profile = Profile::covering(Coverage {
-        period_ns: file.contexts.iter().map(period_ns).min().unwrap_or(0),
-        measure: "wall".into(),
+        unit: Unit::Samples.into(),
+        missing: vec![MISSED.into()],
         ..Coverage::default()
     });
-    let trees = file
-        .contexts
-        .iter()
-        .flat_map(|context| context.profile.iter().map(|tree| (tree, period_ns(context))));
-    for ((tree, period_ns), tid) in trees.zip(1..) {
+    for (tree, tid) in file.contexts.iter().flat_map(|context| &context.profile).zip(1..) {
         // `Thread[NAME,PRIORITY,GROUP]`
         let name = tree
             .thread
@@ -102,26 +97,21 @@ fn convert(text: &str) -> Result<Profile, Corrupt> {
         let (process_name, comm) = ("graalpy".into(), "graalpy".into());
         let thread =
             profile.add_thread(Thread { tid, name: name.into(), process_name, comm, ..Thread::default() });
-        add(&mut profile, (thread, period_ns), StackId::EMPTY, &tree.samples)?;
+        add(&mut profile, thread, StackId::EMPTY, &tree.samples)?;
     }
     Ok(profile)
 }
 
-fn add(
-    profile: &mut Profile,
-    (thread, period_ns): (ThreadId, u64),
-    caller: StackId,
-    nodes: &[Node],
-) -> Result<(), Corrupt> {
+fn add(profile: &mut Profile, thread: ThreadId, caller: StackId, nodes: &[Node]) -> Result<(), Corrupt> {
     for node in nodes {
         let function = profile.add_function(function(node));
         let frame = profile.add_frame(Frame { function, file: String::new(), line: 0 });
         let stack = profile.add_call(caller, frame);
         if let samples @ 1.. = node.self_hit_count {
-            profile.add_samples(thread, stack, Weight { samples, ns: samples.saturating_mul(period_ns) });
+            profile.add_samples(thread, stack, Weight { samples, ns: samples });
         }
         check_size(profile, 0)?;
-        add(profile, (thread, period_ns), stack, &node.children)?;
+        add(profile, thread, stack, &node.children)?;
     }
     Ok(())
 }
@@ -169,7 +159,7 @@ mod tests {
     fn reads_the_deepest_stack_and_refuses_a_deeper() {
         let deep = |depth| crate::input::read(json(&vec![("f".into(), 1); depth]).as_bytes(), None);
         let profile = deep(MAX_DEPTH).unwrap();
-        assert_eq!((profile.total().ns, &*profile.threads().next().unwrap().name), (200_000_000_000, "a,b"));
+        assert_eq!((profile.total().ns, &*profile.threads().next().unwrap().name), (20_000, "a,b"));
         assert!(deep(MAX_DEPTH + 1).unwrap_err().to_string().contains("20000 frames"));
     }
 

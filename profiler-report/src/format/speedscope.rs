@@ -69,6 +69,11 @@ pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::R
             stack
         });
         let name = if pid == 0 { name.clone() } else { format!("{name} (pid {pid})") };
+        let name = if profile.coverage.measure.is_empty() {
+            name
+        } else {
+            format!("{name}, {}", crate::Measure::of(&profile.coverage).name)
+        };
         let end_value = weights.iter().fold(0u64, |sum, ns| sum.saturating_add(*ns));
         Sampled {
             r#type: "sampled",

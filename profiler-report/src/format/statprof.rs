@@ -48,13 +48,14 @@ fn write_lines(out: &mut impl Write, lines: &[Line], total_ns: u64, is_time: boo
     Ok(())
 }
 
-fn write_totals(out: &mut impl Write, samples: u64, total_ns: Option<u64>) -> io::Result<()> {
+fn write_totals(out: &mut impl Write, samples: u64, total_ns: Option<u64>, kind: &str) -> io::Result<()> {
     let total = total_ns.map_or("?".into(), |ns| format!("{:.3}", seconds(ns)));
-    writeln!(out, "---\nSample count: {samples}\nTotal time: {total} seconds\n{LEGEND}")
+    writeln!(out, "---\nSample count: {samples}\nTotal time: {total} seconds{kind}\n{LEGEND}")
 }
 
 pub fn write(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()> {
-    let is_time = Measure::of(&table.coverage.clone().unwrap_or_default()).is_time();
+    let coverage = table.coverage.clone().unwrap_or_default();
+    let is_time = Measure::of(&coverage).is_time();
     let lines = table.rows.iter().take(limit).map(|row| Line {
         ns: [row.frames_ns, row.cumul_ns, row.self_ns],
         calls: None,
@@ -62,7 +63,12 @@ pub fn write(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()
     });
     write_lines(out, &lines.collect::<Vec<_>>(), table.total_ns, is_time)?;
     write_rest(out, table, limit)?;
-    write_totals(out, table.samples, is_time.then_some(table.total_ns))?;
+    let kind = if is_time && !coverage.measure.is_empty() {
+        format!(" of {}", Measure::of(&coverage).name)
+    } else {
+        String::new()
+    };
+    write_totals(out, table.samples, is_time.then_some(table.total_ns), &kind)?;
     summary(table).iter().skip(1).try_for_each(|line| writeln!(out, "{line}"))
 }
 
@@ -86,5 +92,5 @@ pub fn write_calls(
     lines.truncate(limit);
     write_lines(out, &lines, summary.total_ns, true)?;
     write_rest(out, &Table { rows_left_out: (rows.len() - lines.len()) as u64, ..Table::default() }, limit)?;
-    write_totals(out, summary.total_ns / summary.period_ns.max(1), Some(summary.total_ns))
+    write_totals(out, summary.total_ns / summary.period_ns.max(1), Some(summary.total_ns), "")
 }

@@ -8,7 +8,7 @@ import { showChanges, showDetails, showFunctions } from "./tables.js";
 import { showTimeline } from "./timeline.js";
 
 /** @typedef {import("./state.js").Span} Span */
-/** @typedef {{file: Span | null, hasTimes: boolean, steps: import("./timeline.js").Step[]}} Timeline */
+/** @typedef {{file: Span | null, hasTimes: boolean, isWall: boolean, steps: import("./timeline.js").Step[]}} Timeline */
 /**
  * @typedef {object} View
  * @property {string[]} summary
@@ -22,6 +22,7 @@ import { showTimeline } from "./timeline.js";
 
 const PRESETS = { "5m": 5, "15m": 15, "1h": 60, "6h": 360, "1d": 1440, "7d": 10080 };
 const search = /** @type {HTMLInputElement} */ (byId("search"));
+const mode = /** @type {HTMLSelectElement} */ (byId("mode"));
 const frames = /** @type {HTMLSelectElement} */ (byId("frames"));
 
 /** @type {{question: string, answer: Timeline} | null} */
@@ -50,11 +51,13 @@ async function show(state) {
   showFilters(state.filters);
   frames.value = state.frames;
   if (document.activeElement !== search) search.value = state.search;
-  const question = { span: state.range, filters: state.filters };
+  const question = { span: state.range, filters: state.filters, mode: state.mode };
   if (timeline?.question !== JSON.stringify(question)) {
     timeline = { question: JSON.stringify(question), answer: await ask("timeline", question) };
   }
-  const { file, hasTimes, steps } = timeline.answer;
+  const { file, hasTimes, isWall, steps } = timeline.answer;
+  mode.value = isWall ? "wall" : "cpu";
+  byId("busy").textContent = isWall ? "Threads, running or waiting" : "CPUs busy";
   const range = state.range ?? file;
   if (!range) return change({ range: latest(PRESETS["5m"]) }, false);
   byId("presets").hidden = file !== null;
@@ -97,6 +100,7 @@ for (const [name, minutes] of Object.entries(PRESETS)) {
   const button = make("button", { title: `The last ${name}, up to now` }, name);
   byId("presets").append(actionable(button, () => change({ range: latest(minutes), span: null })));
 }
+mode.onchange = () => change({ mode: mode.value, zoom: "" });
 frames.onchange = () => change({ frames: frames.value, zoom: "" });
 search.oninput = () => change({ search: search.value }, false);
 addEventListener("keydown", (event) => {

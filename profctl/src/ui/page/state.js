@@ -18,6 +18,7 @@ export function read() {
     base: span(fields.get("base")),
     filters: fields.getAll("filters"),
     frames: fields.get("frames") ?? "mixed",
+    mode: fields.get("mode") ?? "",
     sort: fields.get("sort") ?? "self",
     zoom: fields.get("zoom") ?? "",
     selected: fields.get("selected") ?? "",

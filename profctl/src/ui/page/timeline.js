@@ -111,7 +111,8 @@ canvas.onpointermove = (event) => {
   const time = timeAt(event);
   const step = shown.steps.find(([start, end]) => start <= time && time < end);
   const times = step?.slice(0, 2).map((end) => clock(end, step[1] - step[0]));
-  showTip(event, step ? [`${step[2].toFixed(2)} CPUs`, `${times?.join(" to ")}`] : []);
+  const unit = /** @type {HTMLSelectElement} */ (byId("mode")).value === "wall" ? "threads" : "CPUs";
+  showTip(event, step ? [`${step[2].toFixed(2)} ${unit}`, `${times?.join(" to ")}`] : []);
   if (drag) {
     drag.to = time;
     draw();

@@ -31,6 +31,10 @@ pub(crate) struct Arguments {
     #[arg(long, env = "PROFILERD_FREQUENCY", value_name = "HZ", default_value_t = 97,
           value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_FREQUENCY_HZ)))]
     frequency: u32,
+    /// Keep waits in history too, for `--mode wall`
+    #[arg(long, env = "PROFILERD_OFF_CPU")]
+    off_cpu: bool,
+
     /// Sample only this process and its descendants; may be repeated
     #[arg(long = "pid", env = "PROFILERD_PID", value_name = "PID", value_delimiter = ',')]
     pids: Vec<u32>,
@@ -151,6 +155,7 @@ impl From<Arguments> for Config {
             always_on: (!arguments.private || arguments.keep_history).then_some(targets),
             cgroups: arguments.cgroups,
             frequency_hz: arguments.frequency,
+            off_cpu: arguments.off_cpu,
             data_dir: arguments.data_dir,
             limits: Limits {
                 retention_ns: arguments.retention.as_nanos().try_into().unwrap_or(u64::MAX),

@@ -119,7 +119,7 @@ impl Probing {
             || !matches!(stack.end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown)
                 && (probe.is(ProbeKind::Enter) || stack.has_named_python_leaf());
         let is_bare = probe.is(ProbeKind::Operation)
-            || (sample.leaf.is_some() && u64::from(header.native_end) == header.machine_end);
+            || (sample.leaf.is_some() && header.native_end == header.machine_end);
         let sites: Vec<_> = if is_bare { sample.leaf.iter().collect() } else { stack.sites().collect() };
         if !self.request.wish.trace {
             self.counts.add(header.stack_key, sample.thread.clone(), is_known.then_some(sites));
@@ -155,7 +155,11 @@ impl Probing {
     pub(super) fn flush(&mut self, symbolizer: &mut Symbolizer, courier: &Lane<()>, last: Option<Event>) {
         use std::sync::atomic::Ordering::Relaxed;
         let doubts = &self.attachments.doubts;
-        if self.request.wish.trace {
+        // The client hears first that the probes are in place.
+        if matches!(self.phase, Phase::Attaching) {
+            return;
+        }
+        if self.request.wish.trace && !matches!(last, Some(Event::Started(_))) {
             self.hits.extend(doubts.notes[self.notes_traced..].iter().cloned().map(Hit::Gap));
             self.notes_traced = doubts.notes.len();
         }

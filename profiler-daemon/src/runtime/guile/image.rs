@@ -18,6 +18,8 @@ use crate::symbolize::Call;
 /// With the ABI of a standalone program.
 const MAGIC: &[u8] = b"\x7fELF\x02\x01\x01\xff";
 const MAX_BYTES: u64 = 64 << 20;
+/// The compiler copies procedures of up to 40 nodes, which come to less than this.
+const INLINED_BYTES: u64 = 1024;
 const INSTRUMENT_LOOP: u32 = 2;
 const TAIL_CALL_LABEL: u32 = 6;
 const EVALUATOR: &str = "ice-9/eval.scm";
@@ -84,7 +86,9 @@ impl Image {
                 b"" => "<lambda>".into(),
                 name => String::from_utf8_lossy(name).into(),
             };
-            let doubt = has_loop(code.get(offset as usize..)?.get(..len as usize)?).then_some(Doubt::Loop);
+            let doubt = has_loop(code.get(offset as usize..)?.get(..len as usize)?)
+                .then_some(Doubt::Loop)
+                .or((len <= INLINED_BYTES).then_some(Doubt::Small));
             Some(Procedure {
                 code: first.checked_add(offset)?..first.checked_add(offset + len)?,
                 name,
@@ -247,12 +251,12 @@ mod tests {
             of("fib").any(|call| call.function.plumbing) && !of("fib").all(|call| call.function.plumbing)
         );
         assert_eq!(
-            of("fib").map(|call| (&*call.function.module, call.function.line)).last(),
+            of("fib").map(|call| (&*call.function.module, call.function.line)).next_back(),
             Some(("lib/m", 2))
         );
         assert_eq!(of("fib").map(|call| call.line).collect::<std::collections::BTreeSet<_>>(), [2, 3].into());
         let doubts = ["fib", "twice", "user", "count"].map(|name| of(name).next().unwrap().doubt);
-        assert!(doubts == [None, Some(Doubt::Inlined), None, Some(Doubt::Loop)]);
+        assert!(doubts == [Some(Doubt::Small), Some(Doubt::Inlined), Some(Doubt::Small), Some(Doubt::Loop)]);
     }
 
     proptest! {

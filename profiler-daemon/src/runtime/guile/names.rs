@@ -1,5 +1,6 @@
 //! Naming a Scheme frame from its process's memory. This runs in a worker.
 
+use foldhash::HashSet;
 use profiler_common::machine::MachineFrame;
 use profiler_common::machine::guile::{INSTRUMENT_ENTRY, JIT_DATA_START};
 use profiler_common::memory::{Memory, PAGE_BYTES};
@@ -14,6 +15,7 @@ const MODULE: &str = "guile";
 const KEPT_IMAGE_BYTES: usize = 16 << 20;
 /// A primitive's stub and its data take at most this many words.
 const STUB_WORDS: u64 = 16;
+const MOST_BARREN: usize = 4096;
 const SUBR_CALL: u32 = 28;
 const MAX_NAME_BYTES: u64 = 4096;
 /// How far the JIT's code is searched for a slow path.
@@ -22,6 +24,8 @@ const SEARCHED_PAGES: u64 = 16;
 #[derive(Default)]
 pub(in crate::runtime) struct Namer {
     images: Vec<Image>,
+    /// The pages below which no image was found.
+    barren: HashSet<u64>,
 }
 
 /// The start of the stub that holds `position`, and its words. A stub's data follows it at once.
@@ -115,11 +119,16 @@ impl Namer {
     }
 
     fn image(&mut self, position: u64, memory: &impl Memory) -> Option<&Image> {
-        if self.known(position).is_none() {
+        if self.known(position).is_none() && !self.barren.contains(&(position / PAGE_BYTES)) {
             if self.images.iter().map(Image::bytes).sum::<usize>() > KEPT_IMAGE_BYTES {
                 self.images.clear();
             }
-            self.images.push(Image::around(position, memory)?);
+            if self.barren.len() > MOST_BARREN {
+                self.barren.clear();
+            }
+            let image = Image::around(position, memory);
+            self.barren.extend(image.is_none().then_some(position / PAGE_BYTES));
+            self.images.extend(image);
         }
         self.known(position)
     }

@@ -85,8 +85,9 @@ impl Build {
         let is_boot = |frame: &MachineFrame| self.boot_code.contains(&frame.parts().1);
         let callers = own.iter().skip(1).map(|[_, position]| *position).filter(|position| *position != 0);
         // A return address lies just after its call.
-        let callers = callers
-            .map(|at| MachineFrame::new(BYTECODE, at - u64::from(!self.boot_code.contains(&at)) * 4, 0));
+        let callers = callers.map(|at| {
+            MachineFrame::new(BYTECODE, at.wrapping_sub(u64::from(!self.boot_code.contains(&at)) * 4), 0)
+        });
         let leaf = self.leaf(own, innermost, &is_generated).filter(|leaf| leaf.parts().1 != 0);
         let scheme: Vec<MachineFrame> = leaf.into_iter().chain(callers).collect();
         let (boots, calls) = (

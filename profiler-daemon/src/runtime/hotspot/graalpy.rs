@@ -37,6 +37,9 @@ pub(super) fn rename(calls: Vec<Call>, tail: Option<&[u8]>) -> Vec<Call> {
     let name = tail.and_then(compiled_name);
     // A loop's compilation runs inside the interpreted call, and so has no root of its own.
     let mut has_root = calls.iter().any(|call| call.function.name.ends_with(".executeOSR"));
+    // The records of an inlined generator agree on no more than that it was resumed.
+    let is_resuming = tail.is_some()
+        && calls.last().is_some_and(|call| call.function.name.starts_with("GeneratorBuiltins$"));
     let mut renamed = Vec::from_iter(name.as_deref().map(python));
     for mut call in calls {
         let is_root = is_machinery(&call.function) && ROOTS.contains(&&*call.function.name);
@@ -50,6 +53,7 @@ pub(super) fn rename(calls: Vec<Call>, tail: Option<&[u8]>) -> Vec<Call> {
             _ => {}
         }
     }
+    renamed.extend(is_resuming.then(|| python(INLINED)));
     renamed
 }
 

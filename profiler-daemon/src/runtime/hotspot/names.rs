@@ -183,7 +183,7 @@ impl<M: Memory> Reader<'_, M> {
             memory.bytes(from, scopes::RUN_BYTES.into(), u64::MAX)
         };
         let next_record = |offset| Some(field(first_from(offset)?, at.position_pc)? as u32);
-        let (records, leaves) = scopes::reachable(detail as u32, code, next_record);
+        let (records, leaves) = scopes::witnesses(detail as u32, code, next_record);
 
         let outermost = vec![(memory.pointer(blob, at.method)?, None)];
         let found = records

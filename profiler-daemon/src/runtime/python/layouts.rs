@@ -1,6 +1,7 @@
 //! The offsets of each supported version on x86-64. From 3.13 the interpreter publishes most of them.
 
 use profiler_common::python::{FrameStyle, Layout};
+use serde::{Deserialize, Serialize};
 
 pub(super) fn of_version(major: u8, minor: u8, debug_offsets: &[u64]) -> Option<Layout> {
     let layout = match (major, minor) {
@@ -25,6 +26,10 @@ const V3_8: Layout = Layout {
     runtime_thread_key: 1392,
     runtime_interpreters: 32,
     interpreter_threads: 8,
+    thread_interpreter: 16,
+    runtime_gil: 1152,
+    gil_holder: 8,
+    runtime_collecting: 544,
     thread_next: 8,
     thread_id: 176,
     thread_frame: 24,
@@ -45,7 +50,13 @@ const V3_8: Layout = Layout {
     ..bytemuck::zeroed()
 };
 
-const V3_9: Layout = Layout { runtime_thread_key: 584, ..V3_8 };
+const V3_9: Layout = Layout {
+    runtime_thread_key: 584,
+    runtime_gil: 352,
+    runtime_collecting: 0,
+    interpreter_collecting: 816,
+    ..V3_8
+};
 
 const V3_11: Layout = Layout {
     frame_style: FrameStyle::ENTRY_FLAGS,
@@ -66,7 +77,9 @@ const V3_11: Layout = Layout {
     code_line_table: 136,
     code_first_line: 72,
     code_bytecode: 184,
-    ..V3_8
+    runtime_gil: 360,
+    interpreter_collecting: 848,
+    ..V3_9
 };
 
 const V3_12: Layout = Layout {
@@ -87,6 +100,9 @@ const V3_12: Layout = Layout {
     code_bytecode: 192,
     str_ascii_data: 40,
     str_wide_data: 56,
+    runtime_gil: 0,
+    interpreter_gil: 384,
+    interpreter_collecting: 312,
     ..V3_11
 };
 
@@ -97,13 +113,19 @@ struct Table {
     interpreter: usize,
     /// next, interp, current_frame
     thread: usize,
-    /// thread_id, native_thread_id, datastack_chunk
+    /// thread_id, native_thread_id, datastack_chunk, status
     thread_id: usize,
     /// previous, executable, instr_ptr, localsplus, owner, and from 3.14 stackpointer, tlbc_index
     frame: usize,
     /// filename, name, qualname, linetable, firstlineno, three more, co_code_adaptive, and from 3.14 co_tlbc
     code: usize,
+    /// ob_type, then a type's size, tp_name, tp_repr, tp_flags
     object_type: usize,
+    /// An interpreter's gc, three more and ceval_gil
+    gc: usize,
+    collecting: usize,
+    /// From 3.14, gi_name, which the qualified name follows
+    generator: usize,
     /// ob_size, ob_sval
     bytes: usize,
     /// state, length, asciiobject_size
@@ -125,6 +147,9 @@ const TABLE_3_13: Table = Table {
     frame: 29,
     code: 35,
     object_type: 45,
+    gc: 10,
+    collecting: 72,
+    generator: 0,
     bytes: 65,
     str: 68,
     is_from_3_14: false,
@@ -139,6 +164,9 @@ const TABLE_3_14: Table = Table {
     frame: 32,
     code: 40,
     object_type: 51,
+    gc: 11,
+    collecting: 82,
+    generator: 84,
     bytes: 75,
     str: 78,
     is_from_3_14: true,
@@ -151,6 +179,8 @@ const TABLE_3_15: Table = Table {
     frame: 40,
     code: 48,
     object_type: 59,
+    collecting: 95,
+    generator: 100,
     bytes: 87,
     str: 90,
     thread_key: 0,
@@ -171,7 +201,14 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         interpreter_threads: at(table.interpreter + 1)?,
         interpreter_freed_code: if table.is_from_3_14 { wide(table.interpreter + 12)? } else { 0 },
         interpreter_id: if table.is_from_3_14 { wide(table.interpreter - 1)? } else { 0 },
-        thread_interpreter: if table.is_from_3_14 { at(table.thread + 1)? } else { 0 },
+        thread_interpreter: at(table.thread + 1)?,
+        interpreter_gil: wide(table.gc + 4)?,
+        gil_holder: if at(FREE_THREADED)? == 0 { 8 } else { 16 },
+        interpreter_collecting: wide(table.gc)?.checked_add(at(table.collecting)?)?,
+        thread_status: if at(FREE_THREADED)? == 0 { 0 } else { at(table.thread_id + 3)? },
+        type_name: if table.is_from_3_14 { at(table.object_type + 2)? } else { 0 },
+        type_flags: if table.is_from_3_14 { at(table.object_type + 4)? } else { 0 },
+        coroutine_name: if table.is_from_3_14 { at(table.generator)? + 8 } else { 0 },
         thread_next: at(table.thread)?,
         thread_frame: at(table.thread + 2)?,
         thread_id: at(table.thread_id)?,
@@ -200,6 +237,34 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         str_wide_data: at(table.str + 2)? + 16,
         ..bytemuck::zeroed()
     })
+}
+
+/// The offsets that `_asyncio` publishes from 3.14.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Asyncio([u16; 6]);
+
+impl Asyncio {
+    pub(super) fn of(section: &[u8]) -> Option<Self> {
+        let words: Vec<u64> = bytemuck::pod_collect_to_vec(section.get(..13 * 8)?);
+        let offsets: Option<Vec<u16>> =
+            [1, 2, 3, 4, 5, 11].iter().map(|index| words[*index].try_into().ok()).collect();
+        Some(Self(offsets?.try_into().ok()?))
+    }
+
+    pub(crate) fn add_to(self, layout: Layout) -> Layout {
+        let [task_name, task_awaited_by, task_is_task, task_awaited_by_is_set, task_coroutine, thread_task] =
+            self.0.map(u32::from);
+        let thread_task = if layout.type_flags == 0 { 0 } else { thread_task };
+        Layout {
+            task_name,
+            task_awaited_by,
+            task_is_task,
+            task_awaited_by_is_set,
+            task_coroutine,
+            thread_task,
+            ..layout
+        }
+    }
 }
 
 #[cfg(test)]

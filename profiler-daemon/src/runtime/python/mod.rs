@@ -15,12 +15,13 @@ use profiler_common::python::{Interpreter, Layout};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::catalog::{CodeCatalog, UNKNOWN_FUNCTION};
-pub(crate) use self::remote::{RemoteCode, Resolved, is_jit_on};
+pub(crate) use self::layouts::Asyncio;
+pub(crate) use self::remote::{Part, RemoteCode, Resolved, is_jit_on, read_parts};
 use crate::binary::{Disassembly, Elf, Segments, bytes_at};
 use crate::cursor::until_nul;
 
 /// The most words of `_Py_DebugOffsets` that are needed.
-const OFFSET_WORDS: u64 = 96;
+const OFFSET_WORDS: u64 = 104;
 
 /// What a binary has to do with Python.
 #[derive(Default, Serialize, Deserialize)]
@@ -29,6 +30,7 @@ pub(crate) struct Facts {
     /// A program whose command line is Python's, unlike one that embeds it.
     pub(crate) is_launcher: bool,
     pub(crate) is_greenlet: bool,
+    pub(crate) asyncio: Option<Asyncio>,
 }
 
 /// One interpreter binary. Addresses are the linker's.
@@ -70,6 +72,7 @@ pub(crate) fn recognise(elf: &Elf) -> Facts {
         interpreter: Build::read(elf, address),
         is_launcher: is_program && (launches("Py_BytesMain") || launches("Py_Main")),
         is_greenlet: has("PyInit__greenlet"),
+        asyncio: elf.section_by_name(".AsyncioDebug").and_then(|section| Asyncio::of(section.data().ok()?)),
     }
 }
 

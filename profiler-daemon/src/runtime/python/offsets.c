@@ -28,6 +28,22 @@ int main(void) {
 #endif
     FIELD(runtime_interpreters, _PyRuntimeState, interpreters.head);
     FIELD(interpreter_next, PyInterpreterState, next);
+    FIELD(thread_interpreter, PyThreadState, interp);
+    FIELD(gil_holder, struct _gil_runtime_state, last_holder);
+    SHOW(gil_holder, offsetof(struct _gil_runtime_state, locked) - 8);
+#if MINOR <= 11
+    FIELD(runtime_gil, _PyRuntimeState, ceval.gil);
+#else
+    FIELD(interpreter_gil, PyInterpreterState, ceval.gil);
+#endif
+#if MINOR == 8
+    FIELD(runtime_collecting, _PyRuntimeState, gc.collecting);
+#else
+    FIELD(interpreter_collecting, PyInterpreterState, gc.collecting);
+#endif
+#ifdef Py_GIL_DISABLED
+    FIELD(thread_status, PyThreadState, _status);
+#endif
     FIELD(thread_next, PyThreadState, next);
     FIELD(thread_id, PyThreadState, thread_id);
     FIELD(object_type, PyObject, ob_type);
@@ -83,7 +99,9 @@ int main(void) {
 #if MINOR >= 14
     FIELD(interpreter_freed_code, PyInterpreterState, _code_object_generation);
     FIELD(interpreter_id, PyInterpreterState, id);
-    FIELD(thread_interpreter, PyThreadState, interp);
+    FIELD(type_name, PyTypeObject, tp_name);
+    FIELD(type_flags, PyTypeObject, tp_flags);
+    FIELD(coroutine_name, PyCoroObject, cr_qualname);
 #endif
 #if MINOR >= 15
     FIELD(code_flags, PyCodeObject, co_flags);

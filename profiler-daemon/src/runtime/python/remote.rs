@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
 use profiler_common::python::{CodeReader, Interpreter, Layout};
-use profiler_common::record::{CodePart, PythonEntry};
+use profiler_common::record::{CodePart, CodePartHeader, PythonEntry};
 
 use super::CodeCatalog;
 use crate::process::ProcessMemory;
@@ -20,6 +20,23 @@ pub(crate) enum Resolved {
     Unknown,
     /// The frame never led to a code object.
     Garbage,
+}
+
+pub(crate) type Part = (CodePartHeader, CodePart, Vec<u8>);
+
+/// Those that can be read of the code object just read.
+pub(crate) fn read_parts(reader: &mut CodeReader, layout: &Layout, memory: &impl Memory) -> Vec<Part> {
+    let parts = [
+        (CodePart::Name, MAX_NAME_BYTES),
+        (CodePart::File, MAX_NAME_BYTES),
+        (CodePart::LineTable, MAX_LINE_TABLE_BYTES),
+    ];
+    let read = |(part, most)| {
+        let text = reader.locate(layout, memory, part).filter(|text| text.bytes <= most)?;
+        let mut bytes = vec![0; text.bytes as usize];
+        memory.read(text.address, &mut bytes).then(|| (reader.header(layout, part, &text), part, bytes))
+    };
+    parts.into_iter().filter_map(read).collect()
 }
 
 /// Serves one sample.
@@ -70,20 +87,8 @@ impl<'a> RemoteCode<'a> {
             (id, check) => id.filter(|_| check == 0 || check == self.reader.check(layout))?,
         };
         if !catalog.knows(id) {
-            let parts = [
-                (CodePart::Name, MAX_NAME_BYTES),
-                (CodePart::File, MAX_NAME_BYTES),
-                (CodePart::LineTable, MAX_LINE_TABLE_BYTES),
-            ];
-            for (part, most) in parts {
-                let Some(text) = self.reader.locate(layout, memory, part).filter(|text| text.bytes <= most)
-                else {
-                    continue;
-                };
-                let mut bytes = vec![0; text.bytes as usize];
-                if memory.read(text.address, &mut bytes) {
-                    catalog.learn(&self.reader.header(layout, part, &text), part, &bytes, now_ns);
-                }
+            for (header, part, bytes) in read_parts(&mut self.reader, layout, memory) {
+                catalog.learn(&header, part, &bytes, now_ns);
             }
         }
         Some(Resolved::Code(id))

@@ -4,8 +4,9 @@ mod meter;
 mod peers;
 mod sections;
 mod targets;
+mod waits;
 
-const SECTIONS: [(&str, fn()); 7] = [
+const SECTIONS: [(&str, fn()); 8] = [
     ("floor", sections::floor),
     ("python", sections::python),
     ("native", sections::native),
@@ -13,16 +14,18 @@ const SECTIONS: [(&str, fn()); 7] = [
     ("rate", sections::rate),
     ("start", sections::start),
     ("scaling", sections::scaling),
+    ("waits", waits::ping_pong),
 ];
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     let names = SECTIONS.map(|(name, _)| name);
     assert!(wanted.iter().all(|name| names.contains(&&**name)), "the sections are {names:?}");
-    // The kernel times BPF programs while this is open.
-    let _statistics = aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap();
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            // The kernel times BPF programs while this is open, which would cost a switch more than they do.
+            let _statistics =
+                (name != "waits").then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap());
             section();
         }
     }

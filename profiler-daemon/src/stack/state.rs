@@ -1,0 +1,64 @@
+//! What a sampled thread was doing, and in which asyncio task.
+
+use profiler_common::python::{Name, ThreadFacts};
+use profiler_common::wait::Cause;
+use profiler_report::{State, Task};
+
+use super::RawSample;
+use crate::runtime::decode_code_points;
+
+/// `struct _gil_runtime_state`, with its mutexes and conditions.
+const GIL_BYTES: u64 = 216;
+/// `__TASK_STOPPED` and `__TASK_TRACED`
+const HALTED: u64 = 4 | 8;
+
+pub(super) fn of(sample: &RawSample) -> State {
+    let thread = sample.header.thread;
+    match &sample.wait {
+        Some(wait) => waiting(&wait.cause, thread.gil),
+        None if !sample.kernel().is_empty() => State::Kernel,
+        None if thread.has(ThreadFacts::COLLECTS) => State::Gc,
+        None if thread.has(ThreadFacts::HOLDS_GIL) => State::WithGil,
+        None if thread.gil != 0 => State::WithoutGil,
+        None => State::Running,
+    }
+}
+
+fn waiting(&Cause { task_state, syscall: call, arguments: [first, second] }: &Cause, gil: u64) -> State {
+    use libc::*;
+    #[expect(non_upper_case_globals, reason = "they are the C library's names")]
+    match call as i64 {
+        _ if task_state == 0 => State::CpuWait,
+        _ if task_state & HALTED != 0 => State::Stopped,
+        SYS_futex if gil != 0 && first.wrapping_sub(gil) < GIL_BYTES => State::GilWait,
+        SYS_futex | SYS_futex_waitv | SYS_flock | SYS_fcntl | SYS_semop | SYS_semtimedop => State::LockWait,
+        SYS_nanosleep | SYS_clock_nanosleep | SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => {
+            State::Asleep
+        }
+        SYS_wait4 | SYS_waitid | SYS_vfork | SYS_clone | SYS_clone3 => State::Asleep,
+        // With no descriptors, as Python slept up to 3.10.
+        SYS_select | SYS_pselect6 if first as u32 == 0 => State::Asleep,
+        SYS_poll | SYS_ppoll if second as u32 == 0 => State::Asleep,
+        // The kernel no longer says which call a stop interrupted.
+        SYS_restart_syscall => State::Asleep,
+        _ => State::IoWait,
+    }
+}
+
+/// From the one that runs.
+pub(super) fn tasks(sample: &RawSample) -> Vec<Task> {
+    let text = |name: &Name| match name.char_width {
+        Name::NUMBERED => Some(format!("Task-{}", name.length)),
+        Name::SEVERAL => Some("[several tasks]".into()),
+        width => {
+            let bytes = name.length as usize * width as usize;
+            let text = decode_code_points(&name.text[..bytes.min(name.text.len())], width as u16)?;
+            Some(if bytes > name.text.len() { text + "…" } else { text })
+        }
+    };
+    let task = |[own, coroutine]: &[Name; 2]| Task {
+        name: text(own).unwrap_or_else(|| "[unknown task]".into()),
+        coroutine: text(coroutine).unwrap_or_default(),
+    };
+    sample.tasks().iter().map(task).collect()
+}

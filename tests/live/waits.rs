@@ -1,0 +1,247 @@
+//! Wall time, states, the GIL, asyncio's tasks and `dump`.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use profiler_tests::{
+    Background, Daemon, Interpreter, Recorded, Scratch, Source, assert_in, failure, guest, in_pairs, profctl,
+    record, record_prepared_with, stdout, wait_until, workload,
+};
+use serde_json::Value;
+
+fn record_wall(command: &[impl AsRef<std::ffi::OsStr>]) -> Recorded {
+    record_prepared_with(&["--mode=wall"], command)
+}
+
+fn percent_in(recorded: &Recorded, function: &str, state: &str) -> f64 {
+    let states = recorded.table(&["--by=state", &format!("--focus=^{function}$")]);
+    states.rows.iter().find(|row| row.name == state).map_or(0.0, |row| states.percent(row.own))
+}
+
+#[test]
+fn each_function_gets_its_wall_time_and_its_state() {
+    for python in Interpreter::versions() {
+        let recorded = record_wall(&python.run("waits.py", &[]));
+        let (table, has_gil) = (recorded.table(&[]), !python.version.ends_with('t'));
+        let [with, without] = if has_gil { ["with-gil", "without-gil"] } else { ["running"; 2] };
+        let states = [
+            ("sleeps", "asleep"),
+            ("reads", "io-wait"),
+            ("locks", "lock-wait"),
+            ("computes", with),
+            ("hashes", without),
+            ("collects", "gc"),
+        ];
+        for (function, state) in states {
+            let (seconds, truth) = (table.seconds(table.row(function).cumul), recorded.truth(function));
+            // A timer that the hypervisor holds up ticks once for all that it missed.
+            assert_in(function, seconds, 0.95 * truth - recorded.steal.seconds()..1.05 * truth);
+            assert_in(
+                state,
+                percent_in(&recorded, function, state) + percent_in(&recorded, function, "cpu-wait"),
+                85.0..,
+            );
+        }
+        let cpu = recorded.table(&["--mode=cpu"]);
+        assert!(cpu.rows.iter().all(|row| row.name != "sleeps" || row.cumul < 8));
+    }
+}
+
+#[test]
+fn spinning_threads_wait_half_their_time_for_the_gil_unless_there_is_none() {
+    for version in ["3.9", "3.12", "3.14", "3.14t"] {
+        let recorded = record_wall(&Interpreter::conda(version).run("contend.py", &[]));
+        let waiting = percent_in(&recorded, "spins", "gil-wait");
+        assert_eq!(recorded.table(&["--mode=cpu", "--focus=^sleeps$"]).samples / 4, 0);
+        if version.ends_with('t') {
+            assert_eq!(waiting, 0.0);
+            continue;
+        }
+        assert_in("the share that waits", waiting, 38.0..55.0);
+        let holders: Value = serde_json::from_str(&stdout(recorded.query().args([
+            "--gil",
+            "--format=json",
+            "--frames=managed",
+        ])))
+        .unwrap();
+        assert_eq!(holders["rows"][0]["name"], "spins");
+        assert_in(
+            "the waiting that it caused",
+            holders["rows"][0]["self_ns"].as_f64().unwrap() / 1e9,
+            0.7..1.3,
+        );
+    }
+}
+
+#[test]
+fn a_storm_of_switches_is_counted_without_bias() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("pingpong.c", "pingpong", &[]);
+    for cpus in ["0", "0-1"] {
+        let recorded = record_wall(&["taskset", "-c", cpus, &program, "4"]);
+        let table = recorded.table(&[]);
+        // Taking a stack outlasts such a wait, and so disturbs it.
+        // One whose stack was not taken has no function, and is still a wait of the right length.
+        let unseen = table.seconds(table.incomplete);
+        println!("on {cpus}: {} round trips, {unseen} s without a stack", recorded.truth("trips"));
+        for (function, truth, error) in
+            [("play", recorded.truth("play"), 0.2), ("nap", recorded.truth("nap"), 0.05)]
+        {
+            let least = truth * (1.0 - error)
+                - recorded.steal.seconds()
+                - if function == "play" { unseen } else { 0.0 };
+            assert_in(function, table.seconds(table.row(function).cumul), least..truth * (1.0 + error));
+        }
+        assert_eq!(table.lost, 0);
+    }
+}
+
+fn deadlocked(python: &Interpreter) -> Background {
+    let command = python.run("deadlock.py", &[]);
+    let mut target = Background::spawn(Command::new(&command[0]).args(&command[1..]).stdout(Stdio::piped()));
+    BufReader::new(target.0.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    let call = format!("/proc/{}/syscall", target.pid());
+    wait_until("it sleeps", || {
+        ["230 ", "270 ", "23 "]
+            .iter()
+            .any(|number| std::fs::read_to_string(&call).unwrap().starts_with(number))
+    });
+    target
+}
+
+#[test]
+fn dump_shows_both_sides_of_an_old_deadlock() {
+    in_pairs(Interpreter::versions(), |python| {
+        let target = deadlocked(&python);
+        let dump: Value =
+            serde_json::from_str(&stdout(profctl().args(["dump", "--format=json", "--pid", &target.pid()])))
+                .unwrap();
+        let threads = dump["threads"].as_array().unwrap().iter().map(|thread| {
+            let frames = thread["frames"].as_array().unwrap();
+            let leaf = frames.iter().find(|frame| frame["kind"] == "python").unwrap();
+            assert!(frames[0]["kind"] == "kernel" && frames.last().unwrap()["kind"] == "native", "{thread}");
+            let depth = frames.iter().filter(|frame| frame["name"] == leaf["name"]).count();
+            format!("{} {} {} {depth}", thread["state"], leaf["name"], leaf["line"]).replace('"', "")
+        });
+        assert_eq!(
+            threads.collect::<Vec<_>>(),
+            ["asleep descend 23 201", "lock-wait left 13 1", "lock-wait right 19 1"]
+        );
+    });
+}
+
+#[test]
+fn dump_shows_running_stopped_and_java_threads() {
+    let scratch = Scratch::default();
+    let command = crate::java::split(&scratch, &format!("{}/java", crate::java::DEBIAN), "-Xmixed", 6000);
+    let java = Background::spawn(Command::new(&command[0]).args(&command[1..]));
+    wait_until("it is under way", || java.cpu_seconds() > 1.0);
+    let dump = || stdout(profctl().args(["dump", "--pid", &java.pid()]));
+    let running = dump();
+    assert!(
+        ["Split.main (app/Split.java:", "Finalizer: lock-wait", "ReferenceQueue.remove"]
+            .iter()
+            .all(|text| running.contains(text)),
+        "{running}"
+    );
+    java.signal(rustix::process::Signal::STOP);
+    let stopped = dump();
+    assert!(stopped.contains("Finalizer: stopped") && stopped.contains("Split."), "{stopped}");
+}
+
+fn scheduler_links(daemon: &Daemon) -> usize {
+    let files = std::fs::read_dir(format!("/proc/{}/fdinfo", daemon.process.pid())).unwrap();
+    let texts = files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok());
+    texts.filter(|text| text.contains("sched_switch") || text.contains("sched_wakeup")).count()
+}
+
+#[test]
+fn history_has_the_part_of_a_wait_that_lies_in_its_span() {
+    let (target, scratch) = (deadlocked(&Interpreter::debian()), Scratch::default());
+    let folder = format!("--data-dir={}", scratch.path("history"));
+    let mut plain = Daemon::on(&target.pid(), &[&folder]);
+    assert!(stdout(plain.profctl().args(["dump", "--pid", &target.pid()])).contains("right ("));
+    wait_until("the scheduler is let go", || scheduler_links(&plain) == 0);
+    assert!(plain.table(&["--mode=wall"]).missing[0].contains("--off-cpu"));
+    plain.process.signal(rustix::process::Signal::TERM);
+    plain.process.0.wait().unwrap();
+
+    let started = std::time::Instant::now();
+    let daemon = Daemon::on(&target.pid(), &[&folder, "--off-cpu"]);
+    let ready = std::time::Instant::now();
+    assert_eq!(scheduler_links(&daemon), 2);
+    wait_until("a window is on the disk", || daemon.status()["history_bytes"].as_u64() > Some(0));
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    let least = ready.elapsed().as_secs_f64();
+    let table = daemon.table(&["--state=lock-wait"]);
+    for function in ["left", "right"] {
+        assert_in(
+            function,
+            table.seconds(table.row(function).cumul),
+            least - 0.02..started.elapsed().as_secs_f64(),
+        );
+    }
+    assert_eq!(daemon.table(&[]).samples, 0);
+    let status = daemon.status();
+    assert_eq!(status["taken"], status["stored"]);
+}
+
+#[test]
+fn a_task_is_a_label_and_lies_under_those_that_await_it() {
+    in_pairs(["3.14", "3.14t", "3.15"], |version| {
+        let recorded = record(&Interpreter::conda(version).run("tasks.py", &[]));
+        let tasks = recorded.table(&["--by=task", "--focus=^work$"]);
+        assert_in("the named task's share", tasks.percent(tasks.row("größe ☃").own), 35.0..65.0);
+        let stacks = recorded.folded(&["--async", "--frames=managed"]);
+        for task in ["[task größe ☃] work", "[task Task-2] work"] {
+            stacks.assert_nearly_all(task, 100, |stack| {
+                stack[..3] == ["[task Task-1] main", "[task fan] fan_out", task]
+            });
+        }
+        assert!(stacks.count(|stack| stack.get(3).is_some_and(|frame| frame == "work")) > 250);
+    });
+}
+
+#[test]
+fn cpu_and_wall_time_are_never_mixed_up() {
+    let (wall, cpu) = (
+        record_wall(&["sleep", "0.2"]),
+        record(&["dd", "if=/dev/zero", "of=/dev/null", "count=99999", "status=none"]),
+    );
+    for format in [
+        "table",
+        "json",
+        "csv",
+        "flamegraph",
+        "speedscope",
+        "firefox",
+        "callgrind",
+        "tachyon",
+        "statprof",
+        "folded",
+    ] {
+        let output = wall.query().args(["--format", format, "--by=line"]).output().unwrap();
+        assert!(
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap().contains("wall"),
+            "{format}"
+        );
+    }
+    assert!(wall.folded(&["--by=state"]).count(|stack| stack[0] == "[asleep]") > 190);
+    assert!(failure(cpu.query().arg("--mode=wall")).contains("--mode wall"));
+    assert!(failure(wall.query().args(["--input", &cpu.file])).contains("cannot be added to wall time"));
+    assert!(failure(profctl().args(["diff", &cpu.file, &wall.file])).contains("wall time"));
+    assert!(stdout(profctl().args(["diff", "--by=state", &wall.file, &wall.file])).contains("asleep"));
+}
+
+#[test]
+fn waits_are_measured_on_kernel_6_1_with_preemption() {
+    let script = "
+        python3 deadlock.py >/tmp/said & until grep -q stuck /tmp/said; do sleep 1; done; sleep 1
+        profctl dump --pid $!
+        echo ==; profctl record --mode wall -F 97 --format json --by state -- sleep 2";
+    let printed = guest::run(2, script, &[workload("deadlock.py")]);
+    let (dump, states) = printed.split_once("==\n").unwrap();
+    assert!(["left (", "right (", "lock-wait", "futex"].iter().all(|text| dump.contains(text)), "{dump}");
+    let states: profiler_tests::Table = serde_json::from_str(states).unwrap();
+    assert_in("the sleep", states.seconds(states.row("asleep").own), 1.9..2.2);
+}

@@ -1,0 +1,24 @@
+"""Tasks that work, under tasks that await them."""
+
+import asyncio
+import time
+
+
+async def work():
+    for _ in range(10):
+        end = time.perf_counter() + 0.02
+        while time.perf_counter() < end:
+            sum(range(1000))
+        await asyncio.sleep(0)
+
+
+async def fan_out():
+    await asyncio.gather(asyncio.create_task(work(), name="größe ☃"), work())
+
+
+async def main():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(fan_out(), name="fan")
+
+
+asyncio.run(main())
