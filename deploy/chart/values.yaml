@@ -7,6 +7,8 @@ image:
 imagePullSecrets: []
 
 frequency: 97
+# Keep waits too, for `--mode wall`.
+offCpu: false
 retention: 7d
 maxDisk: 1GiB
 # On each node, so that history outlives the pod.
@@ -27,6 +29,23 @@ api:
 metrics:
   enabled: false
   port: 9494
+
+# For each exporter, `secret` names a Secret, and `secretKeys` lists which of its keys to use:
+# ca.crt, tls.crt with tls.key, and password for ClickHouse or authorization for OTLP.
+exportInterval: 30s
+clickhouse:
+  # One server, or each shard of `cluster`.
+  urls: []
+  cluster: ""
+  database: profilerd
+  user: default
+  retention: 30d
+  secret: ""
+  secretKeys: [password]
+otlp:
+  endpoint: ""
+  secret: ""
+  secretKeys: [authorization]
 
 # Only some kernels need CAP_SYS_ADMIN, and the daemon gives it up on the others: see docs/profilerd.md.
 sysAdmin: true

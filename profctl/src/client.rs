@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use profiler_proto::DEFAULT_SOCKET;
+use profiler_proto::read_secret;
 use profiler_proto::v1::GetStatusRequest;
 use profiler_proto::v1::profiler_client::ProfilerClient;
 use tonic::metadata::AsciiMetadataValue;
@@ -134,11 +135,6 @@ impl Interceptor for Authorization {
     }
 }
 
-fn read(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(profiler_proto::secret_in(&text).into())
-}
-
 impl Server {
     pub(crate) fn at(socket: PathBuf) -> Self {
         Self { address: Address::Unix(socket), credentials: Credentials::default() }
@@ -153,9 +149,10 @@ impl Server {
     pub(crate) async fn connect(&self) -> Result<Client> {
         let (endpoint, token) = match &self.address {
             Address::Unix(socket) => (local(socket)?, None),
-            Address::Tls(uri) => {
-                (self.credentials.remote(uri)?, self.credentials.token_file.as_deref().map(read).transpose()?)
-            }
+            Address::Tls(uri) => (
+                self.credentials.remote(uri)?,
+                self.credentials.token_file.as_deref().map(read_secret).transpose()?,
+            ),
         };
         let header = token
             .map(|token| format!("Bearer {token}").parse())
@@ -185,14 +182,16 @@ impl Credentials {
     fn remote(&self, uri: &Uri) -> Result<Endpoint> {
         profiler_proto::choose_tls_provider();
         let mut tls = match &self.tls_ca {
-            Some(authority) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(authority)?)),
+            Some(authority) => {
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_secret(authority)?))
+            }
             None => ClientTlsConfig::new().with_native_roots(),
         };
         if let Some(name) = &self.tls_name {
             tls = tls.domain_name(name);
         }
         if let Some((certificate, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
-            tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
+            tls = tls.identity(Identity::from_pem(read_secret(certificate)?, read_secret(key)?));
         }
         let endpoint =
             Endpoint::from(uri.clone()).http2_keep_alive_interval(PATIENCE).keep_alive_timeout(PATIENCE);

@@ -16,11 +16,10 @@ use profiler_report::{FrameView, Profile, Selector};
 
 use crate::client::Server;
 use crate::destination::Destination;
-use crate::files::Inputs;
 use crate::filters::{self, Filters};
 use crate::grouping::Grouping;
 use crate::output::Format;
-use crate::source::Source;
+use crate::source::{Source, Sources};
 use crate::time::{Span, unix_ns};
 use crate::{Usage, progress};
 
@@ -35,7 +34,7 @@ pub(crate) struct Arguments {
     #[arg(value_parser = side)]
     after: Side,
     #[command(flatten)]
-    inputs: Inputs,
+    sources: Sources,
     #[command(flatten)]
     span: Span,
     /// How to scale the first side [default: by time if a side has a span, otherwise not at all]
@@ -100,7 +99,7 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 }
 
 pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { before, after, inputs, grouping, .. } = &arguments;
+    let Arguments { before, after, sources, grouping, .. } = &arguments;
     let format = Format::choose(arguments.format, arguments.output.as_deref(), Format::Table, &FORMATS)?;
     let destination = Destination::open(arguments.output.as_deref(), false)?;
     let scale = match arguments.scale {
@@ -113,18 +112,20 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
 
     let (progress, common) = (progress::show("Reading", None), Filter::from(arguments.filters.clone()));
     let needs_shared = before.files.is_empty() || after.files.is_empty();
-    let shared = if needs_shared { Some(Source::open(servers, inputs).await?) } else { None };
+    let shared = if needs_shared { Some(Source::open(servers, sources).await?) } else { None };
     let read = async |side: &Side| -> Result<Profile> {
         // A sample must pass both filters. The daemon is given the one that likely leaves less.
         let (first, second) =
             if common == Filter::default() { (&side.filter, &common) } else { (&common, &side.filter) };
         let source = match shared.clone().filter(|_| side.files.is_empty()) {
             Some(shared) => shared,
-            None => Source::Files(inputs.read_these(&side.files)?.into()),
+            None => Source::Files(sources.inputs.read_these(&side.files)?.into()),
         };
         let first =
             Filter { mode: common.mode.max(before.filter.mode).max(after.filter.mode), ..first.clone() };
-        let profile: Arc<Profile> = source.profile(side.span.unwrap_or(arguments.span), first).await?;
+        let detail = grouping.detail(format == Format::Flamegraph).and_for(second);
+        let profile: Arc<Profile> =
+            source.profile(side.span.unwrap_or(arguments.span), first, detail).await?;
         Ok(Selector::new(second.clone())?.select(&profile).view(grouping.view(FrameView::Mixed)))
     };
     let pair = Pair::new(&read(before).await?, &read(after).await?, scale)?;

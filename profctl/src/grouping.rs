@@ -1,6 +1,7 @@
 //! How samples become rows.
 
 use clap::{Args, ValueEnum};
+use profiler_fleet::Detail;
 use profiler_report::{FrameView, GroupBy, Key, Profile, SortBy, label};
 use serde::Deserialize;
 
@@ -67,6 +68,20 @@ impl Grouping {
             ))
         );
         Ok(())
+    }
+
+    /// What its rows need, or else a drawing of whole stacks under their processes.
+    pub(crate) fn detail(&self, shows_stacks: bool) -> Detail {
+        let Key { by, label } = &self.by;
+        let ids = matches!(by, GroupBy::Process | GroupBy::Thread);
+        let labels = [ids.then(|| label::NODE.into()), (*by == GroupBy::Label).then(|| label.clone())];
+        Detail {
+            stacks: shows_stacks || !self.by.is_of_threads(),
+            names: shows_stacks || ids || *by == GroupBy::Comm,
+            ids,
+            all_labels: false,
+            labels: labels.into_iter().flatten().collect(),
+        }
     }
 
     pub(crate) fn view(&self, default: FrameView) -> FrameView {

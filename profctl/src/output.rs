@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use profiler_fleet::Detail;
 use profiler_proto::v1::GetTableRequest;
 use profiler_report::flame::Flame;
 use profiler_report::format::{
@@ -210,6 +211,20 @@ impl Output {
                 limit: self.limit().clamp(1, u32::MAX as usize) as u32,
             }
         })
+    }
+
+    /// What a profile must tell apart for this output.
+    pub(crate) fn detail(&self) -> Detail {
+        let Options { grouping, tasks, gil, .. } = &self.options;
+        let mut detail = match self.format {
+            Format::Pprof | Format::Firefox | Format::Speedscope => return Detail::all(),
+            Format::Folded | Format::Flamegraph | Format::Callgrind => grouping.detail(true),
+            _ => grouping.detail(false),
+        };
+        detail.stacks |= self.table_request().is_none();
+        let labels = [(tasks, label::TASK), (tasks, label::TASK_CHAIN), (gil, label::GIL_WAITERS)];
+        detail.labels.extend(labels.into_iter().filter(|(is_used, _)| **is_used).map(|(_, key)| key.into()));
+        detail
     }
 
     pub(crate) fn write_table(&self, table: Table) -> Result<()> {

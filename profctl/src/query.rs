@@ -4,16 +4,16 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
+use profiler_fleet::Detail;
 use profiler_proto::v1::{Filter, GetStatusRequest, GetTableRequest};
 use profiler_report::text::{local_time, printable};
-use profiler_report::{FrameView, GroupBy, SortBy, Table};
+use profiler_report::{FrameView, GroupBy, Row, SortBy, Table};
 
 use crate::client::{Server, explain};
-use crate::files::Inputs;
 use crate::filters::{Filters, Mode, describe};
 use crate::output::{Format, Options};
 use crate::progress;
-use crate::source::{Source, request};
+use crate::source::{Source, Sources, request};
 use crate::time::Span;
 
 /// How many processes the note on an empty result names.
@@ -22,7 +22,7 @@ const PROCESSES_NAMED: usize = 8;
 #[derive(Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
-    inputs: Inputs,
+    sources: Sources,
     #[command(flatten)]
     span: Span,
     #[command(flatten)]
@@ -37,7 +37,7 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
     span.check()?;
     let output = arguments.output.open(Format::Table)?;
     let progress = progress::show("Reading", None);
-    let mut source = Source::open(servers, &arguments.inputs).await?;
+    let mut source = Source::open(servers, &arguments.sources).await?;
     if let (Source::Daemon(client), Some(table)) = (&mut source, output.table_request()) {
         let table = GetTableRequest { profile: Some(request(span, filter.clone())), ..table };
         let table = client.get_table(table).await.map_err(explain)?.into_inner();
@@ -47,7 +47,7 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
         }
         return output.write_table(table).map(|()| ExitCode::SUCCESS);
     }
-    let profile = source.profile(span, filter.clone()).await?;
+    let profile = source.profile(span, filter.clone(), output.detail()).await?;
     drop(progress);
     profile.coverage.missing.iter().for_each(|missing| eprintln!("Missing: {}.", printable(missing)));
     if profile.total().samples == 0 {
@@ -77,6 +77,16 @@ async fn explain_empty(source: Source, span: Span, filter: &Filter) -> Result<()
             let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
             eprintln!("The daemon's history begins at {}.", local_time(status.history_start_unix_ns));
         }
+        Source::Fleet(_) => {
+            let all =
+                source.profile(span, Filter::default(), Detail { names: true, ..Detail::default() }).await?;
+            say_what_there_is(
+                filter,
+                "That span of time",
+                &profiler_report::table(&all, GroupBy::Comm, SortBy::Self_),
+            );
+            eprintln!("The last --export-interval of each daemon is not there yet.");
+        }
         Source::Daemons(_) => {
             eprintln!("No daemon has samples that match. Ask one alone to see what it has.")
         }
@@ -89,8 +99,11 @@ fn say_what_there_is(filter: &Filter, source: &str, processes: &Table) {
         return eprintln!("{source} has no samples.");
     }
     let named = processes.rows.iter().filter(|row| !row.name.is_empty()).take(PROCESSES_NAMED);
-    let busiest: Vec<String> =
-        named.map(|row| format!("{} (pid {})", printable(&row.name), row.pid)).collect();
+    let name = |row: &Row| match row.pid {
+        0 => printable(&row.name).into(),
+        pid => format!("{} (pid {pid})", printable(&row.name)),
+    };
+    let busiest: Vec<String> = named.map(name).collect();
     let busiest =
         if busiest.is_empty() { String::new() } else { format!(", mostly of {}", busiest.join(", ")) };
     let asked = format!("No samples match {}", describe(filter));

@@ -1,14 +1,15 @@
-//! Where profiles come from: files, or the history of some daemons.
+//! Where profiles come from: files, the history of some daemons, or ClickHouse.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use profiler_fleet::{Access, Detail, Fleet, server_url};
 use profiler_proto::v1::{Filter, GetProfileRequest, GetTimelineRequest, Timeline};
 use profiler_report::chunks::Joiner;
 use profiler_report::{Profile, Selector, Steps};
 use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::client::{Client, Server, explain};
 use crate::files::Inputs;
@@ -22,6 +23,19 @@ pub(crate) enum Source {
     Files(Arc<Profile>),
     Daemon(Client),
     Daemons(Vec<Server>),
+    Fleet(Arc<Fleet>),
+}
+
+#[derive(clap::Args)]
+#[command(mut_args = Access::with_variables("PROFCTL"))]
+pub(crate) struct Sources {
+    #[command(flatten)]
+    pub(crate) inputs: Inputs,
+    /// Ask this ClickHouse server about all the hosts that write to it or to its cluster
+    #[arg(long, value_name = "URL", value_parser = server_url, conflicts_with = "inputs", help_heading = "ClickHouse")]
+    clickhouse: Option<String>,
+    #[command(flatten)]
+    access: Access,
 }
 
 pub(crate) fn request(span: Span, filter: Filter) -> GetProfileRequest {
@@ -30,9 +44,11 @@ pub(crate) fn request(span: Span, filter: Filter) -> GetProfileRequest {
 }
 
 impl Source {
-    pub(crate) async fn open(mut servers: Vec<Server>, inputs: &Inputs) -> Result<Self> {
-        Ok(if !inputs.inputs.is_empty() {
-            Self::Files(inputs.read()?.into())
+    pub(crate) async fn open(mut servers: Vec<Server>, sources: &Sources) -> Result<Self> {
+        Ok(if !sources.inputs.inputs.is_empty() {
+            Self::Files(sources.inputs.read()?.into())
+        } else if let Some(url) = &sources.clickhouse {
+            Self::Fleet(Fleet::open(url, &sources.access)?.into())
         } else if servers.len() > 1 {
             Self::Daemons(servers)
         } else {
@@ -40,7 +56,8 @@ impl Source {
         })
     }
 
-    pub(crate) async fn profile(&self, span: Span, filter: Filter) -> Result<Arc<Profile>> {
+    /// It has at least that `detail`.
+    pub(crate) async fn profile(&self, span: Span, filter: Filter, detail: Detail) -> Result<Arc<Profile>> {
         span.check()?;
         match self {
             Self::Files(whole) => {
@@ -60,6 +77,10 @@ impl Source {
                 all.coverage.missing.extend(missing);
                 Ok(all.into())
             }
+            Self::Fleet(fleet) => {
+                let fleet = fleet.clone();
+                Ok(spawn_blocking(move || fleet.profile(span.or_lately(), filter, &detail)).await??.into())
+            }
         }
     }
 
@@ -71,7 +92,7 @@ impl Source {
             Ok(client.get_timeline(request).await.map_err(explain)?.into_inner())
         };
         match self {
-            Self::Files(_) => Ok(self.profile(Span::default(), filter).await?.timeline()),
+            Self::Files(_) => Ok(self.profile(Span::default(), filter, Detail::all()).await?.timeline()),
             Self::Daemon(client) => ask(client.clone(), request).await,
             Self::Daemons(servers) => {
                 let mut all = Steps::new(1);
@@ -81,6 +102,10 @@ impl Source {
                         .for_each(|step| all.add(step.start_unix_ns..step.end_unix_ns, step.time_ns));
                 };
                 ask_all(servers, request, ask, add).await.map(|_| all.finish())
+            }
+            Self::Fleet(fleet) => {
+                let fleet = fleet.clone();
+                spawn_blocking(move || fleet.timeline(span.or_lately(), filter, step_ns)).await?
             }
         }
     }

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use profiler_proto::v1::{GetStatusRequest, Status};
-use profiler_report::text::{local_time, printable, total_with_reasons};
+use profiler_proto::v1::{ExporterStatus, GetStatusRequest, Status};
+use profiler_report::text::{duration, local_time, printable, total_with_reasons};
 
 use crate::client::{Server, explain};
 
@@ -29,6 +29,13 @@ pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode
         Format::Json => writeln!(out, "{}", serde_json::to_string(&status)?),
     })?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn describe(ExporterStatus { name, sent, refused, backlog_ns, failures, .. }: &ExporterStatus) -> String {
+    let (name, backlog) = (printable(name), duration(*backlog_ns));
+    format!(
+        "{name}: {sent} samples sent, {refused} refused, {backlog} of history waiting, {failures} failed tries"
+    )
 }
 
 fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
@@ -59,6 +66,7 @@ fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     rows.into_iter()
         .chain(processes)
         .chain((status.pods > 0).then(|| ("pods", status.pods.to_string())))
+        .chain(status.exporters.iter().map(|exporter| ("exporting", describe(exporter))))
         .chain(status.events.iter().map(|event| ("event", printable(event).into())))
         .chain(problems)
         .try_for_each(|(name, value): (_, String)| writeln!(out, "{name:<14} {value}"))

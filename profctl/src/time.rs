@@ -19,6 +19,12 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// With a daemon's defaults.
+    pub(crate) fn or_lately(self) -> std::ops::Range<i64> {
+        let until = self.until.unwrap_or_else(now_unix_ns);
+        self.since.unwrap_or(until.saturating_sub(profiler_proto::DEFAULT_SPAN_NS))..until
+    }
+
     pub(crate) fn check(self) -> Result<(), Usage> {
         match (self.since, self.until.unwrap_or_else(now_unix_ns)) {
             (Some(since), until) if since >= until => Err(Usage(format!(

@@ -5,6 +5,7 @@ mod bpf;
 mod clock;
 mod cursor;
 mod engine;
+mod export;
 mod heap;
 mod labels;
 mod probe;
@@ -31,6 +32,8 @@ use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 
 use self::engine::{Engine, Inbox, Message};
+pub use self::export::Destinations;
+use self::export::Sinks;
 use self::labels::Labeller;
 pub use self::labels::Pods;
 pub use self::process::Targets;
@@ -38,7 +41,7 @@ pub use self::service::RemoteAccess;
 use self::service::{Listeners, Service, Socket};
 use self::store::Archive;
 
-/// How long history gets to be written, and clients to receive their answers, once the daemon is told to stop.
+/// How long history gets to be written and exported, and clients to receive their answers, once the daemon is told to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -46,6 +49,7 @@ pub struct Config {
     pub socket: PathBuf,
     pub socket_group: Option<String>,
     pub remote: RemoteAccess,
+    pub destinations: Destinations,
     pub metrics_listen: Option<SocketAddr>,
     /// `None` for a daemon that samples only for recordings, and keeps no history.
     pub always_on: Option<Targets>,
@@ -76,14 +80,17 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
     let labeller = labeller(&config).await?;
+    let sinks = Sinks::new(&config.destinations, &labeller.fixed[NODE])?;
     let archive = config.always_on.as_ref().map(|_| Archive::open(&config, labeller.clone())).transpose()?;
-    let engine = start_engine(config.clone(), archive.unwrap_or_default()).await?;
+    let engine = start_engine(config.clone(), archive.clone().unwrap_or_default()).await?;
+    let exporting = archive.map(|archive| sinks.start(&archive, &config.data_dir));
+    let (exports, exporters) = exporting.transpose()?.unwrap_or_default();
     let (_socket, listener) = Socket::bind(&config.socket, config.socket_group.as_deref())?;
     tracing::info!("listening on {}", config.socket.display());
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 
     let (stop, stopped) = watch::channel(());
-    let service = Service::new(engine.clone(), labeller, config.remote.allow_remote_probes);
+    let service = Service::new(engine.clone(), labeller, exports, config.remote.allow_remote_probes);
     let listeners = Listeners { socket: listener.try_into()?, remote, metrics };
     let mut server = std::pin::pin!(service::serve(listeners, service, stopped));
     tokio::select! {
@@ -93,7 +100,11 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     let (writing, written) = oneshot::channel();
     engine.send(Message::Stop(writing));
-    tokio::time::timeout(DRAIN_TIME, async { tokio::join!(server, written).0 }).await.unwrap_or(Ok(()))
+    let exported = async {
+        let _ = written.await;
+        exporters.drain().await;
+    };
+    tokio::time::timeout(DRAIN_TIME, async { tokio::join!(server, exported).0 }).await.unwrap_or(Ok(()))
 }
 
 async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {

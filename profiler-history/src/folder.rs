@@ -4,6 +4,7 @@ use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use crate::cursor::{self, Cursor};
 use crate::{Error, FORMAT_VERSION, Result};
 
 const SET_ASIDE: &str = "damaged";
@@ -58,6 +59,12 @@ impl Folder {
         replacement
             .map_or_else(|| std::fs::remove_file(&path), |replacement| std::fs::rename(replacement, &path))?;
         Ok(self.handle.sync_all()?)
+    }
+
+    pub(crate) fn cursors(&self) -> Vec<Cursor> {
+        let names = self.names().unwrap_or_default();
+        let exporters = names.iter().filter_map(|name| name.strip_suffix(cursor::SUFFIX));
+        exporters.filter_map(|exporter| Cursor::load(&self.path, exporter).ok()).collect()
     }
 
     pub(crate) fn files_set_aside(&self) -> Vec<PathBuf> {

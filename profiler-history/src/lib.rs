@@ -6,20 +6,25 @@
 //! makes long queries quick, and after a day only the sums are kept.
 
 mod counts;
+mod cursor;
 mod definitions;
 mod dictionary;
 mod file;
 mod folder;
+mod known;
 mod reading;
 mod salvage;
 mod sums;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod writing;
 
 use std::path::PathBuf;
 
+pub use self::cursor::{Cursor, Position};
 pub use self::reading::{Query, View};
+pub use self::tail::{StoredWindow, Sum, Tail};
 pub use self::writing::{History, Limits, Uptime};
 
 pub const FORMAT_VERSION: u32 = 1;

@@ -6,13 +6,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
-use profiler_report::{
-    Frame, FrameId, FunctionId, Profile, Selector, StackId, Steps, Thread, ThreadId, Weight,
-};
+use profiler_report::{Profile, Selector, Steps, Thread, ThreadId, Weight};
 
 use crate::counts::{Counts, add_losses};
-use crate::definitions::Definitions;
 use crate::file::{HistoryFile, Window};
+use crate::known::Known;
 use crate::salvage::{lost, unless_damaged};
 use crate::{Error, NO_WAITS, Result, sums};
 
@@ -34,6 +32,12 @@ pub(crate) struct Shared {
     pub(crate) reading: RwLock<()>,
     /// The numbers of the files in which a query met damage.
     pub(crate) damaged: Mutex<BTreeSet<u64>>,
+}
+
+impl Shared {
+    pub(crate) fn report_damage(&self, number: u64) {
+        self.damaged.lock().map(|mut damaged| damaged.insert(number)).ok();
+    }
 }
 
 #[derive(Clone)]
@@ -77,7 +81,7 @@ impl View {
                 Ok(true) => continue,
                 Err(error @ (Error::Cancelled | Error::TooLarge(_))) => return Err(error),
                 Ok(false) | Err(Error::Damaged) => {
-                    self.shared.damaged.lock().map(|mut damaged| damaged.insert(listed.number)).ok();
+                    self.shared.report_damage(listed.number);
                     Error::Damaged
                 }
                 Err(error) => error,
@@ -101,7 +105,16 @@ fn read_file(
     let file = HistoryFile::open(&listed.path)?;
     let (mut windows, is_whole) = file.windows()?;
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
-    let mut reader = Reader { file: &file, query, profile, steps, is_whole, known: Known::default() };
+    let mut reader = Reader {
+        file: &file,
+        query,
+        profile,
+        steps,
+        is_whole,
+        known: Known::default(),
+        threads: Vec::new(),
+        weights: Vec::new(),
+    };
 
     let mut covered = vec![false; windows.len()];
     for sum in windows.iter().filter(|window| window.summed.is_some() && overlap(&window.span, &query.span)) {
@@ -122,21 +135,6 @@ fn read_file(
     reader.finish()
 }
 
-/// The file's definitions so far, and what each has become in the profile.
-#[derive(Default)]
-struct Known {
-    rows: i64,
-    is_cut_short: bool,
-    stored: Definitions,
-    functions: Vec<Option<FunctionId>>,
-    frames: Vec<Option<FrameId>>,
-    stacks: Vec<Option<StackId>>,
-    /// `None` for those that are not wanted.
-    threads: Vec<Option<ThreadId>>,
-    /// By stack, when threads are not kept.
-    weights: Vec<Weight>,
-}
-
 struct Reader<'a> {
     file: &'a HistoryFile,
     query: &'a Query<'a>,
@@ -145,6 +143,10 @@ struct Reader<'a> {
     steps: Option<&'a mut Steps>,
     is_whole: bool,
     known: Known,
+    /// `None` for those that are not wanted.
+    threads: Vec<Option<ThreadId>>,
+    /// By stack, when threads are not kept.
+    weights: Vec<Weight>,
 }
 
 impl Reader<'_> {
@@ -161,34 +163,17 @@ impl Reader<'_> {
 
     /// False if they are damaged.
     fn define_up_to(&mut self, row: i64) -> Result<bool> {
-        while self.known.rows < row && !self.known.is_cut_short {
+        let Query { selector, keeps_threads, .. } = *self.query;
+        while self.known.lacks(row) {
             self.check()?;
-            let known = &mut self.known;
-            let Some(new) = unless_damaged(self.file.definitions::<Definitions>(known.rows + 1))?.flatten()
-            else {
-                known.is_cut_short = true;
-                break;
-            };
-            known.rows += 1;
-            known.stored.functions.extend(new.functions);
-            known.stored.frames.extend(new.frames);
-            known.stored.caller_distances.extend(new.caller_distances);
-            known.stored.leaves.extend(new.leaves);
-            for thread in new.threads.into_iter().map(Thread::from) {
-                let wanted = Some(thread).filter(|thread| self.query.selector.accepts(thread));
-                let kept =
-                    wanted.map(|thread| if self.query.keeps_threads { thread } else { Thread::default() });
-                known.threads.push(kept.map(|thread| self.profile.add_thread(thread)));
+            for thread in self.known.read_row(self.file)? {
+                let wanted = Some(thread).filter(|thread| selector.accepts(thread));
+                let kept = wanted.map(|thread| if keeps_threads { thread } else { Thread::default() });
+                self.threads.push(kept.map(|thread| self.profile.add_thread(thread)));
             }
         }
-        let known = &mut self.known;
-        known.functions.resize(known.stored.functions.len(), None);
-        known.frames.resize(known.stored.frames.len(), None);
-        known.stacks.resize(known.stored.leaves.len(), None);
-        known
-            .weights
-            .resize(if self.query.keeps_threads { 0 } else { known.stacks.len() + 1 }, Weight::default());
-        Ok(row <= known.rows)
+        self.weights.resize(if keeps_threads { 0 } else { self.known.stack_count() }, Weight::default());
+        Ok(self.known.has(row))
     }
 
     /// If it is damaged, its samples count as lost, unless it `has_parts` to read instead: then this is false.
@@ -220,7 +205,7 @@ impl Reader<'_> {
         coverage.throttled = coverage.throttled.saturating_add(counts.throttled);
         add_losses(&mut coverage.lost, counts.lost);
         for counts in &counts.threads {
-            let Some(thread) = *self.known.threads.get(counts.thread as usize).ok_or(Error::Damaged)? else {
+            let Some(thread) = *self.threads.get(counts.thread as usize).ok_or(Error::Damaged)? else {
                 continue;
             };
             if let Some(steps) = &mut self.steps {
@@ -231,10 +216,10 @@ impl Reader<'_> {
             for (stack, samples) in counts.stacks() {
                 let weight = Weight { samples, ns: samples.saturating_mul(period_ns) };
                 if self.query.keeps_threads {
-                    let stack = self.stack(stack).ok_or(Error::Damaged)?;
+                    let stack = self.known.stack(stack, self.profile).ok_or(Error::Damaged)?;
                     self.profile.add_samples(thread, stack, weight);
                 } else {
-                    *self.known.weights.get_mut(stack as usize).ok_or(Error::Damaged)? += weight;
+                    *self.weights.get_mut(stack as usize).ok_or(Error::Damaged)? += weight;
                 }
             }
         }
@@ -242,46 +227,14 @@ impl Reader<'_> {
     }
 
     fn finish(mut self) -> Result<bool> {
-        let weights = std::mem::take(&mut self.known.weights).into_iter().zip(0..);
-        if let Some(thread) = self.known.threads.iter().flatten().next().copied() {
+        let weights = std::mem::take(&mut self.weights).into_iter().zip(0..);
+        if let Some(thread) = self.threads.iter().flatten().next().copied() {
             for (weight, stack) in weights.filter(|(weight, _)| weight.samples > 0) {
-                let stack = self.stack(stack).ok_or(Error::Damaged)?;
+                let stack = self.known.stack(stack, self.profile).ok_or(Error::Damaged)?;
                 self.profile.add_samples(thread, stack, weight);
                 self.check()?;
             }
         }
         self.check().map(|()| self.is_whole)
-    }
-
-    fn stack(&mut self, mut number: u32) -> Option<StackId> {
-        let mut unknown = Vec::new();
-        let mut stack = loop {
-            let Some(index) = number.checked_sub(1) else { break StackId::EMPTY };
-            if let Some(stack) = self.known.stacks.get(index as usize)? {
-                break *stack;
-            }
-            unknown.push(index as usize);
-            number = index.checked_sub(*self.known.stored.caller_distances.get(index as usize)?)?;
-        };
-        for index in unknown.into_iter().rev() {
-            let leaf = self.frame(self.known.stored.leaves[index] as usize)?;
-            stack = *self.known.stacks[index].insert(self.profile.add_call(stack, leaf));
-        }
-        Some(stack)
-    }
-
-    fn frame(&mut self, index: usize) -> Option<FrameId> {
-        let Known { stored, functions, frames, .. } = &mut self.known;
-        if let Some(frame) = frames.get(index)? {
-            return Some(*frame);
-        }
-        let (function, file, line) = &stored.frames[index];
-        let new = || self.profile.add_function((&stored.functions[*function as usize]).into());
-        let function = *functions.get_mut(*function as usize)?.get_or_insert_with(new);
-        Some(*frames[index].insert(self.profile.add_frame(Frame {
-            function,
-            file: file.clone(),
-            line: *line,
-        })))
     }
 }

@@ -8,7 +8,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{DAMAGED, Error, History, Limits, Query, Uptime, View};
+use crate::{Cursor, DAMAGED, Error, History, Limits, Query, Tail, Uptime, View};
 
 const SECOND: i64 = 1_000_000_000;
 const DAY: i64 = 86_400;
@@ -283,4 +283,48 @@ fn a_query_can_be_cancelled_and_is_bounded() {
     let cancel = |query: &mut Query| query.is_cancelled.store(true, std::sync::atomic::Ordering::Relaxed);
     assert!(matches!(ask(&history.view(), 0..5, cancel), Err(Error::Cancelled)));
     assert!(matches!(ask(&history.view(), 0..5, |query| query.most_bytes = 2000), Err(Error::TooLarge(_))));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 40,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(97),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    /// Each step lets time pass, may restart the daemon, and exports a few windows or none.
+    #[test]
+    fn an_exporter_gets_each_sample_once_across_outages_and_thinning(
+        steps in vec((select(&[5, 5, 5, 1000, 3600, DAY / 2][..]), any::<bool>(), select(&[0, 0, 0, 1, 2][..])), 1..14),
+    ) {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut history, mut second, mut exported) = (open(folder.path(), LIMITS, "a", 0), 0, 0);
+        let mut export = |history: &History, most: usize| {
+            let mut cursor = Cursor::load(folder.path(), "test").unwrap();
+            let Some((windows, end)) = Tail::default().read(&history.view(), cursor.position, false).unwrap() else {
+                return false;
+            };
+            for window in windows.iter().take(most) {
+                (exported, cursor.position) = (exported + window.profile.total().samples, window.position);
+            }
+            if windows.len() <= most {
+                cursor.position = end;
+            }
+            cursor.save(folder.path(), "test").is_ok()
+        };
+        for (index, (pause, restarts, most)) in steps.iter().enumerate() {
+            second += pause;
+            if *restarts && index % 3 == 0 {
+                drop(history);
+                history = open(folder.path(), LIMITS, "a", second);
+            }
+            history.append(&window(second, 10, &[(1, "a".into(), 1 << index)]), second * SECOND).unwrap();
+            (0..4).for_each(|_| history.tidy(second * SECOND).unwrap());
+            export(&history, *most);
+        }
+        (0..20).for_each(|_| history.tidy(second.max(6 * DAY) * SECOND).unwrap());
+        while export(&history, usize::MAX) {}
+        prop_assert_eq!(exported, (1 << steps.len()) - 1);
+    }
 }

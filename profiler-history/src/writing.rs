@@ -65,6 +65,7 @@ pub struct History {
     growing: Option<Growing>,
     next_number: u64,
     next_repair_ns: i64,
+    last_tidied: u64,
     shared: Arc<Shared>,
     /// The period and the end of the last window from before it was opened, and whether its writer
     /// ended in good order.
@@ -75,6 +76,9 @@ impl History {
     pub fn open(path: &Path, limits: Limits, uptime: &Uptime) -> Result<Self> {
         let folder = Folder::claim(path)?;
         let numbers = folder.numbers()?;
+        // A cursor would pass over a new file that had the number of one that is gone.
+        let exported = folder.cursors().into_iter().map(|cursor| cursor.position.file);
+        let next_number = 1 + exported.chain(numbers.last().copied()).max().unwrap_or(0);
         let mut history = Self {
             folder,
             limits,
@@ -85,14 +89,15 @@ impl History {
             },
             files: Vec::new(),
             growing: None,
-            next_number: numbers.last().map_or(1, |last| last + 1),
+            next_number,
             next_repair_ns: i64::MIN,
+            last_tidied: 0,
             shared: Arc::default(),
             previous: None,
         };
         for number in numbers {
             if unless_damaged(history.summarise(number))?.is_none() {
-                history.report_damage(number);
+                history.shared.report_damage(number);
             }
         }
         if let Some(last) = history.files.last() {
@@ -111,17 +116,13 @@ impl History {
         Ok(history)
     }
 
-    fn report_damage(&self, number: u64) {
-        self.shared.damaged.lock().map(|mut damaged| damaged.insert(number)).ok();
-    }
-
     /// Reads a file's list of windows anew. One that is left without any is removed.
     fn summarise(&mut self, number: u64) -> Result<()> {
         let path = self.folder.file(number);
         let file = HistoryFile::open(&path)?;
         let (windows, is_whole) = file.windows()?;
         if !is_whole {
-            self.report_damage(number);
+            self.shared.report_damage(number);
         }
         self.files.retain(|other| other.listed.number != number);
         let (Some(first), Some(last)) = (windows.first(), windows.last()) else {
@@ -167,7 +168,7 @@ impl History {
         self.growing = Some(growing);
         if let Err(Error::Damaged) = appended {
             self.growing = None;
-            self.report_damage(number);
+            self.shared.report_damage(number);
         }
         let has_summed = appended?;
         match self.files.last_mut().filter(|summary| summary.listed.number == number) {
@@ -283,16 +284,22 @@ impl History {
                 && !self.is_damaged(summary.listed.number)
                 && (summary.has_unsummed || summary.next_thinning_ns.is_some_and(is_old))
         };
-        let Some(number) = self.files.iter().find(is_due).map(|summary| summary.listed.number) else {
+        // In turn, since an exporter may keep one from being thinned for long.
+        let due = || self.files.iter().filter(is_due).map(|summary| summary.listed.number);
+        let Some(number) = due().find(|number| *number > self.last_tidied).or(due().next()) else {
             return Ok(());
         };
+        self.last_tidied = number;
         let work = || {
             let file = HistoryFile::open(&self.folder.file(number))?;
             sums::add_sums(&file)?;
             let (windows, _) = file.windows()?;
-            let mut old = windows
-                .iter()
-                .filter(|sum| is_old(sum.odometer_ns) && sums::parts(&windows, sum).next().is_some());
+            let cursors = self.folder.cursors();
+            let mut old = windows.iter().filter(|sum| {
+                is_old(sum.odometer_ns)
+                    && sums::parts(&windows, sum).next().is_some()
+                    && !cursors.iter().any(|cursor| cursor.position.is_amid(number, sum))
+            });
             if let Some(Window { id, summed: Some(ids), .. }) = old.next()
                 && let Ok(_no_readers) = self.shared.reading.try_write()
             {
@@ -303,7 +310,7 @@ impl History {
             Ok(())
         };
         if unless_damaged(work().and_then(|()| self.summarise(number)))?.is_none() {
-            self.report_damage(number);
+            self.shared.report_damage(number);
         }
         Ok(())
     }

@@ -6,6 +6,9 @@ use regex::Regex;
 use crate::label;
 use crate::profile::{Map, Profile, Weight};
 
+/// Shorter, and a container's name such as `db` would match ids too.
+pub const SHORTEST_CONTAINER_ID: usize = 6;
+
 #[derive(Debug, thiserror::Error)]
 #[error("the {field} filter is malformed: {cause}")]
 pub struct BadFilter {
@@ -62,6 +65,11 @@ impl Selector {
                 || threads.contains(&thread.tid.to_string()))
     }
 
+    /// Each key, with the values that will do.
+    pub fn labels(&self) -> impl Iterator<Item = (&String, &Vec<String>)> {
+        self.labels.iter()
+    }
+
     pub fn wants_waits(&self) -> bool {
         self.filter.mode() == Mode::Wall
     }
@@ -110,15 +118,13 @@ impl Selector {
 }
 
 fn has_label(thread: &Thread, key: &str, wanted: &str) -> bool {
-    /// Shorter, and a container's name such as `db` would match ids too.
-    const SHORTEST_ID: usize = 6;
     let Some(value) = thread.labels.get(key) else { return false };
     value == wanted
         || match key {
             label::CGROUP => std::path::Path::new(value).starts_with(wanted),
             label::UNIT => value.strip_suffix(".service") == Some(wanted),
             label::CONTAINER => {
-                wanted.len() >= SHORTEST_ID
+                wanted.len() >= SHORTEST_CONTAINER_ID
                     && thread.labels.get(label::CONTAINER_ID).is_some_and(|id| id.starts_with(wanted))
             }
             _ => false,

@@ -25,8 +25,8 @@ pub use profiler_proto::v1::{
 pub use self::accounting::calls::{Calls, Matcher, sampled_rows};
 pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
-pub use self::filter::{BadFilter, Selector};
+pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
 pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
-pub use self::state::{State, Task, WALL};
+pub use self::state::{State, Task, WALL, is_waiting};
 pub use self::timeline::Steps;

@@ -53,7 +53,7 @@ impl State {
     }
 }
 
-pub(crate) fn is_waiting(thread: &Thread) -> bool {
+pub fn is_waiting(thread: &Thread) -> bool {
     thread.labels.get(label::STATE).is_some_and(|state| State::waiting_names().contains(&&**state))
 }
 

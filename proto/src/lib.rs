@@ -8,6 +8,8 @@ pub use profiler::v1;
 pub const DEFAULT_SOCKET: &str = "/run/profilerd/profilerd.sock";
 /// The highest sampling frequency that the daemon accepts.
 pub const MAX_FREQUENCY_HZ: u32 = 20_000;
+/// How far back a question about history goes unless it says.
+pub const DEFAULT_SPAN_NS: i64 = 300_000_000_000;
 /// The API's description, for gRPC reflection.
 pub const DESCRIPTOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptor.bin"));
 
@@ -17,9 +19,11 @@ pub fn choose_tls_provider() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-/// The token or PEM in a file's text, as any editor may have saved it.
-pub fn secret_in(text: &str) -> &str {
-    text.trim_start_matches('\u{feff}').trim()
+/// The token or PEM in a file, as any editor may have saved it. An error never says what it holds.
+pub fn read_secret(path: &std::path::Path) -> std::io::Result<String> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| std::io::Error::other(format!("cannot read {}: {error}", path.display())))?;
+    Ok(text.trim_start_matches('\u{feff}').trim().into())
 }
 
 pub mod profiler {

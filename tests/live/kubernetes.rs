@@ -38,7 +38,14 @@ fn the_charts_account_watches_this_nodes_pods_through_an_outage() {
         "deploy/chart",
         "--namespace=profilerd",
         options,
+        "--set=offCpu=true,clickhouse.urls={https://a,https://b},clickhouse.cluster=c,clickhouse.secret=s",
+        "--set=otlp.endpoint=https://o,otlp.secret=s,otlp.secretKeys={ca.crt,tls.crt,tls.key,authorization}",
     ]));
+    let arguments = "--output=jsonpath={.spec.template.spec.containers[0].args}";
+    let arguments = cluster.kubectl(&["get", "daemonset/second", "--namespace=profilerd", arguments]);
+    let arguments: Vec<String> = serde_json::from_str(&arguments).unwrap();
+    assert!(arguments.contains(&"--clickhouse-password-file=/etc/profilerd/clickhouse/password".into()));
+    stdout(Command::new(program("profilerd")).args(arguments).arg("--manual"));
     let rights = cluster.kubectl(&[
         "auth",
         "can-i",

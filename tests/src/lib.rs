@@ -12,6 +12,8 @@ mod recorded;
 mod report;
 mod run;
 mod scratch;
+mod shards;
+pub mod simulated;
 mod steal;
 
 pub use self::authority::Authority;
@@ -27,6 +29,7 @@ pub use self::recorded::{
 pub use self::report::{Folded, Row, Saved, Source, Table};
 pub use self::run::{Background, failure, free_port, in_pairs, profctl, program, stdout, wait_until};
 pub use self::scratch::{Scratch, workload};
+pub use self::shards::{Fleet, Shards};
 pub use self::steal::Steal;
 
 /// Asserts that a number lies in a range, and says what it was if not.

@@ -19,6 +19,7 @@ usage: cargo xtask TASK
   manifests      render deploy/kubernetes.yaml from the Helm chart
   bench [PART]   measure what profiling costs, beside other profilers
   bench history  measure the store on a simulated busy host
+  bench fleet    measure ClickHouse with an hour of 1,000 simulated hosts
   lint           check the format of all code, and lint it
   test [FILTER]  lint and run every test, or only run those whose names contain FILTER
   test --slow    run the tests that take minutes each";
@@ -35,9 +36,12 @@ fn main() -> ExitCode {
         ["manifests"] => tools::install().and_then(|()| {
             Ok(std::fs::write(workspace().join("deploy/kubernetes.yaml"), dist::manifests()?)?)
         }),
-        ["bench", "history", ref options @ ..] => install_all().and_then(|()| build()).and_then(|()| {
-            run(as_root(target_dir().join("release/bench-history"), "record programs").args(options))
-        }),
+        ["bench", store @ ("history" | "fleet"), ref options @ ..] => {
+            install_all().and_then(|()| build()).and_then(|()| {
+                run(as_root(target_dir().join(format!("release/bench-{store}")), "record programs")
+                    .args(options))
+            })
+        }
         ["bench", ref parts @ ..] => install_all().and_then(|()| build()).and_then(|()| {
             // sudo would reset both.
             let kept =

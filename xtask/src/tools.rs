@@ -14,6 +14,7 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
+const FLEET_WHEELS: [&str; 3] = ["chdb-core==26.12.0", "grpcio", "opentelemetry-proto==1.46.2"];
 const DEBIAN_PACKAGES: [&str; 24] = [
     "binutils",
     "ca-certificates",
@@ -95,7 +96,7 @@ pub fn python_home(version: &str) -> PathBuf {
     cache().join(format!("python-{version}"))
 }
 
-/// A folder for `PYTHONPATH`: `wheels`, `old-cython` or `greenlet-VERSION`.
+/// A folder for `PYTHONPATH`: `wheels`, `fleet`, `old-cython` or `greenlet-VERSION`.
 pub fn python_packages(name: &str) -> PathBuf {
     cache().join(format!("packages-{name}"))
 }
@@ -116,6 +117,10 @@ pub fn node(program: &str) -> Result<Command> {
     let folders = [modules.join(".bin"), tool("")].into_iter().chain(std::env::split_paths(&path));
     command.env("PATH", std::env::join_paths(folders)?).env("NODE_PATH", modules);
     Ok(command)
+}
+
+pub fn clickhouse_root() -> PathBuf {
+    cache().join("clickhouse")
 }
 
 pub fn qemu_root() -> PathBuf {
@@ -148,6 +153,9 @@ pub fn install() -> Result<()> {
     pip_install("3.11", "wheels", &WHEELS)?;
     pip_install("3.11", "old-cython", &["cython==0.29.37", "setuptools"])?;
     conda_install(&cache().join("kubernetes"), &KUBERNETES)?;
+    pip_install("3.11", "fleet", &FLEET_WHEELS)?;
+    // Installing it would start a server that listens on the usual ports.
+    unpack_debs(&clickhouse_root(), &["clickhouse-server"], Path::new("/var/lib/dpkg/status"))?;
     // Installing QEMU could make apt remove a newer qemu-utils.
     unpack_debs(&qemu_root(), &["qemu-system-x86"], Path::new("/var/lib/dpkg/status"))?;
     unpack_debs(&node_root(), &NODE_PACKAGES, Path::new("/dev/null"))?;

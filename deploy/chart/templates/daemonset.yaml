@@ -1,3 +1,5 @@
+{{- $exporters := dict "clickhouse" .Values.clickhouse "otlp" .Values.otlp }}
+{{- $options := dict "ca.crt" "ca" "tls.crt" "cert" "tls.key" "key" "password" "password-file" "authorization" "authorization-file" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -53,6 +55,28 @@ spec:
             - --allow-remote-probes
             {{- end }}
             {{- end }}
+            {{- if .Values.offCpu }}
+            - --off-cpu
+            {{- end }}
+            {{- if or .Values.clickhouse.urls .Values.otlp.endpoint }}
+            - --export-interval={{ .Values.exportInterval }}
+            {{- end }}
+            {{- if .Values.clickhouse.urls }}
+            - {{ printf "--clickhouse=%s" (join "," .Values.clickhouse.urls) | quote }}
+            {{- range $key, $value := pick .Values.clickhouse "cluster" "database" "user" "retention" }}
+            {{- if $value }}
+            - {{ printf "--clickhouse-%s=%v" $key $value | quote }}
+            {{- end }}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.otlp.endpoint }}
+            - {{ printf "--otlp-endpoint=%s" . | quote }}
+            {{- end }}
+            {{- range $name, $exporter := $exporters }}
+            {{- range ternary $exporter.secretKeys (list) (not (empty $exporter.secret)) }}
+            - --{{ $name }}-{{ get $options . | required (printf "%s.secretKeys cannot hold %s" $name .) }}=/etc/profilerd/{{ $name }}/{{ . }}
+            {{- end }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -99,6 +123,11 @@ spec:
             {{- if .Values.api.enabled }}
             - {name: api, mountPath: /etc/profilerd/api, readOnly: true}
             {{- end }}
+            {{- range $name, $exporter := $exporters }}
+            {{- if $exporter.secret }}
+            - {name: {{ $name }}, mountPath: /etc/profilerd/{{ $name }}, readOnly: true}
+            {{- end }}
+            {{- end }}
       volumes:
         - name: history
           hostPath: {path: {{ quote .Values.dataDir }}, type: DirectoryOrCreate}
@@ -107,4 +136,10 @@ spec:
         {{- if .Values.api.enabled }}
         - name: api
           secret: {secretName: {{ required "api.secret must name a Secret" .Values.api.secret | quote }}, defaultMode: 256}
+        {{- end }}
+        {{- range $name, $exporter := $exporters }}
+        {{- with $exporter.secret }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote . }}, defaultMode: 256}
+        {{- end }}
         {{- end }}

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use profiler_fleet::Detail;
 use profiler_proto::v1::{Filter, Mode};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
@@ -84,7 +85,8 @@ async fn watch(
     tokio::spawn(async move {
         loop {
             let since = now_unix_ns().saturating_sub_unsigned(window.as_nanos() as u64).max(1);
-            let profile = source.profile(Span { since: Some(since), until: None }, filter.clone()).await;
+            let profile =
+                source.profile(Span { since: Some(since), until: None }, filter.clone(), Detail::all()).await;
             let Ok(()) = send_profile.send(profile).await else { return };
             tokio::time::sleep(REFRESH).await;
         }

@@ -21,9 +21,8 @@ use tokio::net::TcpListener;
 
 use self::view::Viewer;
 use crate::client::Server;
-use crate::files::Inputs;
 use crate::progress;
-use crate::source::Source;
+use crate::source::{Source, Sources};
 
 macro_rules! page {
     ($($path:literal: $file:literal, $kind:literal;)*) => {
@@ -56,7 +55,7 @@ const HEADERS: [(HeaderName, &str); 4] = [
 #[derive(Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
-    inputs: Inputs,
+    sources: Sources,
     /// The port on 127.0.0.1 [default: a free one]
     #[arg(long, default_value_t = 0, hide_default_value = true)]
     port: u16,
@@ -64,7 +63,7 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<ExitCode> {
     let progress = progress::show("Reading", None);
-    let source = Source::open(servers, &arguments.inputs).await?;
+    let source = Source::open(servers, &arguments.sources).await?;
     drop(progress);
     let listener = (TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port)).await)
         .with_context(|| format!("cannot listen on port {}", arguments.port))?;

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use profiler_fleet::Detail;
 use profiler_proto::v1::{Filter, Mode, Step};
 use profiler_report::diff::{Diff, Pair, Scale};
 use profiler_report::flame::Flame;
@@ -124,11 +125,23 @@ impl Viewer {
                 "Drag over a span that does not overlap the one marked “before”, to compare the two."
             );
         }
+        let stacks = Detail { stacks: true, names: true, ..Detail::default() };
         let read = async |ms| {
-            anyhow::Ok(self.source.profile(span(ms), choice.filter()?).await?.view(choice.frames.into()))
+            anyhow::Ok(
+                self.source
+                    .profile(span(ms), choice.filter()?, stacks.clone())
+                    .await?
+                    .view(choice.frames.into()),
+            )
         };
         let mut profile = read(choice.span).await?;
-        let facets = facets(&profile);
+        let facets = if let Source::Fleet(_) = self.source {
+            // Apart, since each thread's stacks would be far too many.
+            let threads = Detail { stacks: false, ..Detail::all() };
+            facets(&*self.source.profile(span(choice.span), choice.filter()?, threads).await?)
+        } else {
+            facets(&profile)
+        };
         let pair = match choice.base {
             Some(_) => Some(Pair::new(&read(choice.base).await?, &profile, Scale::Time)?),
             None => None,

@@ -27,13 +27,13 @@ use tonic::{Code, Request, Response, Status};
 pub(crate) use self::listen::{Listeners, serve};
 pub use self::remote::RemoteAccess;
 pub(crate) use self::socket::Socket;
-use crate::clock::{self, SECOND};
+use crate::clock;
 use crate::engine::{Inbox, Message, Order, Question, RecordingRequest, Refusal};
+use crate::export::Reports;
 use crate::labels::{Labeller, Pods};
 use crate::process::Targets;
 use crate::store::{Past, Snapshot};
 
-const DEFAULT_SPAN_NS: i64 = 300 * SECOND as i64;
 const DEFAULT_RECORD_HZ: u32 = 997;
 /// Queries that build a profile at once. More wait their turn.
 const CONCURRENT_QUERIES: usize = 2;
@@ -48,6 +48,7 @@ type Stream<T> = ReceiverStream<Result<T, Status>>;
 pub(crate) struct Service {
     engine: Inbox,
     labeller: Labeller,
+    exports: Reports,
     builders: Arc<Semaphore>,
     allows_remote_probes: bool,
 }
@@ -69,10 +70,16 @@ impl From<Refusal> for Status {
 }
 
 impl Service {
-    pub(crate) fn new(engine: Inbox, labeller: Labeller, allows_remote_probes: bool) -> Self {
+    pub(crate) fn new(
+        engine: Inbox,
+        labeller: Labeller,
+        exports: Reports,
+        allows_remote_probes: bool,
+    ) -> Self {
         Self {
             engine,
             labeller,
+            exports,
             builders: Arc::new(Semaphore::new(CONCURRENT_QUERIES)),
             allows_remote_probes,
         }
@@ -96,7 +103,7 @@ impl Service {
         let selector = Selector::new(filter).map_err(|error| Status::invalid_argument(error.to_string()))?;
         let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
         let since = if request.since_unix_ns == 0 {
-            until.saturating_sub(DEFAULT_SPAN_NS)
+            until.saturating_sub(profiler_proto::DEFAULT_SPAN_NS)
         } else {
             request.since_unix_ns
         };
@@ -125,7 +132,12 @@ impl Service {
         let mut status: v1::Status = self.ask(|reply| Message::Ask(Question::Status(reply))).await?;
         let (pods, problem) = self.labeller.pods.as_ref().map(Pods::report).unwrap_or_default();
         status.problems.extend(problem);
-        Ok(v1::Status { pods: pods as u32, ..status })
+        let exporters = self.exports.now();
+        let failing = exporters.iter().filter(|exporter| !exporter.failure.is_empty());
+        status
+            .problems
+            .extend(failing.map(|each| format!("history waits for {}: {}", each.name, each.failure)));
+        Ok(v1::Status { pods: pods as u32, exporters, ..status })
     }
 
     async fn in_turn<T: Send + 'static>(

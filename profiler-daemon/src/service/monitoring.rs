@@ -7,11 +7,11 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use profiler_proto::v1::Status;
 use profiler_proto::v1::profiler_server::SERVICE_NAME;
+use profiler_proto::v1::{ExporterStatus, Status};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tonic_health::ServingStatus;
@@ -110,9 +110,27 @@ fn encode(status: &Status) -> String {
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));
     }
+    register_exporters(&mut registry, &status.exporters);
     let mut text = String::new();
     let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
     text
+}
+
+fn register_exporters(registry: &mut Registry, exporters: &[ExporterStatus]) {
+    type Label = [(&'static str, String); 1];
+    let [sent, refused, failures] = [(); 3].map(|()| Family::<Label, Counter>::default());
+    let backlog = Family::<Label, Gauge>::default();
+    for exporter in exporters {
+        let label = [("exporter", exporter.name.clone())];
+        sent.get_or_create(&label).inc_by(exporter.sent);
+        refused.get_or_create(&label).inc_by(exporter.refused);
+        failures.get_or_create(&label).inc_by(exporter.failures);
+        backlog.get_or_create(&label).set(Duration::from_nanos(exporter.backlog_ns).as_secs() as i64);
+    }
+    registry.register("export_samples_sent", "Samples that a server took", sent);
+    registry.register("export_samples_refused", "Samples that a server turned down for good", refused);
+    registry.register("export_failures", "Tries at exporting that failed", failures);
+    registry.register("export_backlog_seconds", "History that waits to be exported", backlog);
 }
 
 /// These have left `stored` again, and a counter must not fall.

@@ -1,10 +1,11 @@
 //! Who may use the API over TCP.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use profiler_proto::read_secret;
 use subtle::ConstantTimeEq;
 use tonic::transport::{Certificate, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
@@ -50,11 +51,6 @@ pub(crate) struct Guard {
     authorization: Option<String>,
 }
 
-fn read(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(profiler_proto::secret_in(&text).into())
-}
-
 impl RemoteAccess {
     pub fn turn_off(&mut self) {
         self.listen = None;
@@ -70,14 +66,14 @@ impl RemoteAccess {
             "--listen needs a way to know its clients: give --token-file or --client-ca"
         );
         let mut tls = ServerTlsConfig::new()
-            .identity(Identity::from_pem(read(certificate)?, read(key)?))
+            .identity(Identity::from_pem(read_secret(certificate)?, read_secret(key)?))
             .timeout(HANDSHAKE_TIME);
         if let Some(authority) = &self.client_ca {
             tls = tls
-                .client_ca_root(Certificate::from_pem(read(authority)?))
+                .client_ca_root(Certificate::from_pem(read_secret(authority)?))
                 .client_auth_optional(self.token_file.is_some());
         }
-        let token = self.token_file.as_deref().map(read).transpose()?;
+        let token = self.token_file.as_deref().map(read_secret).transpose()?;
         ensure!(
             token
                 .as_ref()

@@ -122,6 +122,10 @@ impl Archive {
         )
     }
 
+    pub(crate) fn view(&self) -> View {
+        self.shelf().view.clone()
+    }
+
     pub(crate) fn start_unix_ns(&self) -> Option<i64> {
         self.shelf().view.start_unix_ns()
     }

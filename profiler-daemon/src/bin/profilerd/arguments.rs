@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Parser;
-use profiler_daemon::{Config, RemoteAccess, Targets};
+use profiler_daemon::{Config, Destinations, RemoteAccess, Targets};
 use profiler_history::Limits;
 use profiler_proto::{DEFAULT_SOCKET, MAX_FREQUENCY_HZ};
 use profiler_report::label;
@@ -101,6 +101,9 @@ pub(crate) struct Arguments {
 
     #[command(flatten)]
     remote: RemoteAccess,
+
+    #[command(flatten)]
+    destinations: Destinations,
 }
 
 fn memory_size(text: &str) -> Result<u64, String> {
@@ -142,6 +145,7 @@ impl From<Arguments> for Config {
         // A private daemon inherits variables that are meant for the always-on one.
         if arguments.private {
             arguments.remote.turn_off();
+            arguments.destinations.turn_off();
             (arguments.metrics_listen, arguments.kubernetes_node) = (None, None);
             arguments.cgroups.clear();
         }
@@ -151,6 +155,7 @@ impl From<Arguments> for Config {
             socket: arguments.socket,
             socket_group: arguments.socket_group,
             remote: arguments.remote,
+            destinations: arguments.destinations,
             metrics_listen: arguments.metrics_listen,
             always_on: (!arguments.private || arguments.keep_history).then_some(targets),
             cgroups: arguments.cgroups,

@@ -1,0 +1,18 @@
+//! The profiles of many hosts, in ClickHouse.
+//!
+//! A daemon writes to the plain tables of one shard. Each try at writing a window has a random number,
+//! which its samples carry, and which goes into `windows` only once they are all in. A query takes one
+//! such number for each window, so neither half a write nor a second one counts.
+
+mod client;
+mod encode;
+mod read;
+mod rows;
+mod schema;
+mod sql;
+mod write;
+
+pub use self::client::{Access, server_url};
+pub use self::encode::{Encoded, digest};
+pub use self::read::{Detail, Fleet};
+pub use self::write::Writer;

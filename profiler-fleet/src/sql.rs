@@ -1,0 +1,112 @@
+//! The conditions of queries. Text enters a statement only as hexadecimal digits.
+
+use std::ops::Range;
+
+use profiler_proto::v1::{Filter, Mode};
+use profiler_report::{SHORTEST_CONTAINER_ID, Selector, State, label};
+
+use crate::schema::{self, HOUR_S};
+
+pub(crate) fn text(text: &str) -> String {
+    format!("unhex('{}')", hex::encode(text))
+}
+
+pub(crate) fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+fn any(conditions: impl IntoIterator<Item = String>) -> Option<String> {
+    let conditions: Vec<String> = conditions.into_iter().collect();
+    (!conditions.is_empty()).then(|| format!("({})", conditions.join(" OR ")))
+}
+
+fn value_of(key: &str) -> String {
+    format!("label_values[indexOf(label_keys, {})]", text(key))
+}
+
+fn begins(value: &str, prefix: &str) -> String {
+    format!("position({value}, {}) = 1", text(prefix))
+}
+
+fn has_label(key: &str, wanted: &str) -> String {
+    let value = value_of(key);
+    let besides = match key {
+        label::CGROUP if wanted.starts_with('/') => {
+            let parts = wanted.split('/').filter(|part| !["", "."].contains(part));
+            let folder: String = parts.map(|part| format!("/{part}")).collect();
+            Some(begins(&format!("concat({value}, '/')"), &format!("{folder}/")))
+        }
+        label::UNIT => Some(format!("{value} = {}", text(&format!("{wanted}.service")))),
+        label::CONTAINER if wanted.len() >= SHORTEST_CONTAINER_ID => {
+            Some(begins(&value_of(label::CONTAINER_ID), wanted))
+        }
+        _ => None,
+    };
+    let matches = any(besides.into_iter().chain([format!("{value} = {}", text(wanted))]));
+    format!("(has(label_keys, {}) AND {})", text(key), matches.unwrap_or_default())
+}
+
+fn is_process_named(name: &str) -> String {
+    let is = |value: &str| format!("{value} = {}", text(name));
+    let rest = "substring(process_name, length(comm) + 2, length(process_name))";
+    let program = format!("replaceRegexpOne({rest}, '^-m ', '')");
+    let has_program = "substring(process_name, 1, length(comm) + 1) = concat(comm, ' ')";
+    let (whole, base) = (is(&program), is(&format!("splitByChar('/', {program})[-1]")));
+    format!("{} OR {} OR ({has_program} AND ({whole} OR {base}))", is("process_name"), is("comm"))
+}
+
+/// What [`Selector::accepts`] does, on the table of threads.
+pub(crate) fn accepts(filter: &Filter, selector: &Selector) -> String {
+    let waits = any(State::waiting_names().iter().map(|state| has_label(label::STATE, state)));
+    let is_thread = |name: &String| format!("name = {0} OR toString(tid) = {0}", text(name));
+    let conditions = [
+        waits.filter(|_| filter.mode() == Mode::Cpu).map(|waits| format!("NOT {waits}")),
+        any(filter.pids.iter().map(|pid| format!("pid = {pid}"))),
+        any(filter.comms.iter().map(|name| is_process_named(name))),
+        any(filter.threads.iter().map(is_thread)),
+    ];
+    let labels = selector.labels().map(|(key, values)| any(values.iter().map(|value| has_label(key, value))));
+    let conditions: Vec<String> = conditions.into_iter().chain(labels).flatten().collect();
+    if conditions.is_empty() { "1".into() } else { conditions.join(" AND ") }
+}
+
+/// Whole windows, in Unix seconds.
+pub(crate) struct Span(pub(crate) Range<u32>);
+
+impl Span {
+    fn ends(&self) -> [u32; 2] {
+        [self.0.start, self.0.end.saturating_sub(1)]
+    }
+
+    pub(crate) fn hours(&self) -> [u32; 2] {
+        self.ends().map(|end| end / HOUR_S)
+    }
+
+    pub(crate) fn in_weeks(&self) -> String {
+        let [first, last] = self.ends().map(schema::day).map(schema::week);
+        format!("day BETWEEN {first} AND {last}")
+    }
+
+    /// Picks, from a shard's own tables, one attempt for each window. An hour's sum takes the place of its
+    /// parts if it `may_sum` and all of them lie in the span, or if they never came.
+    pub(crate) fn attempts(&self, database: &str, may_sum: bool, needs_waits: bool) -> String {
+        let (Range { start, end }, [first, last]) = (&self.0, self.hours());
+        let (may_sum, needs_waits) = (u8::from(may_sum), u8::from(needs_waits));
+        let windows = format!(
+            "SELECT run, id, min(attempt) AS chosen, any(first_summed) AS low, any(last_summed) AS high, \
+             max(start_s < {end} AND end_s > {start}) AS overlaps, max(stands_alone) AS alone, \
+             min(start_s >= {start} AND end_s <= {end}) AS within \
+             FROM {database}.windows WHERE hour BETWEEN {first} AND {last} AND has_waits >= {needs_waits} \
+             GROUP BY run, id"
+        );
+        let runs = format!(
+            "SELECT groupArray(chosen) AS attempts, groupArray(id) AS ids, groupArray(high) AS highs, \
+             groupArray(overlaps) AS overlapping, minIf(low, high > 0) AS lowest, max(high) AS highest, \
+             max(alone AND overlaps) OR ({may_sum} AND min(within)) AS by_sums FROM ({windows}) GROUP BY run"
+        );
+        format!(
+            "attempt IN (SELECT arrayJoin(arrayFilter((a, i, h, o) -> if(h > 0, by_sums, \
+             o AND NOT (by_sums AND i >= lowest AND i <= highest)), attempts, ids, highs, overlapping)) FROM ({runs}))"
+        )
+    }
+}

@@ -1,0 +1,177 @@
+//! Writing one host's windows to one shard.
+
+use std::borrow::Borrow;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use foldhash::HashSet;
+use profiler_history::{Cursor, StoredWindow};
+use profiler_report::WALL;
+
+use crate::client::{Access, Client};
+use crate::encode::{Encoded, bytes_of, define_thread, digest};
+use crate::rows::Put;
+use crate::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SLOT_S};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const EXPIRE_EVERY: Duration = Duration::from_secs(3600);
+/// Past this many, definitions are sent again, and the server merges them.
+const MOST_SENT: usize = 900_000;
+/// The stacks of a batch may be far larger than its tree.
+const INSERT_BYTES: usize = 16 << 20;
+
+pub struct Writer {
+    urls: Vec<String>,
+    access: Access,
+    kept_days: u16,
+    /// It chooses the shard.
+    node: String,
+    /// `None` at first and after a failure, so that changed files are read.
+    client: Option<Client>,
+    /// The definitions that the server has, each mixed with its day.
+    sent: HashSet<u64>,
+    next_expiry: Instant,
+}
+
+#[derive(Default)]
+struct Batch {
+    retention: Vec<u8>,
+    frames: Vec<u8>,
+    stacks: Vec<u8>,
+    threads: Vec<u8>,
+    samples: Vec<u8>,
+    windows: Vec<u8>,
+    defined: HashSet<u64>,
+}
+
+impl Writer {
+    /// It checks the options, and does not yet reach a server.
+    pub fn new(urls: &[String], access: &Access, retention: Duration, node: &str) -> Result<Self> {
+        ensure!(
+            urls.len() == 1 || access.clickhouse_cluster.is_some(),
+            "several --clickhouse servers need --clickhouse-cluster, or a query would see only one"
+        );
+        urls.iter().try_for_each(|url| Client::new(url, access, PATIENCE).map(drop))?;
+        Ok(Self {
+            urls: urls.into(),
+            access: access.clone(),
+            kept_days: retention.as_secs().div_ceil(DAY_S.into()).try_into().unwrap_or(u16::MAX),
+            node: node.into(),
+            client: None,
+            sent: HashSet::default(),
+            next_expiry: Instant::now(),
+        })
+    }
+
+    /// A host stays with its shard even while that is down: only there is a second try known for one.
+    fn connect(&self, cursor: &Cursor) -> Result<Client> {
+        let chosen = |url: &&String| (**url == cursor.server, digest(&bytes_of((*url, &self.node))));
+        let url = self.urls.iter().max_by_key(chosen).map_or("", String::as_str);
+        let client = Client::new(url, &self.access, PATIENCE)?;
+        if cursor.server != url {
+            // A query fails on a shard without tables. One that is down gets them from a later daemon.
+            for other in self.urls.iter().filter(|other| *other != url) {
+                let other = Client::new(other, &self.access, Duration::from_secs(2))?;
+                let _ = Meta::prepare(&other, self.access.clickhouse_cluster.as_deref());
+            }
+        }
+        Ok(client)
+    }
+
+    /// Makes the tables ready, and notes in the cursor which they are. Call it before each batch.
+    pub fn prepare(&mut self, cursor: &mut Cursor) -> Result<()> {
+        let client = self.client.take().map_or_else(|| self.connect(cursor), Ok)?;
+        cursor.server.clone_from(&client.url);
+        let meta = Meta::prepare(&client, self.access.clickhouse_cluster.as_deref())?;
+        if cursor.tables != meta.identity {
+            (cursor.tables, cursor.moved_at) = (meta.identity, cursor.position);
+            self.sent.clear();
+        }
+        if self.next_expiry <= Instant::now() {
+            // If it fails, that is reported, and the next try goes on to write.
+            self.next_expiry = Instant::now() + EXPIRE_EVERY;
+            schema::expire(&client, meta.today, self.kept_days)?;
+        }
+        self.client = Some(client);
+        Ok(())
+    }
+
+    /// After an error, any of them may count already, and writing them again is safe.
+    pub fn write<'a>(
+        &mut self,
+        windows: impl IntoIterator<Item = (&'a StoredWindow, impl Borrow<Encoded>)>,
+        cursor: &Cursor,
+    ) -> Result<()> {
+        let client = self.client.take().map_or_else(|| self.connect(cursor), Ok)?;
+        if self.sent.len() > MOST_SENT {
+            self.sent.clear();
+        }
+        let mut batch = Batch::default();
+        for (window, encoded) in windows {
+            // Beside parts that lie in another shard, a sum would count twice.
+            let moved = cursor.moved_at;
+            if !window.sum.is_some_and(|sum| window.position.file == moved.file && sum.first <= moved.id) {
+                self.add(&client, &mut batch, window, encoded.borrow())?;
+            }
+        }
+        let Batch { retention, frames, stacks, threads, samples, windows, defined } = batch;
+        for (table, rows) in
+            [("retention", retention), ("frames", frames), ("stacks", stacks), ("threads", threads)]
+        {
+            client.insert(table, &rows)?;
+        }
+        self.sent.extend(defined);
+        client.insert("samples", &samples)?;
+        client.insert("windows", &windows)?;
+        self.client = Some(client);
+        Ok(())
+    }
+
+    fn add(
+        &self,
+        client: &Client,
+        batch: &mut Batch,
+        window: &StoredWindow,
+        encoded: &Encoded,
+    ) -> Result<()> {
+        let coverage = &encoded.coverage;
+        let [start_s, end_s] = [coverage.start_unix_ns, coverage.end_unix_ns].map(schema::seconds);
+        let (day, hour, attempt) = (schema::day(start_s), start_s / HOUR_S, getrandom::u64()?);
+        let week = schema::week(day);
+        let mut is_new = |id: u64, day: u16| {
+            let key = id ^ u64::from(day);
+            !self.sent.contains(&key) && batch.defined.insert(key)
+        };
+        if is_new(u64::MAX, day) {
+            (day, self.kept_days).put(&mut batch.retention);
+        }
+        let threads: Vec<_> = encoded.threads.iter().map(define_thread).collect();
+        for (definitions, rows) in [(&encoded.frames, &mut batch.frames), (&threads, &mut batch.threads)] {
+            for (id, columns) in definitions.iter().filter(|(id, _)| is_new(*id, week)) {
+                (week, id).put(rows);
+                rows.extend(columns);
+            }
+        }
+        for (id, frames) in encoded.stacks().filter(|(id, _)| is_new(*id, week)) {
+            (week, id, frames()).put(&mut batch.stacks);
+            if batch.stacks.len() > INSERT_BYTES {
+                client.insert("stacks", &std::mem::take(&mut batch.stacks))?;
+            }
+        }
+
+        let slot = if window.sum.is_some() { FIRST_SUM_SLOT + hour } else { start_s / SLOT_S };
+        for (thread, columns) in &encoded.rows {
+            (day, slot, start_s, end_s, attempt, coverage.period_ns, threads[*thread].0)
+                .put(&mut batch.samples);
+            batch.samples.extend(columns);
+        }
+        let run = digest(&bytes_of((&window.origin, hour, coverage.period_ns)));
+        let summed = window.sum.map(|sum| (sum.first as u32, sum.last as u32, u8::from(sum.stands_alone)));
+        let (reasons, lost): (Vec<&String>, Vec<&u64>) = coverage.lost.iter().unzip();
+        let about = (day, hour, run, window.position.id as u32, attempt, start_s, end_s, coverage.period_ns);
+        let has_waits = u8::from(coverage.measure == WALL);
+        (about, summed.unwrap_or_default(), has_waits, coverage.throttled, reasons, lost)
+            .put(&mut batch.windows);
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Reading windows in the order in which they were written, for exporters.
+
+use profiler_report::{Coverage, Profile, Thread, WALL, Weight};
+
+use crate::counts::Counts;
+use crate::file::{HistoryFile, Window};
+use crate::known::Known;
+use crate::reading::Listed;
+use crate::salvage::{lost, unless_damaged};
+use crate::{Error, Position, Result, View, sums};
+
+/// A batch ends once it has passed this.
+const BATCH_BYTES: usize = 16 << 20;
+const BATCH_WINDOWS: usize = 720;
+
+pub struct StoredWindow {
+    /// What its file is known by, among those of all hosts.
+    pub origin: String,
+    pub position: Position,
+    pub sum: Option<Sum>,
+    pub profile: Profile,
+}
+
+/// The windows of its file from one id to another, added up. It comes after them.
+#[derive(Clone, Copy)]
+pub struct Sum {
+    pub first: i64,
+    pub last: i64,
+    /// They were removed before the cursor came to them.
+    pub stands_alone: bool,
+}
+
+/// It keeps the definitions of the file that it is in, so that each is read once.
+#[derive(Default)]
+pub struct Tail {
+    file: u64,
+    known: Known,
+    threads: Vec<Thread>,
+}
+
+impl View {
+    /// Roughly how much time the windows after a position cover.
+    pub fn time_after(&self, position: Position) -> i64 {
+        let left = self.files.iter().filter(|file| file.number >= position.file).map(|file| {
+            let passed = if file.number == position.file { position.id.min(file.last_id) } else { 0 };
+            let share = (file.last_id - passed) as f64 / file.last_id.max(1) as f64;
+            (share * file.span.end.abs_diff(file.span.start) as f64) as i64
+        });
+        left.fold(0, i64::saturating_add)
+    }
+}
+
+impl Tail {
+    /// The next windows, and the position after them, or `None` at the end. A sum whose parts were read
+    /// is left out unless it `wants_sums`.
+    pub fn read(
+        &mut self,
+        view: &View,
+        after: Position,
+        wants_sums: bool,
+    ) -> Result<Option<(Vec<StoredWindow>, Position)>> {
+        let _reading = view.shared.reading.read();
+        let has_more = |listed: &&Listed| Position { file: listed.number, id: listed.last_id } > after;
+        let Some(listed) = view.files.iter().find(has_more) else { return Ok(None) };
+        let after = if listed.number == after.file { after.id } else { 0 };
+        let read = self.read_file(listed, after, wants_sums, || view.shared.report_damage(listed.number));
+        if let Err(Error::Damaged) = read {
+            view.shared.report_damage(listed.number);
+        }
+        read.map(Some)
+    }
+
+    fn read_file(
+        &mut self,
+        listed: &Listed,
+        after: i64,
+        wants_sums: bool,
+        report_damage: impl Fn(),
+    ) -> Result<(Vec<StoredWindow>, Position)> {
+        if self.file != listed.number {
+            *self = Self { file: listed.number, ..Self::default() };
+        }
+        let file = HistoryFile::open(&listed.path)?;
+        let (origin, (windows, is_whole)) = (file.origin()?, file.windows()?);
+        if !is_whole {
+            report_damage();
+        }
+        // Repair may have cost a file its origin, and then its sums cannot be matched with their parts.
+        let wants_sums = wants_sums && !origin.boot_id.is_empty();
+        let at = |id| Position { file: listed.number, id };
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        for window in windows.iter().filter(|window| (after + 1..=listed.last_id).contains(&window.id)) {
+            let stands_alone = sums::parts(&windows, window).next().is_none();
+            if !stands_alone && !wants_sums {
+                continue;
+            }
+            let profile = match unless_damaged(self.profile(&file, window))? {
+                Some(profile) => profile,
+                None if stands_alone => {
+                    report_damage();
+                    Profile::covering(coverage(window, &lost(window)))
+                }
+                None => continue,
+            };
+            bytes += profile.bytes();
+            let sum =
+                window.summed.clone().map(|ids| Sum { first: *ids.start(), last: *ids.end(), stands_alone });
+            let since_ns =
+                if origin.boot_id.is_empty() { window.odometer_ns } else { origin.odometer_at_boot_ns };
+            let origin = format!("{}/{since_ns}/{}", origin.boot_id, listed.number);
+            batch.push(StoredWindow { origin, position: at(window.id), sum, profile });
+            if bytes > BATCH_BYTES || batch.len() == BATCH_WINDOWS {
+                return Ok((batch, at(window.id)));
+            }
+        }
+        Ok((batch, at(listed.last_id)))
+    }
+
+    fn profile(&mut self, file: &HistoryFile, window: &Window) -> Result<Profile> {
+        let counts: Counts = file.counts(window.id)?;
+        while self.known.lacks(counts.definitions) {
+            self.threads.extend(self.known.read_row(file)?);
+        }
+        self.known.forget_profile();
+        let mut profile = Profile::covering(coverage(window, &counts));
+        for counts in &counts.threads {
+            let thread = self.threads.get(counts.thread as usize).ok_or(Error::Damaged)?;
+            let thread = profile.add_thread(thread.clone());
+            for (stack, samples) in counts.stacks() {
+                let stack = self.known.stack(stack, &mut profile).ok_or(Error::Damaged)?;
+                let ns = samples.saturating_mul(window.period_ns as u64);
+                profile.add_samples(thread, stack, Weight { samples, ns });
+            }
+        }
+        Ok(profile)
+    }
+}
+
+fn coverage(window: &Window, counts: &Counts) -> Coverage {
+    Coverage {
+        start_unix_ns: window.span.start,
+        end_unix_ns: window.span.end,
+        period_ns: window.period_ns as u64,
+        lost: counts.lost.clone(),
+        throttled: counts.throttled,
+        measure: if counts.has_waits { WALL.into() } else { String::new() },
+        ..Coverage::default()
+    }
+}

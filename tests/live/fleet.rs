@@ -1,0 +1,361 @@
+//! ClickHouse: Debian's servers as two shards, and today's engine.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use profiler_proto::v1::Filter;
+use profiler_report::{Profile, Thread, WALL};
+use profiler_tests::simulated::{SECOND, date, now_s, random, window_of, write_history};
+use profiler_tests::{
+    Background, Daemon, Fleet, Interpreter, Scratch, Shards, Source, failure, free_port, profctl, program,
+    stdout, wait_until,
+};
+use rustix::process::Signal;
+use serde_json::Value;
+
+const HOSTILE: &str = "x'); DROP TABLE profilerd.samples; --\\ é\t{y}";
+
+/// What must not depend on who is asked.
+fn answer(command: &mut Command, arguments: &[&str]) -> Vec<String> {
+    let text = stdout(command.args(arguments));
+    let mut parts: Vec<String> = match serde_json::from_str::<Value>(&text) {
+        Ok(table) => {
+            let totals =
+                ["samples", "total_ns", "lost", "incomplete"].map(|key| format!("{key} {}", table[key]));
+            table["rows"].as_array().unwrap().iter().map(Value::to_string).chain(totals).collect()
+        }
+        Err(_) => text.lines().map(String::from).collect(),
+    };
+    parts.sort();
+    parts
+}
+
+fn of_all<'a>(daemons: impl IntoIterator<Item = &'a Daemon>, command: &str) -> Command {
+    let mut all = profctl();
+    all.args(daemons.into_iter().map(|daemon| format!("--server=unix:{}", daemon.socket))).arg(command);
+    all
+}
+
+fn exporter(daemon: &Daemon) -> Value {
+    daemon.status()["exporters"][0].clone()
+}
+
+fn await_export(daemon: &Daemon) {
+    wait_until("all is exported", || {
+        let status = exporter(daemon);
+        assert_eq!(status["failure"], "");
+        status["backlog_ns"] == 0
+    });
+}
+
+fn stop(mut daemon: Daemon) {
+    daemon.process.signal(Signal::TERM);
+    assert!(daemon.process.0.wait().unwrap().success(), "{}", daemon.log());
+}
+
+/// Stands before a shard. Once it is given a table, it keeps back the answer to the next insert there.
+struct Tap {
+    url: String,
+    table: Arc<Mutex<Option<String>>>,
+    kept_back: mpsc::Receiver<TcpStream>,
+}
+
+impl Tap {
+    fn before(port: u16) -> Self {
+        let (listener, (keep, kept_back)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+        let tap = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            table: Arc::default(),
+            kept_back,
+        };
+        let table = tap.table.clone();
+        std::thread::spawn(move || {
+            for mut client in listener.incoming().flatten() {
+                let Ok(mut server) = TcpStream::connect(("127.0.0.1", port)) else { continue };
+                let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+                let (table, keep, is_hit) = (table.clone(), keep.clone(), Arc::new(AtomicBool::new(false)));
+                let hit = is_hit.clone();
+                std::thread::spawn(move || {
+                    let mut bytes = [0; 1 << 16];
+                    while let Ok(length @ 1..) = from.read(&mut bytes) {
+                        let text = String::from_utf8_lossy(&bytes[..length]);
+                        let is_wanted =
+                            |table: &mut String| text.contains(&format!("INSERT INTO profilerd.{table}"));
+                        hit.fetch_or(table.lock().unwrap().take_if(is_wanted).is_some(), SeqCst);
+                        let _ = to.write_all(&bytes[..length]);
+                    }
+                    to.shutdown(Shutdown::Both)
+                });
+                std::thread::spawn(move || {
+                    let mut bytes = [0; 1 << 16];
+                    while let Ok(length @ 1..) = server.read(&mut bytes) {
+                        if is_hit.load(SeqCst) {
+                            return keep.send(client).unwrap();
+                        }
+                        let _ = client.write_all(&bytes[..length]);
+                    }
+                    let _ = client.shutdown(Shutdown::Both);
+                });
+            }
+        });
+        tap
+    }
+
+    /// Runs `kill` when the shard has stored an insert, and the daemon does not yet know.
+    fn amid_writing(&self, table: &str, kill: impl FnOnce()) {
+        *self.table.lock().unwrap() = Some(table.into());
+        let client = self.kept_back.recv_timeout(Duration::from_secs(60)).unwrap();
+        kill();
+        let _ = client.shutdown(Shutdown::Both);
+    }
+}
+
+#[test]
+fn the_fleet_is_the_sum_of_its_daemons_after_kills_amid_writes() {
+    let (mut shards, scratch) = (Shards::start(), Scratch::default());
+    let taps = [0, 1].map(|shard| Tap::before(shards.ports[shard][0]));
+    let programs = [("highlight.py", &["600"][..]), ("deep.py", &["40", "600"]), ("deep.py", &["9", "600"])];
+    let targets = programs.map(|(name, arguments)| {
+        Background::spawn(Command::new("nice").args(Interpreter::debian().run(name, arguments)))
+    });
+    std::fs::write(scratch.path("password"), format!("\u{feff}{}\r\n", Shards::PASSWORD)).unwrap();
+    let (secure, authority) =
+        (format!("https://localhost:{}", shards.ports[0][1]), shards.authority.certificate());
+    let metrics = format!("127.0.0.1:{}", free_port());
+    let start = |host: usize| {
+        let mut command = Command::new(program("profilerd"));
+        command.args(["--pid", &targets[host].pid(), "--data-dir", &scratch.path(&host.to_string())]);
+        command.args([
+            "--clickhouse",
+            [&taps[0].url, &taps[1].url, &secure][host],
+            "--clickhouse-cluster=fleet",
+        ]);
+        command.args(["--clickhouse-user=writer", "--clickhouse-password-file", &scratch.path("password")]);
+        command.args(["--clickhouse-ca", &authority, &format!("--label=node=n{host}")]);
+        // The last sends only as it stops.
+        command.arg(if host == 2 { "--export-interval=1h" } else { "--export-interval=1s" });
+        command.args((host == 1).then(|| format!("--metrics-listen={metrics}")));
+        Daemon::start(command.arg(format!("--label=note={}", if host == 0 { HOSTILE } else { "plain" })))
+    };
+    let (mut daemons, fleet) = ([0, 1, 2].map(start), shards.at(0));
+
+    taps[0].amid_writing("windows", || daemons[0].process.signal(Signal::KILL));
+    daemons[0].process.0.wait().unwrap();
+    daemons[0] = start(0);
+    taps[1].amid_writing("samples", || shards.kill(1));
+    let complaint = failure(&mut fleet.query());
+    assert!(complaint.contains(&shards.ports[1][2].to_string()), "{complaint}");
+    wait_until("the failure shows", || exporter(&daemons[1])["failure"] != "");
+    let text =
+        stdout(Command::new("curl").args(["-s", "--noproxy", "*", &format!("http://{metrics}/metrics")]));
+    for name in ["backlog_seconds", "failures_total"] {
+        let value =
+            profiler_tests::field(&text, &format!("profilerd_export_{name}{{exporter=\"clickhouse\"}}"));
+        assert!(value > Some(0.0), "{text}");
+    }
+    shards.revive(1);
+    drop(targets);
+
+    let (label, json) = (format!("--label=note={HOSTILE}"), "--format=json");
+    let questions: [&[&str]; 8] = [
+        &[json],
+        &[json, "--by=node"],
+        &[json, "--by=thread"],
+        &[json, "--by=note"],
+        &[json, &label, "--by=line"],
+        &[json, "--comm=deep.py", "--focus=bottom", "--by=process"],
+        &[json, "--callers=descend"],
+        &["--format=folded", "--frames=all"],
+    ];
+    let local = questions.map(|question| answer(&mut of_all(&daemons, "query"), question));
+    let comparison = ["node=n1", "node=n2", json];
+    let change = |command: &mut Command| {
+        serde_json::from_str::<Value>(&stdout(command.args(comparison))).unwrap()["rows"].clone()
+    };
+    let local_change = change(&mut of_all(&daemons, "diff"));
+    assert!(daemons.iter().all(|daemon| !daemon.log().contains(Shards::PASSWORD)));
+    daemons.into_iter().for_each(stop);
+    for (question, local) in questions.iter().zip(local) {
+        assert!(local.len() > 4);
+        assert_eq!(answer(&mut fleet.query(), question), local, "{question:?}");
+    }
+    assert_eq!(change(profctl().args(["diff", "--clickhouse", &fleet.0])), local_change);
+    assert_eq!(fleet.table(&["--by=node"]).rows.len(), 3);
+    assert_ne!(fleet.sql("SELECT count() - uniqExact(run, id) FROM profilerd.windows"), "0");
+    let unfinished =
+        "SELECT count() FROM profilerd.samples WHERE attempt NOT IN (SELECT attempt FROM profilerd.windows)";
+    assert_ne!(shards.at(1).sql(unfinished), "0");
+
+    let complaint = failure(fleet.query().arg("--clickhouse-user=writer"));
+    assert!(complaint.contains("assword"), "{complaint}");
+    assert!(failure(&mut Fleet(secure).query()).contains("certificate"));
+}
+
+/// Three hours that are two days old, and three that end an hour ago. The last host measured no waits.
+fn past(host: usize, hours: [i64; 2], random: &mut impl FnMut() -> u64) -> Vec<Profile> {
+    let node = format!("n{host}");
+    let thread = |pid, process_name: &str, comm: &str, labels: &[(&str, &str)]| Thread {
+        pid,
+        tid: pid + 10,
+        process_name: process_name.into(),
+        comm: comm.into(),
+        name: format!("t{}", pid % 2),
+        labels: labels
+            .iter()
+            .chain(&[("node", &*node)])
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect(),
+        ..Thread::default()
+    };
+    let threads = [
+        thread(
+            1,
+            "python3 srv/app.py",
+            "python3",
+            &[("unit", "web.service"), ("cgroup", "/a/web.service"), ("state", "gc")],
+        ),
+        thread(
+            2,
+            "python3 -m http.server",
+            "python3",
+            &[("cgroup", "/ab"), ("container", "db"), ("container_id", "abcdef012")],
+        ),
+        thread(3, HOSTILE, "x", &[(HOSTILE, HOSTILE), ("unit", "")]),
+        thread(
+            4,
+            "redis",
+            "redis",
+            &[("cgroup", "/a"), ("state", if host == 2 { "kernel" } else { "io-wait" })],
+        ),
+    ];
+    let seconds = hours.into_iter().flat_map(|hour| (hour..hour + 3 * 3600).step_by(600));
+    let windows = seconds.map(|second| {
+        let mut pick = |count: usize| random() as usize % count;
+        let samples = [(); 8].map(|()| {
+            let root = ["main", "main", "[truncated]"][pick(3)];
+            let rest: Vec<&str> = (0..pick(4)).map(|_| ["a", "b", HOSTILE][pick(3)]).collect();
+            (&threads[pick(4)], [vec![root], rest].concat(), 1 + pick(9) as u64)
+        });
+        let mut window = window_of(second + 5 * pick(100) as i64, 1_000_000 * (1 + host as u64), &samples);
+        window.coverage.lost.insert("ring_full".into(), pick(3) as u64);
+        window.coverage.measure = if host == 2 { "" } else { WALL }.into();
+        window
+    });
+    windows.collect()
+}
+
+fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
+    let (scratch, mut random, fleet) = (Scratch::default(), random(), &servers[0]);
+    let hours = [50, 4].map(|ago| (now_s() / 3600 - ago) * 3600);
+    let idle = Background::spawn(Command::new("sleep").arg("600"));
+    let start = |host: usize, options: &[&str]| {
+        let folder = scratch.path(&host.to_string());
+        let exporting =
+            ["--data-dir", &folder, "--clickhouse", urls, "--clickhouse-cluster=fleet", "--off-cpu"];
+        let daemon =
+            Daemon::on(&idle.pid(), &[&exporting, options, &[&format!("--label=node=n{host}")]].concat());
+        await_export(&daemon);
+        daemon
+    };
+    assert!(failure(&mut fleet.query()).contains("has no profiles"));
+    let mut daemons = Vec::from([0, 1, 2].map(|host| {
+        write_history(&scratch.path(&host.to_string()), past(host, hours, &mut random));
+        start(host, &[])
+    }));
+    // Without its cursor it sends everything again. Its short retention costs the others nothing.
+    stop(daemons.remove(0));
+    std::fs::remove_file(scratch.path("0/clickhouse.cursor")).unwrap();
+    daemons.push(start(0, &["--clickhouse-retention=1s"]));
+
+    let (comm, label) = (format!("--comm={HOSTILE}"), format!("--label={HOSTILE}={HOSTILE}"));
+    let filters = [
+        "--frames=all",
+        "--mode=wall",
+        "--state=io-wait",
+        "--pid=2",
+        "--thread=t1",
+        "--thread=13",
+        "--comm=app.py",
+        "--comm=srv/app.py",
+        "--comm=http.server",
+        "--comm=python3",
+        "--comm=app",
+        &comm,
+        &label,
+        "--unit=web",
+        "--label=unit=",
+        "--label=cgroup=/a/",
+        "--label=cgroup=/",
+        "--container=abcdef",
+        "--container=abc",
+        "--container=db",
+        "--label=node=n1",
+        "--focus=^a$",
+        "--ignore=b",
+    ];
+    let keys =
+        ["--by=function", "--by=line", "--by=node", "--by=unit", "--by=comm", "--by=process", "--by=thread"];
+    for (turn, filter) in filters.iter().cycle().take(2 * filters.len()).enumerate() {
+        let since = hours[turn / 2 % 2] + random() as i64 % 5400;
+        let until = (since + 600 + random() as i64 % 7200).max(hours[turn % 2] + 3600 * (turn as i64 % 3));
+        let (since, until) = (date(since), date(until.min(hours[1] + 3 * 3600)));
+        let question =
+            [filter, keys[turn % keys.len()], "--format=json", "--since", &since, "--until", &until];
+        assert_eq!(
+            answer(&mut fleet.query(), &question),
+            answer(&mut of_all(&daemons, "query"), &question),
+            "{question:?}"
+        );
+    }
+    let whole = ["--since=3d", "--until=30m"];
+    let table = fleet.table(&[&whole[..], &["--mode=wall"]].concat());
+    assert!(table.samples > 2000 && table.missing == [profiler_history::NO_WAITS], "{table:?}");
+
+    let options = <profiler_fleet::Access as clap::Args>::augment_args(clap::Command::new(""));
+    let access = clap::FromArgMatches::from_arg_matches(&options.get_matches_from([""])).unwrap();
+    let direct = profiler_fleet::Fleet::open(&fleet.0, &access).unwrap();
+    for step_s in [300, 3600] {
+        let span = hours[0] * SECOND..(hours[1] + 3 * 3600) * SECOND;
+        let steps = direct.timeline(span, Filter::default(), step_s * SECOND as u64).unwrap().steps;
+        assert_eq!(steps.iter().map(|step| step.time_ns).sum::<u64>(), fleet.table(&whole).total_ns);
+        assert_eq!(steps.len() == 6, step_s == 3600);
+    }
+
+    // Once nobody wants the oldest days, they go.
+    let kept = fleet.table(&["--since=5h", "--until=30m"]).samples;
+    servers.iter().for_each(|server| _ = server.sql("TRUNCATE TABLE profilerd.retention"));
+    daemons.drain(..).for_each(stop);
+    for host in 0..3 {
+        let daemon = start(host, &["--clickhouse-retention=1s"]);
+        stop(daemon);
+    }
+    assert_eq!(fleet.table(&whole).samples, kept);
+
+    fleet.sql("INSERT INTO profilerd.meta VALUES (2, 1, '', 0)");
+    assert!(failure(&mut fleet.query()).contains("needs a newer release"));
+}
+
+#[test]
+fn shards_agree_with_the_daemons_on_any_span_and_filter() {
+    let shards = Shards::start();
+    agrees_with_the_daemons(&format!("{},{}", shards.at(0).0, shards.at(1).0), &[shards.at(0), shards.at(1)]);
+}
+
+#[test]
+fn todays_engine_agrees_too() {
+    let (scratch, port) = (Scratch::default(), free_port());
+    let mut python = Command::new(xtask::tools::python_home("3.11").join("bin/python"));
+    python.env("PYTHONPATH", xtask::tools::python_packages("fleet"));
+    let _engine = Background::spawn(python.args([
+        profiler_tests::workload("engine.py"),
+        port.to_string(),
+        scratch.path(""),
+    ]));
+    wait_until("the engine listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    let url = format!("http://127.0.0.1:{port}");
+    agrees_with_the_daemons(&url, &[Fleet(url.clone())]);
+}
