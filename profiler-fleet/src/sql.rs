@@ -105,8 +105,8 @@ impl Span {
              max(alone AND overlaps) OR ({may_sum} AND min(within)) AS by_sums FROM ({windows}) GROUP BY run"
         );
         format!(
-            "attempt IN (SELECT arrayJoin(arrayFilter((a, i, h, o) -> if(h > 0, by_sums, \
-             o AND NOT (by_sums AND i >= lowest AND i <= highest)), attempts, ids, highs, overlapping)) FROM ({runs}))"
+            "attempt IN (SELECT a FROM ({runs}) AS r ARRAY JOIN attempts AS a, ids AS i, highs AS h, overlapping AS o \
+             WHERE if(h > 0, by_sums, o AND NOT (by_sums AND i >= lowest AND i <= highest)))"
         )
     }
 }
