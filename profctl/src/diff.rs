@@ -20,9 +20,11 @@ use crate::filters::{self, Filters};
 use crate::grouping::Grouping;
 use crate::output::Format;
 use crate::source::{Source, Sources};
-use crate::time::{Span, unix_ns};
+use crate::time::{Span, now_unix_ns, unix_ns};
 use crate::{Usage, progress};
 
+/// What hosts have not sent yet would look like a fall.
+const FLEET_LAG_NS: i64 = 40_000_000_000;
 const FORMATS: [Format; 3] = [Format::Table, Format::Json, Format::Flamegraph];
 
 #[derive(Args)]
@@ -123,9 +125,16 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
         };
         let first =
             Filter { mode: common.mode.max(before.filter.mode).max(after.filter.mode), ..first.clone() };
+        let mut span = side.span.unwrap_or(arguments.span);
+        if matches!(source, Source::Fleet(_)) && scale == diff::Scale::Time && span.until.is_none() {
+            let until = *span.until.insert(now_unix_ns() - FLEET_LAG_NS);
+            ensure!(
+                span.since < Some(until),
+                "most hosts have not sent the last 40 s yet: begin earlier, or give an end"
+            );
+        }
         let detail = grouping.detail(format == Format::Flamegraph).and_for(second);
-        let profile: Arc<Profile> =
-            source.profile(side.span.unwrap_or(arguments.span), first, detail).await?;
+        let profile: Arc<Profile> = source.profile(span, first, detail).await?;
         Ok(Selector::new(second.clone())?.select(&profile).view(grouping.view(FrameView::Mixed)))
     };
     let pair = Pair::new(&read(before).await?, &read(after).await?, scale)?;

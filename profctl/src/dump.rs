@@ -55,6 +55,11 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         !threads.is_empty(),
         "process {pid} has no thread to show: it has exited, or is one of the kernel's"
     );
+    if threads.iter().filter(|(thread, _)| holds_gil(thread)).count() > 1 {
+        eprintln!(
+            "Note: each thread is shown where it most was during 50 ms, in which several held the GIL."
+        );
+    }
     let process = &threads.first().context("no thread")?.0.process_name;
     crate::print(|out| {
         if arguments.format == Format::Json {

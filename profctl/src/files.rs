@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use profiler_report::{Coverage, Measure, Profile, input};
+use profiler_report::{Coverage, Measure, Profile, WALL, input};
 
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
 
@@ -39,8 +39,13 @@ impl Inputs {
             let [ours, theirs] = [&*all, &profile].map(|each| Measure::of(&each.coverage).name);
             ensure!(
                 ours == theirs,
-                "{} holds {theirs}, which cannot be added to {ours}; --frequency turns bare samples into CPU time",
-                path.display()
+                "{} holds {theirs}, which cannot be added to {ours}; {}",
+                path.display(),
+                if [&*all, &profile].iter().any(|each| each.coverage.measure == WALL) {
+                    "`query --mode cpu -o FILE` takes the waits out of a file"
+                } else {
+                    "--frequency turns bare samples into CPU time"
+                }
             );
             all.merge(&profile);
         }

@@ -12,7 +12,7 @@ use profiler_report::format::{
     tachyon,
 };
 use profiler_report::{
-    DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, SortBy, Subject, Table, label,
+    DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, SortBy, State, Subject, Table, label,
 };
 
 use crate::destination::Destination;
@@ -222,7 +222,12 @@ impl Output {
             _ => grouping.detail(false),
         };
         detail.stacks |= self.table_request().is_none();
-        let labels = [(tasks, label::TASK), (tasks, label::TASK_CHAIN), (gil, label::GIL_WAITERS)];
+        let labels = [
+            (tasks, label::TASK),
+            (tasks, label::TASK_CHAIN),
+            (gil, label::GIL_WAITERS),
+            (gil, label::STATE),
+        ];
         detail.labels.extend(labels.into_iter().filter(|(is_used, _)| **is_used).map(|(_, key)| key.into()));
         detail
     }
@@ -247,9 +252,24 @@ impl Output {
     fn reshape(&self, mut profile: Profile) -> Profile {
         let Options { grouping, tasks, gil, .. } = &self.options;
         if *gil {
+            let is_waiting = |thread| {
+                profile
+                    .thread(thread)
+                    .labels
+                    .get(label::STATE)
+                    .is_some_and(|state| state == State::GilWait.name())
+            };
+            let waited_ns: u64 = profile
+                .samples()
+                .filter(|(thread, ..)| is_waiting(*thread))
+                .map(|(.., weight)| weight.ns)
+                .sum();
             profile = profile.holding_gil();
             if profile.total().samples == 0 {
                 eprintln!("No thread held a GIL while another waited for it.");
+            } else if waited_ns > 0 {
+                let [held, waited] = [profile.total().ns, waited_ns].map(profiler_report::text::duration);
+                eprintln!("Note: these holders account for {held}, and threads waited {waited} for a GIL.");
             }
         }
         if *tasks {

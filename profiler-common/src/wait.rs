@@ -25,6 +25,8 @@ pub fn thread_slot(task: u64) -> u32 {
 const BURST: u64 = 16;
 /// One sampled wait stands for at most this many spacings.
 pub const GREATEST_SHARE: u64 = 32;
+/// However fast the timer.
+pub const SHORTEST_SPACING_NS: u64 = 1_000_000;
 /// A CPU takes about two stacks for each least spacing, counted over this many.
 const WINDOW: u64 = 64;
 const GREATEST_WEIGHT: u64 = 1 << 20;

@@ -12,6 +12,7 @@ use crate::rows::{Take, take_all};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
+const SECRET_MARKS: [char; 2] = ['@', '?'];
 const MAX_MESSAGE_CHARS: usize = 400;
 /// An error in the middle of an answer must not pass for rows, nor a shard be passed over.
 const SETTINGS: &str = "wait_end_of_query=1&skip_unavailable_shards=0";
@@ -54,13 +55,23 @@ pub(crate) fn cluster_name(text: &str) -> Result<String, &'static str> {
     is_plain.then(|| text.into()).ok_or("write it in letters, digits, _ and -")
 }
 
+/// It may be unfit for other reasons, which [`check_url`] gives without repeating it.
 pub fn server_url(text: &str) -> Result<String, &'static str> {
-    let uri = text.parse().ok().filter(|uri: &Uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    let uri = uri.ok_or("write it as http://HOST:PORT or https://HOST:PORT")?;
-    if text.contains('@') || uri.query().is_some() {
-        return Err("it may hold no credentials or parameters: they have options of their own");
-    }
-    Ok(text.trim_end_matches('/').into())
+    let is_http = text.parse().is_ok_and(|uri: Uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    let url = (is_http || text.contains(SECRET_MARKS)).then(|| text.trim_end_matches('/').into());
+    url.ok_or("write it as http://HOST:PORT or https://HOST:PORT")
+}
+
+pub fn check_url(url: &str, has_certificates: bool, option: &str) -> Result<()> {
+    ensure!(
+        !url.contains(SECRET_MARKS),
+        "{option} may hold no credentials or parameters: they have options of their own"
+    );
+    ensure!(
+        !has_certificates || url.starts_with("https:"),
+        "{option} is given certificates, and so must be https"
+    );
+    Ok(())
 }
 
 impl Access {
@@ -112,6 +123,7 @@ pub(crate) struct Client {
 impl Client {
     /// It reads the files, and does not yet reach the server. Errors never say what is in a file.
     pub(crate) fn new(url: &str, access: &Access, patience: Duration) -> Result<Self> {
+        check_url(url, access.clickhouse_ca.is_some() || access.clickhouse_cert.is_some(), "--clickhouse")?;
         profiler_proto::choose_tls_provider();
         let config = ureq::Agent::config_builder()
             .tls_config(access.tls()?)

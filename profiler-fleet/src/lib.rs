@@ -5,6 +5,8 @@
 //! such number for each window, so neither half a write nor a second one counts.
 
 mod client;
+mod definitions;
+mod detail;
 mod encode;
 mod read;
 mod rows;
@@ -12,7 +14,8 @@ mod schema;
 mod sql;
 mod write;
 
-pub use self::client::{Access, server_url};
+pub use self::client::{Access, check_url, server_url};
+pub use self::detail::Detail;
 pub use self::encode::{Encoded, digest};
-pub use self::read::{Detail, Fleet};
+pub use self::read::Fleet;
 pub use self::write::Writer;

@@ -4,83 +4,25 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use foldhash::{HashMap, HashSet};
 use profiler_history::NO_WAITS;
 use profiler_proto::v1::{Filter, Mode, Timeline};
 use profiler_report::{
-    Coverage, Frame, FrameId, Function, Kind, Profile, Selector, StackId, Steps, Thread, ThreadId, WALL,
-    Weight,
+    Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight,
 };
 
 use crate::client::{Access, Client};
-use crate::rows::Take;
+use crate::definitions::UNDEFINED;
+use crate::detail::Detail;
 use crate::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
-use crate::sql::{self, Span, list, text};
+use crate::sql::{self, IDS_AT_ONCE, Span, list};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const WINDOW_S: u32 = 5;
-/// A statement may have 256 KiB.
-const IDS_AT_ONCE: usize = 10_000;
 const MOST_STEPS: u32 = 10_000;
-
-/// What an answer must tell apart. ClickHouse sums over all else.
-#[derive(Clone, Default)]
-pub struct Detail {
-    pub stacks: bool,
-    /// Of processes.
-    pub names: bool,
-    /// Of processes and threads, with the threads' names.
-    pub ids: bool,
-    pub all_labels: bool,
-    pub labels: Vec<String>,
-}
-
-impl Detail {
-    pub fn all() -> Self {
-        Self { stacks: true, names: true, ids: true, all_labels: true, labels: Vec::new() }
-    }
-
-    /// Adds what it takes to apply a filter to the answer.
-    pub fn and_for(mut self, filter: &Filter) -> Self {
-        self.names |= !filter.comms.is_empty();
-        self.ids |= !filter.pids.is_empty() || !filter.threads.is_empty();
-        self.stacks |= !filter.focus.is_empty() || !filter.ignore.is_empty();
-        let keys = filter.labels.iter().filter_map(|term| Some(term.split_once('=')?.0));
-        let container = profiler_report::label::CONTAINER;
-        let ids = keys.clone().filter(|key| *key == container).map(|_| profiler_report::label::CONTAINER_ID);
-        self.labels.extend(keys.chain(ids).map(String::from));
-        self
-    }
-
-    /// The columns of a thread, blank where they do not matter. `None` if none does.
-    fn columns(&self) -> Option<[String; 7]> {
-        let kept =
-            |is_kept: bool, column: &str, blank: &str| if is_kept { column } else { blank }.to_string();
-        let keys = list(self.labels.iter().map(|key| text(key)).chain([text("")]));
-        let labels = |column: &str| {
-            kept(
-                self.all_labels,
-                column,
-                &format!("arrayFilter((x, k) -> has([{keys}], k), {column}, label_keys)"),
-            )
-        };
-        (self.names || self.ids || self.all_labels || !self.labels.is_empty()).then(|| {
-            [
-                kept(self.ids, "pid", "toUInt32(0)"),
-                kept(self.ids, "tid", "toUInt32(0)"),
-                kept(self.names, "process_name", "''"),
-                kept(self.names, "comm", "''"),
-                kept(self.ids, "name", "''"),
-                labels("label_keys"),
-                labels("label_values"),
-            ]
-        })
-    }
-}
 
 #[derive(Clone)]
 pub struct Fleet {
-    client: Client,
+    pub(crate) client: Client,
     cluster: Option<String>,
 }
 
@@ -107,7 +49,7 @@ impl Fleet {
     }
 
     /// That of every shard. A table in a subquery is each shard's own.
-    fn table(&self, table: &str) -> String {
+    pub(crate) fn table(&self, table: &str) -> String {
         match (&self.cluster, &self.client.database) {
             (Some(cluster), database) => format!("cluster('{cluster}', '{database}', '{table}')"),
             (None, database) => format!("{database}.{table}"),
@@ -182,7 +124,7 @@ impl Fleet {
         };
         let threads = match key.zip(columns) {
             Some((key, columns)) => {
-                self.threads(&question, &key, &columns, rows.iter().map(|row| row.0), &mut profile)?
+                self.threads(&question.span, &key, &columns, rows.iter().map(|row| row.0), &mut profile)?
             }
             None => [(0, profile.add_thread(Thread::default()))].into_iter().collect(),
         };
@@ -198,11 +140,17 @@ impl Fleet {
         let Question { span, attempts, selector, .. } = question;
         let (windows, [first, last]) = (self.table("windows"), span.hours());
         let Range { start, end } = span.0;
-        let around: Vec<(u32, u32, u64)> = self.client.select(&format!(
-            "SELECT min(start_s), max(end_s), countIf(has_waits = 0 AND start_s < {end} AND end_s > {start}) \
-             FROM {windows} WHERE hour BETWEEN {} AND {}",
+        let hosts = format!(
+            "SELECT min(start_s) AS earliest, max(end_s) AS latest, \
+             countIf(has_waits = 0 AND start_s < {end} AND end_s > {start}) AS without_waits \
+             FROM {windows} WHERE hour BETWEEN {} AND {} GROUP BY host",
             first.saturating_sub(1),
             last + 1
+        );
+        // By the end of what they have sent, which has few values: hosts that were long gone before do not count.
+        let ends = self.client.select::<(u32, u32, u64, u64)>(&format!(
+            "SELECT toUInt32(least(latest, {end})) AS reached, min(earliest), count(), sum(without_waits) \
+             FROM ({hosts}) WHERE latest + {SLOT_S} > {start} GROUP BY reached ORDER BY reached"
         ))?;
         // One row for each reason of loss, and one without a reason for the windows themselves.
         let rows = self.client.select::<(String, u64, u32, u32, u64, u64, Vec<u32>)>(&format!(
@@ -211,7 +159,8 @@ impl Fleet {
              ARRAY JOIN arrayConcat([''], lost_reasons) AS reason, arrayConcat([toUInt64(0)], lost_counts) AS lost \
              WHERE hour BETWEEN {first} AND {last} AND {attempts} GROUP BY reason"
         ))?;
-        let (earliest, latest, without_waits) = around.first().copied().unwrap_or_default();
+        let (earliest, latest) =
+            (ends.iter().map(|row| row.1).min().unwrap_or(0), ends.last().map_or(0, |row| row.0));
         let (mut covered, mut slots) = (earliest.clamp(start, end)..latest.clamp(start, end), Vec::new());
         let mut coverage = Coverage::default();
         for (reason, lost, start, end, period_ns, throttled, plain) in rows {
@@ -224,94 +173,20 @@ impl Fleet {
         }
         coverage.start_unix_ns = i64::from(covered.start) * SECOND;
         coverage.end_unix_ns = i64::from(covered.end) * SECOND;
+        if let [(least, ..), .., (_, _, whole, _)] = ends[..]
+            && latest > start
+        {
+            let (all, short_s) = (ends.iter().map(|row| row.2).sum::<u64>(), latest - least.max(start));
+            coverage.missing.push(format!(
+                "up to {short_s} s at the end from {} of {all} hosts, which have not sent it yet, or were idle or stopped",
+                all - whole
+            ));
+        }
         if selector.wants_waits() {
             coverage.measure = WALL.into();
-            coverage.missing.extend((without_waits > 0).then(|| NO_WAITS.into()));
+            coverage.missing.extend(ends.iter().any(|row| row.3 > 0).then(|| NO_WAITS.into()));
         }
         Ok((coverage, slots))
-    }
-
-    /// The rows of a table of definitions whose `key` is among `ids`, each once.
-    fn look_up<Row: Take>(
-        &self,
-        from: &str,
-        key: &str,
-        columns: &[impl AsRef<str>],
-        ids: impl Iterator<Item = u64>,
-    ) -> Result<Vec<(u64, Row)>> {
-        let mut ids: Vec<u64> = ids.collect::<HashSet<u64>>().into_iter().collect();
-        // In order, so that each statement reads its own part of the table.
-        ids.sort_unstable();
-        let columns =
-            list(columns.iter().zip(0..).map(|(column, at)| format!("any({}) AS c{at}", column.as_ref())));
-        let mut rows = Vec::new();
-        for ids in ids.chunks(IDS_AT_ONCE) {
-            let statement = format!(
-                "SELECT {key} AS wanted, {columns} FROM {from} AND {key} IN ({}) GROUP BY wanted",
-                list(ids)
-            );
-            rows.extend(self.client.select(&statement)?);
-        }
-        Ok(rows)
-    }
-
-    fn stacks(
-        &self,
-        span: &Span,
-        ids: impl Iterator<Item = u64>,
-        profile: &mut Profile,
-    ) -> Result<HashMap<u64, StackId>> {
-        let from = |table: &str| format!("{} WHERE {}", self.table(table), span.in_weeks());
-        let stacks = self.look_up::<Vec<u64>>(&from("stacks"), "id", &["frames"], ids)?;
-        let columns = ["name", "module", "file", "first_line", "kind", "plumbing", "line_file", "line"];
-        let frames = self.look_up::<(_, _, _, _, u8, u8, _, _)>(
-            &from("frames"),
-            "id",
-            &columns,
-            stacks.iter().flat_map(|row| &row.1).copied(),
-        )?;
-        let frames = frames.into_iter().map(
-            |(id, (name, module, file, first_line, kind, plumbing, line_file, line))| {
-                let (kind, plumbing) = (kind.into(), plumbing != 0);
-                let function =
-                    profile.add_function(Function { name, module, file, line: first_line, kind, plumbing });
-                (id, profile.add_frame(Frame { function, file: line_file, line }))
-            },
-        );
-        let frames: HashMap<u64, FrameId> = frames.collect();
-        let stacks = stacks.into_iter().map(|(id, path)| {
-            let call = |caller, frame| Some(profile.add_call(caller, *frames.get(frame)?));
-            Ok((id, path.iter().try_fold(StackId::EMPTY, call).context(UNDEFINED)?))
-        });
-        stacks.collect()
-    }
-
-    fn threads(
-        &self,
-        question: &Question,
-        key: &str,
-        columns: &[String],
-        ids: impl Iterator<Item = u64>,
-        profile: &mut Profile,
-    ) -> Result<HashMap<u64, ThreadId>> {
-        let from = format!("{} WHERE {}", self.table("threads"), question.span.in_weeks());
-        let rows = self.look_up::<(_, _, _, _, _, Vec<String>, Vec<String>)>(&from, key, columns, ids)?;
-        let threads = rows.into_iter().map(|(id, (pid, tid, process_name, comm, name, keys, values))| {
-            let labels = keys.into_iter().zip(values).collect();
-            (
-                id,
-                profile.add_thread(Thread {
-                    pid,
-                    tid,
-                    process_name,
-                    comm,
-                    name,
-                    labels,
-                    ..Thread::default()
-                }),
-            )
-        });
-        Ok(threads.collect())
     }
 
     /// Whole threads' time: the filter's patterns do not apply.
@@ -335,6 +210,3 @@ impl Fleet {
         Ok(steps.finish())
     }
 }
-
-const UNDEFINED: &str =
-    "ClickHouse has samples whose stack or thread it lacks: some of its data expired meanwhile, or is lost";

@@ -19,9 +19,9 @@ const TABLES: [(&str, u16, &str, &str); 6] = [
     (
         "windows",
         1,
-        "hour UInt32, run UInt64, id UInt32, attempt UInt64, start_s UInt32, end_s UInt32, period_ns UInt64, \
+        "host UInt64, hour UInt32, run UInt64, id UInt32, attempt UInt64, start_s UInt32, end_s UInt32, period_ns UInt64, \
          first_summed UInt32, last_summed UInt32, stands_alone UInt8, has_waits UInt8, throttled UInt64, \
-         lost_reasons Array(String), lost_counts Array(UInt64)",
+         lost_reasons Array(String), lost_counts Array(UInt64), written_s UInt32 MATERIALIZED toUInt32(now())",
         "MergeTree() PARTITION BY day ORDER BY (hour, run, id)",
     ),
     (
@@ -51,7 +51,12 @@ const TABLES: [(&str, u16, &str, &str); 6] = [
          line_file String, line UInt32",
         "ReplacingMergeTree() PARTITION BY day ORDER BY id",
     ),
-    ("retention", 1, "days UInt16", "ReplacingMergeTree() PARTITION BY day ORDER BY days"),
+    (
+        "retention",
+        1,
+        "host UInt64, days UInt16",
+        "ReplacingMergeTree() PARTITION BY day ORDER BY (host, days)",
+    ),
 ];
 
 pub(crate) fn day(unix_s: u32) -> u16 {
@@ -73,7 +78,8 @@ pub(crate) struct Meta {
     /// The one that a daemon named last.
     pub(crate) cluster: Option<String>,
     /// By the server's clock, so that a host whose clock is wrong drops nothing.
-    pub(crate) today: u16,
+    pub(crate) made_s: u32,
+    pub(crate) now_s: u32,
 }
 
 impl Meta {
@@ -85,15 +91,15 @@ impl Meta {
         if client.select::<u64>(&exists)? == [0] {
             return Ok(None);
         }
-        let rows: Vec<(u32, u64, String, u32)> = client.select(&format!(
-            "SELECT version, identity, cluster, toUInt32(now()) FROM {database}.meta ORDER BY written_s, identity"
+        let rows: Vec<(u32, u64, String, u32, u32)> = client.select(&format!(
+            "SELECT version, identity, cluster, written_s, toUInt32(now()) FROM {database}.meta ORDER BY written_s, identity"
         ))?;
         let newest = rows.iter().map(|row| row.0).max().unwrap_or(0);
         ensure!(newest <= VERSION, "the tables at {url} have version {newest}, which needs a newer release");
         let cluster = rows.iter().rfind(|row| !row.2.is_empty()).map(|row| cluster_name(&row.2));
         let cluster =
             cluster.transpose().map_err(|_| anyhow!("the tables at {url} name a malformed cluster"))?;
-        Ok(rows.first().map(|&(_, identity, _, now_s)| Self { identity, cluster, today: day(now_s) }))
+        Ok(rows.first().map(|&(_, identity, _, made_s, now_s)| Self { identity, cluster, made_s, now_s }))
     }
 
     /// Makes what is missing.
@@ -105,6 +111,7 @@ impl Meta {
         };
         if let Some(cluster) = cluster {
             check_cluster(client, cluster)?;
+            check_member(client, cluster)?;
         }
         // A user may have the right to make tables, and not databases.
         if client.select::<u64>(&format!("SELECT count() FROM system.databases WHERE name = '{database}'"))?
@@ -142,9 +149,19 @@ pub(crate) fn check_cluster(client: &Client, cluster: &str) -> Result<()> {
     Ok(())
 }
 
+fn check_member(client: &Client, cluster: &str) -> Result<()> {
+    let own = format!("SELECT count() FROM system.clusters WHERE cluster = '{cluster}' AND is_local");
+    ensure!(
+        client.select::<u64>(&own)? != [0],
+        "ClickHouse at {} does not find itself among the shards of {cluster}, so no query would see what it is sent",
+        client.url
+    );
+    Ok(())
+}
+
 /// Drops the days before the first that some daemon still wants kept.
-pub(crate) fn expire(client: &Client, today: u16, kept_days: u16) -> Result<()> {
-    let database = &client.database;
+pub(crate) fn expire(client: &Client, meta: &Meta, kept_days: u16) -> Result<()> {
+    let (database, today) = (&client.database, day(meta.now_s));
     let wanted: Vec<u16> = client
         .select(&format!("SELECT DISTINCT day FROM {database}.retention WHERE day + days >= {today}"))?;
     let first = wanted.into_iter().fold(today.saturating_sub(kept_days), u16::min);

@@ -7,6 +7,11 @@ use profiler_report::{SHORTEST_CONTAINER_ID, Selector, State, label};
 
 use crate::schema::{self, HOUR_S};
 
+/// A statement may have 256 KiB.
+pub(crate) const IDS_AT_ONCE: usize = 10_000;
+/// A newer sum is not used, as the query may have listed the parts of `samples` before it came.
+const SETTLING_S: u32 = 2;
+
 pub(crate) fn text(text: &str) -> String {
     format!("unhex('{}')", hex::encode(text))
 }
@@ -93,11 +98,11 @@ impl Span {
         let (Range { start, end }, [first, last]) = (&self.0, self.hours());
         let (may_sum, needs_waits) = (u8::from(may_sum), u8::from(needs_waits));
         let windows = format!(
-            "SELECT run, id, min(attempt) AS chosen, any(first_summed) AS low, any(last_summed) AS high, \
+            "SELECT run, id, argMin(attempt, written_s) AS chosen, any(first_summed) AS low, any(last_summed) AS high, \
              max(start_s < {end} AND end_s > {start}) AS overlaps, max(stands_alone) AS alone, \
              min(start_s >= {start} AND end_s <= {end}) AS within \
              FROM {database}.windows WHERE hour BETWEEN {first} AND {last} AND has_waits >= {needs_waits} \
-             GROUP BY run, id"
+             AND (last_summed = 0 OR stands_alone OR written_s + {SETTLING_S} < toUInt32(now())) GROUP BY run, id"
         );
         let runs = format!(
             "SELECT groupArray(chosen) AS attempts, groupArray(id) AS ids, groupArray(high) AS highs, \

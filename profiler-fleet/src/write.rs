@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use foldhash::HashSet;
 use profiler_history::{Cursor, StoredWindow};
 use profiler_report::WALL;
@@ -24,8 +24,10 @@ pub struct Writer {
     urls: Vec<String>,
     access: Access,
     kept_days: u16,
-    /// It chooses the shard.
-    node: String,
+    /// Of the node's name.
+    host: u64,
+    /// The tables that were last seen, and when by their server's clock.
+    seen: Option<(u64, u32)>,
     /// `None` at first and after a failure, so that changed files are read.
     client: Option<Client>,
     /// The definitions that the server has, each mixed with its day.
@@ -56,7 +58,8 @@ impl Writer {
             urls: urls.into(),
             access: access.clone(),
             kept_days: retention.as_secs().div_ceil(DAY_S.into()).try_into().unwrap_or(u16::MAX),
-            node: node.into(),
+            host: digest(node.as_bytes()),
+            seen: None,
             client: None,
             sent: HashSet::default(),
             next_expiry: Instant::now(),
@@ -65,24 +68,39 @@ impl Writer {
 
     /// A host stays with its shard even while that is down: only there is a second try known for one.
     fn connect(&self, cursor: &Cursor) -> Result<Client> {
-        let chosen = |url: &&String| (**url == cursor.server, digest(&bytes_of((*url, &self.node))));
-        let url = self.urls.iter().max_by_key(chosen).map_or("", String::as_str);
-        let client = Client::new(url, &self.access, PATIENCE)?;
-        if cursor.server != url {
-            // A query fails on a shard without tables. One that is down gets them from a later daemon.
-            for other in self.urls.iter().filter(|other| *other != url) {
-                let other = Client::new(other, &self.access, Duration::from_secs(2))?;
-                let _ = Meta::prepare(&other, self.access.clickhouse_cluster.as_deref());
-            }
+        if let Some(url) = self.urls.iter().find(|url| **url == cursor.server || self.urls.len() == 1) {
+            return Client::new(url, &self.access, PATIENCE);
         }
-        Ok(client)
+        // The cursor may have been lost, so every shard must say whether it knows this host.
+        let mut shards = Vec::new();
+        for url in &self.urls {
+            let client = Client::new(url, &self.access, PATIENCE)?;
+            Meta::prepare(&client, self.access.clickhouse_cluster.as_deref())?;
+            let days =
+                format!("SELECT DISTINCT day FROM {}.retention WHERE host = {}", client.database, self.host);
+            let last_day = client.select::<u16>(&days)?.into_iter().max();
+            shards.push(((last_day, digest(&bytes_of((url, self.host)))), client));
+        }
+        Ok(shards.into_iter().max_by_key(|(rank, _)| *rank).context("no server is given")?.1)
+    }
+
+    /// Fails if the server is not the one that answered before. Tables that were made since are no sign of that.
+    fn tables(&mut self, client: &Client) -> Result<Meta> {
+        let meta = Meta::prepare(client, self.access.clickhouse_cluster.as_deref())?;
+        ensure!(
+            self.seen.is_none_or(|(identity, seen_s)| identity == meta.identity || meta.made_s + 1 >= seen_s),
+            "{} now leads to another server: it must not be a load balancer; after a move, restart the daemon",
+            client.url
+        );
+        self.seen = Some((meta.identity, meta.now_s));
+        Ok(meta)
     }
 
     /// Makes the tables ready, and notes in the cursor which they are. Call it before each batch.
     pub fn prepare(&mut self, cursor: &mut Cursor) -> Result<()> {
         let client = self.client.take().map_or_else(|| self.connect(cursor), Ok)?;
         cursor.server.clone_from(&client.url);
-        let meta = Meta::prepare(&client, self.access.clickhouse_cluster.as_deref())?;
+        let meta = self.tables(&client)?;
         if cursor.tables != meta.identity {
             (cursor.tables, cursor.moved_at) = (meta.identity, cursor.position);
             self.sent.clear();
@@ -90,7 +108,13 @@ impl Writer {
         if self.next_expiry <= Instant::now() {
             // If it fails, that is reported, and the next try goes on to write.
             self.next_expiry = Instant::now() + EXPIRE_EVERY;
-            schema::expire(&client, meta.today, self.kept_days)?;
+            // A query fails on a shard without tables, and a new one may have no host yet.
+            for other in self.urls.iter().filter(|other| **other != client.url) {
+                let other = Client::new(other, &self.access, Duration::from_secs(2))?;
+                let meta = Meta::prepare(&other, self.access.clickhouse_cluster.as_deref());
+                let _ = meta.and_then(|meta| schema::expire(&other, &meta, self.kept_days));
+            }
+            schema::expire(&client, &meta, self.kept_days)?;
         }
         self.client = Some(client);
         Ok(())
@@ -122,6 +146,11 @@ impl Writer {
         }
         self.sent.extend(defined);
         client.insert("samples", &samples)?;
+        ensure!(
+            self.tables(&client)?.identity == cursor.tables,
+            "the tables at {} were made anew",
+            client.url
+        );
         client.insert("windows", &windows)?;
         self.client = Some(client);
         Ok(())
@@ -143,7 +172,7 @@ impl Writer {
             !self.sent.contains(&key) && batch.defined.insert(key)
         };
         if is_new(u64::MAX, day) {
-            (day, self.kept_days).put(&mut batch.retention);
+            (day, self.host, self.kept_days).put(&mut batch.retention);
         }
         let threads: Vec<_> = encoded.threads.iter().map(define_thread).collect();
         for (definitions, rows) in [(&encoded.frames, &mut batch.frames), (&threads, &mut batch.threads)] {
@@ -168,7 +197,16 @@ impl Writer {
         let run = digest(&bytes_of((&window.origin, hour, coverage.period_ns)));
         let summed = window.sum.map(|sum| (sum.first as u32, sum.last as u32, u8::from(sum.stands_alone)));
         let (reasons, lost): (Vec<&String>, Vec<&u64>) = coverage.lost.iter().unzip();
-        let about = (day, hour, run, window.position.id as u32, attempt, start_s, end_s, coverage.period_ns);
+        let about = (
+            (day, self.host),
+            hour,
+            run,
+            window.position.id as u32,
+            attempt,
+            start_s,
+            end_s,
+            coverage.period_ns,
+        );
         let has_waits = u8::from(coverage.measure == WALL);
         (about, summed.unwrap_or_default(), has_waits, coverage.throttled, reasons, lost)
             .put(&mut batch.windows);

@@ -20,10 +20,11 @@ pub struct Position {
 }
 
 impl Position {
-    /// Whether it has passed some of a sum's parts, and not yet the sum. Those parts are kept, so a sum
+    /// Whether it has come to a sum's parts, and not yet the sum. Those parts are kept, so a sum
     /// that has none left is one of which nothing was exported.
     pub(crate) fn is_amid(self, file: u64, sum: &Window) -> bool {
-        self.file == file && sum.summed.as_ref().is_some_and(|ids| (*ids.start()..sum.id).contains(&self.id))
+        self.file == file
+            && sum.summed.as_ref().is_some_and(|ids| (*ids.start() - 1..sum.id).contains(&self.id))
     }
 }
 

@@ -48,6 +48,12 @@ impl View {
         });
         left.fold(0, i64::saturating_add)
     }
+
+    /// The files that a later view no longer has.
+    pub fn gone_from(&self, later: &Self) -> Self {
+        let is_gone = |file: &&Listed| later.files.iter().all(|other| other.number != file.number);
+        Self { files: self.files.iter().filter(is_gone).cloned().collect(), shared: self.shared.clone() }
+    }
 }
 
 impl Tail {
@@ -91,8 +97,9 @@ impl Tail {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for window in windows.iter().filter(|window| (after + 1..=listed.last_id).contains(&window.id)) {
             let stands_alone = sums::parts(&windows, window).next().is_none();
+            // A batch ends with a sum, so that the cursor has come to the next hour before that is read.
             if !stands_alone && !wants_sums {
-                continue;
+                return Ok((batch, at(window.id)));
             }
             let profile = match unless_damaged(self.profile(&file, window))? {
                 Some(profile) => profile,
@@ -100,7 +107,7 @@ impl Tail {
                     report_damage();
                     Profile::covering(coverage(window, &lost(window)))
                 }
-                None => continue,
+                None => return Ok((batch, at(window.id))),
             };
             bytes += profile.bytes();
             let sum =
@@ -109,7 +116,7 @@ impl Tail {
                 if origin.boot_id.is_empty() { window.odometer_ns } else { origin.odometer_at_boot_ns };
             let origin = format!("{}/{since_ns}/{}", origin.boot_id, listed.number);
             batch.push(StoredWindow { origin, position: at(window.id), sum, profile });
-            if bytes > BATCH_BYTES || batch.len() == BATCH_WINDOWS {
+            if sum.is_some() || bytes > BATCH_BYTES || batch.len() == BATCH_WINDOWS {
                 return Ok((batch, at(window.id)));
             }
         }

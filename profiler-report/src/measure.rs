@@ -1,7 +1,9 @@
 //! What a profile weighs. Ours weigh time, and another tool's file may hold bytes or bare samples.
 
+use profiler_common::wait::{GREATEST_SHARE, SHORTEST_SPACING_NS};
 use profiler_proto::v1::{Coverage, Unit};
 
+use crate::state::{OTHERS_WAITING, WALL};
 use crate::text::{duration, printable};
 
 #[derive(Clone, Debug)]
@@ -10,6 +12,8 @@ pub struct Measure {
     pub unit: Unit,
     /// Whether its samples are those of a timer, and so have a known error.
     pub is_sampled: bool,
+    /// How many of them may stem from one observation.
+    pub(crate) clump: u64,
 }
 
 impl Measure {
@@ -22,7 +26,16 @@ impl Measure {
             (name, _) => printable(name).into(),
         };
         let is_sampled = unit == Unit::Samples || (unit == Unit::Nanoseconds && coverage.period_ns != 0);
-        Self { name, unit, is_sampled }
+        let has_waits = [WALL, OTHERS_WAITING].contains(&&*coverage.measure);
+        let spacings = SHORTEST_SPACING_NS.div_ceil(coverage.period_ns.max(1));
+        Self { name, unit, is_sampled, clump: if has_waits { GREATEST_SHARE * spacings } else { 1 } }
+    }
+
+    /// The half-width of a 95% interval, in points, by Agresti and Coull.
+    pub fn margin(&self, part: u64, whole: u64) -> f64 {
+        let [part, whole] = [part, whole].map(|samples| samples as f64 / self.clump as f64);
+        let (trials, share) = (whole + 4.0, (part + 2.0) / (whole + 4.0));
+        196.0 * (share * (1.0 - share) / trials).sqrt()
     }
 
     pub fn is_time(&self) -> bool {

@@ -10,7 +10,7 @@ use crate::rewrite::StackCopies;
 /// A profile's measure, when it has waits as well as time on a CPU.
 pub const WALL: &str = "wall";
 /// The measure of [`Profile::holding_gil`].
-const OTHERS_WAITING: &str = "other threads' waiting";
+pub(crate) const OTHERS_WAITING: &str = "other threads' waiting";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum State {
@@ -162,6 +162,13 @@ impl Profile {
         };
         let steps_a_task =
             |function: &Function| function.name == "Handle._run" && function.module == "asyncio.events";
+        if self
+            .functions
+            .iter()
+            .any(|function| function.module == "asyncio" && function.name.starts_with("[task "))
+        {
+            return self.clone();
+        }
         self.under(|thread| Task::chain_of(thread).into_iter().rev().map(root).collect(), steps_a_task)
     }
 

@@ -135,7 +135,9 @@ fn the_fleet_is_the_sum_of_its_daemons_after_kills_amid_writes() {
             "--clickhouse-cluster=fleet",
         ]);
         command.args(["--clickhouse-user=writer", "--clickhouse-password-file", &scratch.path("password")]);
-        command.args(["--clickhouse-ca", &authority, &format!("--label=node=n{host}")]);
+        command
+            .arg(format!("--label=node=n{host}"))
+            .args((host == 2).then(|| format!("--clickhouse-ca={authority}")));
         // The last sends only as it stops.
         command.arg(if host == 2 { "--export-interval=1h" } else { "--export-interval=1s" });
         command.args((host == 1).then(|| format!("--metrics-listen={metrics}")));
@@ -190,6 +192,7 @@ fn the_fleet_is_the_sum_of_its_daemons_after_kills_amid_writes() {
         "SELECT count() FROM profilerd.samples WHERE attempt NOT IN (SELECT attempt FROM profilerd.windows)";
     assert_ne!(shards.at(1).sql(unfinished), "0");
 
+    assert!(!failure(&mut Fleet("http://me:hunter2@127.0.0.1:1".into()).query()).contains("hunter2"));
     let complaint = failure(fleet.query().arg("--clickhouse-user=writer"));
     assert!(complaint.contains("assword"), "{complaint}");
     assert!(failure(&mut Fleet(secure).query()).contains("certificate"));
@@ -271,6 +274,8 @@ fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
     std::fs::remove_file(scratch.path("0/clickhouse.cursor")).unwrap();
     daemons.push(start(0, &["--clickhouse-retention=1s"]));
 
+    // Until then, sums are not used.
+    std::thread::sleep(Duration::from_secs(3));
     let (comm, label) = (format!("--comm={HOSTILE}"), format!("--label={HOSTILE}={HOSTILE}"));
     let filters = [
         "--frames=all",
@@ -313,7 +318,9 @@ fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
     }
     let whole = ["--since=3d", "--until=30m"];
     let table = fleet.table(&[&whole[..], &["--mode=wall"]].concat());
-    assert!(table.samples > 2000 && table.missing == [profiler_history::NO_WAITS], "{table:?}");
+    assert!(table.samples > 2000 && table.missing.contains(&profiler_history::NO_WAITS.into()), "{table:?}");
+
+    assert!(table.missing[0].contains("of 3 hosts, which have not sent it yet"), "{:?}", table.missing);
 
     let options = <profiler_fleet::Access as clap::Args>::augment_args(clap::Command::new(""));
     let access = clap::FromArgMatches::from_arg_matches(&options.get_matches_from([""])).unwrap();
@@ -358,4 +365,26 @@ fn todays_engine_agrees_too() {
     wait_until("the engine listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let url = format!("http://127.0.0.1:{port}");
     agrees_with_the_daemons(&url, &[Fleet(url.clone())]);
+}
+
+#[test]
+fn a_host_without_its_cursor_finds_its_shard_again() {
+    let (shards, scratch) = (Shards::start(), Scratch::default());
+    let idle = Background::spawn(Command::new("sleep").arg("600"));
+    let both = format!("{},{}", shards.at(0).0, shards.at(1).0);
+    // Each shard is once the home of a host of one name, so one of them is not where the name would lead.
+    for home in [0, 1] {
+        let (folder, database) = (scratch.path(&home.to_string()), format!("--clickhouse-database=d{home}"));
+        write_history(
+            &folder,
+            [window_of(now_s() / 5 * 5 - 60, 1000, &[(&Thread::default(), vec!["main"], 7)])],
+        );
+        for urls in [&shards.at(home).0, &both] {
+            let options =
+                ["--data-dir", &folder, "--clickhouse", urls, "--clickhouse-cluster=fleet", &database];
+            stop(Daemon::on(&idle.pid(), &options));
+            std::fs::write(format!("{folder}/clickhouse.cursor"), "damaged").unwrap();
+        }
+        assert_eq!(shards.at(0).table(&[&database]).samples, 7);
+    }
 }

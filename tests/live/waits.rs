@@ -245,3 +245,15 @@ fn waits_are_measured_on_kernel_6_1_with_preemption() {
     let states: profiler_tests::Table = serde_json::from_str(states).unwrap();
     assert_in("the sleep", states.seconds(states.row("asleep").own), 1.9..2.2);
 }
+
+#[test]
+fn a_holder_that_sleeps_answers_only_for_the_time_that_others_waited() {
+    let recorded = record_wall(&Interpreter::conda("3.12").run("held.py", &[]));
+    let waited_ns = recorded.table(&["--state=gil-wait"]).total_ns as f64;
+    assert_in("the waiting", waited_ns / 1e9, 0.6..1.2);
+    assert_in(
+        "the holder's share",
+        recorded.table(&["--gil", "--focus=^holds$"]).total_ns as f64 / waited_ns,
+        0.7..1.1,
+    );
+}

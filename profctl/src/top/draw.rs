@@ -1,7 +1,7 @@
 //! `top`'s screen.
 
 use profiler_report::format::names::Names;
-use profiler_report::format::table::{margin, recursion};
+use profiler_report::format::table::recursion;
 use profiler_report::text::{duration, percent, place, printable, short_path, total_with_reasons};
 use profiler_report::{Coverage, Kind, Row, SortBy};
 use ratatui::Frame;
@@ -82,7 +82,8 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
             if is_wall(table) { "threads of wall time" } else { "CPUs" },
             duration(covered_ns(&coverage)),
             table.samples,
-            margin(table.samples / 2, table.samples),
+            profiler_report::Measure::of(&table.coverage.clone().unwrap_or_default())
+                .margin(table.samples / 2, table.samples),
             total_with_reasons(&coverage.lost),
             table.incomplete
         )),

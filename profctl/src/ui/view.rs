@@ -136,9 +136,10 @@ impl Viewer {
         };
         let mut profile = read(choice.span).await?;
         let facets = if let Source::Fleet(_) = self.source {
-            // Apart, since each thread's stacks would be far too many.
-            let threads = Detail { stacks: false, ..Detail::all() };
-            facets(&*self.source.profile(span(choice.span), choice.filter()?, threads).await?)
+            // Apart, and without the patterns, since each host's stacks would be far too many.
+            let labels = Detail { names: true, all_labels: true, ..Detail::default() };
+            let filter = Filter { focus: String::new(), ignore: String::new(), ..choice.filter()? };
+            facets(&*self.source.profile(span(choice.span), filter, labels).await?)
         } else {
             facets(&profile)
         };
@@ -210,7 +211,7 @@ fn rows_json(table: &Table, by: GroupBy, rows: &[&Row]) -> Value {
     let (measure, names) =
         (Measure::of(&table.coverage.clone().unwrap_or_default()), Names::new(by, shown.iter().copied()));
     let weight = |samples, ns| {
-        let margin = measure.is_sampled.then(|| table::margin(samples, table.samples));
+        let margin = measure.is_sampled.then(|| measure.margin(samples, table.samples));
         json!({"percent": percent(ns, table.total_ns), "amount": measure.amount(ns), "margin": margin})
     };
     let shown = shown.iter().map(|row| {
@@ -272,6 +273,8 @@ fn facets(profile: &Profile) -> Value {
     let keys = [("process", GroupBy::Comm), ("pid", GroupBy::Process), ("thread", GroupBy::Thread)];
     let facets = keys.map(|(name, by)| (name, by.into())).into_iter().chain(labels).filter_map(|(name, key): (_, Key)| {
         let (by, table) = (key.by, profiler_report::table(profile, key, SortBy::Self_));
+        // Without ids, a fleet has no such rows to offer.
+        table.rows.iter().find(|row| row.pid != 0 || !matches!(by, GroupBy::Process | GroupBy::Thread))?;
         let rows = table.rows.iter().filter(|row| row.name != label::NONE).take(MOST_ROWS);
         let values = rows.map(|row| {
             let id = if by == GroupBy::Thread { row.tid } else { row.pid };

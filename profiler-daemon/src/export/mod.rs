@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use profiler_fleet::Encoded;
-use profiler_history::{Cursor, Position, StoredWindow, Tail};
+use profiler_history::{Cursor, Position, StoredWindow, Tail, View};
 use profiler_proto::v1::ExporterStatus;
 use tokio::sync::oneshot;
 
@@ -87,8 +87,17 @@ impl Sinks {
             let progress = Progress(Arc::new(Mutex::new((status, cursor.position))));
             reports.each.push(progress.clone());
             let (archive, folder, tail) = (archive.clone(), folder.into(), Tail::default());
-            let exporter =
-                Exporter { name, sink, archive, folder, tail, saved: cursor.clone(), cursor, progress };
+            let exporter = Exporter {
+                name,
+                sink,
+                last_view: archive.view(),
+                archive,
+                folder,
+                tail,
+                saved: cursor.clone(),
+                cursor,
+                progress,
+            };
             let ((stop, stopping), (ending, ended)) = (mpsc::channel(), oneshot::channel());
             std::thread::Builder::new().name(name.into()).spawn(move || {
                 exporter.run(self.1, &stopping);
@@ -145,6 +154,7 @@ struct Exporter {
     archive: Archive,
     folder: PathBuf,
     tail: Tail,
+    last_view: View,
     cursor: Cursor,
     saved: Cursor,
     progress: Progress,
@@ -196,6 +206,11 @@ impl Exporter {
 
     fn catch_up(&mut self) -> Result<()> {
         let view = self.archive.view();
+        let gone = std::mem::replace(&mut self.last_view, view.clone()).gone_from(&view);
+        if let unsent_ns @ 1.. = gone.time_after(self.cursor.position) {
+            let unsent = profiler_report::text::duration(unsent_ns as u64);
+            self.archive.note(format!("{unsent} of history expired before it was sent to {}", self.name));
+        }
         loop {
             let prepared = self.sink.prepare(&mut self.cursor);
             self.save().and(prepared)?;

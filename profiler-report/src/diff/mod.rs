@@ -31,6 +31,8 @@ pub enum Incomparable {
         "one side holds {0} and the other {1}: give the period with --frequency, or compare shares with --scale total"
     )]
     Measures(String, String),
+    #[error("one side holds wall time and the other does not: --mode cpu compares their CPU time")]
+    Modes,
     #[error("a side does not say how long it took, so it cannot be scaled by time")]
     NoSpan,
 }
@@ -66,7 +68,12 @@ impl Pair {
         }
         let [old, new] = [before, after].map(|side| Measure::of(&side.coverage).name);
         let length = |side: &Profile| side.coverage.end_unix_ns.saturating_sub(side.coverage.start_unix_ns);
+        let is_wall = |side: &Profile| side.coverage.measure == crate::WALL;
+        let is_time = |side: &Profile| Measure::of(&side.coverage).is_time();
         let factor = match scale {
+            _ if is_wall(before) != is_wall(after) && is_time(before) && is_time(after) => {
+                return Err(Incomparable::Modes);
+            }
             Scale::Total => after.total().ns as f64 / before.total().ns as f64,
             _ if old != new => return Err(Incomparable::Measures(old, new)),
             Scale::None => 1.0,
@@ -78,9 +85,10 @@ impl Pair {
     }
 
     pub(crate) fn judge(&self, compared: impl Iterator<Item = [Weight; 2]>) -> Judge {
-        let is_sampled =
-            [&self.before, &self.after].iter().all(|side| Measure::of(&side.coverage).is_sampled);
-        Judge::new([self.before.total(), self.after.total()], self.factor, is_sampled, compared)
+        let measures = [&self.before, &self.after].map(|side| Measure::of(&side.coverage));
+        let clump =
+            measures.iter().all(|side| side.is_sampled).then(|| measures[0].clump.max(measures[1].clump));
+        Judge::new([self.before.total(), self.after.total()], self.factor, clump, compared)
     }
 
     /// By cumulative time if it is to `sort` by that, and otherwise by self time.

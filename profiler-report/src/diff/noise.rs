@@ -52,14 +52,16 @@ fn deviations(trials: usize) -> f64 {
 }
 
 impl Judge {
+    /// A `clump` of samples may stem from one observation. It is `None` if they are not a timer's.
     pub(super) fn new(
         totals: [Weight; 2],
         factor: f64,
-        is_sampled: bool,
+        clump: Option<u64>,
         compared: impl Iterator<Item = [Weight; 2]>,
     ) -> Self {
         let trials = compared.filter(|weights| samples(*weights) >= FEWEST_SAMPLES).count();
-        let [alone, among_all] = [1, trials].map(|trials| if is_sampled { deviations(trials) } else { 0.0 });
+        let [alone, among_all] =
+            [1, trials].map(|trials| deviations(trials) * (clump.unwrap_or(0) as f64).sqrt());
         let total = absolute_change(totals, totals, factor, alone);
         Self { totals, factor, deviations: among_all, total }
     }

@@ -14,13 +14,6 @@ const RECURSION_HEADING: &str = " recursive  depth   max";
 const ROOM_FOR_A_TREE: usize = 140;
 const DEEPEST_INDENT: usize = 12;
 
-/// The half-width of a 95% interval, in points, by Agresti and Coull.
-pub fn margin(part: u64, whole: u64) -> f64 {
-    let trials = whole as f64 + 4.0;
-    let share = (part as f64 + 2.0) / trials;
-    196.0 * (share * (1.0 - share) / trials).sqrt()
-}
-
 /// What a table covers, and what it misses.
 pub fn summary(table: &Table) -> Vec<String> {
     let coverage = table.coverage.clone().unwrap_or_default();
@@ -89,7 +82,7 @@ impl<'a> Columns<'a> {
                 let share = format!("{:.1}%", percent(ns, self.table.total_ns));
                 self.group(
                     &share,
-                    &format!("±{:.1}", margin(samples, self.table.samples)),
+                    &format!("±{:.1}", self.measure.margin(samples, self.table.samples)),
                     &self.measure.amount(ns),
                 )
             });

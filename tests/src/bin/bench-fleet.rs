@@ -41,7 +41,8 @@ fn main() {
         let mut writers = [0, 1].map(|shard| {
             let mut writer =
                 Writer::new(&[shards.at(shard).0], &access, Duration::from_secs(1 << 20), "").unwrap();
-            writer.prepare(&mut Cursor::default()).map(|()| writer).unwrap()
+            let mut cursor = Cursor::default();
+            writer.prepare(&mut cursor).map(|()| (writer, cursor)).unwrap()
         });
         for (index, host) in (role..hosts).step_by(ROLES).enumerate() {
             let threads = encoded.iter_mut().flat_map(|window| &mut window.threads);
@@ -53,7 +54,8 @@ fn main() {
                 profile: Profile::default(),
             });
             let stored: Vec<StoredWindow> = stored.collect();
-            writers[index % 2].write(stored.iter().zip(&encoded), &Cursor::default()).unwrap();
+            let (writer, cursor) = &mut writers[index % 2];
+            writer.write(stored.iter().zip(&encoded), cursor).unwrap();
         }
     }
     println!("{hosts} hosts loaded in {:.0?}", loading.elapsed());

@@ -6,7 +6,7 @@ mod ticks;
 use anyhow::Result;
 use foldhash::HashMap;
 use profiler_common::maps::{ALWAYS_ON_SLOT, Session};
-use profiler_common::wait::{WaitControl, WaitEnd, WaitHeader};
+use profiler_common::wait::{SHORTEST_SPACING_NS, WaitControl, WaitEnd, WaitHeader};
 use profiler_report::State;
 
 pub(crate) use self::open::WaitStack;
@@ -32,6 +32,8 @@ pub(super) struct Waits {
     open: HashMap<u64, OpenWait>,
     /// How many threads wait for each GIL, by process and address.
     gil_waiters: HashMap<(u32, u64), u64>,
+    /// The task that waits while it holds each.
+    gil_holders: HashMap<(u32, u64), u64>,
     next_census_ns: u64,
     last_census_ns: u64,
     lost_ends: u64,
@@ -41,12 +43,13 @@ pub(super) struct Waits {
 
 impl Waits {
     pub(super) fn new(scheduler: Scheduler) -> Self {
-        let (control, open, gil_waiters) = Default::default();
+        let (control, open, gil_waiters, gil_holders) = Default::default();
         Self {
             scheduler,
             control,
             open,
             gil_waiters,
+            gil_holders,
             next_census_ns: 0,
             last_census_ns: 0,
             lost_ends: 0,
@@ -67,6 +70,9 @@ impl Waits {
         if wait.state == State::GilWait {
             *self.gil_waiters.entry(wait.gil()).or_default() += 1;
         }
+        if wait.holds_gil {
+            self.gil_holders.insert(wait.gil(), task);
+        }
         self.open.insert(task, wait);
     }
 
@@ -78,12 +84,15 @@ impl Waits {
                 self.gil_waiters.remove(&wait.gil());
             }
         }
+        if self.gil_holders.get(&wait.gil()) == Some(&task) {
+            self.gil_holders.remove(&wait.gil());
+        }
         Some(wait)
     }
 
     fn forget_all(&mut self) {
         self.scheduler.detach();
-        (self.open, self.gil_waiters) = Default::default();
+        (self.open, self.gil_waiters, self.gil_holders) = Default::default();
     }
 }
 
@@ -117,7 +126,7 @@ impl Engine {
             slots: wanted.iter().fold(0, |slots, (session, _)| slots | 1 << session.slot()),
             least_spacing_ns: wanted
                 .iter()
-                .map(|(_, period_ns)| (*period_ns).max(MILLISECOND))
+                .map(|(_, period_ns)| (*period_ns).max(SHORTEST_SPACING_NS))
                 .fold(LONGEST_SPACING_NS, u64::min),
         };
         // The generation last, so that no thread is chosen by the old rules under the new number.
@@ -219,6 +228,7 @@ impl Engine {
                     let mut sample = self.sample_of(raw, now);
                     let Some(old) = self.waits.remove(wait.task) else { continue };
                     let new = OpenWait::new(&mut sample, old.sessions.clone());
+                    self.count_holder(new.awaited_gil(), now.ns, now);
                     self.waits.insert(wait.task, old.with_stack_of(new));
                     samples.push(sample);
                 } else if open.is_doubtful && is_still {
@@ -247,6 +257,7 @@ impl Engine {
         if wait.kind == WaitHeader::UNSEEN {
             self.count(&mut open, 0, header.time_ns, now);
         } else {
+            self.count_holder(open.awaited_gil(), wait.start_ns, now);
             self.waits.remove(wait.task);
             self.waits.insert(wait.task, open);
         }
@@ -254,11 +265,25 @@ impl Engine {
     }
 
     pub(super) fn end_wait(&mut self, end: WaitEnd, now: Now) {
-        if self.waits.open.get(&end.task).is_some_and(|open| open.start_ns == end.start_ns)
-            && let Some(mut open) = self.waits.remove(end.task)
-        {
+        let Some(open) = self.waits.open.get(&end.task).filter(|open| open.start_ns == end.start_ns) else {
+            return;
+        };
+        self.count_holder(open.awaited_gil(), end.end_ns, now);
+        if let Some(mut open) = self.waits.remove(end.task) {
             self.count(&mut open, end.woken_ns, end.end_ns, now);
         }
+    }
+
+    /// Before a GIL gains or loses a waiter, counts its holder's own wait so far, with the number that it had.
+    fn count_holder(&mut self, gil: Option<(u32, u64)>, until_ns: u64, now: Now) {
+        let task = gil.and_then(|gil| self.waits.gil_holders.get(&gil)).copied();
+        let Some((task, mut holder)) = task.and_then(|task| self.waits.open.remove_entry(&task)) else {
+            return;
+        };
+        if !holder.is_doubtful {
+            self.count(&mut holder, 0, until_ns, now);
+        }
+        self.waits.open.insert(task, holder);
     }
 
     /// Counts what the waits that go on have lasted so far.

@@ -96,6 +96,10 @@ impl OpenWait {
         (self.thread.pid, self.gil)
     }
 
+    pub(super) fn awaited_gil(&self) -> Option<(u32, u64)> {
+        (self.state == State::GilWait).then(|| self.gil())
+    }
+
     /// The portions up to `until_ns` that have not been counted.
     pub(super) fn advance(
         &mut self,

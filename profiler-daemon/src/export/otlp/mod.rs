@@ -70,6 +70,7 @@ impl Sender {
     /// It reads the files, and does not yet reach the receiver.
     fn connect(&self) -> Result<Connection> {
         let Receiver { otlp_authorization_file, otlp_ca, otlp_cert, otlp_key, .. } = &self.options;
+        profiler_fleet::check_url(&self.url, otlp_ca.is_some() || otlp_cert.is_some(), "--otlp-endpoint")?;
         let mut tls = match otlp_ca {
             Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_secret(path)?)),
             None => ClientTlsConfig::new().with_native_roots(),
@@ -85,8 +86,6 @@ impl Sender {
             Endpoint::from_shared(self.url.clone())?.connect_timeout(CONNECT_TIME).timeout(PATIENCE);
         if self.url.starts_with("https:") {
             endpoint = endpoint.tls_config(tls).context("cannot use the certificates for --otlp-endpoint")?;
-        } else if otlp_ca.is_some() || otlp_cert.is_some() {
-            bail!("--otlp-ca and --otlp-cert need an https --otlp-endpoint");
         }
         let authorization = otlp_authorization_file.as_deref().map(|path| {
             let value = read_secret(path)?.parse::<AsciiMetadataValue>();
@@ -115,6 +114,8 @@ impl Sender {
         };
         let failure = format!("{} gave {}", self.url, describe(&status));
         match retry_after(&status) {
+            // It was not read, and the credentials may just have been replaced.
+            None if status.code() == Code::Unauthenticated => Err(anyhow!(failure)),
             None => Ok(Err(failure)),
             Some(Duration::ZERO) => Err(anyhow!(failure)),
             Some(rest) => Err(anyhow!(Throttled(rest)).context(failure)),
@@ -156,7 +157,8 @@ impl Sink for Sender {
                     Some(format!("it took only some: {}", answer.error_message))
                 }
                 Ok(_) => None,
-                Err(why) => Some(why),
+                // If it now refuses all, the fault was not this request's.
+                Err(why) => self.make_sure().map(|()| Some(why))?,
             };
             let (_, done, refused) = &mut self.begun;
             *done += 1;

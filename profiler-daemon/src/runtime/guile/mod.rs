@@ -205,8 +205,10 @@ impl Build {
     }
 
     pub(super) fn is_jit_on(&self, memory: &impl Memory) -> bool {
-        self.jit_threshold
-            .and_then(|threshold| memory.get::<u32>(threshold, 0))
-            .is_some_and(|threshold| threshold != u32::MAX)
+        // While the loader is still mapping the library, other bytes of it lie where its data will be.
+        let handler = self.engines.first().and_then(|(.., table)| memory.get::<u64>(*table, 0));
+        let is_loaded = handler.is_some_and(|handler| self.text.contains(&handler));
+        let threshold = self.jit_threshold.filter(|_| is_loaded).and_then(|at| memory.get::<u32>(at, 0));
+        threshold.is_some_and(|threshold| threshold != u32::MAX)
     }
 }
