@@ -75,6 +75,7 @@ pub struct ThreadWait {
     /// The GIL of its interpreter, when a stack last showed it.
     pub gil: u64,
     pub cause: Cause,
+    pub debt: Debt,
 }
 
 impl ThreadWait {
@@ -150,6 +151,38 @@ pub struct Plan {
     pub short_ns: u64,
 }
 
+/// How far a thread's sampled waits fall short of the timed ones that they stand for. Later weights make up
+/// for it, so neither chance nor the walk's own effect on a wait stays in the thread's total.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Debt {
+    pub owed_ns: i64,
+    /// That of the present wait, or zero if it was not chosen.
+    weight: u64,
+}
+
+impl Debt {
+    /// Corrects a plan, as a wait begins.
+    #[inline(always)]
+    pub fn weigh(&mut self, plan: &mut Plan, spacing_ns: u64) {
+        if plan.is_taken && plan.weight > 1 {
+            let share_ns = (GREATEST_SHARE * spacing_ns) as i64;
+            self.owed_ns = self.owed_ns.max(-4 * share_ns).min(4 * share_ns);
+            let sixteenths =
+                (16 * (share_ns + self.owed_ns).max(share_ns / 4) as u64) / (share_ns as u64 | 1);
+            plan.weight = ((plan.weight * sixteenths + 8) / 16).max(1);
+        }
+        self.weight = if plan.is_taken { plan.weight } else { 0 };
+    }
+
+    /// As it ends, with the part of it that is sampled.
+    #[inline(always)]
+    pub fn settle(&mut self, short_ns: u64) {
+        self.owed_ns =
+            self.owed_ns.wrapping_add_unsigned(short_ns).wrapping_sub_unsigned(self.weight * short_ns);
+    }
+}
+
 impl Pace {
     /// It goes only by the past, so a wait's own length cannot bias it.
     #[inline(always)]
@@ -201,12 +234,15 @@ mod tests {
 
     /// Each place waits its time in turn, for 20 s. Gives the share of each that was counted, and the stacks taken.
     fn simulate(waits_ns: &[u64]) -> (Vec<f64>, u64) {
+        let mut debt = Debt::default();
         let (mut pace, mut places) = (Pace::default(), vec![Place::default(); waits_ns.len()]);
         let (mut now_ns, mut rounds, mut taken, mut counted) = (0, 0, 0, vec![0; waits_ns.len()]);
         while now_ns < 20_000 * MILLISECOND {
             for (index, wait_ns) in waits_ns.iter().enumerate() {
-                let plan = pace.plan(&mut places[index], now_ns, MILLISECOND);
+                let mut plan = pace.plan(&mut places[index], now_ns, MILLISECOND);
+                debt.weigh(&mut plan, pace.spacing_ns);
                 let short_ns = plan.short_ns.min(*wait_ns);
+                debt.settle(short_ns);
                 counted[index] += u64::from(plan.is_taken) * plan.weight * short_ns + wait_ns - short_ns;
                 (taken, now_ns) = (taken + u64::from(plan.is_taken), now_ns + wait_ns);
             }
@@ -220,6 +256,22 @@ mod tests {
                 .collect(),
             taken,
         )
+    }
+
+    #[test]
+    fn the_total_holds_although_taking_a_stack_halves_a_wait() {
+        let (mut pace, mut place, mut debt) = (Pace::default(), Place::default(), Debt::default());
+        let (mut now_ns, mut counted_ns) = (0, 0);
+        while now_ns < 4000 * MILLISECOND {
+            let mut plan = pace.plan(&mut place, now_ns, MILLISECOND);
+            debt.weigh(&mut plan, pace.spacing_ns);
+            let wait_ns = if plan.is_taken { 5000 } else { 10_000 };
+            let short_ns = plan.short_ns.min(wait_ns);
+            debt.settle(short_ns);
+            counted_ns += u64::from(plan.is_taken) * plan.weight * short_ns + wait_ns - short_ns;
+            now_ns += wait_ns;
+        }
+        assert!(counted_ns.abs_diff(now_ns) < 80 * MILLISECOND, "{counted_ns}");
     }
 
     #[test]

@@ -77,7 +77,8 @@ fn add(task: Task, start_ns: u64) {
             0 => (*slot).start_ns = start_ns,
             owner if owner == task.0 => {}
             _ => {
-                drop(WAITS.insert(task.0, ThreadWait { start_ns, ..bytemuck::zeroed() }, BPF_NOEXIST.into()))
+                let _ =
+                    WAITS.insert(task.0, ThreadWait { start_ns, ..bytemuck::zeroed() }, BPF_NOEXIST.into());
             }
         }
     }
@@ -115,6 +116,7 @@ fn arrive(task: Task, now: &mut u64) -> Option<()> {
         return None;
     }
     *now = now_ns();
+    thread.debt.settle(now.saturating_sub(start_ns).min(thread.short_ns));
     if thread.told != ThreadWait::UNTOLD {
         end(task, [start_ns, thread.woken_ns, *now]);
     } else if let beyond_ns @ 1.. = now.saturating_sub(start_ns).saturating_sub(thread.short_ns) {
@@ -204,11 +206,15 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
         mix(task.0, if saved.orig_rax == u64::MAX { 0 } else { mix(saved.rsp, saved.orig_rax << 3 | 1) });
     // SAFETY: threads that share a place only blur each other's rates.
     let place = unsafe { entry_mut(&WAIT_PLACES, key as u32 % PLACES)? };
-    let plan = pace()?.plan(place, now, control.least_spacing_ns);
+    let pace = pace()?;
+    let mut plan = pace.plan(place, now, control.least_spacing_ns);
+    thread.debt.weigh(&mut plan, pace.spacing_ns);
     (thread.start_ns, thread.woken_ns, thread.short_ns) = (now, 0, plan.short_ns);
     if plan.is_taken && take_stack(context, task, thread, plan).is_none() {
         // The others that it stood for are taken to have lasted as long as is usual there.
-        thread.untold_ns += (plan.weight - 1) * plan.short_ns / GREATEST_SHARE;
+        let others_ns = (plan.weight - 1) * plan.short_ns / GREATEST_SHARE;
+        thread.untold_ns += others_ns;
+        thread.debt.owed_ns -= others_ns as i64;
         thread.short_ns = 0;
     }
     Some(())
@@ -237,7 +243,8 @@ fn take_stack(context: &RawTracePointContext, task: Task, thread: &mut ThreadWai
     thread.gil = scratch.header.thread.gil;
     if scratch.header.first_sp == 0 && scratch.header.native_outcome == WalkEnd::Root as u32 {
         // It is exiting, or between two programs.
-        return Some(thread.start_ns = ThreadWait::UNTIMED);
+        thread.start_ns = ThreadWait::UNTIMED;
+        return Some(());
     }
     let bytes = (size_of::<WaitHeader>() + size_of::<SampleHeader>()) as u64
         + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;

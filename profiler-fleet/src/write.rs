@@ -14,6 +14,8 @@ use crate::rows::Put;
 use crate::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SLOT_S};
 
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Daemons that start together each name the new tables, and the first of them may be the last to be heard.
+const MAKING_S: u32 = 120;
 const EXPIRE_EVERY: Duration = Duration::from_secs(3600);
 /// Past this many, definitions are sent again, and the server merges them.
 const MOST_SENT: usize = 900_000;
@@ -88,7 +90,9 @@ impl Writer {
     fn tables(&mut self, client: &Client) -> Result<Meta> {
         let meta = Meta::prepare(client, self.access.clickhouse_cluster.as_deref())?;
         ensure!(
-            self.seen.is_none_or(|(identity, seen_s)| identity == meta.identity || meta.made_s + 1 >= seen_s),
+            self.seen.is_none_or(
+                |(identity, seen_s)| identity == meta.identity || meta.made_s + MAKING_S >= seen_s
+            ),
             "{} now leads to another server: it must not be a load balancer; after a move, restart the daemon",
             client.url
         );

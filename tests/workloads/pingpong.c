@@ -34,11 +34,13 @@ int main(int count, char **arguments) {
     if (count != 2 || pipe(there) || pipe(back)) return 2;
     if (fork() == 0) return close(there[1]) || serve(there[0], back[1]);
     double playing = 0, napping = 0, trips = 0;
+    clock_t started = clock();
     for (int round = 0; round < 10; round++) {
         double start = now();
         trips += play(back[0], there[1], atof(arguments[1]) / 10);
         playing += now() - start;
         napping += nap();
     }
-    printf("{\"play\": %f, \"nap\": %f, \"trips\": %f}\n", playing, napping, trips);
+    double waiting = playing - (double)(clock() - started) / CLOCKS_PER_SEC;
+    printf("{\"play\": %f, \"waits\": %f, \"nap\": %f, \"trips\": %f}\n", playing, waiting, napping, trips);
 }
