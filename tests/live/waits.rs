@@ -20,7 +20,7 @@ fn percent_in(recorded: &Recorded, function: &str, state: &str) -> f64 {
 
 #[test]
 fn each_function_gets_its_wall_time_and_its_state() {
-    for python in Interpreter::versions().into_iter().step_by(2) {
+    for python in ["3.8", "3.10", "3.12", "3.13", "3.14t", "3.15"].map(Interpreter::conda) {
         let recorded = record_wall(&python.run("waits.py", &[]));
         let (table, has_gil) = (recorded.table(&[]), !python.version.ends_with('t'));
         let [with, without] = if has_gil { ["with-gil", "without-gil"] } else { ["running"; 2] };
