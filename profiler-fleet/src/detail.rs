@@ -17,6 +17,11 @@ pub struct Detail {
     pub labels: Vec<String>,
 }
 
+/// They are applied here, and so need the stacks.
+pub(crate) fn has_patterns(filter: &Filter) -> bool {
+    !filter.focus.is_empty() || !filter.ignore.is_empty()
+}
+
 impl Detail {
     pub fn all() -> Self {
         Self { stacks: true, names: true, ids: true, all_labels: true, labels: Vec::new() }
@@ -26,7 +31,7 @@ impl Detail {
     pub fn and_for(mut self, filter: &Filter) -> Self {
         self.names |= !filter.comms.is_empty();
         self.ids |= !filter.pids.is_empty() || !filter.threads.is_empty();
-        self.stacks |= !filter.focus.is_empty() || !filter.ignore.is_empty();
+        self.stacks |= has_patterns(filter);
         let keys = filter.labels.iter().filter_map(|term| Some(term.split_once('=')?.0));
         let container = label::CONTAINER;
         let ids = keys.clone().filter(|key| *key == container).map(|_| label::CONTAINER_ID);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use profiler_history::NO_WAITS;
+use profiler_history::{MOST_STEPS, NO_WAITS, WINDOW_NS};
 use profiler_proto::v1::{Filter, Mode, Timeline};
 use profiler_report::{
     Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight,
@@ -12,13 +12,12 @@ use profiler_report::{
 
 use crate::client::{Access, Client};
 use crate::definitions::UNDEFINED;
-use crate::detail::Detail;
+use crate::detail::{Detail, has_patterns};
 use crate::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
 use crate::sql::{self, IDS_AT_ONCE, Span, list};
 
 const PATIENCE: Duration = Duration::from_secs(600);
-const WINDOW_S: u32 = 5;
-const MOST_STEPS: u32 = 10_000;
+const WINDOW_S: u32 = (WINDOW_NS / SECOND) as u32;
 
 #[derive(Clone)]
 pub struct Fleet {
@@ -82,7 +81,7 @@ impl Fleet {
     }
 
     pub fn profile(&self, span_ns: Range<i64>, filter: Filter, detail: &Detail) -> Result<Profile> {
-        let has_stacks = detail.stacks || !filter.focus.is_empty() || !filter.ignore.is_empty();
+        let has_stacks = detail.stacks || has_patterns(&filter);
         let question = self.question(&span_ns, filter, true)?;
         let (coverage, slots) = self.coverage(&question)?;
         let (database, columns) = (&self.client.database, detail.columns());
@@ -191,7 +190,7 @@ impl Fleet {
 
     /// Whole threads' time: the filter's patterns do not apply.
     pub fn timeline(&self, span_ns: Range<i64>, filter: Filter, step_ns: u64) -> Result<Timeline> {
-        let least_s = schema::seconds(span_ns.end.saturating_sub(span_ns.start)) / MOST_STEPS;
+        let least_s = schema::seconds(span_ns.end.saturating_sub(span_ns.start)) / MOST_STEPS as u32;
         let step_s = (step_ns.div_ceil(SECOND as u64).min(1 << 30) as u32)
             .max(least_s)
             .max(1)

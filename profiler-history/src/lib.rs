@@ -28,6 +28,10 @@ pub use self::tail::{StoredWindow, Sum, Tail};
 pub use self::writing::{History, Limits, Uptime};
 
 pub const FORMAT_VERSION: u32 = 1;
+/// The length of a window. Each begins at a multiple of it.
+pub const WINDOW_NS: i64 = 5_000_000_000;
+/// A timeline that would have more steps gets longer ones.
+pub const MOST_STEPS: u64 = 10_000;
 /// The reason for which the samples of a damaged window count as lost.
 pub const DAMAGED: &str = "damaged_file";
 

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
+pub(crate) use profiler_history::WINDOW_NS;
 use profiler_proto::v1::Timeline;
 use profiler_report::{Coverage, Function, Profile, Selector, Steps};
 
@@ -20,12 +21,10 @@ use crate::clock::SECOND;
 use crate::labels::Labeller;
 use crate::runtime::machine::Doubt;
 
-pub(crate) const WINDOW_NS: i64 = 5 * SECOND as i64;
 const WINDOW_BUDGET_BYTES: usize = 64 << 20;
 const SHORTEST_SLICE_NS: i64 = SECOND as i64 / 10;
 /// How many slices of one length a recording has, past the shortest.
 const SLICES: i64 = 50;
-const MOST_STEPS: u64 = 10_000;
 const LONGEST_LOSS_NS: i64 = 3600 * SECOND as i64;
 /// How long an answer waits for names, before it shows offsets. A recording is not asked for twice.
 const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
@@ -222,7 +221,8 @@ impl Past {
     ) -> profiler_history::Result<Timeline> {
         self.keep_mode(query.selector);
         let Coverage { start_unix_ns, end_unix_ns, period_ns, .. } = self.recent.coverage;
-        let step_ns = step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / MOST_STEPS).clamp(1, 1 << 60);
+        let step_ns =
+            step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / profiler_history::MOST_STEPS).clamp(1, 1 << 60);
         let mut steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
         let selector = query.selector;
         self.stored.read_timeline(&profiler_history::Query { span: self.span, ..query }, &mut steps)?;
