@@ -320,6 +320,8 @@ fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
     let table = fleet.table(&[&whole[..], &["--mode=wall"]].concat());
     assert!(table.samples > 2000 && table.missing.contains(&profiler_history::NO_WAITS.into()), "{table:?}");
 
+    // Over an hour before the daemons' own windows, which show that a host does not lag once it sends one.
+    let table = fleet.table(&["--since=3d", "--until", &date(hours[1] + 3 * 3600)]);
     assert!(table.missing[0].contains("of 3 hosts, which have not sent it yet"), "{:?}", table.missing);
 
     let options = <profiler_fleet::Access as clap::Args>::augment_args(clap::Command::new(""));
