@@ -29,6 +29,7 @@ mod python;
 mod python_names;
 mod real_programs;
 mod record;
+mod released;
 mod top;
 mod trace;
 mod ui;
