@@ -2,12 +2,14 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
-use profiler_host::{Check, Problem};
+use anyhow::{Context, Result};
+use profiler_host::{ALLOW_UNSAFE_KERNEL, Check, Kernel, Problem};
 use profiler_proto::v1::GetStatusRequest;
 
 use crate::client::{Server, explain};
 use crate::private::{NO_PROGRAM, PrivateDaemon, program};
+
+const MAY_LOCK_UP: &str = "sampling can lock up a kernel of this version, unless it has been patched";
 
 pub(crate) async fn run(server: Server) -> Result<ExitCode> {
     let mut checks = profiler_host::checks();
@@ -21,6 +23,12 @@ pub(crate) async fn run(server: Server) -> Result<ExitCode> {
             PrivateDaemon::start(&[]).await.map(|_| "load".into()),
             true,
         ));
+    }
+    if Kernel::running().version.may_lock_up() {
+        let is_allowed = std::env::var_os(ALLOW_UNSAFE_KERNEL).is_some_and(|value| value == "true");
+        let has_patch = !is_allowed && !checks.iter().any(is_fatal);
+        let patch = has_patch.then(|| "this kernel has the patch against it".into());
+        checks.push(from_result("lock-up", patch.context(MAY_LOCK_UP), false));
     }
     checks.push(from_result("daemon", describe_daemon(&server).await, false));
 

@@ -64,6 +64,7 @@ pub struct Config {
     pub kubernetes_node: Option<String>,
     pub debuginfod: Vec<String>,
     pub unwind_bytes: u64,
+    pub allows_unsafe_kernel: bool,
 }
 
 /// Runs until `shutdown` completes. The socket appears once sampling has begun.

@@ -12,6 +12,7 @@
 
 mod cgroup;
 mod helpers;
+mod kernel_code;
 mod lifecycle;
 mod machine;
 mod maps;

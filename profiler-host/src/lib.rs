@@ -1,13 +1,19 @@
 //! What profiling needs from the kernel and from the caller: `profctl doctor` lists it all, and
 //! `profilerd` refuses to start without what is essential.
 
+mod kernel;
+
 use std::path::Path;
 
 use rustix::thread::CapabilitySet as Can;
 
+pub use self::kernel::{Kernel, Version};
+
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+/// The variable that lets the daemon start on a kernel that [may lock up](Version::may_lock_up).
+pub const ALLOW_UNSAFE_KERNEL: &str = "PROFILERD_ALLOW_UNSAFE_KERNEL";
 /// The first with `bpf_loop`.
-const OLDEST_KERNEL: (u32, u32) = (5, 17);
+const OLDEST_KERNEL: Version = Version(5, 17, 0);
 const SUDO: &str = "run it with sudo";
 
 pub struct Check {
@@ -53,13 +59,6 @@ fn setting(path: &str) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
-fn kernel() -> (String, (u32, u32)) {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
-    (release, version)
-}
-
 fn perf_paranoia() -> i32 {
     setting("/proc/sys/kernel/perf_event_paranoid").parse().unwrap_or(2)
 }
@@ -70,7 +69,7 @@ pub fn give_up_sys_admin_if_unneeded() -> std::io::Result<()> {
     let mut sets = rustix::thread::capabilities(None)?;
     let has_finer_ones =
         sets.effective.contains(Can::BPF | Can::PERFMON | Can::CHECKPOINT_RESTORE | Can::SYSLOG);
-    if has_finer_ones && perf_paranoia() <= 2 && kernel().1 >= (6, 10) {
+    if has_finer_ones && perf_paranoia() <= 2 && Kernel::running().version >= Version(6, 10, 0) {
         [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable]
             .into_iter()
             .for_each(|set| set.remove(Can::SYS_ADMIN));
@@ -80,15 +79,15 @@ pub fn give_up_sys_admin_if_unneeded() -> std::io::Result<()> {
 }
 
 fn kernel_checks() -> [Check; 5] {
-    let (release, version) = kernel();
+    let kernel = Kernel::running();
     let proc_is_ours =
         std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     [
         check(
             "kernel",
-            version >= OLDEST_KERNEL,
-            &release,
-            &format!("the kernel is {release}, older than 5.17"),
+            kernel.version >= OLDEST_KERNEL,
+            &kernel.to_string(),
+            &format!("the kernel is {kernel}, older than 5.17"),
             "install a newer one",
         ),
         check(

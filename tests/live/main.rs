@@ -18,6 +18,7 @@ mod history;
 mod hostile;
 mod inputs;
 mod java;
+mod kernels;
 mod kubernetes;
 mod lifetimes;
 mod limits;

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "raw system calls and memory shared with the kernel")]
 
 mod btf;
+mod lock_up;
 mod object;
 mod perf;
 mod scheduler;
@@ -146,7 +147,7 @@ pub(crate) struct Kernel {
     events: Vec<EventRing>,
 }
 
-pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
+pub(crate) fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
     // aya reads the same large file meanwhile.
     let layout = std::thread::spawn(|| {
         let btf = std::fs::read(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
@@ -162,6 +163,9 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
 
     let probes_at_once = (2 * possible_cpus).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
 
+    let running = profiler_host::Kernel::running();
+    let preallocated =
+        (!running.version.allocates_in_tracepoints()).then(|| object::preallocating("WAITS")).transpose()?;
     let mut loader = EbpfLoader::new();
     let layout = Plain(layout.join().expect("a panic ends the daemon")?);
     let mut programs = loader
@@ -173,8 +177,11 @@ pub(crate) fn load(unwind_rows: u32) -> Result<Loaded> {
         .map_max_entries("BRIEF_SCRATCH", possible_cpus + 1)
         .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
         .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
-        .load(PROGRAMS)
+        .load(preallocated.as_deref().map_or(PROGRAMS, bytemuck::cast_slice))
         .context("the kernel refused the BPF maps")?;
+    if !allows_unsafe_kernel {
+        lock_up::refuse_if_unpatched(&running, &mut programs)?;
+    }
 
     for (name, tracepoint) in [("on_fork", "sched_process_fork"), ("on_exec", "sched_process_exec")] {
         let program: &mut RawTracePoint = programs.program_mut(name).context(name)?.try_into()?;

@@ -5,6 +5,8 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, Result};
 use aya_obj::Object;
 use aya_obj::generated::bpf_attr;
+use aya_obj::maps::bpf_map_def;
+use object::{Object as _, ObjectSection, ObjectSymbol};
 
 use super::PROGRAMS;
 use super::perf::bpf_open;
@@ -23,4 +25,16 @@ pub(super) fn parse() -> Result<(Object, OwnedFd)> {
         bpf_open(BPF_BTF_LOAD, &attr)
     };
     Ok((object, types.context("the kernel refused the programs' types")?))
+}
+
+/// A copy, aligned as aya wants it, in which a hash map has lost its one flag: the one against preallocation.
+pub(super) fn preallocating(map: &str) -> Result<Vec<u64>> {
+    let file = object::File::parse(PROGRAMS)?;
+    let symbol = file.symbol_by_name(map).with_context(|| format!("there is no map {map}"))?;
+    let section = file.section_by_index(symbol.section_index().context("a map has no section")?)?;
+    let (start, _) = section.file_range().context("the maps are not in the file")?;
+    let flags = (start + symbol.address()) as usize + std::mem::offset_of!(bpf_map_def, map_flags);
+    let mut copy: Vec<u64> = bytemuck::pod_collect_to_vec(PROGRAMS);
+    bytemuck::cast_slice_mut::<_, u8>(&mut copy)[flags..flags + size_of::<u32>()].fill(0);
+    Ok(copy)
 }

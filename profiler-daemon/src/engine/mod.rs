@@ -110,7 +110,8 @@ impl Engine {
     ) -> Result<Self> {
         // First, so that it reads the kernel's symbols while the verifier works.
         let symbolizer = Symbolizer::new(inbox.clone())?;
-        let loaded = bpf::load((config.unwind_bytes / size_of::<Row>() as u64) as u32)?;
+        let loaded =
+            bpf::load((config.unwind_bytes / size_of::<Row>() as u64) as u32, config.allows_unsafe_kernel)?;
         let downloads =
             if config.always_on.is_some() { config.data_dir.clone() } else { std::env::temp_dir() };
         let debuginfod = Debuginfod::new(&config.debuginfod, downloads);

@@ -76,6 +76,9 @@ pub(crate) struct Arguments {
     /// Kernel memory for unwind tables; past it the least used go
     #[arg(long, env = "PROFILERD_UNWIND_MEMORY", value_name = "SIZE", default_value = "32MiB", value_parser = memory_size)]
     unwind_memory: u64,
+    /// Start even on a kernel that sampling can lock up
+    #[arg(long, env = profiler_host::ALLOW_UNSAFE_KERNEL)]
+    allow_unsafe_kernel: bool,
     /// What to log: error, warn, info, debug, or a tracing filter
     #[arg(long, env = "PROFILERD_LOG", value_name = "FILTER", default_value = "info", value_parser = logging::filter)]
     pub(crate) log: String,
@@ -171,6 +174,7 @@ impl From<Arguments> for Config {
             kubernetes_node: arguments.kubernetes_node,
             debuginfod: arguments.debuginfod,
             unwind_bytes: arguments.unwind_memory,
+            allows_unsafe_kernel: arguments.allow_unsafe_kernel,
         }
     }
 }
