@@ -109,6 +109,8 @@ pub struct KernelLayout {
     pub task_blocked: u32,
     pub task_comm: u32,
     pub task_state: u32,
+    pub task_flags: u32,
+    pub task_start_time: u32,
     pub task_on_cpu: u32,
     pub task_fsbase: u32,
     pub task_cgroups: u32,

@@ -1,9 +1,8 @@
 //! Waits: which of them have their stack taken, and what the kernel and the daemon tell each other.
 //!
-//! A stack can be taken only as its thread leaves the CPU, before the wait's length is known. So a place that
-//! seldom waits always has it taken, and one that waits in a storm one time in `weight`. Such a sample stands for
-//! the others only for a short time. What a wait lasts beyond that is counted exactly: under its own stack, under one
-//! that the daemon takes from outside, or under none.
+//! Every wait is timed. Its stack can be taken only as its thread leaves the CPU, before its length is known, and
+//! a thread may wait too often for that. So the daemon is told of some waits one by one, with their stacks, and of the
+//! others only as totals by length. It shares each total among the sampled waits of about that length.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -23,13 +22,28 @@ pub fn thread_slot(task: u64) -> u32 {
 
 /// How many stacks a place may have taken in a row.
 const BURST: u64 = 16;
-/// One sampled wait stands for at most this many spacings.
+/// For margins of error: one sampled wait seldom stands for more than this many spacings.
 pub const GREATEST_SHARE: u64 = 32;
 /// However fast the timer.
 pub const SHORTEST_SPACING_NS: u64 = 1_000_000;
 /// A CPU takes about two stacks for each least spacing, counted over this many.
 const WINDOW: u64 = 64;
 const GREATEST_WEIGHT: u64 = 1 << 20;
+
+/// How many classes of length there are.
+pub const CLASSES: usize = 8;
+/// The class of waits that no sampled one can stand for.
+pub const UNSAMPLED: usize = CLASSES - 1;
+
+/// The class of a wait that had one chance in `weight` to be sampled. The first ends at 131 µs, and each of the
+/// next at four times the last. A wait of over half a second is left to the census.
+#[inline(always)]
+pub fn class_of(length_ns: u64, weight: u64) -> usize {
+    if weight < 2 {
+        return UNSAMPLED;
+    }
+    (0..UNSAMPLED).find(|class| length_ns < 1 << (17 + 2 * class)).unwrap_or(UNSAMPLED)
+}
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -41,6 +55,8 @@ pub struct WaitControl {
     /// A bit for the slot of each other session that wants waits.
     pub slots: u64,
     pub least_spacing_ns: u64,
+    /// Every switch after this time is seen.
+    pub attached_ns: u64,
 }
 
 /// Why a thread left the CPU.
@@ -54,28 +70,47 @@ pub struct Cause {
     pub arguments: [u64; 2],
 }
 
+/// What a thread has done since it was chosen, apart from the waits that the daemon was told of.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Totals {
+    /// When it was chosen.
+    pub since_ns: u64,
+    /// Its time on a CPU, until it last left one.
+    pub run_ns: u64,
+    /// The waits that have ended, by class.
+    pub untold_ns: [u64; CLASSES],
+    /// The longest of those since the totals were last sent, and its cause.
+    pub longest_ns: u64,
+    pub longest_cause: Cause,
+}
+
 /// What the kernel keeps of a thread, under the address of its task.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct ThreadWait {
     /// In the array: whose the slot is, or zero.
     pub task: u64,
+    /// Zero until it is first looked at.
     pub generation: u64,
     pub is_chosen: u64,
-    /// One of those that chose it.
-    pub session: u64,
+    /// When it last came to a CPU, if it was chosen then.
+    pub arrived_ns: u64,
     /// Zero while it runs, and [`Self::UNTIMED`] in a wait that is not counted.
     pub start_ns: u64,
     pub woken_ns: u64,
-    pub short_ns: u64,
+    /// The present wait had one chance in so many to be sampled.
+    pub weight: u64,
     /// Whether the daemon has been told of this wait: one of the constants.
     pub told: u64,
-    /// Waiting without a stack, of which the daemon has not been told yet.
-    pub untold_ns: u64,
+    /// How far the untold waits have grown since the totals were last sent.
+    pub unsent_ns: u64,
+    pub cause: Cause,
+    pub totals: Totals,
+    /// One of those that chose it.
+    pub session: u64,
     /// The GIL of its interpreter, when a stack last showed it.
     pub gil: u64,
-    pub cause: Cause,
-    pub debt: Debt,
 }
 
 impl ThreadWait {
@@ -96,11 +131,13 @@ pub struct WaitHeader {
     pub kind: u32,
     pub task: u64,
     pub start_ns: u64,
-    /// For `short_ns` it counts this many times, and after that once.
+    /// It had one chance in so many to be sampled.
     pub weight: u64,
-    pub short_ns: u64,
+    /// How much of it went into taking its stack.
+    pub walk_ns: u64,
     pub thread_pointer: u64,
     pub cause: Cause,
+    pub totals: Totals,
 }
 
 impl WaitHeader {
@@ -108,8 +145,10 @@ impl WaitHeader {
     pub const BEGUN: u32 = 0;
     /// It goes on. The record has registers and kernel frames, and the daemon is to walk the rest.
     pub const BLOCKED: u32 = 1;
-    /// From `start_ns` to the record's time stands for waits that have ended without a stack.
-    pub const UNSEEN: u32 = 2;
+    /// It is no wait, and only brings the totals.
+    pub const TOTALS: u32 = 2;
+    /// The same, as the thread exits.
+    pub const EXITED: u32 = 3;
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -148,45 +187,13 @@ pub struct Pace {
 pub struct Plan {
     pub is_taken: bool,
     pub weight: u64,
-    pub short_ns: u64,
-}
-
-/// How far a thread's sampled waits fall short of the timed ones that they stand for. Later weights make up
-/// for it, so neither chance nor the walk's own effect on a wait stays in the thread's total.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Debt {
-    pub owed_ns: i64,
-    /// That of the present wait, or zero if it was not chosen.
-    weight: u64,
-}
-
-impl Debt {
-    /// Corrects a plan, as a wait begins.
-    #[inline(always)]
-    pub fn weigh(&mut self, plan: &mut Plan, spacing_ns: u64) {
-        if plan.is_taken && plan.weight > 1 {
-            let share_ns = (GREATEST_SHARE * spacing_ns) as i64;
-            self.owed_ns = self.owed_ns.max(-4 * share_ns).min(4 * share_ns);
-            let sixteenths =
-                (16 * (share_ns + self.owed_ns).max(share_ns / 4) as u64) / (share_ns as u64 | 1);
-            plan.weight = ((plan.weight * sixteenths + 8) / 16).max(1);
-        }
-        self.weight = if plan.is_taken { plan.weight } else { 0 };
-    }
-
-    /// As it ends, with the part of it that is sampled.
-    #[inline(always)]
-    pub fn settle(&mut self, short_ns: u64) {
-        self.owed_ns =
-            self.owed_ns.wrapping_add_unsigned(short_ns).wrapping_sub_unsigned(self.weight * short_ns);
-    }
 }
 
 impl Pace {
-    /// It goes only by the past, so a wait's own length cannot bias it.
+    /// It goes only by the past, so a wait's own length cannot bias it. A thread's first wait in a session is
+    /// taken if the budget allows, so that even a short session has a stack of it.
     #[inline(always)]
-    pub fn plan(&mut self, place: &mut Place, now_ns: u64, least_spacing_ns: u64) -> Plan {
+    pub fn plan(&mut self, place: &mut Place, now_ns: u64, least_spacing_ns: u64, is_first: bool) -> Plan {
         if now_ns.wrapping_sub(self.window_ns) > WINDOW * least_spacing_ns {
             self.spacing_ns >>= u64::from(self.spent < WINDOW / 2);
             (self.window_ns, self.spent) = (now_ns, 0);
@@ -197,10 +204,10 @@ impl Pace {
         place.last_ns = now_ns;
         place.credit_ns = (place.credit_ns + interval_ns).min(BURST * spacing_ns);
         place.mean_interval_ns = (7 * place.mean_interval_ns + interval_ns.min(spacing_ns)) / 8;
-        if place.credit_ns >= spacing_ns && self.spent < 4 * WINDOW {
-            place.credit_ns -= spacing_ns;
+        if (place.credit_ns >= spacing_ns || is_first) && self.spent < 4 * WINDOW {
+            place.credit_ns = place.credit_ns.saturating_sub(spacing_ns);
             self.spend();
-            return Plan { is_taken: true, weight: 1, short_ns: 0 };
+            return Plan { is_taken: true, weight: 1 };
         }
         // Until it pauses, so that it leaves the budget to the others.
         place.credit_ns = 0;
@@ -211,12 +218,11 @@ impl Pace {
         if is_taken {
             self.spend();
         }
-        Plan { is_taken, weight, short_ns: GREATEST_SHARE * place.mean_interval_ns.min(spacing_ns / 2) }
+        Plan { is_taken, weight }
     }
 
-    /// For each record that is sent.
     #[inline(always)]
-    pub fn spend(&mut self) {
+    fn spend(&mut self) {
         self.spent += 1;
         if self.spent > 2 * WINDOW && self.spent.is_multiple_of(WINDOW) {
             self.spacing_ns = (2 * self.spacing_ns).min(1 << 40);
@@ -232,46 +238,20 @@ mod tests {
 
     const MILLISECOND: u64 = 1_000_000;
 
-    /// Each place waits its time in turn, for 20 s. Gives the share of each that was counted, and the stacks taken.
+    /// Each place waits its time in turn, for 20 s. Gives the share of each that its weights stand for, and the
+    /// stacks taken.
     fn simulate(waits_ns: &[u64]) -> (Vec<f64>, u64) {
-        let mut debt = Debt::default();
         let (mut pace, mut places) = (Pace::default(), vec![Place::default(); waits_ns.len()]);
         let (mut now_ns, mut rounds, mut taken, mut counted) = (0, 0, 0, vec![0; waits_ns.len()]);
         while now_ns < 20_000 * MILLISECOND {
             for (index, wait_ns) in waits_ns.iter().enumerate() {
-                let mut plan = pace.plan(&mut places[index], now_ns, MILLISECOND);
-                debt.weigh(&mut plan, pace.spacing_ns);
-                let short_ns = plan.short_ns.min(*wait_ns);
-                debt.settle(short_ns);
-                counted[index] += u64::from(plan.is_taken) * plan.weight * short_ns + wait_ns - short_ns;
+                let plan = pace.plan(&mut places[index], now_ns, MILLISECOND, rounds == 0);
+                counted[index] += u64::from(plan.is_taken) * plan.weight;
                 (taken, now_ns) = (taken + u64::from(plan.is_taken), now_ns + wait_ns);
             }
             rounds += 1;
         }
-        (
-            counted
-                .iter()
-                .zip(waits_ns)
-                .map(|(counted, ns)| *counted as f64 / (rounds * ns) as f64)
-                .collect(),
-            taken,
-        )
-    }
-
-    #[test]
-    fn the_total_holds_although_taking_a_stack_halves_a_wait() {
-        let (mut pace, mut place, mut debt) = (Pace::default(), Place::default(), Debt::default());
-        let (mut now_ns, mut counted_ns) = (0, 0);
-        while now_ns < 4000 * MILLISECOND {
-            let mut plan = pace.plan(&mut place, now_ns, MILLISECOND);
-            debt.weigh(&mut plan, pace.spacing_ns);
-            let wait_ns = if plan.is_taken { 5000 } else { 10_000 };
-            let short_ns = plan.short_ns.min(wait_ns);
-            debt.settle(short_ns);
-            counted_ns += u64::from(plan.is_taken) * plan.weight * short_ns + wait_ns - short_ns;
-            now_ns += wait_ns;
-        }
-        assert!(counted_ns.abs_diff(now_ns) < 80 * MILLISECOND, "{counted_ns}");
+        (counted.iter().map(|counted| *counted as f64 / f64::from(rounds)).collect(), taken)
     }
 
     #[test]
@@ -283,7 +263,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 12, ..crate::testing::seeded() })]
 
         #[test]
-        fn a_storm_is_counted_without_bias_at_a_bounded_cost(waits_ns in prop::collection::vec(2000..200_000u64, 1..8)) {
+        fn a_storm_is_sampled_without_bias_at_a_bounded_cost(waits_ns in prop::collection::vec(2000..200_000u64, 1..8)) {
             let (shares, taken) = simulate(&waits_ns);
             prop_assert!(shares.iter().all(|share| (0.92..1.08).contains(share)), "{shares:?}");
             prop_assert!(taken < 20 * 3200, "{taken}");

@@ -1,5 +1,6 @@
 //! Wall time, states, the GIL, asyncio's tasks and `dump`.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
@@ -78,24 +79,68 @@ fn a_storm_of_switches_is_counted_without_bias() {
     let scratch = Scratch::default();
     let program = scratch.compile("pingpong.c", "pingpong", &[]);
     for cpus in ["0", "0-1"] {
-        let recorded = record_wall(&["taskset", "-c", cpus, &program, "4"]);
+        let recorded = record_wall(&["taskset", "-c", cpus, &program, "2"]);
         let table = recorded.table(&[]);
-        // One whose stack was not taken has no function, and is still a wait of the right length.
-        let unseen = table.seconds(table.incomplete);
-        // Only the waits: so regular a loop can fall into step with the timer, which skews its CPU time.
-        let waits =
-            table.seconds(table.row("play").cumul - recorded.table(&["--mode=cpu"]).row("play").cumul);
-        let (truth, nap, steal) = (recorded.truth("waits"), recorded.truth("nap"), recorded.steal.seconds());
-        println!("on {cpus}: {waits} s of {truth} s, and {unseen} s without a stack");
-        // Across cores, the scheduler counts some of each waking as CPU time.
-        let most = if cpus == "0" { 1.1 } else { 1.35 };
-        assert_in("the waits", waits, truth * 0.9 - unseen - steal..truth * most);
-        assert_in("nap", table.seconds(table.row("nap").cumul), nap * 0.95 - steal..nap * 1.05);
+        let steal = recorded.steal.seconds();
+        for function in ["play", "nap"] {
+            let truth = recorded.truth(function);
+            assert_in(function, table.seconds(table.row(function).cumul), truth * 0.97 - steal..truth * 1.03);
+        }
+        // Across cores a process's own clock also counts the time from its waking until an idle CPU has switched to it.
+        if cpus == "0" {
+            let (cpu, truth) = (recorded.table(&["--mode=cpu"]), recorded.truth("waits"));
+            let waits = table.seconds(table.row("play").cumul - cpu.row("play").cumul);
+            assert_in("the waits", waits, truth * 0.95 - steal..truth * 1.05 + steal);
+        }
         assert_eq!(table.lost, 0);
     }
 }
 
-fn deadlocked(python: &Interpreter) -> Background {
+/// Each of the workload's threads has its lifetime, and each function its share.
+fn assert_lifetimes(source: &impl Source, printed: &str, least_named: f64) {
+    let truths: BTreeMap<String, f64> = serde_json::from_str(printed).unwrap();
+    let (functions, threads) =
+        (source.table(&["--mode=wall"]), source.table(&["--mode=wall", "--by=thread"]));
+    let total: f64 = ["brief", "long", "busy"].map(|function| truths[function]).iter().sum();
+    for (name, truth) in &truths {
+        if let Ok(tid) = name.parse() {
+            let row = threads.rows.iter().find(|row| row.tid == Some(tid)).unwrap();
+            assert_in("a thread's wall time", threads.seconds(row.own), truth * 0.97..truth * 1.03);
+        } else {
+            let seconds = functions.seconds(functions.row(name).cumul);
+            assert_in(name, seconds, least_named * truth - 0.02 * total..truth + 0.02 * total);
+        }
+    }
+    assert_eq!(functions.lost, 0);
+}
+
+#[test]
+fn a_threads_wall_time_is_its_lifetime_at_97_hz_on_a_busy_machine() {
+    let scratch = Scratch::default();
+    let spinner = scratch.compile_lives("spinner", &[]);
+    let _load = [(); 4].map(|()| Background::spawn(Command::new(&spinner).args(["spin", "600"])));
+    let command = Interpreter::conda("3.12").run("mixed_waits.py", &[]);
+    let recorded = record_prepared_with(&["--mode=wall", "-F97"], &command);
+    assert_lifetimes(&recorded, &recorded.printed, 1.0);
+
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", r#"read go; exec "$@""#, "sh"])
+        .args(&command)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
+    let mut target = Background::spawn(&mut shell);
+    let daemon = Daemon::on(&target.pid(), &["--off-cpu"]);
+    drop(target.0.stdin.take());
+    let printed = std::io::read_to_string(target.0.stdout.take().unwrap()).unwrap();
+    target.0.wait().unwrap();
+    // History's census comes once a second, so a rare long wait may have no stack.
+    assert_lifetimes(&daemon, &printed, 0.7);
+    let status = daemon.status();
+    assert_eq!(status["taken"], status["stored"]);
+}
+
+pub(crate) fn deadlocked(python: &Interpreter) -> Background {
     let command = python.run("deadlock.py", &[]);
     let mut target = Background::spawn(Command::new(&command[0]).args(&command[1..]).stdout(Stdio::piped()));
     BufReader::new(target.0.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();

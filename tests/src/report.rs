@@ -40,6 +40,7 @@ pub struct Row {
     pub line: Option<u32>,
     pub kind: Option<String>,
     pub pid: Option<u32>,
+    pub tid: Option<u32>,
     #[serde(rename = "self")]
     pub own: u64,
     pub cumul: u64,

@@ -9,8 +9,12 @@ use profiler_common::wait::{ThreadWait, WaitControl, thread_slot};
 use super::{Kernel, KernelMap, SharedArray, verdict};
 
 /// In this order, so that no thread is added that would not be removed.
-const TRACEPOINTS: [(&str, &str); 3] =
-    [("on_free", "sched_process_free"), ("on_wakeup", "sched_wakeup"), ("on_switch", "sched_switch")];
+const TRACEPOINTS: [(&str, &str); 4] = [
+    ("on_free", "sched_process_free"),
+    ("on_exit", "sched_process_exit"),
+    ("on_wakeup", "sched_wakeup"),
+    ("on_switch", "sched_switch"),
+];
 
 pub(crate) struct Scheduler {
     pub(crate) control: SharedArray<WaitControl>,

@@ -312,6 +312,7 @@ impl Engine {
                 let mut sample = self.sample_of(raw, now);
                 sample.thread.gil_waiters =
                     facts.has(ThreadFacts::HOLDS_GIL).then(|| self.waits.gil_waiters(pid, facts.gil));
+                sample.ticks = self.waits.weigh_tick(sample.thread.tid, sample.session());
                 return Some(sample);
             }
             // The record does not say whose timer it was, and the cause is common to them all.
@@ -353,7 +354,7 @@ impl Engine {
         } else {
             let mut samplings = samplings(&mut self.always_on, &mut self.recordings, &mut self.probings);
             if let Some(sampling) = samplings.find(|sampling| sampling.session == sample.session()) {
-                sampling.add(now.to_unix_ns(time_ns), sample.thread, stack);
+                sampling.add_tick(now.to_unix_ns(time_ns), sample.thread, stack, sample.ticks);
             }
         }
         self.pool.give_back(sample.raw);

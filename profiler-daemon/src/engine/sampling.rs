@@ -61,6 +61,14 @@ impl Sampling {
         self.add_many(unix_ns, thread, (stack.sites(), stack.end), 1);
     }
 
+    /// One of the timer's samples, which the scheduler's clock may have given another weight.
+    pub(super) fn add_tick(&mut self, unix_ns: i64, thread: ThreadLabel, stack: Stack, weight: u64) {
+        self.books.taken = self.books.taken.wrapping_add(weight).wrapping_sub(1);
+        if weight > 0 {
+            self.add_many(unix_ns, thread, (stack.sites(), stack.end), weight);
+        }
+    }
+
     /// `sites` runs from the leaf.
     pub(super) fn add_many<'a>(
         &mut self,

@@ -23,6 +23,7 @@ use self::memo::{Memo, SiteNumber, Sites};
 use self::merge::Native;
 use self::python::PythonStack;
 pub(crate) use self::record::{RawSample, Record, SamplePool};
+pub(crate) use self::state::waiting as state_of_wait;
 use crate::binary::Tables;
 use crate::cursor::until_nul;
 use crate::engine::WaitStack;
@@ -36,6 +37,8 @@ use crate::symbolize::{GeneratedCode, Site, Symbolizer};
 pub(crate) struct Sample {
     pub(crate) raw: Box<RawSample>,
     pub(crate) thread: ThreadLabel,
+    /// How many of the timer's ticks it counts for.
+    pub(crate) ticks: u64,
     /// When the daemon got it.
     pub(crate) received_ns: u64,
     space: Rc<AddressSpace>,
@@ -81,6 +84,7 @@ impl Sample {
         };
         Self {
             python_entries: python::read_missing_code(&mut raw, &process.space, codes),
+            ticks: 1,
             leaf: None,
             wait: None,
             received_ns,

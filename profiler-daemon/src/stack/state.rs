@@ -24,7 +24,10 @@ pub(super) fn of(sample: &RawSample) -> State {
     }
 }
 
-fn waiting(&Cause { task_state, syscall: call, arguments: [first, second] }: &Cause, gil: u64) -> State {
+pub(crate) fn waiting(
+    &Cause { task_state, syscall: call, arguments: [first, second] }: &Cause,
+    gil: u64,
+) -> State {
     use libc::*;
     #[expect(non_upper_case_globals, reason = "they are the C library's names")]
     match call as i64 {

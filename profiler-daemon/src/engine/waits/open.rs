@@ -11,16 +11,24 @@ use profiler_common::wait::WaitHeader;
 use profiler_common::walk::WalkEnd;
 use profiler_report::State;
 
+use super::ticks::Stretch;
 use crate::clock::Now;
 use crate::stack::{Sample, Stack};
 use crate::store::ThreadLabel;
 use crate::symbolize::Site;
 
-/// Part of a wait, in one state and with one weight.
+/// What some waiting is counted under.
+#[derive(Clone)]
+pub(super) struct Heading {
+    pub(super) thread: ThreadLabel,
+    /// `None` if it was not taken.
+    pub(super) stack: Option<Rc<WaitStack>>,
+}
+
+/// Waiting that is ready for the store, but for its stack.
 #[derive(Clone)]
 pub(super) struct Portion {
-    pub(super) span_ns: Range<u64>,
-    pub(super) weight: u64,
+    pub(super) stretch: Stretch,
     pub(super) thread: ThreadLabel,
     pub(super) sessions: Vec<Session>,
     pub(super) now: Now,
@@ -50,45 +58,45 @@ impl WaitStack {
 }
 
 pub(super) struct OpenWait {
-    pub(super) stack: Rc<WaitStack>,
-    pub(super) state: State,
     pub(super) start_ns: u64,
-    pub(super) holds_gil: bool,
-    pub(super) sessions: Vec<Session>,
-    /// Whether history wants its cgroup.
-    pub(super) is_admitted: bool,
-    /// The census may have seen it just as it ended, and then no end will come.
+    /// It had one chance in so many to be sampled.
+    pub(super) weight: u64,
+    /// The census found it. It may have done so just as it ended, and then no end will come.
     pub(super) is_doubtful: bool,
-    thread: ThreadLabel,
+    pub(super) holds_gil: bool,
+    pub(super) thread: ThreadLabel,
+    /// How many other waits it stands for.
+    pub(super) others: u64,
+    /// From then it is like those others, whose stacks were not taken.
+    pub(super) walked_ns: u64,
+    stack: Rc<WaitStack>,
     gil: u64,
-    weight: u64,
-    short_until_ns: u64,
     counted_ns: u64,
 }
 
 impl OpenWait {
-    pub(super) fn new(sample: &mut Sample, sessions: Vec<Session>) -> Self {
+    pub(super) fn new(sample: &mut Sample) -> Self {
         let (wait, facts) = (sample.raw.wait.unwrap_or_default(), sample.raw.header.thread);
-        let short_ns = if wait.kind == WaitHeader::UNSEEN { 0 } else { wait.short_ns };
+        let is_doubtful = wait.kind == WaitHeader::BLOCKED;
+        let others = wait.weight.saturating_sub(1);
         Self {
-            stack: sample.wait.insert(Rc::default()).clone(),
-            state: sample.thread.state,
             start_ns: wait.start_ns,
-            holds_gil: facts.has(ThreadFacts::HOLDS_GIL),
-            sessions,
-            is_admitted: true,
-            is_doubtful: wait.kind == WaitHeader::BLOCKED,
-            thread: sample.thread.clone(),
-            gil: facts.gil,
             weight: wait.weight,
-            short_until_ns: wait.start_ns + short_ns,
+            is_doubtful,
+            holds_gil: facts.has(ThreadFacts::HOLDS_GIL),
+            thread: sample.thread.clone(),
+            // The census does not choose by weight, so its finds have a say only where nothing was sampled.
+            others: if is_doubtful { others.min(1) } else { others },
+            walked_ns: wait.start_ns + wait.walk_ns,
+            stack: sample.wait.insert(Rc::default()).clone(),
+            gil: facts.gil,
             counted_ns: wait.start_ns,
         }
     }
 
     /// For what has not been counted yet.
-    pub(super) fn with_stack_of(self, Self { stack, state, holds_gil, thread, gil, .. }: Self) -> Self {
-        Self { stack, state, holds_gil, thread, gil, is_doubtful: false, ..self }
+    pub(super) fn with_stack_of(self, Self { stack, holds_gil, thread, gil, .. }: Self) -> Self {
+        Self { stack, holds_gil, thread, gil, is_doubtful: false, ..self }
     }
 
     /// Its process, and that one's GIL.
@@ -97,33 +105,28 @@ impl OpenWait {
     }
 
     pub(super) fn awaited_gil(&self) -> Option<(u32, u64)> {
-        (self.state == State::GilWait).then(|| self.gil())
+        (self.thread.state == State::GilWait).then(|| self.gil())
     }
 
-    /// The portions up to `until_ns` that have not been counted.
-    pub(super) fn advance(
-        &mut self,
+    /// The parts of a span in which it was blocked, and then waited for a CPU.
+    pub(super) fn parts(
+        &self,
+        span_ns: Range<u64>,
         woken_ns: u64,
-        until_ns: u64,
         gil_waiters: Option<u32>,
-        now: Now,
-    ) -> Vec<Portion> {
-        let (from_ns, until_ns) = (self.counted_ns, until_ns.max(self.counted_ns));
-        let woken_ns = if woken_ns < self.start_ns { until_ns } else { woken_ns };
-        let mut cuts =
-            [from_ns, self.short_until_ns, woken_ns, until_ns].map(|ns| ns.clamp(from_ns, until_ns));
-        cuts.sort_unstable();
-        self.counted_ns = until_ns;
-        let portions = cuts.windows(2).filter(|cut| cut[0] < cut[1]).map(|cut| {
-            let state = if cut[0] < woken_ns { self.state } else { State::CpuWait };
-            Portion {
-                span_ns: cut[0]..cut[1],
-                weight: if cut[0] < self.short_until_ns { self.weight } else { 1 },
-                thread: ThreadLabel { state, gil_waiters, ..self.thread.clone() },
-                sessions: self.sessions.clone(),
-                now,
-            }
-        });
-        portions.collect()
+    ) -> impl Iterator<Item = (Range<u64>, Heading)> {
+        let end_ns = span_ns.end.max(span_ns.start);
+        let woken_ns = if woken_ns < self.start_ns { end_ns } else { woken_ns.clamp(span_ns.start, end_ns) };
+        let parts = [(span_ns.start..woken_ns, self.thread.state), (woken_ns..end_ns, State::CpuWait)];
+        parts.into_iter().filter(|(part_ns, _)| !part_ns.is_empty()).map(move |(part_ns, state)| {
+            let thread = ThreadLabel { state, gil_waiters, ..self.thread.clone() };
+            (part_ns, Heading { thread, stack: Some(self.stack.clone()) })
+        })
+    }
+
+    /// The span up to `until_ns` that had not been counted.
+    pub(super) fn advance(&mut self, until_ns: u64) -> Range<u64> {
+        let until_ns = until_ns.max(self.counted_ns);
+        std::mem::replace(&mut self.counted_ns, until_ns)..until_ns
     }
 }

@@ -1,0 +1,176 @@
+//! Records without user frames: those of the census, and a thread's last.
+
+use core::intrinsics::{AtomicOrdering, atomic_xchg};
+
+use aya_ebpf::bindings::{pt_regs, task_struct};
+use aya_ebpf::helpers::generated as bpf;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use profiler_common::maps::CGROUP_IGNORED;
+use profiler_common::record::{MAX_KERNEL_FRAMES, SAMPLE_TAG, SampleHeader};
+use profiler_common::wait::{ThreadWait, WaitHeader};
+use profiler_common::walk::WalkEnd;
+
+use super::STACK_EIGHTHS;
+use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
+use crate::cgroup;
+use crate::helpers::{entry_mut, kernel_field, now_ns, ring_eighths, send};
+use crate::maps::{BRIEF_SCRATCH, WAIT_CONTROL};
+use crate::task::{Task, UserMode, offset, user_mode};
+
+/// Totals are small, and may fill the ring buffer further than stacks.
+const TOTALS_EIGHTHS: u64 = 7;
+
+/// The first of `BRIEF_SCRATCH` is the census's, and each other a CPU's.
+#[repr(C)]
+pub(crate) struct Brief {
+    wait: WaitHeader,
+    header: SampleHeader,
+    kernel: [u64; MAX_KERNEL_FRAMES],
+    cgroup: cgroup::Description,
+    /// An exit can be preempted by another.
+    is_claimed: u64,
+}
+
+impl Brief {
+    #[inline(always)]
+    fn describe(&mut self, kind: u32, task: Task, thread: &ThreadWait, now: u64) {
+        describe(&mut self.wait, kind, task, thread);
+        let header = &mut self.header;
+        (header.tag, header.session, header.pid, header.tid) =
+            (SAMPLE_TAG, thread.session, task.leader().id(), task.id());
+        (header.time_ns, header.first_sp, header.thread.gil) = (now, 0, thread.gil);
+        (header.python_outcome, header.native_outcome) =
+            (WalkEnd::Root as u32, WalkEnd::StackNotTaken as u32);
+        header.thread_name = kernel_field(task.0, offset!(task_comm));
+        header.cgroup = cgroup::identify(task, &mut self.cgroup) & !CGROUP_IGNORED;
+    }
+
+    #[inline(always)]
+    fn send(&mut self, thread: &mut ThreadWait, kernel_frames: u32) -> Option<()> {
+        let (header, frames) = (&mut self.header, kernel_frames.min(MAX_KERNEL_FRAMES as u32));
+        (header.kernel_end, header.python_end, header.tasks_end) = (frames, frames, frames);
+        (header.machine_end, header.native_end) = (frames, frames);
+        let bytes = core::mem::offset_of!(Self, kernel) as u64 + u64::from(frames) * 8;
+        // SAFETY: the frames follow the headers.
+        unsafe { send((&raw const *self).cast(), bytes, false) }.then(|| mark_sent(thread))
+    }
+
+    #[inline(always)]
+    fn send_totals(&mut self, kind: u32, task: Task, thread: &mut ThreadWait, now: u64) {
+        if ring_eighths() < TOTALS_EIGHTHS {
+            self.describe(kind, task, thread, now);
+            self.send(thread, 0);
+        }
+    }
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+pub(crate) fn on_exit(_: RawTracePointContext) -> u32 {
+    exit(Task::current());
+    0
+}
+
+#[inline(always)]
+fn exit(task: Task) -> Option<()> {
+    let (thread, now) = (known(task).filter(|thread| thread.is_chosen != 0)?, now_ns());
+    thread.is_chosen = 0;
+    if thread.arrived_ns != 0 {
+        thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
+    }
+    // SAFETY: whoever claims the entry has it to itself.
+    let brief = unsafe {
+        let brief = entry_mut(&BRIEF_SCRATCH, bpf::bpf_get_smp_processor_id() + 1)?;
+        (atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(&raw mut brief.is_claimed, 1) == 0)
+            .then_some(brief)?
+    };
+    brief.send_totals(WaitHeader::EXITED, task, thread, now);
+    core::hint::black_box(brief).is_claimed = 0;
+    Some(())
+}
+
+/// `bpf_iter__task`
+#[repr(C)]
+pub(crate) struct Visit {
+    meta: u64,
+    task: *mut task_struct,
+}
+
+/// The census, which the daemon runs now and then. It tells of each wait that goes on without a good stack, and
+/// of totals that have grown.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+pub(crate) extern "C" fn on_census(visit: &Visit) -> u32 {
+    if !visit.task.is_null() {
+        count(visit.task);
+    }
+    0
+}
+
+#[inline(always)]
+fn count(typed: *mut task_struct) -> Option<()> {
+    // SAFETY: the daemon runs one census at a time.
+    let (control, brief) = (WAIT_CONTROL.get(0)?, unsafe { entry_mut(&BRIEF_SCRATCH, 0)? });
+    // Through a map, so that the verifier takes it for a number.
+    brief.wait.task = typed as u64;
+    let task = Task(core::hint::black_box(&*brief).wait.task);
+    let is_running = kernel_field::<u8>(task.0, offset!(task_on_cpu)) != 0;
+    let thread = if is_running { known(task) } else { thread_of(task) }?;
+    if !is_running && thread.generation == 0 {
+        meet(task, thread, control);
+    } else if !is_running && thread.generation != control.generation && thread.start_ns == ThreadWait::UNTIMED
+    {
+        choose(task, thread, control);
+    }
+    if thread.is_chosen == 0 {
+        return None;
+    }
+    let (start_ns, now) = (thread.start_ns, now_ns());
+    // A wait that has only just begun would most likely be over before the daemon could walk it.
+    let wants_stack = start_ns == ThreadWait::UNTIMED
+        || start_ns != 0
+            && thread.told != ThreadWait::TOLD
+            && (now.saturating_sub(start_ns) >= control.least_spacing_ns || thread.weight < 2);
+    if wants_stack && !is_running && ring_eighths() < STACK_EIGHTHS {
+        if start_ns == ThreadWait::UNTIMED {
+            (thread.start_ns, thread.woken_ns, thread.weight, thread.told) = (now, 0, 0, ThreadWait::UNTOLD);
+        }
+        tell_blocked(brief, (task, typed), thread, now)?;
+    } else if thread.unsent_ns >= control.least_spacing_ns / 2 {
+        brief.send_totals(WaitHeader::TOTALS, task, thread, now);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn tell_blocked(
+    brief: &mut Brief,
+    (task, typed): (Task, *mut task_struct),
+    thread: &mut ThreadWait,
+    now: u64,
+) -> Option<()> {
+    // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
+    note_cause(thread, unsafe { &*(bpf::bpf_task_pt_regs(typed) as *const pt_regs) });
+    thread.cause.task_state = kernel_field::<u32>(task.0, offset!(task_state)).into();
+    brief.describe(WaitHeader::BLOCKED, task, thread, now);
+    brief.wait.thread_pointer = task.thread_pointer();
+    let header = &mut brief.header;
+    match user_mode(task, typed, &mut header.registers) {
+        UserMode::Running { first_sp } => header.first_sp = first_sp,
+        UserMode::None => header.native_outcome = WalkEnd::Root as u32,
+        UserMode::Not64Bit => header.native_outcome = WalkEnd::Not64Bit as u32,
+        UserMode::InProbe => header.native_outcome = WalkEnd::InProbe as u32,
+    }
+    // SAFETY: the helper is given a buffer and its size.
+    let bytes = unsafe {
+        bpf::bpf_get_task_stack(typed, brief.kernel.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8, 0)
+    };
+    // It may have run meanwhile.
+    let is_same_wait = |thread: &ThreadWait, brief: &Brief| {
+        brief.wait.start_ns > ThreadWait::UNTIMED
+            && core::hint::black_box(thread).start_ns == brief.wait.start_ns
+    };
+    is_same_wait(thread, brief).then_some(())?;
+    brief.send(thread, bytes.max(0) as u32 / 8)?;
+    is_same_wait(thread, brief).then(|| thread.told = ThreadWait::TOLD)
+}

@@ -1,0 +1,149 @@
+//! What happens at each switch and each waking.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated as bpf;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use profiler_common::maps::CGROUP_IGNORED;
+use profiler_common::record::{SAMPLE_WORDS, SampleHeader, mix};
+use profiler_common::wait::{
+    CLASSES, PLACES, ThreadWait, WAIT_END_TAG, WaitControl, WaitEnd, WaitHeader, class_of,
+};
+
+use super::STACK_EIGHTHS;
+use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
+use crate::helpers::{entry_mut, kernel_field, now_ns, ring_eighths, send};
+use crate::lifecycle::start_ns;
+use crate::maps::{LOST_WAIT_ENDS, PACES, SCRATCH, WAIT_CONTROL, WAIT_PLACES};
+use crate::task::{Task, offset};
+use crate::{cgroup, stack};
+
+/// For so long after its start, the daemon may not know what a process runs.
+const YOUNG_NS: u64 = 3_000_000_000;
+
+#[raw_tracepoint(tracepoint = "sched_switch")]
+pub(crate) fn on_switch(context: RawTracePointContext) -> u32 {
+    if let Some(control) = WAIT_CONTROL.get(0) {
+        let now = arrive(Task(context.arg(2)), control);
+        leave(&context, control, now);
+    }
+    0
+}
+
+/// Gives the time, or zero if it had no need to read the clock.
+#[inline(never)]
+fn arrive(task: Task, control: &WaitControl) -> u64 {
+    let Some(thread) = thread_of(task) else { return 0 };
+    if thread.generation == 0 {
+        meet(task, thread, control);
+    }
+    let start_ns = core::mem::take(&mut thread.start_ns);
+    if start_ns <= ThreadWait::UNTIMED && thread.is_chosen == 0 {
+        return 0;
+    }
+    let now = now_ns();
+    thread.arrived_ns = now;
+    if start_ns <= ThreadWait::UNTIMED {
+        return now;
+    }
+    if thread.told != ThreadWait::UNTOLD {
+        end(task, [start_ns, thread.woken_ns, now]);
+        return now;
+    }
+    let (length_ns, totals) = (now.saturating_sub(start_ns), &mut thread.totals);
+    thread.unsent_ns += length_ns;
+    totals.untold_ns[core::hint::black_box(class_of(length_ns, thread.weight)) % CLASSES] += length_ns;
+    if length_ns > totals.longest_ns {
+        (totals.longest_ns, totals.longest_cause) = (length_ns, thread.cause);
+        // Only a thread that was blocked is woken.
+        totals.longest_cause.task_state = u64::from(thread.woken_ns != 0);
+    }
+    now
+}
+
+#[inline(never)]
+fn end(task: Task, [start_ns, woken_ns, end_ns]: [u64; 3]) {
+    let record = WaitEnd { tag: WAIT_END_TAG, unused: 0, task: task.0, start_ns, woken_ns, end_ns };
+    // SAFETY: the record is whole. Any change of the counter will do, so it need not be atomic.
+    unsafe {
+        if !send((&raw const record).cast(), size_of::<WaitEnd>() as u64, false)
+            && let Some(lost) = entry_mut(&LOST_WAIT_ENDS, 0)
+        {
+            *lost += 1;
+        }
+    }
+}
+
+#[inline(always)]
+fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Option<()> {
+    let task = Task(context.arg(1));
+    let thread = thread_of(task)?;
+    if thread.start_ns > ThreadWait::UNTIMED && thread.told != ThreadWait::UNTOLD {
+        // The census took it for blocked in the instant that it began to run.
+        end(task, [thread.start_ns, 0, thread.start_ns]);
+    }
+    (thread.start_ns, thread.told) = (ThreadWait::UNTIMED, ThreadWait::UNTOLD);
+    let is_first = thread.generation != control.generation || thread.weight == 0;
+    if thread.generation != control.generation {
+        choose(task, thread, control);
+    }
+    if thread.is_chosen == 0 {
+        return None;
+    }
+    let now = if now == 0 { now_ns() } else { now };
+    if thread.arrived_ns != 0 {
+        thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
+    }
+    // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
+    let saved = unsafe { &*(bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf()) as *const pt_regs) };
+    note_cause(thread, saved);
+    // A thread can be preempted anywhere.
+    let key =
+        mix(task.0, if saved.orig_rax == u64::MAX { 0 } else { mix(saved.rsp, saved.orig_rax << 3 | 1) });
+    // SAFETY: threads that share a place only blur each other's rates. The pace is this CPU's, and interrupts are off.
+    let (place, pace) =
+        unsafe { (entry_mut(&WAIT_PLACES, key as u32 % PLACES)?, &mut *PACES.get_ptr_mut(0)?) };
+    let plan = pace.plan(place, now, control.least_spacing_ns, is_first);
+    (thread.start_ns, thread.woken_ns, thread.weight) = (now, 0, plan.weight);
+    if plan.is_taken {
+        take_stack(context, task, thread)?;
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn take_stack(context: &RawTracePointContext, task: Task, thread: &mut ThreadWait) -> Option<()> {
+    if ring_eighths() >= STACK_EIGHTHS {
+        return None;
+    }
+    // SAFETY: it is this CPU's, and with interrupts off no timer can use it.
+    let scratch = unsafe { entry_mut(&SCRATCH, bpf::bpf_get_smp_processor_id())? };
+    let is_preempted = context.arg::<u64>(0) & 1 != 0;
+    thread.cause.task_state =
+        if is_preempted { 0 } else { kernel_field::<u32>(task.0, offset!(task_state)).into() };
+    describe(&mut scratch.wait, WaitHeader::BEGUN, task, thread);
+    scratch.header.cgroup = cgroup::identify(task, &mut scratch.cgroup) & !CGROUP_IGNORED;
+    stack::begin(scratch, thread.session, task.leader().id(), task.id());
+    stack::take_kernel(context.as_ptr(), scratch, true);
+    stack::walk(scratch, 0, true);
+    scratch.wait.walk_ns = now_ns().saturating_sub(thread.start_ns);
+    thread.gil = scratch.header.thread.gil;
+    let bytes = (size_of::<WaitHeader>() + size_of::<SampleHeader>()) as u64
+        + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;
+    // SAFETY: the headers and the words follow each other in `Scratch`.
+    unsafe { send((&raw const scratch.wait).cast(), bytes, scratch.is_urgent != 0) }.then_some(())?;
+    mark_sent(thread);
+    let is_young =
+        scratch.header.view_ns == 0 || thread.start_ns.wrapping_sub(start_ns(scratch.header.pid)) < YOUNG_NS;
+    thread.told = if is_young { ThreadWait::TOLD_TOO_SOON } else { ThreadWait::TOLD };
+    Some(())
+}
+
+#[raw_tracepoint(tracepoint = "sched_wakeup")]
+pub(crate) fn on_wakeup(context: RawTracePointContext) -> u32 {
+    if let Some(thread) = known(Task(context.arg(0))).filter(|thread| thread.woken_ns == 0) {
+        thread.woken_ns = if thread.told == ThreadWait::UNTOLD { ThreadWait::UNTIMED } else { now_ns() };
+    }
+    0
+}
