@@ -14,7 +14,9 @@ fn system_wide_it_finds_processes_from_before_and_after_it() {
     let earlier = Interpreter::debian().run("deep.py", &["3", "600"]).join(" ");
     let outsider =
         Background::spawn(Command::new(scratch.compile("deep.c", "outsider", &[])).args(["1", "600"]));
-    let daemon = Daemon::system_wide(&format!("{earlier} & sleep 0.5; exec \"$@\""), &[]);
+    let has_started = r#"read name </proc/$!/comm && test "$name" = python3"#;
+    let daemon =
+        Daemon::system_wide(&format!(r#"{earlier} & until {has_started}; do :; done; exec "$@""#), &[]);
     wait_until("the outsider has run beside it", || outsider.cpu_seconds() > 1.0);
     drop(outsider);
 

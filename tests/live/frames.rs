@@ -84,7 +84,7 @@ fn rust_is_whole_and_demangled() {
 #[test]
 fn nodes_jit_code_is_named_from_its_perf_map() {
     let code = "function fib(n) { return n < 2 ? n : fib(n - 1) + fib(n - 2); }
-        function serve() { for (const end = Date.now() + 1000; Date.now() < end; ) fib(25); }
+        function serve() { for (const start = process.cpuUsage(); process.cpuUsage(start).user < 1e6; ) fib(25); }
         serve();";
     let script = format!(
         "mount -t tmpfs tmpfs /tmp; cd /tmp; echo '{code}' >hot.js; {} --perf-basic-prof --interpreted-frames-native-stack hot.js",

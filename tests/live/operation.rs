@@ -3,7 +3,9 @@
 use std::process::Command;
 
 use nix::sys::ptrace;
-use profiler_tests::{Background, Daemon, Scratch, failure, free_port, program, stdout, wait_until};
+use profiler_tests::{
+    Background, Daemon, Scratch, assert_in, failure, field, free_port, program, stdout, wait_until,
+};
 use xtask::tools::tool;
 
 #[test]
@@ -40,6 +42,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 fn metrics_follow_the_books_and_health_fails_while_sampling_has_stalled() {
     let target = Background::spawn(Command::new("sh").args(["-c", "while :; do :; done"]));
     let address = format!("127.0.0.1:{}", free_port());
+    let started = std::time::Instant::now();
     let daemon = Daemon::on(&target.pid(), &["--metrics-listen", &address]);
     let get = |path: &str| {
         stdout(Command::new("curl").args([
@@ -59,16 +62,19 @@ fn metrics_follow_the_books_and_health_fails_while_sampling_has_stalled() {
     };
     wait_until("it has samples", || daemon.status()["stored"].as_u64() > Some(10));
     target.signal(rustix::process::Signal::STOP);
+    let own_seconds = daemon.process.cpu_seconds();
     let (taken, metrics) = (daemon.status()["taken"].clone(), get("metrics"));
     for line in [
         &*format!("samples_taken_total {taken}\n"),
         "samples_lost_total{reason=\"ring_buffer_full\"} 0\n",
-        "cpu_seconds_total 0.",
         "memory_bytes ",
         "history_bytes ",
     ] {
         assert!(metrics.contains(&format!("\nprofilerd_{line}")), "{metrics}");
     }
+    let cpus = std::thread::available_parallelism().unwrap().get() as f64;
+    let cpu_seconds = field(&metrics, "profilerd_cpu_seconds_total").unwrap();
+    assert_in("its CPU time", cpu_seconds, own_seconds..=cpus * started.elapsed().as_secs_f64());
     assert_eq!(get("healthz"), "ok\n200");
 
     let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.process.pid()))

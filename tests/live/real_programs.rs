@@ -80,7 +80,8 @@ fn rustc_agrees_with_perf() {
         perf
     };
     let mut compile = perf();
-    compile.args(["record", "-q", "-F1009", "-ecpu-clock", "--no-buildid", "-operf.data", "--"]).arg(rustc);
+    compile.args(["record", "-q", "-F1009", "-ecpu-clock", "--no-buildid", "-operf.data", "--"]);
+    compile.args(Interpreter::debian().run("repeat.py", &["3"])).arg(rustc);
     compile.args([
         "-O",
         "--crate-type=lib",
@@ -156,13 +157,17 @@ fn a_real_mix_reaches_its_roots_beside_perf() {
         Interpreter::debian().with("PYTHONPATH", packages).run("wheels.py", &["numpy"]).join(" "),
         stdout(Command::new(tool("go")).args(["env", "GOROOT"])),
     );
-    let redis = "redis-server --port 0 --unixsocket socket --save '' & sleep 0.5; redis-benchmark -s socket -n 20000 -P 8 -q; redis-cli -s socket shutdown";
+    let redis = "redis-server --port 0 --unixsocket socket --save '' & until test -S socket; do sleep 0.05; done; redis-benchmark -s socket -n 20000 -P 8 -q; redis-cli -s socket shutdown";
+    let repeat = Interpreter::debian().run("repeat.py", &["3"]).join(" ");
     let programs = [
-        ("cc1", format!("for _ in $(seq 40); do gcc -O2 -g -c {}; done", workload("irregular.c"))),
-        ("git", format!("for _ in $(seq 30); do git -c safe.directory='*' -C {repository} log -p; done")),
+        ("cc1", format!("{repeat} gcc -O2 -g -c {}", workload("irregular.c"))),
+        ("git", format!("{repeat} git -c safe.directory='*' -C {repository} log -p")),
         ("python3", numpy),
-        ("gofmt", format!("{} -l {}/src/cmd/compile/internal/ssa", tool("gofmt").display(), goroot.trim())),
-        ("rustc", format!("for _ in $(seq 20); do rustc -O {}; done", workload("chain.rs"))),
+        (
+            "gofmt",
+            format!("{repeat} {} -l {}/src/cmd/compile/internal/ssa", tool("gofmt").display(), goroot.trim()),
+        ),
+        ("rustc", format!("{repeat} rustc -O {}", workload("chain.rs"))),
         ("redis-server", redis.into()),
     ];
     let results = programs.map(|(comm, script)| {
