@@ -3,22 +3,28 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Saved, Scratch, Source, assert_in, profctl, record, stdout, wait_until, workload,
+    Background, Daemon, Saved, Scratch, Source, assert_in, in_pairs, profctl, record, record_prepared_at,
+    stdout, wait_until, workload,
 };
 use xtask::tools::runtime;
 
 pub(crate) const DEBIAN: &str = "/usr/lib/jvm/java-17-openjdk-amd64/bin";
 
-pub(crate) fn split(scratch: &Scratch, java: &str, option: &str, rounds: u32) -> Vec<String> {
+fn command(scratch: &Scratch, java: &str, options: &[&str], class: &str, argument: &str) -> Vec<String> {
     stdout(Command::new(format!("{DEBIAN}/javac")).args([
         "-Xlint:all",
         "-Werror",
         "-d",
         &scratch.path(""),
-        &workload("java/Split.java"),
+        &workload(&format!("java/{class}.java")),
     ]));
-    println!("on {java} {option}");
-    [java, option, "-cp", &scratch.path(""), "app.Split", &rounds.to_string()].map(String::from).into()
+    println!("on {java} {options:?}");
+    let program = ["-cp", &scratch.path(""), &format!("app.{class}"), argument];
+    [&[java], options, &program].concat().into_iter().map(String::from).collect()
+}
+
+pub(crate) fn split(scratch: &Scratch, java: &str, option: &str, rounds: u32) -> Vec<String> {
+    command(scratch, java, &[option], "Split", &rounds.to_string())
 }
 
 #[test]
@@ -52,8 +58,52 @@ fn methods_get_their_measured_shares_and_whole_stacks() {
         });
         let all = recorded.table(&[]);
         println!("{:.1}% of {} stacks are whole", 100.0 - all.percent(all.incomplete), all.samples);
-        assert_in("the incomplete share", all.percent(all.incomplete), ..3.0);
+        assert_in("the incomplete share", all.percent(all.incomplete), ..2.0);
     }
+}
+
+#[test]
+fn a_method_that_is_being_entered_or_left_has_its_true_callers() {
+    let only_caller_is_compiled = [
+        "-Xbatch",
+        "-XX:-TieredCompilation",
+        "-XX:-Inline",
+        "-XX:CompileCommand=quiet",
+        "-XX:CompileCommand=compileonly,app.Calls::caller",
+    ];
+    let possible = [
+        "Calls.main Calls.caller Calls.withLocals ",
+        "Calls.main Calls.caller Calls.locked ",
+        "Calls.main Calls.caller Calls.callsNative System.identityHashCode ",
+        "Calls.main Calls.caller Calls.callsIntrinsic ",
+        "Calls.main Calls.catching Calls.throwing ",
+    ];
+    in_pairs([&["-Xint"][..], &only_caller_is_compiled], |options| {
+        let scratch = Scratch::default();
+        let recorded =
+            record_prepared_at(4999, &command(&scratch, &format!("{DEBIAN}/java"), options, "Calls", "2"));
+        let mut stacks = recorded.folded(&[]);
+        let is_kept = |frame: &String| {
+            ["Calls.", "System.identity", "[interpreter in"].iter().any(|start| frame.starts_with(start))
+        };
+        stacks.0.iter_mut().for_each(|(stack, _)| stack.retain(is_kept));
+        stacks.0.retain(|(stack, _)| !stack.is_empty());
+        let is_called = |stack: &[String]| {
+            stack.iter().any(|frame| {
+                frame.starts_with("Calls.") && !frame.ends_with("main") && !frame.ends_with("<clinit>")
+            })
+        };
+        let is_possible =
+            |stack: &[String]| possible.iter().any(|path| path.starts_with(&(stack.join(" ") + " ")));
+        let is_marked = |stack: &[String]| stack[0] == "[interpreter in transition]";
+        let wrong =
+            stacks.0.iter().filter(|(stack, _)| is_called(stack) && !is_possible(stack) && !is_marked(stack));
+        assert_eq!(wrong.collect::<Vec<_>>(), [] as [&(Vec<String>, u64); 0]);
+        assert!(stacks.count(is_possible) > 9000);
+        let marked: Vec<_> =
+            recorded.folded(&["--frames=all"]).0.into_iter().filter(|(stack, _)| is_marked(stack)).collect();
+        assert_in(&format!("the samples in transition, {marked:?},"), stacks.count(is_marked) as f64, ..10.0);
+    });
 }
 
 #[test]

@@ -65,16 +65,17 @@ impl MachineFrame {
 }
 
 /// The registers that a call preserves, as `pt_regs` orders them: r15, r14, r13, r12, bp and bx.
-/// An interpreter keeps its position in one.
+/// An interpreter keeps its position in one. After them comes r11, which HotSpot's needs too.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Preserved(pub [u64; 8]);
 
 impl Preserved {
-    pub const COUNT: usize = 6;
+    pub const COUNT: usize = 7;
     const R13: u64 = 2;
     const R12: u64 = 3;
     const BX: u64 = 5;
+    const R11: u64 = 6;
 
     #[inline(always)]
     fn get(&self, index: u64) -> u64 {
@@ -144,8 +145,8 @@ impl MachineWalk {
     ) -> Step {
         self.just_met = 0;
         if machine.hotspot.holds(walk.registers.pc) && !walk.is_full() {
-            let position = if walk.frames == 0 { self.preserved.get(Preserved::R13) } else { 0 };
-            let frame = self.hotspot.step(&machine.hotspot, &mut walk.registers, position, memories);
+            let preserved = |index| if walk.frames == 0 { self.preserved.get(index) } else { 0 };
+            let frame = self.hotspot.step(&machine.hotspot, &mut walk.registers, preserved, memories);
             let Some((frame, has_caller)) = frame else { return Step::End(WalkEnd::InterpreterInTransition) };
             out.push(frame.0);
             (walk.frames, self.just_met) = (walk.frames + 1, hotspot::code_of(frame));

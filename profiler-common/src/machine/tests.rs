@@ -1,6 +1,8 @@
+use bytemuck::Contiguous;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use super::hotspot::Phase;
 use super::*;
 use crate::testing::{BASE, Ram, seeded};
 
@@ -52,7 +54,8 @@ fn walk_own(ram: &Ram, machine: &Machine, process: u64) -> (Vec<[u64; 2]>, WalkE
 
 const INTERPRETER: u64 = CODE + 0x1000;
 
-/// One method, compiled with a frame of 4 words, whose code begins with `bytes`.
+/// One method, compiled with a frame of 4 words, whose code begins with `bytes`. The interpreter
+/// begins with one byte of each phase.
 fn hotspot_with(bytes: &[u8]) -> (Ram, Machine) {
     let mut ram = Ram::new(0x9000);
     ram.put_bytes(BASE, &[0, 1, 2, 3, 4, 5, 6, 7]);
@@ -63,9 +66,14 @@ fn hotspot_with(bytes: &[u8]) -> (Ram, Machine) {
         segment_map: BASE,
         segment_bits: 7,
     };
+    let phases: Vec<_> = (1..=Phase::MAX_VALUE).map(|at| (at, Phase::from_integer(at).unwrap())).collect();
     let hotspot = hotspot::Layout {
         code: heap.memory,
-        interpreter: Span { start: INTERPRETER, end: INTERPRETER + 0x1000 },
+        interpreter: hotspot::Interpreter::new(
+            Span { start: INTERPRETER, end: INTERPRETER + 0x1000 },
+            &phases,
+        )
+        .unwrap(),
         heaps: [heap; 3],
         block_header_bytes: 16,
         nmethod_bytes: 64,
@@ -84,7 +92,17 @@ fn hotspot_with(bytes: &[u8]) -> (Ram, Machine) {
 }
 
 fn step_native(ram: &Ram, machine: &Machine, registers: Registers) -> (Vec<[u64; 2]>, Registers) {
+    step_with(ram, machine, registers, [0; 2])
+}
+
+fn step_with(
+    ram: &Ram,
+    machine: &Machine,
+    registers: Registers,
+    [r11, r13]: [u64; 2],
+) -> (Vec<[u64; 2]>, Registers) {
     let (mut walk, mut out) = (bytemuck::zeroed_box::<MachineWalk>(), bytemuck::zeroed_box::<Words>());
+    walk.preserved = Preserved([0, 0, r13, 0, 0, 0, r11, 0]);
     let mut native = NativeWalk { registers, first_sp: 0, frames: 0 };
     let memories = Memories { stack: ram, pages: &mut bytemuck::zeroed_box(), rest: ram };
     walk.step_native(machine, (&mut native, Rule::FRAME_POINTER), memories, &mut out);
@@ -131,6 +149,53 @@ fn an_interpreted_frame_counts_only_once_it_is_whole() {
     assert_eq!((caller.pc, caller.sp, caller.bp), (CODE + 0x200, TOP, 0xb9));
 }
 
+#[test]
+fn an_interpreted_method_finds_a_compiled_caller_on_its_way_in_and_out() {
+    const RETURN: u64 = CODE + 0x200;
+    const METHOD: u64 = 0x3e7;
+    const CALLER_BP: u64 = 0xb9;
+    let ((mut ram, machine), frame) = (hotspot_with(&[]), TOP - 64);
+    ram.put(frame - 8, &[TOP, CALLER_BP, RETURN]);
+    // The phase, and sp, bp, bx, ax, di, r11 and r13.
+    let entering = [
+        (Phase::Entered, [frame + 8, CALLER_BP, METHOD, 0, 0, 0, TOP]),
+        (Phase::PushingLocals, [frame + 24, CALLER_BP, METHOD, RETURN, 0, 0, TOP]),
+        (Phase::PushedBp, [frame, CALLER_BP, METHOD, 0, 0, 0, TOP]),
+        (Phase::Linked, [frame, frame, METHOD, 0, 0, 0, TOP]),
+        (Phase::Linked, [frame - 72, frame, METHOD, 0, 0, 0, 0xbc]),
+    ];
+    let leaving = [
+        (Phase::Left, [frame + 8, CALLER_BP, TOP, 0, 0, 0, 0xbc]),
+        (Phase::Popped, [frame + 16, CALLER_BP, TOP, 0, 0, 0, RETURN]),
+        (Phase::Returning, [TOP, CALLER_BP, TOP, 0, 0, 0, RETURN]),
+        (Phase::NativeLeft, [frame + 8, CALLER_BP, 0, 0, 0, TOP, 0xbc]),
+        (Phase::NativePopped, [frame + 16, CALLER_BP, 0, 0, RETURN, TOP, 0xbc]),
+    ];
+    for (states, (tag, address)) in
+        [(entering, (hotspot::INTERPRETED, METHOD)), (leaving, (hotspot::STUB, 0))]
+    {
+        for (phase, [sp, bp, bx, ax, di, r11, r13]) in states {
+            let leaf = Registers { pc: INTERPRETER + phase as u64, sp, bp, bx, ax, di, returning: 0 };
+            let (frames, caller) = step_with(&ram, &machine, leaf, [r11, r13]);
+            assert_eq!(frames, [MachineFrame::new(tag, address, 0).0], "{phase:?}");
+            assert_eq!((caller.pc, caller.sp, caller.bp), (RETURN, TOP, CALLER_BP), "{phase:?}");
+        }
+    }
+}
+
+#[test]
+fn code_without_a_frame_never_skips_a_compiled_caller() {
+    let ((mut ram, machine), bp) = (hotspot_with(&[]), TOP - 64);
+    let last_sp = bp - 80;
+    ram.put(bp - 72, &[bp - 72, 0xbc, 0, 0, 0, 0, 0x3e7, last_sp, TOP, 0xb9, CODE + 0x200]);
+    let frames_at = |sp| {
+        let leaf = Registers { pc: INTERPRETER + Phase::Frameless as u64, sp, bp, ..Registers::default() };
+        step_native(&ram, &machine, leaf).0
+    };
+    assert_eq!(frames_at(last_sp - 8), [MachineFrame::new(hotspot::INTERPRETED, 0x3e7, 0xbc).0]);
+    assert!(frames_at(last_sp - 8 - 32).is_empty());
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -150,12 +215,12 @@ proptest! {
     }
 
     #[test]
-    fn a_step_through_any_java_code_goes_rootward_or_stops(bytes in vec(any::<u8>(), 64), stack in vec(CODE..TOP, 32), offset in 0..0x2000u64) {
+    fn a_step_through_any_java_code_goes_rootward_or_stops(bytes in vec(any::<u8>(), 64), stack in vec(CODE..TOP, 32), offset in prop_oneof![0..0x2000u64, 0x1000..0x1010u64]) {
         let (mut ram, machine) = hotspot_with(&bytes);
         ram.put(TOP - 256, &stack);
         let leaf = Registers { pc: CODE + offset, sp: TOP - 256, bp: stack[0] & !7, ..Registers::default() };
         let (frames, caller) = step_native(&ram, &machine, leaf);
-        let is_sound = caller == leaf || (frames.len() == 1 && caller.sp > leaf.sp);
+        let is_sound = caller == leaf || (frames.len() == 1 && caller.sp >= leaf.sp && caller.returning == 1);
         prop_assert!(is_sound);
     }
 }

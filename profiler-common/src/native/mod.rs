@@ -7,6 +7,7 @@ mod x86_64;
 
 use bytemuck::{Pod, Zeroable};
 
+pub(crate) use self::table::last_at_most;
 pub use self::table::{Row, RuleCache, Table, find_mapping};
 pub use self::x86_64::{Cfa, RED_ZONE_BYTES, Registers, Rule, Saved};
 use crate::memory::{Memory, PageCache};

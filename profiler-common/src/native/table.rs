@@ -72,7 +72,7 @@ pub fn find_mapping<'a>(
 
 /// The last of `count` sorted entries from `first` whose key is at most `target`, or else `first`.
 #[inline(always)]
-fn last_at_most<const HALVINGS: u32>(
+pub(crate) fn last_at_most<const HALVINGS: u32>(
     mut first: u32,
     mut count: u32,
     target: u64,

@@ -1,12 +1,16 @@
 //! The walker of HotSpot 17's interpreted and compiled frames, which lie in the native stack.
 
+mod interpreter;
+
 use bytemuck::{Pod, Zeroable};
 
+use self::interpreter::MOST_MONITOR_BYTES;
+pub use self::interpreter::{Interpreter, Phase};
 use super::{MachineFrame, Memories, Span};
 use crate::memory::Memory;
 use crate::native::Registers;
 
-/// A `Method`, and the address of its bytecode that is running.
+/// A `Method`, and the address of its bytecode that is running, or zero while it is entered.
 pub const INTERPRETED: u64 = 0;
 /// An `nmethod`, and its compile id above the offset in its code.
 pub const COMPILED: u64 = 1;
@@ -21,13 +25,6 @@ const STUB_WORDS: u64 = 24;
 const FREE_SEGMENT: u8 = 0xff;
 const HEADER_WORDS: usize = 64;
 
-// How far below its frame pointer an interpreted frame keeps each.
-const CALLER_SP: u64 = 8;
-const METHOD: u64 = 24;
-const BYTECODE: u64 = 64;
-const MONITORS_TOP: u64 = 72;
-const MOST_MONITOR_BYTES: u64 = 1 << 16;
-
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Heap {
@@ -37,12 +34,12 @@ pub struct Heap {
 }
 
 /// Offsets are in `CodeBlob` and in `nmethod`, which begins with one.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Layout {
     /// All the heaps. Empty without HotSpot.
     pub code: Span,
-    pub interpreter: Span,
+    pub interpreter: Interpreter,
     pub heaps: [Heap; HEAPS],
     pub block_header_bytes: u32,
     pub nmethod_bytes: u32,
@@ -116,6 +113,13 @@ pub(super) fn code_of(MachineFrame([first, second]): MachineFrame) -> u64 {
     first ^ second >> 32 << 32
 }
 
+/// The registers of the frame above.
+struct Caller {
+    pc: u64,
+    sp: u64,
+    bp: u64,
+}
+
 /// How much of its frame some code has on the stack.
 #[derive(Clone, Copy, PartialEq)]
 enum Built {
@@ -184,89 +188,89 @@ impl Walk {
         i64::from((self.word(offset) >> (offset % 8 * 8)) as i32)
     }
 
-    /// Gives the frame, and whether it has moved to the caller. `position` is the interpreter's, or zero if
-    /// the frame has saved it. `None` if the frame is half built or half gone.
+    /// Gives the frame, and whether it has moved to the caller. `preserved` gives the leaf's registers, and
+    /// zeros for any other frame. `None` if the frame cannot be told.
     #[inline(always)]
     pub(super) fn step(
         &mut self,
         layout: &Layout,
         registers: &mut Registers,
-        position: u64,
+        preserved: impl Fn(u64) -> u64,
         Memories { stack, pages, rest }: Memories<impl Memory, impl Memory>,
     ) -> Option<(MachineFrame, bool)> {
-        let Registers { pc, sp, bp, returning, .. } = *registers;
         let mut read = |address: u64| pages.word(stack, address);
-        // Where the return address ends, and where the caller's frame pointer is.
-        let (mut end, mut saved_bp, mut caller_sp) = (bp.wrapping_add(16), bp, 0);
-        let frame = if layout.interpreter.holds(pc) {
-            let depth = bp.wrapping_sub(sp);
-            caller_sp = if depth == 0 { position } else { read(bp.wrapping_sub(CALLER_SP))? };
-            if returning == 0 && depth < MONITORS_TOP {
-                MachineFrame::new(STUB, 0, 0)
-            } else {
-                let monitors = bp.wrapping_sub(MONITORS_TOP);
-                if monitors.wrapping_sub(read(monitors)?) >= MOST_MONITOR_BYTES {
-                    return None;
-                }
-                let position = if position == 0 { read(bp.wrapping_sub(BYTECODE))? } else { position };
-                MachineFrame::new(INTERPRETED, read(bp.wrapping_sub(METHOD))?, position)
-            }
+        let (frame, Caller { pc, sp, bp }, is_java) = if layout.interpreter.code.holds(registers.pc) {
+            let (frame, caller) = layout.interpreter.step(registers, preserved, &mut read)?;
+            (frame, caller, true)
         } else {
-            let code = self.enter_blob(layout, pc.wrapping_sub(returning), rest)?;
-            let (frame_words, complete) = (self.int(layout.frame_size), self.int(layout.frame_complete));
-            let is_method = self.int(layout.header_size) == i64::from(layout.nmethod_bytes);
-            let mut how_much = Built::Whole;
-            if returning == 0 {
-                let is_in_prologue = if complete > 0 {
-                    pc < code.wrapping_add(complete as u64)
-                } else {
-                    is_method && pc < self.word(layout.verified_entry).wrapping_add(16)
-                };
-                how_much = built(rest.word(pc.wrapping_sub(1))? as u8, rest.word(pc)?, is_in_prologue);
-            }
-            if how_much == Built::ReturnAddress {
-                (end, saved_bp) = (sp.wrapping_add(8), 0);
-            } else if how_much == Built::AndFramePointer {
-                (end, saved_bp) = (sp.wrapping_add(16), sp);
-            } else if frame_words > 0 {
-                end = sp.wrapping_add(frame_words as u64 * 8);
-                end = layout.skip_pushed::<MOST_PUSHED>(end, &mut read).unwrap_or(end);
-                saved_bp = if how_much == Built::Whole && frame_words > 1 { end.wrapping_sub(16) } else { 0 };
-            } else if returning == 0 && bp.wrapping_sub(sp) > 8 * MOST_PUSHED {
-                // Adapters and dispatch stubs have no frame, and the other stubs keep a frame pointer.
-                if let Some(found) = layout.skip_pushed::<MOST_PUSHED>(sp.wrapping_add(8), &mut read) {
-                    (end, saved_bp) = (found, 0);
-                } else if bp.wrapping_sub(sp) > MOST_MONITOR_BYTES {
-                    // It has pushed the frame pointer, and uses the register for something else.
-                    end = layout
-                        .skip_pushed::<STUB_WORDS>(sp.wrapping_add(8 * MOST_PUSHED), &mut read)
-                        .unwrap_or(0);
-                    saved_bp = end.wrapping_sub(16);
-                }
-            }
-            if is_method {
-                // A deoptimised frame returns to a handler, and keeps the address that it had.
-                let is_patched =
-                    pc == self.word(layout.deopt_handler) || pc == self.word(layout.deopt_handle_handler);
-                let pc =
-                    if is_patched { read(sp.wrapping_add(self.int(layout.original_pc) as u64))? } else { pc };
-                let offset = u64::from(pc.wrapping_sub(code) as u32);
-                MachineFrame::new(COMPILED, self.blob, (self.int(layout.compile_id) as u64) << 32 | offset)
-            } else {
-                MachineFrame::new(STUB, self.blob, 0)
-            }
+            let (frame, caller) = self.step_blob(layout, registers, &mut read, rest)?;
+            (frame, caller, frame.0[1] != 0)
         };
+        // Only an interrupted instruction can have nothing on the stack.
+        let is_rootward = sp >= registers.sp.wrapping_add(registers.returning);
         // Java is only ever called from generated code, and the stub that enters it from C++.
-        let caller = read(end.wrapping_sub(8)).unwrap_or(0);
-        if end <= sp || caller == 0 || (frame.0[1] != 0 && !layout.holds(caller)) {
+        if !is_rootward || pc == 0 || (is_java && !layout.holds(pc)) {
             return Some((frame, false));
         }
-        if saved_bp != 0 {
-            registers.bp = read(saved_bp)?;
-        }
-        (registers.pc, registers.returning) = (caller, 1);
-        registers.sp = if caller_sp > sp { caller_sp } else { end };
+        (registers.pc, registers.sp, registers.bp, registers.returning) = (pc, sp, bp, 1);
         Some((frame, true))
+    }
+
+    /// Through a compiled method or a stub.
+    #[inline(always)]
+    fn step_blob(
+        &mut self,
+        layout: &Layout,
+        &Registers { pc, sp, bp, returning, .. }: &Registers,
+        read: &mut impl FnMut(u64) -> Option<u64>,
+        rest: &impl Memory,
+    ) -> Option<(MachineFrame, Caller)> {
+        // Where the return address ends, and where the caller's frame pointer is.
+        let (mut end, mut saved_bp) = (bp.wrapping_add(16), bp);
+        let code = self.enter_blob(layout, pc.wrapping_sub(returning), rest)?;
+        let (frame_words, complete) = (self.int(layout.frame_size), self.int(layout.frame_complete));
+        let is_method = self.int(layout.header_size) == i64::from(layout.nmethod_bytes);
+        let mut how_much = Built::Whole;
+        if returning == 0 {
+            let is_in_prologue = if complete > 0 {
+                pc < code.wrapping_add(complete as u64)
+            } else {
+                is_method && pc < self.word(layout.verified_entry).wrapping_add(16)
+            };
+            how_much = built(rest.word(pc.wrapping_sub(1))? as u8, rest.word(pc)?, is_in_prologue);
+        }
+        if how_much == Built::ReturnAddress {
+            (end, saved_bp) = (sp.wrapping_add(8), 0);
+        } else if how_much == Built::AndFramePointer {
+            (end, saved_bp) = (sp.wrapping_add(16), sp);
+        } else if frame_words > 0 {
+            end = sp.wrapping_add(frame_words as u64 * 8);
+            end = layout.skip_pushed::<MOST_PUSHED>(end, read).unwrap_or(end);
+            saved_bp = if how_much == Built::Whole && frame_words > 1 { end.wrapping_sub(16) } else { 0 };
+        } else if returning == 0 && bp.wrapping_sub(sp) > 8 * MOST_PUSHED {
+            // Adapters and dispatch stubs have no frame, and the other stubs keep a frame pointer.
+            if let Some(found) = layout.skip_pushed::<MOST_PUSHED>(sp.wrapping_add(8), read) {
+                (end, saved_bp) = (found, 0);
+            } else if bp.wrapping_sub(sp) > MOST_MONITOR_BYTES {
+                // It has pushed the frame pointer, and uses the register for something else.
+                end = layout.skip_pushed::<STUB_WORDS>(sp.wrapping_add(8 * MOST_PUSHED), read).unwrap_or(0);
+                saved_bp = end.wrapping_sub(16);
+            }
+        }
+        let frame = if is_method {
+            // A deoptimised frame returns to a handler, and keeps the address that it had.
+            let is_patched =
+                pc == self.word(layout.deopt_handler) || pc == self.word(layout.deopt_handle_handler);
+            let pc =
+                if is_patched { read(sp.wrapping_add(self.int(layout.original_pc) as u64))? } else { pc };
+            let offset = u64::from(pc.wrapping_sub(code) as u32);
+            MachineFrame::new(COMPILED, self.blob, (self.int(layout.compile_id) as u64) << 32 | offset)
+        } else {
+            MachineFrame::new(STUB, self.blob, 0)
+        };
+        let pc = if end > sp { read(end.wrapping_sub(8)).unwrap_or(0) } else { 0 };
+        let bp = if pc == 0 || saved_bp == 0 { bp } else { read(saved_bp)? };
+        Some((frame, Caller { pc, sp: end, bp }))
     }
 
     /// Reads the header of the blob at `pc`, and gives the start of its code.

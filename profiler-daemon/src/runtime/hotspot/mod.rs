@@ -2,6 +2,7 @@
 
 mod compressed;
 mod graalpy;
+mod interpreter;
 mod names;
 mod scopes;
 mod tables;
@@ -64,7 +65,8 @@ impl Build {
         else {
             return refuse();
         };
-        let Some(interpreter) = interpreter(&tables, memory) else { return Attach::NotYet };
+        let Some(span) = interpreter::find(&tables, memory) else { return Attach::NotYet };
+        let Some(interpreter) = interpreter::read(span, &tables, memory) else { return refuse() };
         let Some(heaps) = heaps(&tables, memory).filter(|heaps| !heaps.is_empty()) else { return refuse() };
         let bounds = || heaps.iter().flat_map(|heap| [heap.memory.start, heap.memory.end]);
         let code = bounds().min().unwrap_or(0)..bounds().max().unwrap_or(0);
@@ -91,17 +93,8 @@ fn frame_layout(tables: &Tables) -> Option<Layout> {
         deopt_handler: field("CompiledMethod", "_deopt_handler_begin")?,
         deopt_handle_handler: field("CompiledMethod", "_deopt_mh_handler_begin")?,
         original_pc: field("nmethod", "_orig_pc_offset")?,
-        ..Layout::default()
+        ..Machine::NONE.hotspot
     })
-}
-
-/// `None` until it has been generated, and has given back the rest of its buffer.
-fn interpreter(tables: &Tables, memory: &impl Memory) -> Option<Span> {
-    let queue = memory.word(tables.field("AbstractInterpreter", "_code")?)?;
-    let [limit, end] = ["_buffer_limit", "_queue_end"]
-        .map(|name| memory.get::<u32>(queue, tables.field("StubQueue", name)?));
-    let start = memory.pointer(queue, tables.field("StubQueue", "_stub_buffer")?)?;
-    Some(Span { start, end: start.checked_add(limit.filter(|_| limit == end && end != Some(0))?.into())? })
 }
 
 fn heaps(tables: &Tables, memory: &impl Memory) -> Option<Vec<Heap>> {
