@@ -50,8 +50,9 @@ pub struct SampleHeader {
     pub first_sp: u64,
     /// The id of the thread's cgroup, or zero.
     pub cgroup: u64,
-    /// Nonzero if a Python entry may have an address for its code, and not an id.
-    pub has_code_addresses: u64,
+    /// Zero unless a Python entry may have an address for its code, and not an id. Then it is the salt of
+    /// the process's ids, with which the daemon gives that code the id that the kernel would.
+    pub code_salt: u64,
     pub copy: CopySpan,
     /// Where the native walk stopped.
     pub registers: Registers,

@@ -32,7 +32,7 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64) {
     }
     scratch.header.python_outcome = WalkEnd::InterpreterInTransition as u32;
     repeat::<TakeFrame, _>(MAX_STEPS, scratch);
-    scratch.header.has_code_addresses = scratch.python.has_code_addresses;
+    scratch.header.code_salt = scratch.python.code_salt();
     scratch.header.thread = scratch.python.thread;
 }
 

@@ -61,7 +61,7 @@ fn two_recursions_get_their_measured_shares() {
         let [every_frame, corrected] =
             [1, 2].map(|column| row.split_whitespace().nth(column).unwrap().parse::<f64>().unwrap());
         assert!(every_frame > recorded.truth("total"));
-        recorded.steal.assert_seconds("corr. cum.", corrected, recorded.truth("total"), 0.4..1.0);
+        recorded.steal.assert_seconds("corr. cum.", corrected, recorded.truth("seventy"), 0.95..1.05);
     });
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use profiler_tests::{Interpreter, Scratch, Source, assert_in, in_pairs, record, record_prepared, workload};
+use profiler_tests::{
+    Interpreter, Scratch, Source, assert_in, in_pairs, record, record_prepared, record_prepared_at, workload,
+};
 
 #[test]
 fn frames_have_their_module_file_and_current_line() {
@@ -25,15 +27,16 @@ fn names_of_any_script_and_length_are_exact() {
     let (folder, long) = (scratch.path("a b;é"), "long".repeat(20_000));
     let names = ["größe", "функция", "𠀀𠀁", &long];
     for python in Interpreter::versions() {
-        let recorded = record_prepared(&python.run("names.py", &[&[&*folder], &names[..]].concat()));
+        let recorded = record_prepared_at(4999, &python.run("names.py", &[&[&*folder], &names[..]].concat()));
         let (table, stacks) = (recorded.table(&[]), recorded.folded(&["--by=line"]));
-        for name in names {
+        let truths: Vec<f64> = serde_json::from_str(&recorded.printed).unwrap();
+        for (name, truth) in names.into_iter().zip(truths) {
             let row = table.row(name);
             assert_eq!(
                 (row.file.clone(), row.module.as_deref()),
                 (Some(format!("{folder}/модуль.py")), Some("модуль"))
             );
-            recorded.steal.assert_seconds("its time", table.seconds(row.cumul), 0.1, 0.7..1.4);
+            recorded.steal.assert_seconds("its time", table.seconds(row.cumul), truth, 0.97..1.03);
         }
         let frame = format!("größe ({}/модуль.py:2)", folder.replace(';', ":"));
         assert_eq!(stacks.count(|stack| stack.contains(&frame)), table.row("größe").cumul);
@@ -44,14 +47,14 @@ fn names_of_any_script_and_length_are_exact() {
 fn lines_are_what_the_interpreter_says() {
     let scratch = Scratch::default();
     in_pairs(Interpreter::builds(&scratch), |python| {
-        let recorded = record_prepared(&python.run("lines.py", &[]));
+        let recorded = record_prepared_at(4999, &python.run("lines.py", &[]));
         let truth: HashMap<u32, f64> = serde_json::from_str(&recorded.printed).unwrap();
         let table = recorded.table(&["--by=line", "--focus=^burn$"]);
         let rows = table.rows.iter().filter(|row| row.name == "awkward");
         let ours: HashMap<u32, f64> = rows.map(|row| (row.line.unwrap(), table.seconds(row.cumul))).collect();
         assert_eq!((ours.len(), truth.len()), (5, 5), "{ours:?} against {truth:?}");
         for (line, seconds) in truth {
-            recorded.steal.assert_seconds(&format!("line {line}"), ours[&line], seconds, 0.8..1.2);
+            recorded.steal.assert_seconds(&format!("line {line}"), ours[&line], seconds, 0.95..1.05);
         }
     });
 }
@@ -75,11 +78,16 @@ fn code_is_not_confused_with_its_successor() {
 #[test]
 fn the_daemon_names_what_the_kernel_cannot_read() {
     in_pairs(Interpreter::versions(), |python| {
-        let table = record_prepared(&python.run("absent.py", &[])).table(&["--by=line", "--sort=cumul"]);
+        let recorded = record_prepared_at(4999, &python.run("absent.py", &[]));
+        let table = recorded.table(&["--by=line", "--sort=cumul"]);
         let row = table.row("absent");
         assert_eq!((row.file.clone(), row.line), (Some("x".repeat(20_000) + ".py"), Some(2)));
-        // Each sample wakes the daemon, which may run between two ticks in the thread's stead.
-        assert_in("its time", table.seconds(row.cumul), 0.35..);
+        recorded.steal.assert_seconds(
+            "its time",
+            table.seconds(row.cumul),
+            recorded.truth("absent"),
+            0.97..1.03,
+        );
         assert!(table.rows.iter().all(|row| row.name != "[unknown Python function]"));
     });
 }
@@ -103,12 +111,17 @@ fn an_embedded_interpreter_is_walked_and_its_hosts_arguments_are_not_read() {
     let whole =
         [&["-rdynamic", "-Wl,--whole-archive", statically[0], "-Wl,--no-whole-archive"], &statically[1..]]
             .concat();
+    let code = "from time import thread_time
+def embedded():
+    end = thread_time() + 0.2
+    while thread_time() < end: sum(range(1000))
+embedded()";
     for flags in [&["-lpython3.11"][..], &statically, &whole] {
         let embedder = scratch.compile("embed.c", "embedder", flags);
-        let recorded = record_prepared(&[&embedder, "def embedded(): sum(range(3 * 10**7))\nembedded()"]);
+        let recorded = record_prepared(&[&embedder, code]);
         assert_eq!(recorded.table(&["--by=process"]).rows[0].name, "embedder");
         recorded
             .folded(&[])
-            .assert_nearly_all("embedded", 50, |stack| stack.join(" ").contains(" <module> embedded"));
+            .assert_nearly_all("embedded", 150, |stack| stack.join(" ").contains(" <module> embedded"));
     }
 }

@@ -1,14 +1,16 @@
-"""Runs a function whose file name lies partly in a page that the kernel cannot read."""
+"""Runs a function whose file name lies partly in a page that the kernel cannot read. Prints its time."""
 
 import ctypes
+import json
 import mmap
 
 from burning import burn
 
 scope = {"burn": burn}
-exec(compile("def absent():\n    burn(0.4)", "x" * 20_000 + ".py", "exec"), scope)
+exec(compile("def absent():\n    return burn(0.4)", "x" * 20_000 + ".py", "exec"), scope)
 page = ctypes.c_void_p((id(scope["absent"].__code__.co_filename) + 8192) & -4096)
 mprotect = ctypes.CDLL(None).mprotect
 assert mprotect(page, 4096, 0) == 0
-scope["absent"]()
+seconds = scope["absent"]()
 mprotect(page, 4096, mmap.PROT_READ | mmap.PROT_WRITE)
+print(json.dumps({"absent": seconds}))

@@ -4,7 +4,9 @@ from time import thread_time
 
 
 def burn(seconds):
-    end = thread_time() + seconds
-    while thread_time() < end:
+    """Returns the CPU time that it took."""
+    start = thread_time()
+    while (used := thread_time() - start) < seconds:
         for i in range(2_000):
             i * i
+    return used

@@ -32,8 +32,7 @@ def charge(seconds):
     line = frame.f_lineno
     if sys.version_info >= (3, 10):
         assert [line] == [at for start, end, at in frame.f_code.co_lines() if start <= frame.f_lasti < end]
-    times[line] = times.get(line, 0) + seconds
-    burn(seconds)
+    times[line] = times.get(line, 0) + burn(seconds)
     return 1
 
 

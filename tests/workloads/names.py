@@ -1,5 +1,9 @@
-"""names.py FOLDER NAME...: defines and runs a function of each name, in a module in that folder."""
+"""names.py FOLDER NAME...: defines and runs a function of each name, in a module in that folder.
 
+Prints the time that each took.
+"""
+
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -8,6 +12,6 @@ from burning import burn
 
 module = Path(sys.argv[1], "модуль.py")
 module.parent.mkdir(exist_ok=True)
-source = "".join(f"def {name}():\n    burn(0.1)\n{name}()\n" for name in sys.argv[2:])
+source = "".join(f"def {name}():\n    return burn(0.1)\ntimes.append({name}())\n" for name in sys.argv[2:])
 module.write_text(source, encoding="utf-8")
-runpy.run_path(str(module), {"burn": burn})
+print(json.dumps(runpy.run_path(str(module), {"burn": burn, "times": []})["times"]))

@@ -63,7 +63,7 @@ pub struct CodeReader {
     torn_walks: u64,
     /// One less than how much of `recent` the epoch uses.
     slot_mask: u64,
-    process: u64,
+    pub(super) process: u64,
     just_read: u64,
     just_read_address: u64,
     /// Neighbouring frames mostly share a file.

@@ -59,7 +59,7 @@ pub struct PythonWalk {
     /// A frame that an evaluator is about to link in, and that evaluator's stack pointer.
     entering: [u64; 2],
     /// Nonzero once an entry has been given an address for its code.
-    pub has_code_addresses: u64,
+    has_code_addresses: u64,
     /// The first frame that the walk took.
     pub leaf: Entered,
     /// Nonzero if that frame only makes a generator, which cProfile counts as no call.
@@ -153,6 +153,12 @@ impl PythonWalk {
             out.words[index] = address;
             out.words[index + 1] |= check << 32;
         }
+    }
+
+    /// For [`crate::record::SampleHeader::code_salt`].
+    #[inline(always)]
+    pub fn code_salt(&self) -> u64 {
+        if self.has_code_addresses == 0 { 0 } else { self.code.process }
     }
 
     #[inline(always)]

@@ -98,7 +98,7 @@ impl Walker {
                 if let Step::End(end) = step { Some(end) } else { None }
             });
             header.python_outcome = outcome.unwrap_or(WalkEnd::InterpreterInTransition) as u32;
-            (header.thread, header.has_code_addresses) = (python.thread, python.has_code_addresses);
+            (header.thread, header.code_salt) = (python.thread, python.code_salt());
         }
         header.python_end = end(words);
         if let Some(python) = python {

@@ -22,15 +22,14 @@ pub(super) fn read_missing_code(
     catalog: &mut CodeCatalog,
 ) -> usize {
     let Some(interpreter) = raw.python().first().and_then(|_| space.python()) else { return 0 };
-    if raw.header.has_code_addresses == 0 {
+    if raw.header.code_salt == 0 {
         return raw.python().len();
     }
     let (header, mut remote) = (raw.header, None);
-    let program = header.first_sp ^ u64::from(header.pid) << 47;
     let is_missing = |entry: &PythonEntry| entry.code != 0 && entry.code & PythonEntry::ID_BIT == 0;
     for (index, entry) in raw.python_mut().iter_mut().enumerate().filter(|(_, entry)| is_missing(entry)) {
-        let remote =
-            remote.get_or_insert_with(|| RemoteCode::new([header.tid, header.pid], program, interpreter));
+        let remote = remote
+            .get_or_insert_with(|| RemoteCode::new([header.tid, header.pid], header.code_salt, interpreter));
         entry.code = match remote.resolve(entry, catalog, header.time_ns) {
             Remote::Code(id) => id,
             Remote::Unknown => UNKNOWN_CODE,

@@ -67,6 +67,10 @@ pub(crate) struct CodeCatalog {
     pub(crate) has_revised: bool,
 }
 
+fn slot(id: u64) -> u32 {
+    id as u32 % KNOWN_CODE_SLOTS
+}
+
 impl CodeCatalog {
     pub(crate) fn new(known_to_kernel: SharedArray<u64>) -> Self {
         Self { codes: HashMap::default(), functions: HashMap::default(), known_to_kernel, has_revised: false }
@@ -90,8 +94,13 @@ impl CodeCatalog {
         }
     }
 
-    pub(super) fn knows(&self, id: u64) -> bool {
-        self.codes.get(&id).is_some_and(|code| code.name.is_some())
+    /// Whether the kernel takes it that the daemon has this code's names.
+    pub(super) fn is_known_to_kernel(&self, id: u64) -> bool {
+        self.known_to_kernel.get(slot(id)) == Some(id)
+    }
+
+    pub(super) fn make_known_to_kernel(&self, id: u64) {
+        self.known_to_kernel.set(slot(id), id);
     }
 
     /// `None` for a frame that the interpreter made for its own use. Without an instruction there is no line.
@@ -127,7 +136,6 @@ impl CodeCatalog {
     /// Forgets the code that has gone longest unused. Every sample up to the last sweep must be in.
     pub(crate) fn sweep(&mut self, now_ns: u64) {
         let known = &self.known_to_kernel;
-        let slot = |id: u64| id as u32 % KNOWN_CODE_SLOTS;
         self.codes.retain(|id, code| !code.forgotten || known.get(slot(*id)) == Some(*id));
         self.functions.retain(|_, lines| Rc::strong_count(lines) > 1);
         let mut newest_first: Vec<_> = self.codes.iter_mut().collect();

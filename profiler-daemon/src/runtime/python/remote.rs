@@ -86,10 +86,12 @@ impl<'a> RemoteCode<'a> {
             (None, 0) => return Some(Resolved::Garbage),
             (id, check) => id.filter(|_| check == 0 || check == self.reader.check(layout))?,
         };
-        if !catalog.knows(id) {
+        if !catalog.is_known_to_kernel(id) {
             for (header, part, bytes) in read_parts(&mut self.reader, layout, memory) {
                 catalog.learn(&header, part, &bytes, now_ns);
             }
+            // Or every sample would wake the daemon, which would then run between two ticks in the thread's stead.
+            catalog.make_known_to_kernel(id);
         }
         Some(Resolved::Code(id))
     }
