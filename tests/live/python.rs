@@ -6,7 +6,7 @@ use profiler_tests::{
     Background, Daemon, Interpreter, Scratch, Source, assert_in, in_pairs, record_prepared,
     record_prepared_at, stdout, wait_until,
 };
-use xtask::tools::{UNSUPPORTED_PYTHON, python_packages};
+use xtask::tools::{UNSUPPORTED_PYTHON, python_home, python_packages};
 
 use crate::native::depth;
 
@@ -56,7 +56,7 @@ fn tiny_alternating_calls_give_no_impossible_stack() {
         assert!(stacks.count(is_ours) >= 10_000);
         let table = recorded.table(&[]);
         assert!(ours.iter().all(|function| table.row(function).cumul > 0));
-        assert_in("the incomplete share", table.percent(table.incomplete), ..3.0);
+        assert_in("the incomplete share", table.percent(table.incomplete), ..2.0);
     });
 }
 
@@ -80,19 +80,19 @@ fn python_c_python_and_the_kernel_are_one_stack() {
 #[test]
 fn threads_keep_their_frames_without_the_gil() {
     in_pairs(Interpreter::versions(), |python| {
-        let recorded = record_prepared(&python.run("unlocked.py", &[]));
+        let recorded = record_prepared_at(4999, &python.run("unlocked.py", &[]));
         let table = recorded.table(&[]);
         for function in ["hashing", "holding"] {
             recorded.steal.assert_seconds(
                 function,
                 table.seconds(table.row(function).cumul),
-                0.4,
-                0.925..1.375,
+                recorded.truth(function),
+                0.97..1.03,
             );
         }
         let is_hashing = |stack: &[String]| stack.last().is_some_and(|leaf| leaf == "hashing");
         let in_library = recorded.folded(&["--frames=managed", "--focus=PKCS5_PBKDF2_HMAC"]);
-        assert!(in_library.count(is_hashing) > 250 && in_library.count(|stack| !is_hashing(stack)) < 5);
+        assert!(in_library.count(is_hashing) > 1250 && in_library.count(|stack| !is_hashing(stack)) < 5);
     });
 }
 
@@ -100,11 +100,12 @@ fn threads_keep_their_frames_without_the_gil() {
 fn generators_coroutines_and_greenlets_show_what_is_running() {
     in_pairs(Interpreter::versions(), |python| {
         let greenlet = python_packages(&format!("greenlet-{}", python.version));
-        let recorded = record_prepared(&python.with("PYTHONPATH", greenlet).run("switching.py", &[]));
+        let recorded =
+            record_prepared_at(4999, &python.with("PYTHONPATH", greenlet).run("switching.py", &[]));
         let stacks = recorded.folded(&["--frames=managed"]);
         let assert_time = |name: &str, test: &dyn Fn(&str) -> bool| {
-            let seconds = stacks.count(|stack| test(&stack.join(" "))) as f64 / 997.0;
-            recorded.steal.assert_seconds(name, seconds, 0.16, 0.875..1.25);
+            let seconds = stacks.count(|stack| test(&stack.join(" "))) as f64 / 4999.0;
+            recorded.steal.assert_seconds(name, seconds, recorded.truth(name), 0.95..1.05);
         };
         for which in ["first", "second"] {
             let [consumer, task, green] =
@@ -126,18 +127,48 @@ fn under_the_jit_the_running_line_is_left_out() {
     assert_eq!((table.rows[0].name.as_str(), table.rows[0].line), ("flat", None));
 }
 
-#[test]
-fn an_unknown_version_gives_native_stacks_and_says_so() {
-    let command = Interpreter::conda(UNSUPPORTED_PYTHON).run("deep.py", &["1", "600"]);
+fn assert_native_only(python: &Interpreter, cause: &str) {
+    let command = python.run("deep.py", &["1", "600"]);
     let target = Background::spawn(Command::new(&command[0]).args(&command[1..]));
-    let daemon = Daemon::on(&target.pid(), &[]);
+    let daemon = Daemon::on(&target.pid(), &["--frequency=499"]);
     wait_until("there are samples", || daemon.table(&[]).samples > 50);
     let table = daemon.table(&[]);
     assert!(table.rows.iter().all(|row| row.kind.as_deref() != Some("python")));
     assert!(table.row("_PyEval_EvalFrameDefault").cumul > 40);
     let status = stdout(daemon.profctl().arg("status"));
-    assert!(
-        status.contains("CPython before 3.8 is not supported, so it shows native stacks only"),
-        "{status}"
-    );
+    assert!(status.contains(&format!("{cause}, so it shows native stacks only")), "{status}");
+}
+
+#[test]
+fn an_unknown_version_gives_native_stacks_and_says_so() {
+    assert_native_only(&Interpreter::conda(UNSUPPORTED_PYTHON), "CPython before 3.8 is not supported");
+}
+
+/// A copy of a final release that states another `PY_VERSION_HEX`.
+fn stating(scratch: &Scratch, version: &'static str, stated: u64) -> Interpreter {
+    let mut python = Interpreter::conda(version).with("PYTHONHOME", python_home(version));
+    let own = stdout(Command::new(&python.program).args(["-c", "import sys; print(sys.hexversion)"]));
+    let own = own.trim().parse::<u64>().unwrap().to_le_bytes();
+    let mut image = std::fs::read(&python.program).unwrap();
+    image
+        .chunks_mut(8)
+        .filter(|word| **word == own)
+        .for_each(|word| word.copy_from_slice(&stated.to_le_bytes()));
+    let copy = scratch.path(&format!("{stated:x}"));
+    std::fs::copy(&python.program, &copy).and_then(|_| std::fs::write(&copy, image)).unwrap();
+    python.program = copy;
+    python
+}
+
+#[test]
+fn an_alpha_or_beta_gives_native_stacks_and_a_release_candidate_is_walked() {
+    let scratch = Scratch::default();
+    for (version, stated, name) in [("3.12", 0x030c_00a7, "3.12.0a7"), ("3.14", 0x030e_00b1, "3.14.0b1")] {
+        let cause =
+            format!("CPython {name} is an alpha or beta, whose structures may not be the final release's");
+        assert_native_only(&stating(&scratch, version, stated), &cause);
+    }
+    record_prepared(&stating(&scratch, "3.11", 0x030b_00c1).run("deep.py", &["1", "0.2"]))
+        .folded(&["--frames=managed"])
+        .assert_nearly_all("bottom", 150, |stack| stack == ["<module>", "descend", "bottom"]);
 }

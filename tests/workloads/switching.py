@@ -1,18 +1,23 @@
-"""Generators, coroutines and greenlets, each suspended beside another that is running."""
+"""Generators, coroutines and greenlets, each suspended beside another that is running.
+
+Prints the time that each took.
+"""
 
 import asyncio
+import json
+from collections import Counter
 
 from burning import burn
 from greenlet import getcurrent, greenlet
 
 ROUNDS = 20
 SECONDS = 0.008
+times = Counter()
 
 
 def inner_generator():
     while True:
-        burn(SECONDS)
-        yield
+        yield burn(SECONDS)
 
 
 def outer_generator():
@@ -20,45 +25,45 @@ def outer_generator():
 
 
 def first_consumer(generator):
-    next(generator)
+    times["first_consumer"] += next(generator)
 
 
 def second_consumer(generator):
-    next(generator)
+    times["second_consumer"] += next(generator)
 
 
 async def awaited():
     await asyncio.sleep(0)
-    burn(SECONDS)
+    return burn(SECONDS)
 
 
 async def first_task():
     for _ in range(ROUNDS):
-        await awaited()
+        times["first_task"] += await awaited()
 
 
 async def second_task():
     for _ in range(ROUNDS):
-        await awaited()
+        times["second_task"] += await awaited()
 
 
 async def both_tasks():
     await asyncio.gather(first_task(), second_task())
 
 
-def green_work():
-    burn(SECONDS)
+def green_work(name):
+    times[name] += burn(SECONDS)
     getcurrent().parent.switch()
 
 
 def first_greenlet():
     while True:
-        green_work()
+        green_work("first_greenlet")
 
 
 def second_greenlet():
     while True:
-        green_work()
+        green_work("second_greenlet")
 
 
 def start_deeper(green):
@@ -74,3 +79,4 @@ for _ in range(ROUNDS):
     first.switch()
     second.switch()
 asyncio.run(both_tasks())
+print(json.dumps(times))

@@ -24,7 +24,7 @@ fn resume_opcodes(minor: u8) -> &'static [usize] {
 impl Build {
     /// The error completes a sentence about the file.
     pub(crate) fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, &'static str> {
-        let minor = self.version.to_be_bytes()[1];
+        let [_, minor, _] = self.version.release();
         match minor {
             8 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateFirst)]),
             9 | 10 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateSecond)]),

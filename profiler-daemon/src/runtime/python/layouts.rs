@@ -3,7 +3,7 @@
 use profiler_common::python::{FrameStyle, Layout};
 use serde::{Deserialize, Serialize};
 
-pub(super) fn of_version(major: u8, minor: u8, debug_offsets: &[u64]) -> Option<Layout> {
+pub(super) fn of_release([major, minor, micro]: [u8; 3], debug_offsets: &[u64]) -> Option<Layout> {
     let layout = match (major, minor) {
         (3, 8) => V3_8,
         (3, 9) => V3_9,
@@ -11,6 +11,8 @@ pub(super) fn of_version(major: u8, minor: u8, debug_offsets: &[u64]) -> Option<
         (3, 11) => V3_11,
         (3, 12) => V3_12,
         (3, 13) => published(debug_offsets, &TABLE_3_13)?,
+        (3, 14) if micro < 4 => published(debug_offsets, &Table { jit: 223_152, ..TABLE_3_14 })?,
+        (3, 14) if micro == 4 => published(debug_offsets, &Table { jit: 223_160, ..TABLE_3_14 })?,
         (3, 14) => published(debug_offsets, &TABLE_3_14)?,
         (3, 15) => {
             let layout = published(debug_offsets, &TABLE_3_15)?;
@@ -133,7 +135,7 @@ struct Table {
     is_from_3_14: bool,
     /// Not published. A wrong one only costs a search, since what it leads to is checked.
     thread_key: u32,
-    /// Not published either. Free-threaded builds have no JIT.
+    /// Not published either, and a patch release may move it. Free-threaded builds have no JIT.
     jit: u32,
 }
 
@@ -191,6 +193,11 @@ const TABLE_3_15: Table = Table {
 fn published(words: &[u64], table: &Table) -> Option<Layout> {
     let at = |index: usize| words.get(index).and_then(|word| u16::try_from(*word).ok()).map(u32::from);
     let wide = |index: usize| words.get(index).and_then(|word| u32::try_from(*word).ok());
+    // These lie near the table's end and never move, so a field more or less before them shows here.
+    let (length, data) = (at(table.object_type)? + 8, at(table.object_type)? + 24);
+    if [at(table.bytes)?, at(table.bytes + 1)?, at(table.str + 1)?] != [length, data, length] {
+        return None;
+    }
     let thread_bytecode = table.is_from_3_14 && at(FREE_THREADED)? != 0;
     let if_thread_bytecode = |index| if thread_bytecode { at(index) } else { Some(0) };
     Some(Layout {
@@ -309,13 +316,20 @@ mod tests {
 
     #[test]
     fn an_unknown_version_or_a_missing_table_has_no_layout() {
-        assert!(
-            [(3, 7), (3, 16), (4, 0), (3, 13)].iter().all(|(major, minor)| super::of_version(
-                *major,
-                *minor,
-                &[]
-            )
-            .is_none())
-        );
+        let releases = [[3, 7, 0], [3, 16, 0], [4, 0, 0], [3, 13, 0]];
+        assert!(releases.into_iter().all(|release| super::of_release(release, &[]).is_none()));
+    }
+
+    #[test]
+    fn a_table_with_a_field_more_or_less_has_no_layout() {
+        for version in ["3.13", "3.13t", "3.14", "3.14t", "3.15"] {
+            let program = File::open(python_home(version).join("bin/python3")).unwrap();
+            let build = crate::binary::inspect(&program).unwrap().python.interpreter.unwrap();
+            let has_layout = |words: &[u64]| super::of_release(build.version.release(), words).is_some();
+            let (before, after) = build.debug_offsets.split_at(30);
+            assert!(has_layout(&[before, after].concat()), "{version}");
+            assert!(!has_layout(&[before, &[8], after].concat()), "{version}");
+            assert!(!has_layout(&[before, &after[1..]].concat()), "{version}");
+        }
     }
 }

@@ -7,6 +7,7 @@ mod layouts;
 mod line_table;
 mod module_name;
 mod remote;
+mod version;
 
 use std::ops::Range;
 
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::catalog::{CodeCatalog, UNKNOWN_FUNCTION};
 pub(crate) use self::layouts::Asyncio;
 pub(crate) use self::remote::{Part, RemoteCode, Resolved, is_jit_on, read_parts};
+use self::version::Version;
 use crate::binary::{Disassembly, Elf, Segments, bytes_at};
 use crate::cursor::until_nul;
 
@@ -36,8 +38,7 @@ pub(crate) struct Facts {
 /// One interpreter binary. Addresses are the linker's.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Build {
-    /// `PY_VERSION_HEX`, or zero before 3.8.
-    version: u32,
+    version: Version,
     /// The table with which `_PyRuntime` begins from 3.13.
     debug_offsets: Vec<u64>,
     /// Its objects have more fields than a release build's.
@@ -104,22 +105,10 @@ impl Build {
         let words = |address, count: u64| {
             bytes_at(elf, address, count * 8).map(bytemuck::pod_collect_to_vec::<u8, u64>)
         };
-        // Older versions do not export their number. Each is known by a function that it introduced.
-        let introduced = [
-            ("Py_NewRef", 0x030a_0000),
-            ("PyFrame_GetCode", 0x0309_0000),
-            ("PyConfig_InitPythonConfig", 0x0308_0000),
-        ];
-        let version = match export("Py_Version") {
-            Some(address) => words(address, 1)?[0] as u32,
-            None => introduced
-                .into_iter()
-                .find(|(name, _)| export(name).is_some())
-                .map_or(0, |(_, version)| version),
-        };
+        let version = Version::of(elf, &export)?;
         let runtime = export("_PyRuntime").unwrap_or(0);
         let mut evaluator_pieces = Vec::new();
-        if version < 0x030b_0000 {
+        if version < Version::first_of(11) {
             let segments = Segments::of(elf);
             let in_file = |piece: Range<u64>| {
                 segments.file_offset(piece.start).map(|start| start..start + (piece.end - piece.start))
@@ -131,7 +120,7 @@ impl Build {
             debug_offsets: words(runtime, OFFSET_WORDS)
                 .filter(|words| words[0].to_le_bytes() == *b"xdebugpy")
                 .unwrap_or_default(),
-            traces_references: version < 0x030d_0000 && export("_Py_ForgetReference").is_some(),
+            traces_references: version < Version::first_of(13) && export("_Py_ForgetReference").is_some(),
             evaluator,
             evaluator_pieces,
             runtime,
@@ -141,14 +130,15 @@ impl Build {
 
     /// The error says why this build gets native stacks only.
     pub(crate) fn layout(&self) -> Result<Layout, String> {
-        let [major, minor, ..] = self.version.to_be_bytes();
-        let layout =
-            layouts::of_version(major, minor, &self.debug_offsets).filter(|_| !self.traces_references);
-        layout.ok_or_else(|| {
-            let version = if major == 0 { "before 3.8".into() } else { format!("{major}.{minor}") };
-            let flavour = if self.traces_references { " with Py_TRACE_REFS" } else { "" };
-            format!("CPython {version}{flavour} is not supported, so it shows native stacks only")
-        })
+        let refusal = |why: &str| format!("CPython {}{why}, so it shows native stacks only", self.version);
+        if self.version.is_alpha_or_beta() {
+            return Err(refusal(" is an alpha or beta, whose structures may not be the final release's"));
+        }
+        if self.traces_references {
+            return Err(refusal(" with Py_TRACE_REFS is not supported"));
+        }
+        layouts::of_release(self.version.release(), &self.debug_offsets)
+            .ok_or_else(|| refusal(" is not supported"))
     }
 
     /// `bias` is what the loader added to the linker's addresses.
