@@ -82,14 +82,19 @@ fn build() -> Result<()> {
     run(cargo().args(["build", "--release", "--locked", "--bins"]))
 }
 
-/// Everything is built with the release profile, once: the tests then try what users run.
+/// For our own crates alone, so that dependencies and build scripts are not built again.
+const OVERFLOW_CHECKS: [&str; 3] =
+    ["overflow-checks=true", r#"package."*".overflow-checks=false"#, "build-override.overflow-checks=false"];
+
+/// The live tests try what users run. The others have a build of their own, which panics at an overflow.
 fn test(filters: &[&str]) -> Result<()> {
     let test = |targets: &[&str]| {
         let mut test = cargo();
         test.args(["test", "--release", "--locked"]).args(targets).arg("--").args(filters);
         test
     };
-    run(&mut test(&["--lib", "--bins"]))?;
+    let checked = OVERFLOW_CHECKS.map(|setting| format!("--config=profile.release.{setting}"));
+    run(&mut test(&[&checked.each_ref().map(String::as_str)[..], &["--lib", "--bins"]].concat()))?;
     build()?;
 
     // One at a time: they measure CPU time, and the guest needs both of two cores.
