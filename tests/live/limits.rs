@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Scratch, Source, Steal, assert_in, stdout, wait_until,
+    Background, Daemon, Interpreter, Scratch, Source, Steal, assert_in, record_prepared, stdout, wait_until,
 };
 use rustix::process::Signal;
 
@@ -52,6 +52,22 @@ fn two_thousand_distinct_binaries_leave_it_small() {
 fn ten_times_as_many_binaries_leave_it_no_larger() {
     let [(early, _), (late, _)] = churn(&[2000, 20_000])[..] else { unreachable!() };
     assert_in("its megabytes", late, ..150f64.min(early + 10.0));
+}
+
+#[test]
+fn by_default_unwind_tables_larger_than_pytorchs_fit_and_cost_an_idle_host_nothing() {
+    let scratch = Scratch::default();
+    // 112 MiB of rows, where PyTorch with CUDA has 99.
+    let vast = scratch.compile("vast.c", "vast", &["-DROWS=14680064"]);
+    let recorded = record_prepared(&[&vast, "0.3"]);
+    recorded
+        .folded(&[])
+        .assert_nearly_all("vast", 250, |stack| stack[0] == "_start" && stack.contains(&"main".into()));
+
+    let idle = Background::spawn(Command::new("sleep").arg("600"));
+    let [default, least] =
+        [&[][..], &["--unwind-memory=4MiB"]].map(|options| Daemon::on(&idle.pid(), options).footprint().0);
+    assert_in("the megabytes that the default costs", default - least, ..3.0);
 }
 
 /// Pauses the daemon beside a deep stack, and a stream of new programs that overflows perf's rings.

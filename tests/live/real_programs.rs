@@ -114,6 +114,28 @@ fn as_perf_names_it(name: &str) -> &str {
     name.trim_start_matches("(anonymous namespace)").split('(').next().unwrap()
 }
 
+#[test]
+#[ignore = "it installs PyTorch"]
+fn large_libraries_fit_the_default_unwind_memory_together() {
+    let python = Interpreter::debian().with("PYTHONPATH", xtask::tools::install_large_wheels().unwrap());
+    let daemon = Daemon::on(&std::process::id().to_string(), &[]);
+    for libraries in ["data", "torch"] {
+        let command = python.run("libraries.py", &[libraries]);
+        stdout(Command::new(&command[0]).args(&command[1..]));
+    }
+    let (table, status) = (daemon.table(&[]), daemon.status());
+    println!(
+        "{:.1}% of {} stacks are whole, with {} bytes of tables, in {:.0} MB",
+        100.0 - table.percent(table.incomplete),
+        table.samples,
+        status["unwind_table_bytes"],
+        daemon.footprint().0
+    );
+    assert!(table.samples > 700 && table.rows.iter().all(|row| row.name != "[unwind tables full]"));
+    assert_in("the incomplete share", table.percent(table.incomplete), ..2.0);
+    assert_eq!(table.lost, 0);
+}
+
 /// The percentage of perf's user stacks that reach a root, or libc's frames just above one.
 fn whole_by_perf(scratch: &Scratch, comm: &str) -> f64 {
     const ROOTS: [&str; 9] = [

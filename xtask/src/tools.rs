@@ -14,6 +14,15 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
+/// Their unwind tables are large. PyTorch brings CUDA, and takes 5 GB.
+const LARGE_WHEELS: [&str; 6] = [
+    "numba==0.68.1",
+    "pandas==3.1.2",
+    "polars==2.2.0",
+    "pydantic==2.14.4",
+    "scikit-learn==1.9.1",
+    "torch==2.16.0",
+];
 const FLEET_WHEELS: [&str; 3] = ["chdb-core==26.12.0", "grpcio", "opentelemetry-proto==1.46.2"];
 const DEBIAN_PACKAGES: [&str; 24] = [
     "binutils",
@@ -160,6 +169,11 @@ pub fn install() -> Result<()> {
     unpack_debs(&qemu_root(), &["qemu-system-x86"], Path::new("/var/lib/dpkg/status"))?;
     unpack_debs(&node_root(), &NODE_PACKAGES, Path::new("/dev/null"))?;
     unpack_debs(&guest_root(), &GUEST_PACKAGES, Path::new("/dev/null"))
+}
+
+/// Only a slow test needs them, so it asks for them itself. Gives a folder for `PYTHONPATH`.
+pub fn install_large_wheels() -> Result<PathBuf> {
+    pip_install("3.11", "large", &LARGE_WHEELS).map(|()| python_packages("large"))
 }
 
 fn pip_install(version: &str, name: &str, packages: &[&str]) -> Result<()> {

@@ -73,8 +73,8 @@ pub(crate) struct Arguments {
     /// Memory for the stacks of one file of history; past it another file begins
     #[arg(long, env = "PROFILERD_HISTORY_MEMORY", value_name = "SIZE", default_value = "128MiB", value_parser = memory_size)]
     history_memory: u64,
-    /// Kernel memory for unwind tables; past it the least used go
-    #[arg(long, env = "PROFILERD_UNWIND_MEMORY", value_name = "SIZE", default_value = "32MiB", value_parser = memory_size)]
+    /// The most kernel memory for unwind tables, taken as needed; past it the least used go
+    #[arg(long, env = "PROFILERD_UNWIND_MEMORY", value_name = "SIZE", default_value = "256MiB", value_parser = memory_size)]
     unwind_memory: u64,
     /// Start even on a kernel that sampling can lock up
     #[arg(long, env = profiler_host::ALLOW_UNSAFE_KERNEL)]
