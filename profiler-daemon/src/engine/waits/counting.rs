@@ -8,11 +8,12 @@ use profiler_common::walk::WalkEnd;
 use profiler_report::State;
 
 use super::cpu::CpuBalance;
-use super::ledger::Ledger;
+use super::ledger::{Era, Ledger};
 use super::open::{Heading, OpenWait, Portion, WaitStack};
 use crate::clock::Now;
 use crate::engine::{Engine, samplings};
 use crate::stack::{RawSample, Sample, outside};
+use crate::store::window_start;
 use crate::symbolize::Site;
 
 impl Engine {
@@ -37,13 +38,17 @@ impl Engine {
         }
         let is_admitted = self.cgroups.admit(header.cgroup);
         let mut sample = self.sample_of(raw, now);
+        // The totals lack a wait that goes on.
+        let is_waiting = wait.kind != WaitHeader::EXITED && wait.start_ns >= wait.totals.since_ns;
+        let until_ns = if is_waiting { wait.start_ns } else { header.time_ns };
+        let era = Era {
+            generation: self.waits.control.generation,
+            window_ns: window_start(now.to_unix_ns(until_ns)),
+        };
         let ledger = self.waits.ledger(wait.task, wait.totals.since_ns, &sample.thread);
         ledger.is_admitted = is_admitted;
         ledger.sessions.clear();
-        let is_a_wait = matches!(wait.kind, WaitHeader::BEGUN | WaitHeader::BLOCKED);
-        // The census may find it in a wait, which the totals do not have yet.
-        let is_waiting = wait.kind != WaitHeader::EXITED && wait.start_ns >= wait.totals.since_ns;
-        ledger.hear(&wait.totals, header.thread.gil, if is_waiting { wait.start_ns } else { header.time_ns });
+        ledger.hear(&wait.totals, header.thread.gil, until_ns, era);
         self.store_due(wait.task, now);
         if matches!(wait.kind, WaitHeader::BEGUN | WaitHeader::EXITED) {
             self.balance_cpu(&wait, header.time_ns, now);
@@ -51,7 +56,7 @@ impl Engine {
         if wait.kind == WaitHeader::EXITED {
             self.forget_thread(wait.task, now);
         }
-        if !is_a_wait {
+        if !matches!(wait.kind, WaitHeader::BEGUN | WaitHeader::BLOCKED) {
             self.pool.give_back(sample.raw);
             return None;
         }

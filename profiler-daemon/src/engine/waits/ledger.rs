@@ -14,6 +14,13 @@ use super::untold::Untold;
 use crate::stack::state_of_wait;
 use crate::store::ThreadLabel;
 
+/// A time in which no session begins or ends, and no window of history.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Era {
+    pub(super) generation: u64,
+    pub(super) window_ns: i64,
+}
+
 pub(super) struct Ledger {
     /// When the kernel began its totals.
     pub(super) since_ns: u64,
@@ -25,6 +32,7 @@ pub(super) struct Ledger {
     pub(super) open: Option<OpenWait>,
     pub(super) cpu: Vec<(Session, CpuBalance)>,
     untold: Untold<Heading>,
+    era: Era,
     /// For the time of each class that gets no stack: the state of its last long wait.
     states: [Option<State>; CLASSES],
     /// That of the last wait of any class.
@@ -45,6 +53,7 @@ impl Ledger {
             open: None,
             cpu: Vec::new(),
             untold: Untold::new(since_ns),
+            era: Era::default(),
             states: [None; CLASSES],
             waited_ns: 0,
             due: Vec::new(),
@@ -61,13 +70,18 @@ impl Ledger {
     }
 
     /// Takes the totals of the waits that had ended by `until_ns`.
-    pub(super) fn hear(&mut self, totals: &Totals, gil: u64, until_ns: u64) {
+    pub(super) fn hear(&mut self, totals: &Totals, gil: u64, until_ns: u64, era: Era) {
+        // Time is spread evenly over its span, so as little as can be may lie across the edge of a window or session.
+        let is_new_era = std::mem::replace(&mut self.era, era) != era;
+        if is_new_era {
+            self.share_out(None);
+        }
         if totals.longest_ns > 0 {
             self.last_state = state_of_wait(&totals.longest_cause, gil);
             self.states[class_of(totals.longest_ns, u64::MAX)] = Some(self.last_state);
         }
         self.untold.update(totals.untold_ns, until_ns);
-        self.share_out(Some(until_ns));
+        self.share_out((!is_new_era).then_some(until_ns));
     }
 
     /// Counts the untold waits that are ripe by then, or with no time all of them.

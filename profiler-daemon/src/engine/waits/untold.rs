@@ -8,7 +8,7 @@ use profiler_common::wait::{CLASSES, UNSAMPLED};
 use crate::clock::SECOND;
 
 /// A sampled wait stands for none that is further away than this, since the thread may have moved on to other work.
-const NEAR_NS: u64 = 2 * SECOND;
+const NEAR_NS: u64 = 5 * SECOND;
 /// Time is shared out once it is this old, or has this many samples: among a few, short waits would get too much.
 const RIPE_NS: u64 = SECOND;
 const ENOUGH_SAMPLES: usize = 64;
