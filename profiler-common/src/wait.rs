@@ -28,6 +28,7 @@ pub const GREATEST_SHARE: u64 = 32;
 pub const SHORTEST_SPACING_NS: u64 = 1_000_000;
 /// A CPU takes about two stacks for each least spacing, counted over this many.
 const WINDOW: u64 = 64;
+const MOST_THINNING: u64 = 12;
 const GREATEST_WEIGHT: u64 = 1 << 20;
 
 /// How many classes of length there are.
@@ -105,6 +106,8 @@ pub struct ThreadWait {
     pub told: u64,
     /// How far the untold waits have grown since the totals were last sent.
     pub unsent_ns: u64,
+    /// The index of the present wait's [`Place`].
+    pub place: u64,
     pub cause: Cause,
     pub totals: Totals,
     /// One of those that chose it.
@@ -170,14 +173,23 @@ pub struct Place {
     last_ns: u64,
     credit_ns: u64,
     mean_interval_ns: u64,
+    mean_length_ns: u64,
+}
+
+impl Place {
+    /// A wait there has ended.
+    #[inline(always)]
+    pub fn learn(&mut self, length_ns: u64) {
+        self.mean_length_ns = (15 * self.mean_length_ns + length_ns.min(1 << 32)) / 16;
+    }
 }
 
 /// One CPU's budget of stacks.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pace {
-    /// How often a place may have one. It grows when many places do.
-    pub spacing_ns: u64,
+    /// How often the rate of stacks has been halved, because many places wait often.
+    thinning: u64,
     window_ns: u64,
     spent: u64,
     random: u64,
@@ -195,23 +207,27 @@ impl Pace {
     #[inline(always)]
     pub fn plan(&mut self, place: &mut Place, now_ns: u64, least_spacing_ns: u64, is_first: bool) -> Plan {
         if now_ns.wrapping_sub(self.window_ns) > WINDOW * least_spacing_ns {
-            self.spacing_ns >>= u64::from(self.spent < WINDOW / 2);
+            self.thinning = self.thinning.saturating_sub(u64::from(self.spent < WINDOW / 2));
             (self.window_ns, self.spent) = (now_ns, 0);
         }
-        let spacing_ns = self.spacing_ns.max(least_spacing_ns);
-        self.spacing_ns = spacing_ns;
+        // When stacks are scarce they go to the places that hold the time, and far fewer to every place alike.
+        let (time_spacing_ns, spacing_ns) =
+            (least_spacing_ns << self.thinning, least_spacing_ns << (2 * self.thinning + self.thinning / 2));
         let interval_ns = now_ns.saturating_sub(place.last_ns).min(BURST * spacing_ns);
         place.last_ns = now_ns;
         place.credit_ns = (place.credit_ns + interval_ns).min(BURST * spacing_ns);
         place.mean_interval_ns = (7 * place.mean_interval_ns + interval_ns.min(spacing_ns)) / 8;
-        if (place.credit_ns >= spacing_ns || is_first) && self.spent < 4 * WINDOW {
+        let is_due = place.credit_ns >= spacing_ns || place.mean_length_ns >= time_spacing_ns || is_first;
+        if is_due && self.spent < 4 * WINDOW {
             place.credit_ns = place.credit_ns.saturating_sub(spacing_ns);
             self.spend();
             return Plan { is_taken: true, weight: 1 };
         }
         // Until it pauses, so that it leaves the budget to the others.
         place.credit_ns = 0;
-        let weight = (spacing_ns / (place.mean_interval_ns | 1)).clamp(2, GREATEST_WEIGHT);
+        let weight = (spacing_ns / (place.mean_interval_ns | 1))
+            .min(time_spacing_ns / (place.mean_length_ns | 1))
+            .clamp(2, GREATEST_WEIGHT);
         self.random =
             self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         let is_taken = (self.random >> 32) * weight < 1 << 32;
@@ -225,7 +241,7 @@ impl Pace {
     fn spend(&mut self) {
         self.spent += 1;
         if self.spent > 2 * WINDOW && self.spent.is_multiple_of(WINDOW) {
-            self.spacing_ns = (2 * self.spacing_ns).min(1 << 40);
+            self.thinning = (self.thinning + 1).min(MOST_THINNING);
         }
     }
 }
@@ -246,6 +262,7 @@ mod tests {
         while now_ns < 20_000 * MILLISECOND {
             for (index, wait_ns) in waits_ns.iter().enumerate() {
                 let plan = pace.plan(&mut places[index], now_ns, MILLISECOND, rounds == 0);
+                places[index].learn(*wait_ns);
                 counted[index] += u64::from(plan.is_taken) * plan.weight;
                 (taken, now_ns) = (taken + u64::from(plan.is_taken), now_ns + wait_ns);
             }

@@ -47,6 +47,12 @@ fn arrive(task: Task, control: &WaitControl) -> u64 {
     if start_ns <= ThreadWait::UNTIMED {
         return now;
     }
+    // SAFETY: as in `leave`.
+    if let Some(place) =
+        unsafe { entry_mut(&WAIT_PLACES, thread.place as u32) }.filter(|_| thread.weight != 0)
+    {
+        place.learn(now.saturating_sub(start_ns));
+    }
     if thread.told != ThreadWait::UNTOLD {
         end(task, [start_ns, thread.woken_ns, now]);
         return now;
@@ -101,9 +107,10 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
     // A thread can be preempted anywhere.
     let key =
         mix(task.0, if saved.orig_rax == u64::MAX { 0 } else { mix(saved.rsp, saved.orig_rax << 3 | 1) });
+    thread.place = u64::from(key as u32 % PLACES);
     // SAFETY: threads that share a place only blur each other's rates. The pace is this CPU's, and interrupts are off.
     let (place, pace) =
-        unsafe { (entry_mut(&WAIT_PLACES, key as u32 % PLACES)?, &mut *PACES.get_ptr_mut(0)?) };
+        unsafe { (entry_mut(&WAIT_PLACES, thread.place as u32)?, &mut *PACES.get_ptr_mut(0)?) };
     let plan = pace.plan(place, now, control.least_spacing_ns, is_first);
     (thread.start_ns, thread.woken_ns, thread.weight) = (now, 0, plan.weight);
     if plan.is_taken {

@@ -4,7 +4,7 @@
 //! time from its lifetime. Past a few ticks of drift, its next samples count for more or for nothing.
 
 /// So far the samples may drift. A thread that runs for long at a time never gets there.
-const SLACK_TICKS: i64 = 3;
+const SLACK_TICKS: i64 = 2;
 /// A thread that is owed more than this is one that the timer keeps missing.
 const MOST_OWED_TICKS: i64 = 8;
 
@@ -66,7 +66,7 @@ mod tests {
                 ticks += if is_hit { balance.weigh() } else { 0 } + balance.update(run_ns, false);
             }
             ticks += balance.update(run_ns, true);
-            prop_assert!((ticks * PERIOD_NS).abs_diff(run_ns) < 5 * PERIOD_NS, "{ticks} for {run_ns} ns");
+            prop_assert!((ticks * PERIOD_NS).abs_diff(run_ns) < 4 * PERIOD_NS, "{ticks} for {run_ns} ns");
         }
 
         #[test]

@@ -153,6 +153,7 @@ mod tests {
         let mut shares = Vec::new();
         for (stack, length_ns) in waits.iter().cycle() {
             let plan = pace.plan(&mut place, now_ns, 10 * MILLISECOND, false);
+            place.learn(*length_ns);
             let class = class_of(*length_ns, plan.weight);
             if plan.is_taken {
                 untold.update(totals_ns, now_ns);
