@@ -3,7 +3,7 @@
 use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
 use serde::Deserialize;
 
-use crate::input::check_size;
+use crate::input::Budget;
 use crate::profile::{Corrupt, Frame, Profile, StackId, ThreadId, Weight};
 
 /// Twice the sampler's own default limit.
@@ -11,6 +11,8 @@ const MAX_DEPTH: usize = 20_000;
 const MISSED: &str =
     "the time in which a thread slept or ran a long builtin, which GraalPy's sampler passes over";
 const STACK_BYTES: usize = 256 << 20;
+/// The most memory that one of the JSON's objects takes.
+const OBJECT_BYTES: usize = 512;
 
 #[derive(Deserialize)]
 struct File {
@@ -43,10 +45,8 @@ struct Section {
     start_line: Option<u32>,
 }
 
-/// No line of folded text ends with a brace.
-pub(crate) fn is_it(text: &str) -> bool {
+pub(crate) fn begins(text: &str) -> bool {
     text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
-        && !text.trim_end().ends_with(|last: char| last.is_ascii_digit())
 }
 
 /// Each call nests an object and a list.
@@ -64,7 +64,9 @@ fn nesting(text: &str) -> usize {
     deepest
 }
 
-pub(crate) fn read(text: &str) -> Result<Profile, Corrupt> {
+pub(crate) fn read(text: &str, budget: &Budget) -> Result<Profile, Corrupt> {
+    // This bounds the tree of calls too, which has an object for each node.
+    budget.spend(OBJECT_BYTES * text.matches('{').count())?;
     if nesting(text) > 2 * MAX_DEPTH + 6 {
         return Err(Corrupt(format!("it has a stack of more than {MAX_DEPTH} frames")));
     }
@@ -97,12 +99,12 @@ fn convert(text: &str) -> Result<Profile, Corrupt> {
         let (process_name, comm) = ("graalpy".into(), "graalpy".into());
         let thread =
             profile.add_thread(Thread { tid, name: name.into(), process_name, comm, ..Thread::default() });
-        add(&mut profile, thread, StackId::EMPTY, &tree.samples)?;
+        add(&mut profile, thread, StackId::EMPTY, &tree.samples);
     }
     Ok(profile)
 }
 
-fn add(profile: &mut Profile, thread: ThreadId, caller: StackId, nodes: &[Node]) -> Result<(), Corrupt> {
+fn add(profile: &mut Profile, thread: ThreadId, caller: StackId, nodes: &[Node]) {
     for node in nodes {
         let function = profile.add_function(function(node));
         let frame = profile.add_frame(Frame { function, file: String::new(), line: 0 });
@@ -110,10 +112,8 @@ fn add(profile: &mut Profile, thread: ThreadId, caller: StackId, nodes: &[Node])
         if let samples @ 1.. = node.self_hit_count {
             profile.add_samples(thread, stack, Weight { samples, ns: samples });
         }
-        check_size(profile, 0)?;
-        add(profile, thread, stack, &node.children)?;
+        add(profile, thread, stack, &node.children);
     }
-    Ok(())
 }
 
 fn function(node: &Node) -> Function {
@@ -139,6 +139,10 @@ mod tests {
 
     use super::*;
     use crate::testing::seeded;
+
+    fn read(text: &str) -> Result<Profile, Corrupt> {
+        super::read(text, &Budget::for_file_of(text.len()))
+    }
 
     /// One chain of calls, each with its own hits.
     fn json(calls: &[(String, u64)]) -> String {

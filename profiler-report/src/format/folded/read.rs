@@ -3,51 +3,101 @@ use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
 use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
 
-use crate::input::{MAX_DEPTH, check_size, kind_by_file};
-use crate::profile::{Corrupt, Frame, Profile, StackId, Weight};
+use crate::input::{Budget, MAX_DEPTH, RECORD_BYTES, kind_by_file};
+use crate::profile::{Corrupt, Frame, FrameId, Profile, StackId, ThreadId, Weight};
 
-/// Nothing tells a process's name from a frame, so one that begins a line is a frame.
-pub(crate) fn read(text: &str) -> Result<Profile, Corrupt> {
-    let mut profile = Profile::covering(coverage(text)?);
-    let is_austins = profile.coverage.period_ns != 0;
-    let (thread, mut frames) = (profile.add_thread(Thread::default()), HashMap::default());
-    // Old Macs end a line with CR alone.
-    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
-    let (mut stacks, mut with_two_counts) = (0, 0);
-    for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("# ")) {
+/// A kilobyte for each frame of the deepest stack.
+const MAX_LINE_BYTES: usize = MAX_DEPTH << 10;
+/// Roughly the memory of a frame and its function, less their text.
+const FRAME_BYTES: usize = 256;
+
+/// The text is `start` and then the `rest`, cut anywhere.
+pub(crate) fn read(
+    start: String,
+    rest: impl Iterator<Item = Result<String, Corrupt>>,
+    budget: &Budget,
+) -> Result<Profile, Corrupt> {
+    let mut profile = Profile::covering(coverage(&start)?);
+    let (thread, frames) = (profile.add_thread(Thread::default()), HashMap::default());
+    let mut reader = Reader { profile, budget, thread, frames, lines: 0, stacks: 0, with_two_counts: 0 };
+    let mut unread = String::new();
+    for piece in std::iter::once(Ok(start)).chain(rest) {
+        let piece = piece?;
+        // A CR at the very end may be half of a CRLF.
+        let end = piece.strip_suffix('\r').unwrap_or(&piece).rfind(['\n', '\r']).map_or(0, |last| last + 1);
+        if end > 0 {
+            reader.add_lines(&(std::mem::take(&mut unread) + &piece[..end]))?;
+        }
+        if unread.len() + piece.len() - end > MAX_LINE_BYTES {
+            return Err(Corrupt(format!("line {} is longer than 64 MiB", reader.lines + 1)));
+        }
+        unread += &piece[end..];
+    }
+    reader.add_lines(&unread)?;
+    match reader.stacks {
+        0 => Err(Corrupt("it is empty of stacks".into())),
+        2.. if reader.with_two_counts == reader.stacks => {
+            Err(Corrupt("each line has two counts: give the two profiles to `profctl diff`".into()))
+        }
+        _ => Ok(reader.profile),
+    }
+}
+
+struct Reader<'a> {
+    profile: Profile,
+    budget: &'a Budget,
+    thread: ThreadId,
+    frames: HashMap<String, FrameId>,
+    lines: usize,
+    stacks: usize,
+    with_two_counts: usize,
+}
+
+impl Reader<'_> {
+    fn add_lines(&mut self, text: &str) -> Result<(), Corrupt> {
+        // Old Macs end a line with CR alone.
+        for line in text.lines().flat_map(|line| line.split('\r')).map(str::trim) {
+            self.lines += 1;
+            self.budget.spend(RECORD_BYTES)?;
+            if !line.is_empty() && !line.starts_with("# ") {
+                self.add_stack(line)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing tells a process's name from a frame, so one that begins a line is a frame.
+    fn add_stack(&mut self, line: &str) -> Result<(), Corrupt> {
         let (labels, count) = split_count(line).ok_or_else(|| {
+            let number = self.lines;
             Corrupt(format!(
                 "it is not pprof, and line {number} is not a folded stack such as `main;work 12`"
             ))
         })?;
-        stacks += usize::from(!labels.is_empty());
-        with_two_counts += usize::from(split_count(labels).is_some());
-        let labels = labels.split(';').map(str::trim).filter(|label| !label.is_empty());
-        check_size(&profile, labels.clone().take(MAX_DEPTH + 1).count())?;
-        let stack = labels.fold(StackId::EMPTY, |caller, label| {
-            let frame = *frames.entry(label).or_insert_with(|| {
-                let (function, line) = parse_label(label);
-                let function = profile.add_function(function);
-                profile.add_frame(Frame { function, file: String::new(), line })
-            });
-            profile.add_call(caller, frame)
-        });
-        profile.add_samples(
-            thread,
-            stack,
-            if is_austins {
-                Weight { samples: 1, ns: count.saturating_mul(1000) }
-            } else {
-                Weight { samples: count, ns: count }
-            },
-        );
-    }
-    match stacks {
-        0 => Err(Corrupt("it is empty of stacks".into())),
-        2.. if with_two_counts == stacks => {
-            Err(Corrupt("each line has two counts: give the two profiles to `profctl diff`".into()))
+        self.stacks += usize::from(!labels.is_empty());
+        self.with_two_counts += usize::from(split_count(labels).is_some());
+        let mut stack = StackId::EMPTY;
+        for (label, depth) in labels.split(';').map(str::trim).filter(|label| !label.is_empty()).zip(1..) {
+            self.budget.check_stack(&self.profile, depth)?;
+            let frame = self.frame(label)?;
+            stack = self.profile.add_call(stack, frame);
         }
-        _ => Ok(profile),
+        let is_austins = self.profile.coverage.period_ns != 0;
+        let (samples, ns) = if is_austins { (1, count.saturating_mul(1000)) } else { (count, count) };
+        self.profile.add_samples(self.thread, stack, Weight { samples, ns });
+        Ok(())
+    }
+
+    fn frame(&mut self, label: &str) -> Result<FrameId, Corrupt> {
+        if let Some(known) = self.frames.get(label) {
+            return Ok(*known);
+        }
+        self.budget.spend(FRAME_BYTES + 2 * label.len())?;
+        let (function, line) = parse_label(label);
+        let function = self.profile.add_function(function);
+        let frame = self.profile.add_frame(Frame { function, file: String::new(), line });
+        self.frames.insert(label.into(), frame);
+        Ok(frame)
     }
 }
 
@@ -117,6 +167,10 @@ mod tests {
     use super::*;
     use crate::testing::{any_samples, build, flatten, seeded};
 
+    fn read(text: &str) -> Result<Profile, Corrupt> {
+        super::read(text.into(), std::iter::empty(), &Budget::for_file_of(text.len()))
+    }
+
     fn written(profile: &Profile) -> String {
         let mut out = Vec::new();
         super::super::write(&mut out, profile, true, usize::MAX).unwrap();
@@ -130,6 +184,13 @@ mod tests {
         fn our_own_text_comes_back(samples in any_samples()) {
             let text = written(&build(&samples)) + "p 0\n";
             prop_assert_eq!(written(&read(&text).unwrap()), text);
+        }
+
+        #[test]
+        fn text_may_be_cut_anywhere(text in "(a;b 1|é 2|c|\n|\r\n|\r){0,12}") {
+            let pieces = text.chars().map(|each| Ok(each.to_string()));
+            let cut = super::read(String::new(), pieces, &Budget::for_file_of(0));
+            prop_assert_eq!(cut.map(|cut| flatten(&cut)).ok(), read(&text).map(|whole| flatten(&whole)).ok());
         }
 
         #[test]

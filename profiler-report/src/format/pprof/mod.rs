@@ -1,6 +1,7 @@
 //! Gzipped pprof: the format in which profiles are saved.
 
 mod columns;
+mod fields;
 mod read;
 #[cfg(test)]
 mod tests;

@@ -1,0 +1,51 @@
+//! Limits on reading. A small file can describe a huge profile, so what it may take follows its size.
+
+use std::cell::Cell;
+
+use crate::profile::{Corrupt, Profile};
+
+pub(crate) const MAX_DEPTH: usize = 1 << 16;
+const MAX_STACKS: usize = 50_000_000;
+/// What any file may take, and how much more for each of its bytes. Stacks pack far better than names.
+const BYTES: (usize, usize) = (64 << 20, 512);
+const STACKS: (usize, usize) = (4_000_000, 32);
+/// The price of a line or a field of which nothing is kept: passing over it still takes time.
+pub(crate) const RECORD_BYTES: usize = 16;
+
+pub(crate) struct Budget {
+    bytes_left: Cell<usize>,
+    most_stacks: usize,
+}
+
+fn out_of_proportion() -> Corrupt {
+    Corrupt(
+        "it describes far too much for a profile of its size; if it is gzipped and sound, unpack it first"
+            .into(),
+    )
+}
+
+impl Budget {
+    pub(crate) fn for_file_of(bytes: usize) -> Self {
+        let [bytes, most_stacks] = [BYTES, STACKS].map(|(least, for_each)| least + for_each * bytes);
+        Self { bytes_left: bytes.into(), most_stacks }
+    }
+
+    /// Call it before the memory is taken.
+    pub(crate) fn spend(&self, bytes: usize) -> Result<(), Corrupt> {
+        self.bytes_left.set(self.bytes_left.get().checked_sub(bytes).ok_or_else(out_of_proportion)?);
+        Ok(())
+    }
+
+    /// Call it before a stack of that depth is added.
+    pub(crate) fn check_stack(&self, profile: &Profile, depth: usize) -> Result<(), Corrupt> {
+        if depth > MAX_DEPTH {
+            Err(Corrupt(format!("it has a stack of more than {MAX_DEPTH} frames")))
+        } else if profile.stack_count() > MAX_STACKS {
+            Err(Corrupt("its tree of calls has more than 50 million nodes".into()))
+        } else if profile.stack_count() + profile.samples.len() > self.most_stacks {
+            Err(out_of_proportion())
+        } else {
+            Ok(())
+        }
+    }
+}

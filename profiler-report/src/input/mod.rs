@@ -1,0 +1,64 @@
+//! Reading a profile of any origin: pprof, folded text or GraalPy's JSON, gzipped or not.
+
+mod budget;
+#[cfg(test)]
+mod tests;
+mod unpacked;
+
+use profiler_proto::v1::{Kind, Unit};
+
+pub(crate) use self::budget::{Budget, MAX_DEPTH, RECORD_BYTES};
+pub(crate) use self::unpacked::pieces;
+use crate::format::{folded, graalpy, pprof};
+use crate::profile::{Corrupt, Profile};
+
+/// The most that a file may hold, unpacked.
+pub const MAX_BYTES: u64 = 1 << 30;
+
+/// `period_ns` is for a file that has counts of samples and no times.
+pub fn read(file: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
+    // Text may look like protobuf for a while, but it lacks the small numbers that pprof is full of.
+    let is_binary = pieces(file).next().transpose()?.unwrap_or_default().iter().any(|byte| *byte < b'\t');
+    let mut profile = match pprof::read(file, &Budget::for_file_of(file.len())) {
+        Some(read) if read.is_ok() || is_binary => read?,
+        _ => read_text(file, &Budget::for_file_of(file.len()))?,
+    };
+    if let Some(period_ns) = period_ns.filter(|_| profile.coverage.unit() == Unit::Samples) {
+        profile.samples.values_mut().for_each(|weight| weight.ns = weight.samples.saturating_mul(period_ns));
+        profile.coverage.period_ns = period_ns;
+        profile.coverage.set_unit(Unit::Nanoseconds);
+    }
+    if profile.total().ns.max(profile.total().samples) > i64::MAX as u64 {
+        return Err(Corrupt("its counts add up to more than 2^63".into()));
+    }
+    Ok(profile)
+}
+
+fn read_text(file: &[u8], budget: &Budget) -> Result<Profile, Corrupt> {
+    let mut pieces = unpacked::text_pieces(file);
+    let mut text = pieces.next().transpose()?.unwrap_or_default();
+    if graalpy::begins(&text) {
+        for piece in &mut pieces {
+            let piece = piece?;
+            budget.spend(2 * piece.len())?;
+            text += &piece;
+        }
+        // Only a line of folded text ends with a digit.
+        if !text.trim_end().ends_with(|last: char| last.is_ascii_digit()) {
+            return graalpy::read(&text, budget);
+        }
+    }
+    folded::read(text, pieces, budget)
+}
+
+/// Other tools do not say what kind a function is.
+pub(crate) fn kind_by_file(file: &str) -> Option<Kind> {
+    match file.rsplit('.').next()? {
+        "py" => Some(Kind::Python),
+        "pyx" | "pxi" | "pxd" => Some(Kind::Cython),
+        "scm" => Some(Kind::Scheme),
+        "java" => Some(Kind::Java),
+        "c" | "cc" | "cpp" | "h" | "go" | "rs" | "s" | "S" => Some(Kind::Native),
+        _ => (file.starts_with("<frozen ") || file == "<string>").then_some(Kind::Python),
+    }
+}
