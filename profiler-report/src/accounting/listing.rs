@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use profiler_proto::v1::{Function, GroupBy, Row, SortBy, Table};
 
 use super::tree::Tree;
-use super::{Key, count_frames, frame_keys, ranked, table, table_of};
+use super::{Counts, Key, count_frames, frame_keys, ranked, table, table_of};
 use crate::profile::{FrameId, Profile, Set, StackId};
 use crate::text::printable;
 use crate::{Matcher, Measure};
@@ -128,15 +128,34 @@ impl<'a> Subject<'a> {
 
     /// In the order of the source.
     pub fn lines(&self) -> Listing {
-        let mut rows = self.own_rows(GroupBy::Line);
-        rows.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
-        self.listing("line", GroupBy::Line, rows)
+        self.listing("line", GroupBy::Line, in_source_order(self.own_rows(GroupBy::Line)))
     }
 
     /// The same, for each of its functions.
     pub fn lines_of_each(&self) -> Vec<Listing> {
-        let rows = self.own_rows(GroupBy::Function);
-        rows.iter().filter_map(|row| Some(Self::of_row(self.profile, row)?.lines())).collect()
+        let (mut functions, mut lines) = (Set::default(), Set::default());
+        let function_of = frame_keys(self.profile, GroupBy::Function, &mut functions);
+        let line_of = frame_keys(self.profile, GroupBy::Line, &mut lines);
+        let mut pairs = Set::default();
+        let counts = count_frames(self.profile, |_, frame| {
+            let index = frame.0 as usize;
+            pairs.insert_full(self.holds(frame).then(|| (function_of[index], line_of[index]))).0
+        });
+        let mut rows = vec![Vec::new(); functions.len()];
+        for ((function, line), counts) in
+            pairs.into_iter().zip(counts).filter_map(|(pair, counts)| Some((pair?, counts)))
+        {
+            rows[function].push((lines[line].clone(), counts));
+        }
+        let whole = table_of(self.profile, Vec::new());
+        let listing = |subject: Row| {
+            let key = Counts::default().row(subject.clone());
+            let rows =
+                ranked(std::mem::take(&mut rows[functions.get_index_of(&key)?]).into_iter(), SortBy::Cumul);
+            let table = Table { rows: in_source_order(rows), ..whole.clone() };
+            Some(Listing { subject: vec![subject], ..Listing::of(table, &GroupBy::Line.into()) })
+        };
+        self.own_rows(GroupBy::Function).into_iter().filter_map(listing).collect()
     }
 
     fn own_rows(&self, by: GroupBy) -> Vec<Row> {
@@ -164,6 +183,11 @@ impl<'a> Subject<'a> {
     }
 }
 
+fn in_source_order(mut rows: Vec<Row>) -> Vec<Row> {
+    rows.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
+    rows
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::{BTreeMap, BTreeSet};
@@ -179,6 +203,18 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded())]
+
+        #[test]
+        fn each_function_has_the_lines_that_it_has_alone(samples in crate::testing::any_samples()) {
+            let profile = crate::testing::build(&samples);
+            let Some(subject) = Subject::new(&profile, |function| function.name != "f") else { return Ok(()) };
+            let listings = subject.lines_of_each();
+            prop_assert_eq!(listings.len(), subject.own_rows(GroupBy::Function).len());
+            for each in listings {
+                let alone = Subject::of_row(&profile, &each.subject[0]).unwrap().lines();
+                prop_assert_eq!((each.table, each.subject, each.heading), (alone.table, alone.subject, alone.heading));
+            }
+        }
 
         #[test]
         fn an_edge_counts_once_for_each_sample(stacks in prop::collection::vec(("a( [abc]){0,8}", 1..5u64), 1..9)) {

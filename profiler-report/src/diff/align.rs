@@ -49,10 +49,8 @@ pub(super) fn align(sides: [&Profile; 2]) -> [Profile; 2] {
             successors.extend(old.into_iter().zip(new));
         } else {
             let place = |function: &Function| (function.line, function.kind, function.plumbing);
-            successors.extend(
-                old.into_iter()
-                    .filter_map(|old| Some((old, *new.iter().find(|new| place(new) == place(old))?))),
-            );
+            let by_place: Map<_, _> = new.into_iter().rev().map(|new| (place(new), new)).collect();
+            successors.extend(old.into_iter().filter_map(|old| Some((old, *by_place.get(&place(old))?))));
         }
     }
     let thread =

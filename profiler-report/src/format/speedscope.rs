@@ -6,7 +6,7 @@ use profiler_proto::v1::Unit;
 use serde::Serialize;
 
 use super::json::known;
-use crate::profile::{Profile, Set};
+use crate::profile::{Profile, Set, StackId};
 
 #[derive(Serialize)]
 struct File<'a> {
@@ -14,7 +14,7 @@ struct File<'a> {
     schema: &'a str,
     exporter: &'a str,
     shared: Shared<'a>,
-    profiles: Vec<Sampled>,
+    profiles: Vec<Sampled<'a>>,
 }
 
 #[derive(Serialize)]
@@ -33,14 +33,29 @@ struct Frame<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Sampled {
+struct Sampled<'a> {
     r#type: &'static str,
     name: String,
     unit: &'static str,
     start_value: u64,
     end_value: u64,
-    samples: Vec<Vec<u32>>,
+    samples: Vec<Stack<'a>>,
     weights: Vec<u64>,
+}
+
+/// Its frames are listed only as it is written: all stacks together may be far larger than their tree.
+struct Stack<'a> {
+    profile: &'a Profile,
+    /// By frame.
+    numbers: &'a [u32],
+    id: StackId,
+}
+
+impl Serialize for Stack<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let frames: Vec<_> = self.profile.leaf_to_root(self.id).collect();
+        serializer.collect_seq(frames.iter().rev().map(|frame| self.numbers[frame.0 as usize]))
+    }
 }
 
 pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::Result<()> {
@@ -62,12 +77,7 @@ pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::R
     let profiles = processes.map(|((name, pid), mut samples)| {
         samples.sort_by_key(|(thread, _)| profile.thread(*thread).start_unix_ns);
         let weights: Vec<u64> = samples.iter().map(|key| profile.samples[key].ns).collect();
-        let stacks = samples.into_iter().map(|(_, stack)| {
-            let mut stack: Vec<u32> =
-                profile.leaf_to_root(stack).map(|frame| numbers[frame.0 as usize]).collect();
-            stack.reverse();
-            stack
-        });
+        let stacks = samples.into_iter().map(|(_, id)| Stack { profile, numbers: &numbers, id });
         let name = if pid == 0 { name.clone() } else { format!("{name} (pid {pid})") };
         let name = if profile.coverage.measure.is_empty() {
             name
