@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use profiler_proto::v1::Filter;
 use profiler_report::diff::{self, Diff, Pair};
 use profiler_report::flame::Flame;
-use profiler_report::format::diff::{describe, write_json, write_table};
+use profiler_report::format::diff::{describe, hint, write_json, write_table};
 use profiler_report::format::flamegraph;
 use profiler_report::text::{percent, printable};
 use profiler_report::{FrameView, Profile, Selector};
@@ -61,7 +61,7 @@ pub(crate) struct Arguments {
 enum Scale {
     /// Both sides did the same work
     None,
-    /// To the same length of time
+    /// To the same length of time, not counting holes such as the daemon's downtime
     Time,
     /// To the same total, which compares shares
     Total,
@@ -164,6 +164,9 @@ fn passes(diff: &Diff, most_percent: f64) -> bool {
         let name = printable(row.map_or("the total", |row| &row.name));
         eprintln!("Regression: {name}: {}.", describe(change, &diff.measure()));
         passes = false;
+    }
+    if let Some(hint) = hint(diff).filter(|_| !passes) {
+        eprintln!("{hint}");
     }
     let noise = percent(diff.total.noise_ns, diff.total.before_ns);
     if passes && noise > most_percent {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use profiler_fleet::{Access, Detail, Fleet, server_url};
 use profiler_proto::v1::{Filter, GetProfileRequest, GetTimelineRequest, Timeline};
 use profiler_report::chunks::Joiner;
-use profiler_report::{Profile, Selector, Steps};
+use profiler_report::{Coverage, Covered, Profile, Selector, Steps};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, spawn_blocking};
 
@@ -72,8 +72,14 @@ impl Source {
             Self::Daemon(client) => Ok(profile_from(client.clone(), request(span, filter)).await?.into()),
             Self::Daemons(servers) => {
                 let mut all = Profile::default();
-                let missing =
-                    ask_all(servers, request(span, filter), profile_from, |each| all.merge(&each)).await?;
+                let add = |server: &Server, mut each: Profile| {
+                    each.coverage
+                        .missing
+                        .iter_mut()
+                        .for_each(|missing| *missing = format!("on {server}, {missing}"));
+                    all.merge(&each);
+                };
+                let missing = ask_all(servers, request(span, filter), profile_from, add).await?;
                 all.coverage.missing.extend(missing);
                 Ok(all.into())
             }
@@ -95,13 +101,19 @@ impl Source {
             Self::Files(_) => Ok(self.profile(Span::default(), filter, Detail::all()).await?.timeline()),
             Self::Daemon(client) => ask(client.clone(), request).await,
             Self::Daemons(servers) => {
-                let mut all = Steps::new(1);
-                let add = |each: Timeline| {
+                let (mut all, mut covered) = (Steps::new(1), Covered::default());
+                let add = |_: &Server, each: Timeline| {
                     each.steps
                         .iter()
                         .for_each(|step| all.add(step.start_unix_ns..step.end_unix_ns, step.time_ns));
+                    covered.add_all(&Covered::of(&Coverage {
+                        end_unix_ns: i64::MAX,
+                        holes: each.holes,
+                        ..Coverage::default()
+                    }));
                 };
-                ask_all(servers, request, ask, add).await.map(|_| all.finish())
+                ask_all(servers, request, ask, add).await?;
+                Ok(Timeline { holes: covered.holes_in(0..i64::MAX), ..all.finish() })
             }
             Self::Fleet(fleet) => {
                 let fleet = fleet.clone();
@@ -125,7 +137,7 @@ async fn ask_all<Question: Clone + Send + 'static, Answer: Send + 'static, Askin
     servers: &[Server],
     question: Question,
     ask: fn(Client, Question) -> Asking,
-    mut take: impl FnMut(Answer),
+    mut take: impl FnMut(&Server, Answer),
 ) -> Result<Vec<String>>
 where
     Asking: Future<Output = Result<Answer>> + Send + 'static,
@@ -139,11 +151,12 @@ where
             (tokio::time::timeout(SLOWEST_DAEMON, answer).await)
                 .unwrap_or_else(|_| Err(anyhow!("it took over {} s", SLOWEST_DAEMON.as_secs())))
                 .map_err(|error| format!("{server} did not answer: {error:#}"))
+                .map(|answer| (server, answer))
         });
     }
     let mut missing = Vec::new();
     while let Some(answer) = asking.join_next().await {
-        missing.extend(answer?.map(&mut take).err());
+        missing.extend(answer?.map(|(server, answer)| take(&server, answer)).err());
     }
     missing.sort();
     ensure!(missing.len() < servers.len(), "{}", missing.join("; "));

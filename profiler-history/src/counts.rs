@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{DAMAGED, NOT_WRITTEN};
+
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Counts {
     /// How many rows of definitions it needs.
@@ -13,6 +15,14 @@ pub(crate) struct Counts {
     /// Whether waits were measured.
     pub(crate) has_waits: bool,
     pub(crate) threads: Vec<ThreadCounts>,
+}
+
+impl Counts {
+    /// Whether all of its samples are gone, which makes its span a hole.
+    pub(crate) fn is_hole(&self) -> bool {
+        let has_lost = |reason: &&str| self.lost.get(*reason).is_some_and(|count| *count > 0);
+        self.threads.is_empty() && [DAMAGED, NOT_WRITTEN].iter().any(has_lost)
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,13 +1,15 @@
 //! The folder of history: whose it is, and which files it holds.
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use crate::cursor::{self, Cursor};
 use crate::{Error, FORMAT_VERSION, Result};
 
 const SET_ASIDE: &str = "damaged";
+const UNWRITTEN: &str = "unwritten_";
 
 /// Locked for as long as this lives.
 pub(crate) struct Folder {
@@ -30,6 +32,37 @@ impl Folder {
             }
         }
         Ok(folder)
+    }
+
+    /// False once it has been removed or renamed: the lock is on the folder, and not on its path.
+    pub(crate) fn is_in_place(&self) -> bool {
+        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
+        self.path.metadata().map(identity).ok() == self.handle.metadata().map(identity).ok()
+    }
+
+    pub(crate) fn claim_again(&self) -> Result<Self> {
+        Self::claim(&self.path)
+    }
+
+    /// It is all in the name of an empty file, for which even a full disk mostly has room.
+    pub(crate) fn note_unwritten(&self, span: &Range<i64>, samples: u64) -> Result<()> {
+        File::create(self.path.join(format!("{UNWRITTEN}{}_{}_{samples}", span.start, span.end)))?;
+        Ok(())
+    }
+
+    /// Oldest first. It removes the notes.
+    pub(crate) fn take_unwritten(&self) -> Vec<(Range<i64>, u64)> {
+        let take = |name: String| {
+            let (start, rest) = name.strip_prefix(UNWRITTEN)?.split_once('_')?;
+            let (end, samples) = rest.split_once('_')?;
+            let (span, samples): (Range<i64>, u64) =
+                (start.parse().ok()?..end.parse().ok()?, samples.parse().ok()?);
+            std::fs::remove_file(self.path.join(&name)).ok()?;
+            (span.start >= 0 && !span.is_empty()).then_some((span, samples))
+        };
+        let mut notes: Vec<_> = self.names().unwrap_or_default().into_iter().filter_map(take).collect();
+        notes.sort_by_key(|(span, _)| span.start);
+        notes
     }
 
     pub(crate) fn file(&self, number: u64) -> PathBuf {

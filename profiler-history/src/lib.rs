@@ -14,6 +14,7 @@ mod folder;
 mod known;
 mod reading;
 mod salvage;
+mod stretches;
 mod sums;
 mod tail;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use std::path::PathBuf;
 
 pub use self::cursor::{Cursor, Position};
 pub use self::reading::{Query, View};
+pub use self::stretches::hull;
 pub use self::tail::{StoredWindow, Sum, Tail};
 pub use self::writing::{History, Limits, Uptime};
 
@@ -34,9 +36,15 @@ pub const WINDOW_NS: i64 = 5_000_000_000;
 pub const MOST_STEPS: u64 = 10_000;
 /// The reason for which the samples of a damaged window count as lost.
 pub const DAMAGED: &str = "damaged_file";
+/// The reason for which the samples of a window that never reached the disk count as lost.
+pub const NOT_WRITTEN: &str = "history_not_written";
 
 /// What a profile of wall time misses.
 pub const NO_WAITS: &str = "the part of the span in which the daemon ran without --off-cpu";
+
+pub fn window_start(unix_ns: i64) -> i64 {
+    unix_ns.saturating_sub(unix_ns.rem_euclid(WINDOW_NS))
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

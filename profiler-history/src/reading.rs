@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
-use profiler_report::{Profile, Selector, Steps, Thread, ThreadId, Weight};
+use profiler_report::{Covered, Profile, Selector, Steps, Thread, ThreadId, Weight};
 
 use crate::counts::{Counts, add_losses};
 use crate::file::{HistoryFile, Window};
 use crate::known::Known;
 use crate::salvage::{lost, unless_damaged};
-use crate::{Error, NO_WAITS, Result, sums};
+use crate::{Error, NO_WAITS, Result, stretches, sums};
 
 pub struct Query<'a> {
     /// Unix time. It is widened to whole windows.
@@ -53,6 +53,21 @@ pub(crate) struct Listed {
 pub struct View {
     pub(crate) files: Arc<[Listed]>,
     pub(crate) shared: Arc<Shared>,
+    pub(crate) beginning: Beginning,
+}
+
+/// Only expiry moves it later, so a file that is deleted under the daemon leaves a hole.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Beginning {
+    pub(crate) unix_ns: Option<i64>,
+    /// There was history before it.
+    pub(crate) is_cut: bool,
+}
+
+impl Beginning {
+    pub(crate) fn include(&mut self, unix_ns: i64) {
+        self.unix_ns = Some(self.unix_ns.map_or(unix_ns, |earliest| earliest.min(unix_ns)));
+    }
 }
 
 fn overlap(a: &Range<i64>, b: &Range<i64>) -> bool {
@@ -61,23 +76,41 @@ fn overlap(a: &Range<i64>, b: &Range<i64>) -> bool {
 
 impl View {
     pub fn start_unix_ns(&self) -> Option<i64> {
-        self.files.iter().map(|file| file.span.start).min()
+        self.beginning.unix_ns
     }
 
-    /// Adds to `profile`, whose span grows where only an hour's sum is left.
-    pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<()> {
+    pub fn end_unix_ns(&self) -> Option<i64> {
+        self.files.iter().map(|file| file.span.end).max()
+    }
+
+    /// Whether there was history before its start, which has expired or been deleted.
+    pub fn is_cut(&self) -> bool {
+        self.beginning.is_cut
+    }
+
+    /// Adds to `profile`, whose span grows where only an hour's sum is left. Gives the times
+    /// that were read, idle ones too.
+    pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<Covered> {
         self.read_into(query, profile, None)
     }
 
     /// Adds only the time of each window.
-    pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<()> {
+    pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<Covered> {
         self.read_into(query, &mut Profile::default(), Some(steps))
     }
 
-    fn read_into(&self, query: &Query, profile: &mut Profile, mut steps: Option<&mut Steps>) -> Result<()> {
+    fn read_into(
+        &self,
+        query: &Query,
+        profile: &mut Profile,
+        mut steps: Option<&mut Steps>,
+    ) -> Result<Covered> {
         let _reading = self.shared.reading.read();
+        let mut covered = Covered::default();
         for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
-            let problem = match read_file(listed, query, profile, steps.as_deref_mut()) {
+            let read = read_file(listed, query, profile, steps.as_deref_mut());
+            read.iter().for_each(|(of_file, _)| covered.add_all(of_file));
+            let problem = match read.map(|(_, is_whole)| is_whole) {
                 Ok(true) => continue,
                 Err(error @ (Error::Cancelled | Error::TooLarge(_))) => return Err(error),
                 Ok(false) | Err(Error::Damaged) => {
@@ -91,17 +124,17 @@ impl View {
                 .missing
                 .push(format!("some of {} cannot be read: {problem}", listed.path.display()));
         }
-        Ok(())
+        Ok(covered)
     }
 }
 
-/// False if it met damage.
+/// Gives the times that it covers, and false if it met damage.
 fn read_file(
     listed: &Listed,
     query: &Query,
     profile: &mut Profile,
     steps: Option<&mut Steps>,
-) -> Result<bool> {
+) -> Result<(Covered, bool)> {
     let file = HistoryFile::open(&listed.path)?;
     let (mut windows, is_whole) = file.windows()?;
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
@@ -111,12 +144,13 @@ fn read_file(
         profile,
         steps,
         is_whole,
+        covered: stretches::of(&windows),
         known: Known::default(),
         threads: Vec::new(),
         weights: Vec::new(),
     };
 
-    let mut covered = vec![false; windows.len()];
+    let mut is_summed = vec![false; windows.len()];
     for sum in windows.iter().filter(|window| window.summed.is_some() && overlap(&window.span, &query.span)) {
         let parts = sums::parts(&windows, sum);
         let has_parts = parts.clone().next().is_some();
@@ -124,11 +158,11 @@ fn read_file(
         if (!has_parts || fits_a_step && parts.clone().all(|part| overlap(&part.span, &query.span)))
             && reader.add(sum, has_parts)?
         {
-            parts.for_each(|part| covered[windows.partition_point(|window| window.id < part.id)] = true);
+            parts.for_each(|part| is_summed[windows.partition_point(|window| window.id < part.id)] = true);
         }
     }
-    for (window, is_covered) in windows.iter().zip(covered) {
-        if !is_covered && window.summed.is_none() && overlap(&window.span, &query.span) {
+    for (window, is_summed) in windows.iter().zip(is_summed) {
+        if !is_summed && window.summed.is_none() && overlap(&window.span, &query.span) {
             reader.add(window, false)?;
         }
     }
@@ -142,6 +176,7 @@ struct Reader<'a> {
     /// If set, it gets the samples' time, and the profile gets no samples.
     steps: Option<&'a mut Steps>,
     is_whole: bool,
+    covered: Covered,
     known: Known,
     /// `None` for those that are not wanted.
     threads: Vec<Option<ThreadId>>,
@@ -190,7 +225,14 @@ impl Reader<'_> {
             }
         };
         let (coverage, period_ns) = (&mut self.profile.coverage, window.period_ns as u64);
-        if self.query.selector.wants_waits() && !counts.has_waits {
+        let lacks_waits = self.query.selector.wants_waits() && !counts.has_waits;
+        if lacks_waits || counts.is_hole() {
+            self.covered.remove(window.span.clone());
+        } else if has_parts {
+            // Some of those may be gone.
+            self.covered.add(window.span.clone());
+        }
+        if lacks_waits {
             if !coverage.missing.iter().any(|missing| missing == NO_WAITS) {
                 coverage.missing.push(NO_WAITS.into());
             }
@@ -200,8 +242,9 @@ impl Reader<'_> {
             coverage.start_unix_ns = coverage.start_unix_ns.min(window.span.start);
             coverage.end_unix_ns = coverage.end_unix_ns.max(window.span.end);
         }
-        coverage.period_ns =
-            if coverage.period_ns == 0 { period_ns } else { coverage.period_ns.min(period_ns) };
+        if !counts.threads.is_empty() && (coverage.period_ns == 0 || period_ns < coverage.period_ns) {
+            coverage.period_ns = period_ns;
+        }
         coverage.throttled = coverage.throttled.saturating_add(counts.throttled);
         add_losses(&mut coverage.lost, counts.lost);
         for counts in &counts.threads {
@@ -226,7 +269,7 @@ impl Reader<'_> {
         Ok(true)
     }
 
-    fn finish(mut self) -> Result<bool> {
+    fn finish(mut self) -> Result<(Covered, bool)> {
         let weights = std::mem::take(&mut self.weights).into_iter().zip(0..);
         if let Some(thread) = self.threads.iter().flatten().next().copied() {
             for (weight, stack) in weights.filter(|(weight, _)| weight.samples > 0) {
@@ -235,6 +278,6 @@ impl Reader<'_> {
                 self.check()?;
             }
         }
-        self.check().map(|()| self.is_whole)
+        self.check().map(|()| (self.covered, self.is_whole))
     }
 }

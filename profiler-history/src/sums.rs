@@ -2,9 +2,9 @@
 
 use foldhash::HashMap;
 
-use crate::Result;
 use crate::counts::{Counts, ThreadCounts, add_losses};
 use crate::file::{HistoryFile, Window};
+use crate::{Result, hull};
 
 const HOUR_NS: i64 = 3_600_000_000_000;
 /// A sum that grows past this many counts is ended, and the hour goes on in another.
@@ -26,14 +26,20 @@ pub(crate) fn add_sums(file: &HistoryFile) -> Result<i64> {
     let (windows, _) = file.windows()?;
     let mut last_id = windows.last().map_or(0, |window| window.id);
     let unsummed: Vec<&Window> = unsummed(&windows).collect();
-    for mut run in unsummed.chunk_by(|a, b| key(a) == key(b)) {
+    // No sum reaches across a hole, or the hole would go with its parts.
+    for mut run in unsummed.chunk_by(|a, b| key(a) == key(b) && a.id + 1 == b.id) {
         while let Some(&first) = run.first() {
             let mut sum = Window { id: last_id + 1, samples: 0, ..first.clone() };
             let (mut counts, mut by_stack) = (Counts::default(), HashMap::<(u32, u32), u64>::default());
+            let mut is_hole = None;
             while by_stack.len() < MAX_COUNTS
-                && let Some(window) = run.split_off_first()
+                && let Some((window, rest)) = run.split_first()
             {
                 let part: Counts = file.counts(window.id)?;
+                if *is_hole.get_or_insert(part.is_hole()) != part.is_hole() {
+                    break;
+                }
+                run = rest;
                 for thread in &part.threads {
                     thread.stacks().for_each(|(stack, count)| {
                         *by_stack.entry((thread.thread, stack)).or_default() += count
@@ -44,7 +50,7 @@ pub(crate) fn add_sums(file: &HistoryFile) -> Result<i64> {
                 counts.has_waits |= part.has_waits;
                 counts.throttled += part.throttled;
                 counts.definitions = counts.definitions.max(part.definitions);
-                sum.span = sum.span.start.min(window.span.start)..sum.span.end.max(window.span.end);
+                sum.span = hull(sum.span, window.span.clone());
                 (sum.samples, sum.odometer_ns) = (sum.samples + window.samples, window.odometer_ns);
                 sum.summed = Some(first.id..=window.id);
             }

@@ -7,7 +7,7 @@ use crate::file::{HistoryFile, Window};
 use crate::known::Known;
 use crate::reading::Listed;
 use crate::salvage::{lost, unless_damaged};
-use crate::{Error, Position, Result, View, sums};
+use crate::{Error, Position, Result, View, WINDOW_NS, sums, window_start};
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 16 << 20;
@@ -52,13 +52,13 @@ impl View {
     /// The files that a later view no longer has.
     pub fn gone_from(&self, later: &Self) -> Self {
         let is_gone = |file: &&Listed| later.files.iter().all(|other| other.number != file.number);
-        Self { files: self.files.iter().filter(is_gone).cloned().collect(), shared: self.shared.clone() }
+        Self { files: self.files.iter().filter(is_gone).cloned().collect(), ..self.clone() }
     }
 }
 
 impl Tail {
     /// The next windows, and the position after them, or `None` at the end. A sum whose parts were read
-    /// is left out unless it `wants_sums`.
+    /// is left out unless it `wants_sums`, and so is an idle window.
     pub fn read(
         &mut self,
         view: &View,
@@ -115,7 +115,9 @@ impl Tail {
             let since_ns =
                 if origin.boot_id.is_empty() { window.odometer_ns } else { origin.odometer_at_boot_ns };
             let origin = format!("{}/{since_ns}/{}", origin.boot_id, listed.number);
-            batch.push(StoredWindow { origin, position: at(window.id), sum, profile });
+            if !is_idle(&profile) {
+                batch.push(StoredWindow { origin, position: at(window.id), sum, profile });
+            }
             if sum.is_some() || bytes > BATCH_BYTES || batch.len() == BATCH_WINDOWS {
                 return Ok((batch, at(window.id)));
             }
@@ -143,10 +145,16 @@ impl Tail {
     }
 }
 
+fn is_idle(profile: &Profile) -> bool {
+    let Coverage { lost, throttled, .. } = &profile.coverage;
+    profile.samples().next().is_none() && *throttled == 0 && lost.values().all(|count| *count == 0)
+}
+
+/// Of whole windows, though a daemon starts and stops within one.
 fn coverage(window: &Window, counts: &Counts) -> Coverage {
     Coverage {
-        start_unix_ns: window.span.start,
-        end_unix_ns: window.span.end,
+        start_unix_ns: window_start(window.span.start),
+        end_unix_ns: window_start(window.span.end - 1) + WINDOW_NS,
         period_ns: window.period_ns as u64,
         lost: counts.lost.clone(),
         throttled: counts.throttled,

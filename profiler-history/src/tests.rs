@@ -3,12 +3,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use profiler_report::{Coverage, Frame, Function, Profile, Selector, StackId, Thread, Weight};
+use profiler_report::{Coverage, Covered, Frame, Function, Profile, Selector, StackId, Thread, Weight};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{Cursor, DAMAGED, Error, History, Limits, Query, Tail, Uptime, View};
+use crate::{Cursor, DAMAGED, Error, History, Limits, NOT_WRITTEN, Query, Tail, Uptime, View};
 
 const SECOND: i64 = 1_000_000_000;
 const DAY: i64 = 86_400;
@@ -111,11 +111,18 @@ fn ask(view: &View, seconds: Range<i64>, change: impl FnOnce(&mut Query)) -> cra
         is_cancelled: &is_cancelled,
     };
     change(&mut query);
-    view.read(&query, &mut profile).map(|()| profile)
+    let covered = view.read(&query, &mut profile)?;
+    profile.coverage.holes = covered.holes_in(profile.coverage.start_unix_ns..profile.coverage.end_unix_ns);
+    Ok(profile)
 }
 
 fn everything(history: &History) -> Profile {
     ask(&history.view(), 0..1 << 32, |_| ()).unwrap()
+}
+
+fn holes(history: &History, seconds: Range<i64>) -> Vec<Range<i64>> {
+    let holes = ask(&history.view(), seconds, |_| ()).unwrap().coverage.holes;
+    holes.iter().map(|hole| hole.start_unix_ns / SECOND..hole.end_unix_ns / SECOND).collect()
 }
 
 fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -197,10 +204,13 @@ proptest! {
             prop_assert!(flat.iter().all(|((pid, names), (count, ns))| *pid == 1 && written.contains(&&**names) && *count <= 20 && *ns == count * 10));
             prop_assert_eq!(flat.iter().filter(|((_, names), _)| names.starts_with('c')).map(|(_, sum)| sum.0).sum::<u64>(), 60);
             prop_assert!(read.total().samples + read.coverage.lost.get(DAMAGED).unwrap_or(&0) <= 120);
+            // Each window has one sample, so what is not a hole has them all.
+            prop_assert!(Covered::of(&read.coverage).length_ns() <= read.total().samples * 5 * SECOND as u64);
             history.tidy(0).unwrap();
         }
         let read = everything(&history);
         prop_assert!(read.coverage.missing.is_empty());
+        prop_assert_eq!(Covered::of(&read.coverage).length_ns(), read.total().samples * 5 * SECOND as u64);
         prop_assert!(read.total().samples == 120 || !history.files_set_aside().is_empty());
     }
 }
@@ -222,6 +232,86 @@ fn a_day_old_hour_is_read_whole_and_says_so() {
         (720, 3600 * SECOND, 7200 * SECOND)
     );
     assert!(history.bytes() < bytes / 2);
+}
+
+#[test]
+fn holes_outlast_their_windows_and_idle_time_is_none() {
+    let folder = scratch();
+    let mut history = open(folder.path(), LIMITS, "a", 0);
+    let mut unwritten = window(605, 10, &[]);
+    unwritten.coverage.lost.insert(NOT_WRITTEN.into(), 7);
+    for window in [one(0, "a"), one(600, "a"), unwritten, one(610, "a"), one(615, "a"), one(620, "a")] {
+        history.append(&window, 0).unwrap();
+    }
+    history.close().unwrap();
+    for second in [1000, 4000, 9000] {
+        history.append(&one(second, "a"), 0).unwrap();
+    }
+    history.close().unwrap();
+    let first = rusqlite::Connection::open(folder.path().join("history-00000001.sqlite")).unwrap();
+    first.execute_batch("DELETE FROM windows WHERE id = 5").unwrap();
+    for day in [0, 2] {
+        (0..12).for_each(|_| history.tidy(day * DAY * SECOND).unwrap());
+        assert_eq!(holes(&history, 0..9005), [605..610, 615..620, 625..1000]);
+        assert_eq!(holes(&history, 100..200), []);
+    }
+    assert_eq!(first.query_one("SELECT min(first_summed) FROM windows", [], |row| row.get(0)), Ok(1));
+}
+
+#[test]
+fn a_deleted_file_is_a_hole_and_expiry_moves_the_beginning() {
+    let folder = scratch();
+    let mut history = open(folder.path(), LIMITS, "a", 0);
+    for (second, day) in [(0, 0), (5, 0), (10, 5)] {
+        history.append(&one(second, "a"), day * DAY * SECOND).unwrap();
+        history.close().unwrap();
+    }
+    let beginning = |history: &History| (history.view().start_unix_ns(), history.view().is_cut());
+    std::fs::remove_file(folder.path().join("history-00000001.sqlite")).unwrap();
+    history.tidy(5 * DAY * SECOND).unwrap();
+    assert_eq!((holes(&history, 0..20), beginning(&history)), (vec![0..5, 15..20], (Some(0), false)));
+    drop(history);
+    let mut history = open(folder.path(), LIMITS, "a", 5 * DAY);
+    assert_eq!(beginning(&history), (Some(5 * SECOND), true));
+    history.tidy(8 * DAY * SECOND).unwrap();
+    assert_eq!(beginning(&history), (Some(10 * SECOND), true));
+}
+
+#[test]
+fn a_removed_folder_is_made_again_unless_another_daemon_has_taken_its_place() {
+    let parent = scratch();
+    let folder = parent.path().join("history");
+    let try_open = || History::open(&folder, LIMITS, &Uptime { boot_id: "a".into(), ns: 0 });
+    let mut history = try_open().unwrap();
+    history.append(&one(0, "a"), 0).unwrap();
+    std::fs::remove_dir_all(&folder).unwrap();
+    history.append(&one(5, "b"), 0).unwrap();
+    assert!(matches!(try_open(), Err(Error::InUse(_))));
+    assert_eq!((holes(&history, 0..15), everything(&history).total().samples), (vec![0..5, 10..15], 1));
+
+    std::fs::remove_dir_all(&folder).unwrap();
+    let mut other = try_open().unwrap();
+    other.append(&one(10, "c"), 0).unwrap();
+    let before = contents(&folder);
+    assert!(matches!(history.append(&one(15, "d"), 0), Err(Error::InUse(_))));
+    assert!(history.tidy(9 * DAY * SECOND).is_err() && contents(&folder) == before);
+    drop(other);
+    history.append(&one(15, "d"), 0).unwrap();
+    assert_eq!(everything(&history).total().samples, 2);
+}
+
+#[test]
+fn an_exporter_gets_whole_windows_and_no_idle_ones() {
+    let folder = scratch();
+    let (mut history, mut first) = (open(folder.path(), LIMITS, "a", 0), one(5, "a"));
+    first.coverage.start_unix_ns = 10 * SECOND - 1;
+    [first, window(10, 10, &[])].iter().for_each(|window| history.append(window, 0).unwrap());
+    let (windows, end) = Tail::default().read(&history.view(), Default::default(), true).unwrap().unwrap();
+    let spans: Vec<_> = windows
+        .iter()
+        .map(|each| (each.profile.coverage.start_unix_ns, each.profile.coverage.end_unix_ns))
+        .collect();
+    assert_eq!((spans, end.id), (vec![(5 * SECOND, 10 * SECOND)], 2));
 }
 
 #[test]

@@ -11,9 +11,9 @@ use crate::definitions::Definitions;
 use crate::dictionary::Dictionary;
 use crate::file::{HistoryFile, Origin, Window};
 use crate::folder::Folder;
-use crate::reading::{Listed, Shared, View};
+use crate::reading::{Beginning, Listed, Shared, View};
 use crate::salvage::{self, unless_damaged};
-use crate::{Error, Result, sums};
+use crate::{Error, Result, hull, sums};
 
 const DAY_NS: i64 = 86_400_000_000_000;
 /// A repair that failed may have filled the disk in trying.
@@ -62,6 +62,7 @@ pub struct History {
     origin: Origin,
     /// Oldest first.
     files: Vec<Summary>,
+    beginning: Beginning,
     growing: Option<Growing>,
     next_number: u64,
     next_repair_ns: i64,
@@ -74,13 +75,8 @@ pub struct History {
 
 impl History {
     pub fn open(path: &Path, limits: Limits, uptime: &Uptime) -> Result<Self> {
-        let folder = Folder::claim(path)?;
-        let numbers = folder.numbers()?;
-        // A cursor would pass over a new file that had the number of one that is gone.
-        let exported = folder.cursors().into_iter().map(|cursor| cursor.position.file);
-        let next_number = 1 + exported.chain(numbers.last().copied()).max().unwrap_or(0);
         let mut history = Self {
-            folder,
+            folder: Folder::claim(path)?,
             limits,
             origin: Origin {
                 boot_id: uptime.boot_id.clone(),
@@ -88,18 +84,17 @@ impl History {
                 is_closed: false,
             },
             files: Vec::new(),
+            beginning: Beginning::default(),
             growing: None,
-            next_number,
+            next_number: 1,
             next_repair_ns: i64::MIN,
             last_tidied: 0,
             shared: Arc::default(),
             previous: None,
         };
-        for number in numbers {
-            if unless_damaged(history.summarise(number))?.is_none() {
-                history.shared.report_damage(number);
-            }
-        }
+        history.list_files()?;
+        history.beginning.is_cut =
+            history.files.first().map_or(history.next_number, |first| first.listed.number) > 1;
         if let Some(last) = history.files.last() {
             let file = HistoryFile::open(&last.listed.path)?;
             let (origin, (windows, _)) = (file.origin().unwrap_or_default(), file.windows()?);
@@ -116,6 +111,46 @@ impl History {
         Ok(history)
     }
 
+    fn list_files(&mut self) -> Result<()> {
+        let numbers = self.folder.numbers()?;
+        // A cursor would pass over a new file that had the number of one that is gone.
+        let exported = self.folder.cursors().into_iter().map(|cursor| cursor.position.file);
+        self.next_number =
+            self.next_number.max(1 + exported.chain(numbers.last().copied()).max().unwrap_or(0));
+        for number in numbers {
+            if unless_damaged(self.summarise(number))?.is_none() {
+                self.shared.report_damage(number);
+            }
+        }
+        Ok(())
+    }
+
+    /// False once its folder has been removed or renamed, until the next write makes it again.
+    pub fn has_folder(&self) -> bool {
+        self.folder.is_in_place()
+    }
+
+    /// It fails if another daemon came first, whose files are then left alone.
+    fn keep_folder(&mut self) -> Result<()> {
+        if self.has_folder() {
+            return Ok(());
+        }
+        (self.files, self.growing, self.shared) = (Vec::new(), None, Arc::default());
+        self.folder = self.folder.claim_again()?;
+        self.list_files()
+    }
+
+    /// For the next daemon: so many samples of that span could not be written.
+    pub fn note_unwritten(&mut self, span: &Range<i64>, samples: u64) -> Result<()> {
+        self.keep_folder()?;
+        self.folder.note_unwritten(span, samples)
+    }
+
+    /// Gives each of those notes once.
+    pub fn take_unwritten(&self) -> Vec<(Range<i64>, u64)> {
+        self.folder.take_unwritten()
+    }
+
     /// Reads a file's list of windows anew. One that is left without any is removed.
     fn summarise(&mut self, number: u64) -> Result<()> {
         let path = self.folder.file(number);
@@ -128,13 +163,13 @@ impl History {
         let (Some(first), Some(last)) = (windows.first(), windows.last()) else {
             return if is_whole { Ok(std::fs::remove_file(path)?) } else { Ok(()) };
         };
-        let cover = |a: Range<i64>, b: Range<i64>| a.start.min(b.start)..a.end.max(b.end);
-        let span = windows.iter().map(|window| window.span.clone()).fold(first.span.clone(), cover);
+        let span = windows.iter().map(|window| window.span.clone()).fold(first.span.clone(), hull);
+        self.beginning.include(span.start);
         let odometers = windows.iter().map(|window| window.odometer_ns..window.odometer_ns);
         let summary = Summary {
             bytes: path.metadata()?.len(),
             listed: Listed { number, path, span, last_id: last.id },
-            odometer_ns: odometers.fold(first.odometer_ns..first.odometer_ns, cover),
+            odometer_ns: odometers.fold(first.odometer_ns..first.odometer_ns, hull),
             next_thinning_ns: windows
                 .iter()
                 .find(|sum| sums::parts(&windows, sum).next().is_some())
@@ -146,8 +181,10 @@ impl History {
     }
 
     /// Stores one window, with the span, the period and the losses in its coverage. After an error
-    /// nothing of it is stored, and it may be tried again.
+    /// nothing of it is stored, and it may be tried again. The time since the last window will read as idle,
+    /// unless [`Self::close`] came between them.
     pub fn append(&mut self, profile: &Profile, uptime_ns: i64) -> Result<()> {
+        self.keep_folder()?;
         let coverage = &profile.coverage;
         let mut window = Window {
             id: 0,
@@ -171,6 +208,7 @@ impl History {
             self.shared.report_damage(number);
         }
         let has_summed = appended?;
+        self.beginning.include(window.span.start);
         match self.files.last_mut().filter(|summary| summary.listed.number == number) {
             Some(summary) => summary.grow(&window, has_summed),
             None => {
@@ -207,6 +245,7 @@ impl History {
 
     /// Drops what is past the limits, and does one piece of any other work that is due.
     pub fn tidy(&mut self, uptime_ns: i64) -> Result<()> {
+        self.keep_folder()?;
         let now_ns = self.origin.odometer_at_boot_ns + uptime_ns;
         let retention_ns = self.limits.retention_ns.min(i64::MAX as u64 / 2) as i64;
         let is_full = |growing: &Growing, summary: &Summary| {
@@ -236,7 +275,9 @@ impl History {
             } else {
                 std::fs::remove_file(&oldest.listed.path)?;
             }
-            self.files.remove(0);
+            let expired_until_ns = self.files.remove(0).listed.span.end;
+            let starts = self.files.iter().map(|summary| summary.listed.span.start);
+            self.beginning = Beginning { unix_ns: starts.min().or(Some(expired_until_ns)), is_cut: true };
         }
         let repaired = if now_ns < self.next_repair_ns { Ok(()) } else { self.repair() };
         if repaired.is_err() {
@@ -319,6 +360,7 @@ impl History {
         View {
             files: self.files.iter().map(|summary| summary.listed.clone()).collect(),
             shared: self.shared.clone(),
+            beginning: self.beginning,
         }
     }
 
@@ -335,7 +377,7 @@ impl History {
 impl Summary {
     fn grow(&mut self, window: &Window, has_summed: bool) {
         let listed = &mut self.listed;
-        listed.span = listed.span.start.min(window.span.start)..listed.span.end.max(window.span.end);
+        listed.span = hull(listed.span.clone(), window.span.clone());
         listed.last_id = window.id;
         self.next_thinning_ns = self.next_thinning_ns.or(has_summed.then_some(self.odometer_ns.end));
         self.odometer_ns.end = window.odometer_ns;

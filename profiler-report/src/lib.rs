@@ -6,6 +6,7 @@ pub mod diff;
 mod filter;
 pub mod flame;
 pub mod format;
+mod holes;
 pub mod input;
 pub mod label;
 mod measure;
@@ -19,13 +20,14 @@ mod timeline;
 mod view;
 
 pub use profiler_proto::v1::{
-    Coverage, FrameView, Function, GroupBy, Kind, Row, SortBy, Table, Thread, Unit,
+    Coverage, FrameView, Function, GroupBy, Hole, Kind, Row, SortBy, Table, Thread, Unit,
 };
 
 pub use self::accounting::calls::{Calls, Matcher, sampled_rows};
 pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
 pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
+pub use self::holes::Covered;
 pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{State, Task, WALL, is_waiting};

@@ -3,6 +3,8 @@
 use foldhash::fast::RandomState;
 use profiler_proto::v1::{Coverage, Function, Kind, Thread};
 
+use crate::Covered;
+
 pub(crate) type Set<T> = indexmap::IndexSet<T, RandomState>;
 pub(crate) type Map<K, V> = indexmap::IndexMap<K, V, RandomState>;
 
@@ -127,11 +129,15 @@ impl Profile {
     }
 
     /// Adds another profile's samples, span and losses to this one's. Both must have one [`crate::Measure`].
+    /// The time that neither covers is a hole.
     pub fn merge(&mut self, other: &Self) {
         let least_set = |a: u64, b: u64| if a == 0 || b == 0 { a.max(b) } else { a.min(b) };
         let (ours, theirs) = (&mut self.coverage, &other.coverage);
+        let mut covered = Covered::of(ours);
+        covered.add_all(&Covered::of(theirs));
         ours.start_unix_ns = least_set(ours.start_unix_ns as u64, theirs.start_unix_ns as u64) as i64;
         ours.end_unix_ns = ours.end_unix_ns.max(theirs.end_unix_ns);
+        ours.holes = covered.holes_in(ours.start_unix_ns..ours.end_unix_ns);
         ours.period_ns = least_set(ours.period_ns, theirs.period_ns);
         ours.throttled = ours.throttled.saturating_add(theirs.throttled);
         ours.unfocused_ns = ours.unfocused_ns.saturating_add(theirs.unfocused_ns);

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use profiler_proto::v1::{Step, Thread, Timeline};
 
+use crate::Covered;
 use crate::profile::Profile;
 
 /// Sums time into steps that begin at multiples of their length.
@@ -38,7 +39,7 @@ impl Steps {
     pub fn finish(self) -> Timeline {
         let steps = self.sums.into_iter().filter(|(_, time_ns)| *time_ns > 0);
         let step = |((start_unix_ns, end_unix_ns), time_ns)| Step { start_unix_ns, end_unix_ns, time_ns };
-        Timeline { steps: steps.map(step).collect() }
+        Timeline { steps: steps.map(step).collect(), holes: Vec::new() }
     }
 }
 
@@ -57,7 +58,7 @@ impl Profile {
         let mut steps = Steps::new(1);
         let samples = self.samples().map(|(thread, _, weight)| (slice(self.thread(thread)), weight.ns));
         samples.filter(|(slice, _)| !slice.is_empty()).for_each(|(slice, ns)| steps.add(slice, ns));
-        steps.finish()
+        Timeline { holes: self.coverage.holes.clone(), ..steps.finish() }
     }
 
     /// The slices that overlap `span`, which is widened to hold them whole.
@@ -70,6 +71,8 @@ impl Profile {
         let Range { start: first, end: last } = self.coverage.start_unix_ns..self.coverage.end_unix_ns;
         (part.coverage.start_unix_ns, part.coverage.end_unix_ns) =
             (start.max(first).min(last), end.max(first).min(last));
+        part.coverage.holes =
+            Covered::of(&self.coverage).holes_in(part.coverage.start_unix_ns..part.coverage.end_unix_ns);
         part
     }
 }

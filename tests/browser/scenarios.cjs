@@ -74,10 +74,22 @@ const scenarios = {
     assert.deepEqual([await row(page, "early").count(), await row(page, "late").count()], [0, 1]);
     await page.click("#compare");
     await drag(page, 0.02, 0.22);
-    assert.deepEqual(
-      [await row(page, "early").getAttribute("class"), await row(page, "late").getAttribute("class")],
-      ["less", "more"],
-    );
+    const verdicts = () => Promise.all(["early", "late"].map((name) => row(page, name).getAttribute("class")));
+    assert.deepEqual(await verdicts(), ["less", "more"]);
+
+    await page.click("#compare").then(() => settled(page));
+    await drag(page, 0.02, 0.22);
+    await page.click("#compare");
+    await drag(page, 0.78, 0.98);
+    assert.deepEqual(await verdicts(), ["less", "more"], "the earlier span was chosen first");
+  },
+
+  /** The middle of the address's range lies in a hole. */
+  async hole(page, address, range) {
+    await open(page, `${address}#range=${range}`);
+    assert.match(await page.textContent("#summary"), /missing: .* of the span.* · holes: from /);
+    await page.hover("#timeline");
+    assert.match(await page.innerText("#tip"), /^No data/);
   },
 
   async daemon(page, address) {

@@ -124,6 +124,40 @@ fn missing_and_corrupt_files() {
 }
 
 #[test]
+fn a_small_file_that_repeats_a_field_is_refused_in_little_memory() {
+    let scratch = Scratch::default();
+    let file = scratch.path("profile");
+    let gzipped = |bytes: &[u8]| {
+        std::fs::write(&file, bytes).unwrap();
+        Command::new("gzip").args(["-c", &file]).output().unwrap().stdout
+    };
+    let pprof = b"\x0a\x02\x08\x01\x32\x00\x32\x01f";
+    // A field of 40 MiB, whose key comes first.
+    let within = |key: u8| [&pprof[..], &[key, 0x80, 0x80, 0x80, 20]].concat();
+    let cases: [(&[u8], &[u8]); 12] = [
+        (pprof, b"\x0a\x00"),
+        (pprof, b"\x12\x00"),
+        (pprof, b"\x1a\x00"),
+        (pprof, b"\x22\x00"),
+        (pprof, b"\x2a\x00"),
+        (pprof, b"\x32\x00"),
+        (pprof, b"\x68\x00"),
+        (pprof, b"\xca\x3e\x02\x32\x00"),
+        (&within(0x12), b"\x1a\x00"),
+        (&within(0x22), b"\x22\x00"),
+        (b"", b"f;"),
+        (br#"{"contexts":["#, br#"{"profile":[]},"#),
+    ];
+    for (start, repeated) in cases {
+        let megabyte = gzipped(&repeated.repeat((1 << 20) / repeated.len()));
+        std::fs::write(&file, [gzipped(start), megabyte.repeat(40)].concat()).unwrap();
+        let mut query = Command::new("prlimit");
+        query.arg("--data=200000000").arg(program("profctl")).args(["query", "--input", &file]);
+        assert_fails(&mut query, "cannot read the profile");
+    }
+}
+
+#[test]
 fn a_malformed_elf_file_costs_only_its_own_frames() {
     let scratch = Scratch::default();
     let (sound, broken) =
@@ -149,6 +183,9 @@ fn usage_errors_exit_with_2() {
         &["record", "-F0", "true"],
         &["query", "--focus=("],
         &["query", "--since=soon"],
+        &["query", "--since=9999-12-31 08:00"],
+        &["query", "--until=9999-12-31 08:00"],
+        &["diff", "9999-12-31 08:00..", "1h.."],
         &["query", "--since=1h", "--until=2h"],
         &["query", "--tree", "-fpprof"],
         &["query", "-opage.html"],

@@ -1,14 +1,17 @@
 //! History on disk, through stops, kills and mishaps.
 
+use std::ops::Range;
 use std::process::Command;
 use std::time::Duration;
 
 use profiler_history::{History, Limits, Query, Uptime};
 use profiler_report::{Coverage, Frame, Function, Profile, StackId, Thread, Weight};
 use profiler_tests::{
-    Background, Daemon, Scratch, Source, Steal, Table, assert_in, failure, guest, program, wait_until,
+    Background, Daemon, Page, Scratch, Source, Steal, Table, assert_in, browse, failure, guest, program,
+    stdout, wait_until,
 };
 use rustix::process::Signal;
+use serde_json::Value;
 
 fn spinner(scratch: &Scratch) -> Background {
     Background::spawn(Command::new(scratch.compile_lives("spinner", &[])).args(["spin", "600"]))
@@ -21,6 +24,22 @@ fn stop(mut daemon: Daemon) {
 
 fn said(daemon: &Daemon, list: &str, words: &str) -> bool {
     daemon.status()[list].as_array().unwrap().iter().any(|line| line.as_str().unwrap().contains(words))
+}
+
+fn now_ns() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as i64
+}
+
+fn json(command: &mut Command) -> Value {
+    serde_json::from_str(&stdout(command.arg("--format=json"))).unwrap()
+}
+
+fn span(of: &Value) -> Range<i64> {
+    of["start_unix_ns"].as_i64().unwrap()..of["end_unix_ns"].as_i64().unwrap()
+}
+
+fn holes(table: &Value) -> Vec<Range<i64>> {
+    table["holes"].as_array().unwrap().iter().map(span).collect()
 }
 
 #[test]
@@ -44,9 +63,7 @@ fn history_outlives_the_daemon_the_binary_and_the_frequency() {
     );
     target.signal(Signal::STOP);
     let (first, mut seconds) = (daemon.table(&[]), target.cpu_seconds() - start);
-    let covered_from =
-        serde_json::from_str::<serde_json::Value>(&profiler_tests::stdout(daemon.query().arg("-fjson")))
-            .unwrap();
+    let covered_from = json(&mut daemon.query());
     assert!(covered_from["start_unix_ns"].as_i64() >= daemon.status()["started_unix_ns"].as_i64());
     stop(daemon);
     std::fs::remove_file(scratch.path("spinner")).unwrap();
@@ -115,6 +132,119 @@ fn a_full_disk_loses_nothing_that_memory_can_hold() {
         "{status}"
     );
     assert_eq!((daemon.table(&[]).samples, &status["taken"]), (samples, &samples.into()));
+}
+
+#[test]
+fn downtime_is_a_hole_in_every_interface_and_idle_time_is_none() {
+    let scratch = Scratch::default();
+    let (target, folder) = (spinner(&scratch), format!("--data-dir={}", scratch.path("history")));
+    let (daemon, saved) = (Daemon::on(&target.pid(), &[&folder]), scratch.path("first.pb.gz"));
+    wait_until("it has samples", || daemon.table(&[]).samples > 20);
+    target.signal(Signal::STOP);
+    stdout(daemon.query().args(["-o", &saved]));
+    let stopping_ns = now_ns();
+    stop(daemon);
+    let stopped_ns = now_ns();
+    std::thread::sleep(Duration::from_secs(1));
+    let starting_ns = now_ns();
+    let daemon = Daemon::on(&target.pid(), &[&folder]);
+    let started_ns = now_ns();
+
+    let table = json(&mut daemon.query());
+    let [hole] = &holes(&table)[..] else { panic!("{table}") };
+    assert!((stopping_ns..stopped_ns).contains(&hole.start) && (starting_ns..started_ns).contains(&hole.end));
+    let words = format!("missing: {:.2} s of the span", (hole.end - hole.start) as f64 / 1e9);
+    let text = stdout(&mut daemon.query());
+    assert!(text.contains(&words) && text.contains("\nholes: from "), "{text}");
+    for (method, holes) in
+        [("GetTable", "/coverage/holes"), ("GetProfile", "/coverage/holes"), ("GetTimeline", "/holes")]
+    {
+        let mut grpcurl = Command::new(xtask::tools::tool("grpcurl"));
+        grpcurl.args([
+            "-plaintext",
+            &format!("unix://{}", daemon.socket),
+            &format!("profiler.v1.Profiler/{method}"),
+        ]);
+        let answer: Value = serde_json::from_str(&stdout(&mut grpcurl)).unwrap();
+        let expected =
+            serde_json::json!([{"startUnixNs": hole.start.to_string(), "endUnixNs": hole.end.to_string()}]);
+        assert_eq!(answer.pointer(holes), Some(&expected), "{method}");
+    }
+    let range = format!("{}-{}", hole.start / 1_000_000 - 500, hole.end / 1_000_000 + 500);
+    browse("hole", &[&Page::serve(daemon.profctl().arg("ui")).address, &range]);
+
+    // Neither the hole nor the future is time in which the program was idle.
+    let diff = json(daemon.profctl().args(["diff", &saved, "1h..2200-01-01"]));
+    let length = |span: &Range<i64>| (span.end - span.start) as f64;
+    let (before, after) = (span(&diff["before"]), span(&diff["after"]));
+    assert!(after.end < now_ns() && holes(&diff["after"]) == holes(&table), "{diff}");
+    let scale = (length(&after) - length(hole)) / length(&before);
+    assert_in("the scale's error", diff["scale"].as_f64().unwrap() - scale, -1e-9..1e-9);
+}
+
+#[test]
+fn a_truncated_file_and_a_removed_folder_leave_holes() {
+    let scratch = Scratch::default();
+    let (target, folder) = (spinner(&scratch), scratch.path("history"));
+    let daemon = Daemon::on(&target.pid(), &["--data-dir", &folder]);
+    wait_until("a window is on the disk", || daemon.status()["history_bytes"].as_u64() > Some(0));
+    let whole = json(&mut daemon.query());
+    assert_eq!((holes(&whole), &whole["missing"]), (Vec::new(), &serde_json::json!([])));
+    let assert_hole_at_start = || {
+        let table = json(&mut daemon.query());
+        assert_eq!(holes(&table).first().map(|hole| hole.start), Some(span(&whole).start), "{table}");
+    };
+
+    let file = std::fs::File::options().write(true).open(format!("{folder}/history-00000001.sqlite"));
+    file.unwrap().set_len(8192).unwrap();
+    assert_hole_at_start();
+    wait_until("the file is set aside", || said(&daemon, "problems", "is damaged"));
+    assert_hole_at_start();
+
+    wait_until("the folder is removed", || std::fs::remove_dir_all(&folder).is_ok());
+    let removed_ns = now_ns();
+    let has_file = |mut files: std::fs::ReadDir| {
+        files.any(|file| file.unwrap().path().extension() == Some("sqlite".as_ref()))
+    };
+    wait_until("history is written again", || std::fs::read_dir(&folder).is_ok_and(has_file));
+    assert_hole_at_start();
+    assert!(holes(&json(&mut daemon.query())).iter().all(|hole| hole.end < removed_ns));
+    let mut second = Command::new(program("profilerd"));
+    second.args(["--data-dir", &folder, "--pid", &target.pid(), "--socket", &scratch.path("other")]);
+    assert!(failure(&mut second).contains("another daemon keeps its history in"));
+}
+
+#[test]
+fn what_a_full_disk_drops_at_a_stop_counts_as_lost() {
+    let scratch = Scratch::default();
+    let (target, disk) = (spinner(&scratch), scratch.path("disk"));
+    let script = format!(
+        "mkdir {disk}; mount -t tmpfs -o size=1m none {disk}; cat /dev/zero >{disk}/filler; mkdir {disk}/history; sleep 600"
+    );
+    let holder = Background::spawn(
+        Command::new("unshare").args(["--mount", "sh", "-c", &script]).stderr(std::process::Stdio::null()),
+    );
+    let disk = format!("/proc/{}/root{disk}", holder.pid());
+    let folder = format!("{disk}/history");
+    wait_until("the disk is full", || std::fs::exists(&folder).unwrap());
+    let daemon = Daemon::on(&target.pid(), &["--data-dir", &folder]);
+    wait_until("it has samples", || daemon.table(&[]).samples > 20);
+    target.signal(Signal::STOP);
+    let before = json(&mut daemon.query());
+    stop(daemon);
+
+    std::fs::remove_file(format!("{disk}/filler")).unwrap();
+    // The second start reads from the disk what the first was told.
+    for _ in 0..2 {
+        let daemon = Daemon::on(&target.pid(), &["--data-dir", &folder]);
+        let after = json(&mut daemon.query());
+        assert_eq!((&after["samples"], &after["lost"]), (&0.into(), &before["samples"]));
+        assert!(
+            span(&after).start == span(&before).start && holes(&after)[0].start < span(&before).end,
+            "{after}"
+        );
+        stop(daemon);
+    }
 }
 
 #[test]
@@ -222,7 +352,9 @@ fn a_hundred_kills_of_the_daemon_itself() {
         let daemon = Daemon::on(&target.pid(), &[&folder, "--frequency=997"]);
         let table = daemon.table(&["--since=1h"]);
         assert!(
-            table.samples + 1000 >= kept && table.missing.is_empty() && !said(&daemon, "problems", "damaged")
+            table.samples + 1000 >= kept
+                && table.missing.iter().all(|missing| missing.contains("not sampling"))
+                && !said(&daemon, "problems", "damaged")
         );
         kept = table.samples;
         // Windows are written just after each fifth second.
@@ -250,5 +382,10 @@ fn a_jump_of_the_clock_loses_nothing() {
     let printed = guest::run(2, JUMPS, &[scratch.compile("deep.c", "deep", &[])]);
     let (status, table) = printed.split_once('\n').unwrap_or_else(|| panic!("{printed}"));
     assert!(status.contains("s ahead") && status.contains("s back"), "{status}");
+    let skipped: Vec<_> =
+        holes(&serde_json::from_str(table).unwrap()).iter().map(|hole| hole.end - hole.start).collect();
+    let [back, ahead] = skipped[..] else { panic!("{table}") };
+    assert_in("the seconds skipped by the jump ahead", ahead as f64 / 1e9 - 315_360_000.0, -2.0..2.0);
+    assert_in("the seconds left by the jump back", back as f64 / 1e9, 9000.0..10_000.0);
     assert_in("its seconds", serde_json::from_str::<Table>(table).unwrap().total_ns as f64 / 1e9, 2.6..3.4);
 }

@@ -45,7 +45,7 @@ fn history_and_recordings_of_version_1_give_their_answers() {
             table.rows.into_iter().map(|row| (row.name, row.self_ns, row.cumul_ns)).collect();
         given.sort();
         assert_eq!(given, rows, "{query:?}");
-        assert!(table.missing.iter().all(|missing| !missing.contains("cannot be read")), "{query:?}");
+        assert_eq!(table.missing, [""; 0], "{query:?}");
     }
     assert_eq!(daemon.status()["problems"], serde_json::json!([]));
 }

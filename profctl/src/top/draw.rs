@@ -45,7 +45,7 @@ fn is_wall(table: &profiler_report::Table) -> bool {
 }
 
 fn covered_ns(coverage: &Coverage) -> u64 {
-    coverage.end_unix_ns.abs_diff(coverage.start_unix_ns)
+    profiler_report::Covered::of(coverage).length_ns()
 }
 
 pub(super) fn draw(frame: &mut Frame, browser: &mut Browser) {
@@ -92,6 +92,8 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
         browser.states.rows.iter().map(|row| {
             format!("{} {:.0}%", printable(&row.name), percent(row.self_ns, browser.states.total_ns))
         });
+    let missing = coverage.missing.first().filter(|_| table.samples > 0);
+    path.extend(missing.map(|missing| format!("  missing: {}", printable(missing)).red()));
     vec![path.into(), status.into(), states.collect::<Vec<_>>().join("  ").dim().into()]
 }
 

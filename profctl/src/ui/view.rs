@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use profiler_fleet::Detail;
-use profiler_proto::v1::{Filter, Mode, Step};
+use profiler_proto::v1::{Filter, Hole, Mode, Step};
 use profiler_report::diff::{Diff, Pair, Scale};
 use profiler_report::flame::Flame;
 use profiler_report::format::names::Names;
@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 use crate::filters;
 use crate::grouping::{Frames, Sort};
 use crate::source::Source;
-use crate::time::{Span, now_unix_ns};
+use crate::time::{self, Span, now_unix_ns};
 
 const MILLISECOND: i64 = 1_000_000;
 const TIMELINE_STEPS: u64 = 240;
@@ -31,7 +31,7 @@ const MOST_ROWS: usize = 200;
 #[serde(default)]
 pub(super) struct Choice {
     span: Option<[i64; 2]>,
-    /// The span to compare with.
+    /// The span to compare with. The earlier of the two is “before”, whichever was chosen first.
     base: Option<[i64; 2]>,
     filters: Vec<String>,
     frames: Frames,
@@ -65,9 +65,11 @@ pub(super) struct Viewer {
     last: Mutex<Option<(Choice, Arc<Loaded>)>>,
 }
 
-fn span(ms: Option<[i64; 2]>) -> Span {
-    let [since, until] = [0, 1].map(|end| ms.map(|ms| ms[end].saturating_mul(MILLISECOND).max(1)));
-    Span { since, until }
+fn span(ms: Option<[i64; 2]>) -> Result<Span> {
+    let Some(ms) = ms else { return Ok(Span::default()) };
+    let [since, until] = ms.map(|ms| time::in_range(i128::from(ms) * i128::from(MILLISECOND)));
+    let refusal = |cause| anyhow!("a time in the address cannot be shown: {cause}");
+    Ok(Span { since: Some(since.map_err(refusal)?), until: Some(until.map_err(refusal)?) })
 }
 
 impl Choice {
@@ -88,7 +90,7 @@ impl Viewer {
             choice.span.map_or(0, |[start, end]| end.abs_diff(start).saturating_mul(MILLISECOND as u64));
         // Whole hours have their sums stored, which is far quicker.
         let step_ns = if length_ns > 12 * HOUR_NS { HOUR_NS } else { length_ns / TIMELINE_STEPS };
-        let timeline = self.source.timeline(span(choice.span), choice.filter()?, step_ns).await?;
+        let timeline = self.source.timeline(span(choice.span)?, choice.filter()?, step_ns).await?;
         let last_ns =
             if let Source::Files(file) = &self.source { file.coverage.end_unix_ns } else { now_unix_ns() };
         let steps = timeline.steps.iter().map(|&Step { start_unix_ns: start, end_unix_ns: end, time_ns }| {
@@ -96,6 +98,8 @@ impl Viewer {
             let end = end.min(last_ns.max(start + (end - start) / 10));
             json!([start as f64 / 1e6, end as f64 / 1e6, percent(time_ns, end.abs_diff(start)) / 100.0])
         });
+        let hole = |hole: &Hole| json!([hole.start_unix_ns as f64 / 1e6, hole.end_unix_ns as f64 / 1e6]);
+        let holes: Value = timeline.holes.iter().map(hole).collect();
         let (extent, has_times) = match &self.source {
             Source::Files(file) => {
                 let extent =
@@ -108,9 +112,8 @@ impl Viewer {
             (Mode::Unspecified, Source::Files(file)) => file.coverage.measure == profiler_report::WALL,
             (mode, _) => mode == Mode::Wall,
         };
-        Ok(
-            json!({"isWall": is_wall, "file": extent, "hasTimes": has_times, "steps": steps.collect::<Value>()}),
-        )
+        let steps: Value = steps.collect();
+        Ok(json!({"isWall": is_wall, "file": extent, "hasTimes": has_times, "steps": steps, "holes": holes}))
     }
 
     async fn load(&self, choice: &Choice) -> Result<Arc<Loaded>> {
@@ -118,33 +121,33 @@ impl Viewer {
         if let Some((_, loaded)) = last.as_ref().filter(|(other, _)| other == choice) {
             return Ok(loaded.clone());
         }
-        if let Some([start, end]) = choice.base {
-            let is_apart = choice.span.is_some_and(|span| span[1] <= start || end <= span[0]);
+        let (earlier, later) = (choice.base.min(choice.span), choice.base.max(choice.span));
+        if choice.base.is_some() {
             ensure!(
-                is_apart,
-                "Drag over a span that does not overlap the one marked “before”, to compare the two."
+                earlier.zip(later).is_some_and(|([_, end], [start, _])| end <= start),
+                "Drag over a span that does not overlap the marked one, to compare the two."
             );
         }
         let stacks = Detail { stacks: true, names: true, ..Detail::default() };
         let read = async |ms| {
             anyhow::Ok(
                 self.source
-                    .profile(span(ms), choice.filter()?, stacks.clone())
+                    .profile(span(ms)?, choice.filter()?, stacks.clone())
                     .await?
                     .view(choice.frames.into()),
             )
         };
-        let mut profile = read(choice.span).await?;
+        let mut profile = read(later).await?;
         let facets = if let Source::Fleet(_) = self.source {
             // Apart, and without the patterns, since each host's stacks would be far too many.
             let labels = Detail { names: true, all_labels: true, ..Detail::default() };
             let filter = Filter { focus: String::new(), ignore: String::new(), ..choice.filter()? };
-            facets(&*self.source.profile(span(choice.span), filter, labels).await?)
+            facets(&*self.source.profile(span(later)?, filter, labels).await?)
         } else {
             facets(&profile)
         };
         let pair = match choice.base {
-            Some(_) => Some(Pair::new(&read(choice.base).await?, &profile, Scale::Time)?),
+            Some(_) => Some(Pair::new(&read(earlier).await?, &profile, Scale::Time)?),
             None => None,
         };
         let flame = match &pair {
@@ -175,8 +178,9 @@ impl Viewer {
             .flatten()
             .filter(|_| !asked.selected.is_empty())
             .find_map(|side| details_json(side, &asked.selected));
+        let overview = |diff: &Diff| diff::overview(diff).into_iter().chain(diff::hint(diff)).collect();
         Ok(json!({
-            "summary": diff.as_ref().map_or_else(|| table::summary(table), diff::overview),
+            "summary": diff.as_ref().map_or_else(|| table::summary(table), overview),
             "facets": facets,
             "flame": flame_json(flame, u64::from_str_radix(&asked.zoom, 16).ok(), matches),
             "matched": (!words.is_empty()).then(|| percent(flame.matching_ns(matches), table.total_ns)),

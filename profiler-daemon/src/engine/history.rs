@@ -5,7 +5,7 @@ use rustix::time::ClockId;
 
 use super::Engine;
 use crate::clock::{self, Now, SECOND};
-use crate::store::{Archive, NOT_WRITTEN, window_start};
+use crate::store::{Archive, Closed, NOT_WRITTEN, window_start};
 
 /// Less than this is a correction, and no jump.
 const JUMP_NS: u64 = 2 * SECOND;
@@ -17,6 +17,8 @@ pub(super) struct Archiving {
     /// The start of the window that was open then.
     window_ns: i64,
     booted_unix_ns: i64,
+    /// The last round, unless the timer had stopped by then.
+    last_round: Option<Now>,
 }
 
 fn booted_unix_ns() -> i64 {
@@ -25,7 +27,13 @@ fn booted_unix_ns() -> i64 {
 
 impl Archiving {
     pub(super) fn new(archive: Archive) -> Self {
-        Self { archive, second: 0, window_ns: 0, booted_unix_ns: booted_unix_ns() }
+        Self {
+            archive,
+            second: 0,
+            window_ns: 0,
+            booted_unix_ns: booted_unix_ns(),
+            last_round: Some(Now::read()),
+        }
     }
 }
 
@@ -34,6 +42,7 @@ impl Engine {
         if self.always_on.as_ref().is_none_or(|sampling| sampling.timer.is_some()) {
             self.inbox.beat(now.ns);
         }
+        self.note_sampled_time(now);
         let second = now.unix_ns / SECOND as i64;
         if std::mem::replace(&mut self.archiving.second, second) == second {
             return;
@@ -55,12 +64,25 @@ impl Engine {
         self.close_windows(Some(self.archiving.window_ns));
     }
 
-    pub(super) fn close_windows(&mut self, open: Option<i64>) {
+    /// The Unix time that a suspend or a jump of the clock passes over was not sampled.
+    fn note_sampled_time(&mut self, now: Now) {
         let Some(sampling) = &mut self.always_on else { return };
-        let closed = sampling.store.close_all_but(open);
-        if closed.is_empty() {
-            return;
-        }
+        let this_round = sampling.timer.is_some().then_some(now);
+        let Some(last) = std::mem::replace(&mut self.archiving.last_round, this_round) else { return };
+        let resumed_ns = now.to_unix_ns(last.ns);
+        let has_jumped = resumed_ns.abs_diff(last.unix_ns) > JUMP_NS;
+        let closed = if has_jumped { sampling.store.resume_at(resumed_ns) } else { Vec::new() };
+        sampling.store.sampled_until(now.unix_ns);
+        self.hand_over(closed);
+    }
+
+    pub(super) fn close_windows(&mut self, open: Option<i64>) {
+        let closed = self.always_on.as_mut().map(|sampling| sampling.store.close_all_but(open));
+        self.hand_over(closed.unwrap_or_default());
+    }
+
+    fn hand_over(&mut self, closed: Vec<Closed>) {
+        let Some(sampling) = self.always_on.as_mut().filter(|_| !closed.is_empty()) else { return };
         self.assembler.symbolizer.name_new_sites();
         if let dropped @ 1.. = self.archiving.archive.add(closed) {
             sampling.books.stored -= dropped;

@@ -62,7 +62,7 @@ impl Engine {
             incomplete: books.incomplete.clone(),
             incomplete_processes: books.incomplete_processes(),
             throttled: books.throttled,
-            history_start_unix_ns: archive.start_unix_ns().unwrap_or(i64::MAX).min(sampling.store.start_ns),
+            history_start_unix_ns: archive.start_unix_ns().unwrap_or(sampling.store.start_ns),
             history_bytes: report.bytes,
             events: report.events.into(),
             problems: report.problems.into_iter().take(MAX_PROBLEMS).chain(status.problems.clone()).collect(),

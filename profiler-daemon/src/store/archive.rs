@@ -1,31 +1,37 @@
 //! The thread that writes closed windows to the disk, so that a slow or full one holds up nothing else.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use profiler_history::{History, Uptime, View};
+use profiler_history::{History, NOT_WRITTEN, Uptime, View, hull};
 use profiler_report::text::local_time;
 use profiler_report::{Coverage, Profile, Selector};
 use rustix::time::ClockId;
 use tokio::sync::oneshot;
 
-use super::{Exporter, HISTORY_PATIENCE, WINDOW_NS, Window};
+use super::{Exporter, HISTORY_PATIENCE, Window};
 use crate::Config;
 use crate::clock::{self, SECOND};
 use crate::labels::Labeller;
 
-/// The reason for which the samples of a window that never reached the disk count as lost.
-pub(crate) const NOT_WRITTEN: &str = "history_not_written";
 const UNWRITTEN_BYTES: usize = 32 << 20;
 const TIDY_EVERY: Duration = Duration::from_secs(6);
+/// Until a removed folder is made again, another daemon could take its place.
+const CHECK_FOLDER_EVERY: Duration = Duration::from_secs(1);
+/// A full disk may have room for few more names.
+const MOST_NOTES: usize = 32;
 /// The next windows would only fault the same pages in again.
 const TRIM_EVERY: Duration = Duration::from_secs(20);
 const KEPT_EVENTS: usize = 20;
 
+/// A window, and the part of its five seconds in which the timer ran.
+pub(crate) type Closed = (Range<i64>, Arc<Window>);
+
 struct Unwritten {
-    start_ns: i64,
+    span: Range<i64>,
     window: Arc<Window>,
     /// It waits for names and labels until then. Later, a crash could cost more than 10 seconds.
     deadline: Instant,
@@ -77,8 +83,11 @@ impl Archive {
                 ));
             }
         }
+        let as_lost = |(span, samples)| (span, Window::of_losses([(NOT_WRITTEN, samples)].into(), 0).into());
+        archive.add(history.take_unwritten().into_iter().map(as_lost).collect());
+        let has_waits = config.off_cpu;
         let writer =
-            Writer { archive: archive.clone(), history, labeller, period_ns, has_waits: config.off_cpu };
+            Writer { archive: archive.clone(), history, labeller, period_ns, has_waits, stretch: None };
         std::thread::Builder::new().name("archive".into()).spawn(move || writer.run())?;
         Ok(archive)
     }
@@ -88,11 +97,11 @@ impl Archive {
     }
 
     /// Gives how many samples had to go for want of room. They count as lost in a window that stays.
-    pub(crate) fn add(&self, windows: Vec<(i64, Arc<Window>)>) -> u64 {
+    pub(crate) fn add(&self, windows: Vec<Closed>) -> u64 {
         let (mut shelf, deadline, mut dropped) = (self.shelf(), Instant::now() + HISTORY_PATIENCE, 0);
         let mut bytes: usize = shelf.unwritten.iter().map(|each| each.window.bytes()).sum();
-        for (start_ns, mut window) in windows {
-            if bytes > UNWRITTEN_BYTES {
+        for (span, mut window) in windows {
+            if bytes > UNWRITTEN_BYTES && window.samples() > 0 {
                 dropped += window.samples();
                 let mut lost = window.lost.clone();
                 *lost.entry(NOT_WRITTEN).or_default() += window.samples();
@@ -101,8 +110,11 @@ impl Archive {
             bytes += window.bytes();
             // After days of a full disk, even the losses are only summed. The first may be being written.
             match shelf.unwritten.iter_mut().skip(1).last().filter(|_| bytes > 2 * UNWRITTEN_BYTES) {
-                Some(last) if window.samples() == 0 => Arc::make_mut(&mut last.window).add_losses(&window),
-                _ => shelf.unwritten.push_back(Unwritten { start_ns, window, deadline }),
+                Some(last) if window.samples() == 0 => {
+                    Arc::make_mut(&mut last.window).add_losses(&window);
+                    last.span = hull(last.span.clone(), span);
+                }
+                _ => shelf.unwritten.push_back(Unwritten { span, window, deadline }),
             }
         }
         self.0.1.notify_one();
@@ -114,10 +126,10 @@ impl Archive {
         self.0.1.notify_one();
     }
 
-    pub(super) fn contents(&self) -> (Vec<(i64, Arc<Window>)>, View) {
+    pub(super) fn contents(&self) -> (Vec<Closed>, View) {
         let shelf = self.shelf();
         (
-            shelf.unwritten.iter().map(|each| (each.start_ns, each.window.clone())).collect(),
+            shelf.unwritten.iter().map(|each| (each.span.clone(), each.window.clone())).collect(),
             shelf.view.clone(),
         )
     }
@@ -148,6 +160,8 @@ struct Writer {
     labeller: Labeller,
     period_ns: u64,
     has_waits: bool,
+    /// What has been written since the last break in sampling.
+    stretch: Option<Range<i64>>,
 }
 
 impl Writer {
@@ -158,8 +172,7 @@ impl Writer {
             let written = self.write_all();
             if let Some(closed) = closing {
                 if let Err(error) = written.and_then(|()| self.history.close()) {
-                    let samples: u64 =
-                        self.archive.shelf().unwritten.iter().map(|each| each.window.samples()).sum();
+                    let samples = self.note_unwritten();
                     tracing::error!("the last {samples} samples cannot be written: {error}");
                 }
                 return drop(closed);
@@ -189,11 +202,36 @@ impl Writer {
             let mut shelf = self.archive.shelf();
             (shelf.view, shelf.report.bytes, shelf.report.problems) =
                 (self.history.view(), self.history.bytes(), problems);
-            let is_idle = |shelf: &mut Shelf| {
-                shelf.closing.is_none() && (failure.len() > 0 || shelf.unwritten.is_empty())
-            };
-            drop(self.archive.0.1.wait_timeout_while(shelf, TIDY_EVERY, is_idle));
+            drop(shelf);
+            self.wait(failure.len() > 0);
         }
+    }
+
+    /// Until there is something to do. After a failure, more windows are no reason to try again.
+    fn wait(&self, has_failed: bool) {
+        let until = Instant::now() + TIDY_EVERY;
+        let is_idle =
+            |shelf: &mut Shelf| shelf.closing.is_none() && (has_failed || shelf.unwritten.is_empty());
+        loop {
+            let waited =
+                self.archive.0.1.wait_timeout_while(self.archive.shelf(), CHECK_FOLDER_EVERY, is_idle);
+            let was_idle = waited.is_ok_and(|(_, waited)| waited.timed_out());
+            if !was_idle || Instant::now() >= until || !self.history.has_folder() {
+                return;
+            }
+        }
+    }
+
+    /// Leaves word for the next daemon, which counts the samples as lost. Gives how many they are.
+    fn note_unwritten(&mut self) -> u64 {
+        let (windows, _) = self.archive.contents();
+        let taken = |(_, window): &Closed| window.samples() + window.lost.values().sum::<u64>();
+        for some in windows.chunks(windows.len().div_ceil(MOST_NOTES).max(1)) {
+            let span = some.iter().map(|(span, _)| span.clone()).reduce(hull).unwrap_or_default();
+            // Without the note the span is still a hole, but of an unknown number of samples.
+            let _ = self.history.note_unwritten(&span, some.iter().map(taken).sum());
+        }
+        windows.iter().map(taken).sum()
     }
 
     fn write_all(&mut self) -> profiler_history::Result<()> {
@@ -203,12 +241,17 @@ impl Writer {
                 .shelf()
                 .unwritten
                 .front()
-                .map(|next| (next.start_ns, next.window.clone(), next.deadline));
-            let Some((start_unix_ns, window, deadline)) = next else { return Ok(()) };
+                .map(|next| (next.span.clone(), next.window.clone(), next.deadline));
+            let Some((span, window, deadline)) = next else { return Ok(()) };
+            // Within one file, the time between two windows would read as idle.
+            if self.stretch.take_if(|stretch| span.start > stretch.end || span.end < stretch.start).is_some()
+            {
+                self.history.close()?;
+            }
             self.labeller.await_containers(window.counts.keys().map(|(thread, _)| &thread.cgroup), deadline);
             let coverage = Coverage {
-                start_unix_ns,
-                end_unix_ns: start_unix_ns + WINDOW_NS,
+                start_unix_ns: span.start,
+                end_unix_ns: span.end,
                 period_ns: self.period_ns,
                 measure: super::measure(self.has_waits),
                 ..Coverage::default()
@@ -223,6 +266,7 @@ impl Writer {
             );
             exporter.add(&window);
             self.history.append(&exporter.profile, uptime_ns())?;
+            self.stretch = self.stretch.take().into_iter().chain([span]).reduce(hull);
             let mut shelf = self.archive.shelf();
             shelf.unwritten.pop_front();
             shelf.view = self.history.view();

@@ -2,6 +2,7 @@
 
 mod archive;
 mod export;
+mod past;
 mod window;
 
 use std::collections::BTreeMap;
@@ -10,12 +11,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
-pub(crate) use profiler_history::WINDOW_NS;
-use profiler_proto::v1::Timeline;
-use profiler_report::{Coverage, Function, Profile, Selector, Steps};
+pub(crate) use profiler_history::{NOT_WRITTEN, WINDOW_NS, window_start};
+use profiler_report::{Coverage, Function, Profile, Selector};
 
-pub(crate) use self::archive::{Archive, NOT_WRITTEN};
+pub(crate) use self::archive::{Archive, Closed};
 use self::export::Exporter;
+pub(crate) use self::past::Past;
 pub(crate) use self::window::{Node, ThreadLabel, Window};
 use crate::clock::SECOND;
 use crate::labels::Labeller;
@@ -39,6 +40,8 @@ pub(crate) struct Store {
     pub(crate) has_waits: bool,
     budget_bytes: usize,
     pub(crate) start_ns: i64,
+    /// In history, the time in which the timer has run without a break. `None` until the first round.
+    sampled: Option<Range<i64>>,
 }
 
 impl Store {
@@ -47,7 +50,14 @@ impl Store {
     }
 
     pub(crate) fn recording(budget_bytes: usize, start_ns: i64) -> Self {
-        Self { windows: BTreeMap::new(), is_history: false, has_waits: false, budget_bytes, start_ns }
+        Self {
+            windows: BTreeMap::new(),
+            is_history: false,
+            has_waits: false,
+            budget_bytes,
+            start_ns,
+            sampled: None,
+        }
     }
 
     pub(crate) fn window(&mut self, time_ns: i64) -> &mut Window {
@@ -94,9 +104,42 @@ impl Store {
         }
     }
 
+    fn sampled(&self) -> Range<i64> {
+        self.sampled.clone().unwrap_or(self.start_ns..self.start_ns)
+    }
+
+    /// The timer has run on until then. Idle windows are kept too, so that they are told from holes.
+    pub(crate) fn sampled_until(&mut self, time_ns: i64) {
+        let Range { start, end } = self.sampled();
+        for window_ns in (window_start(end)..time_ns).step_by(WINDOW_NS as usize) {
+            self.windows.entry(window_ns).or_default();
+        }
+        self.sampled = Some(start..end.max(time_ns));
+    }
+
+    /// The clock has jumped to this time. Takes out the windows from before that.
+    pub(crate) fn resume_at(&mut self, time_ns: i64) -> Vec<Closed> {
+        let Range { start, end } = self.sampled();
+        let closed = self.close(|window_ns| (window_start(start)..end).contains(&window_ns));
+        self.sampled = Some(time_ns..time_ns);
+        closed
+    }
+
     /// Takes out every window but the one that starts at `open`. A late sample begins its window anew.
-    pub(crate) fn close_all_but(&mut self, open: Option<i64>) -> Vec<(i64, Arc<Window>)> {
-        self.windows.extract_if(.., |start, _| Some(*start) != open).collect()
+    pub(crate) fn close_all_but(&mut self, open: Option<i64>) -> Vec<Closed> {
+        self.close(|window_ns| Some(window_ns) != open)
+    }
+
+    fn close(&mut self, is_closed: impl Fn(i64) -> bool) -> Vec<Closed> {
+        let closed: Vec<_> = self.windows.extract_if(.., |start, _| is_closed(*start)).collect();
+        closed.into_iter().map(|(start, window)| (self.sampled_part(start), window)).collect()
+    }
+
+    /// Of the window that starts then. It is never empty, or no query would find the window.
+    fn sampled_part(&self, window_ns: i64) -> Range<i64> {
+        let Range { start, end } = self.sampled();
+        let start = start.clamp(window_ns, window_ns + WINDOW_NS - 1);
+        start..end.clamp(start + 1, window_ns + WINDOW_NS)
     }
 
     /// All of a recording.
@@ -108,42 +151,7 @@ impl Store {
             measure: measure(self.has_waits),
             ..Coverage::default()
         };
-        Snapshot {
-            windows: self.windows.clone().into_iter().collect(),
-            coverage,
-            patience: RECORDING_PATIENCE,
-        }
-    }
-
-    /// The windows that overlap `span`: those that are open, those on their way to the disk, and the disk's.
-    pub(crate) fn history_of(
-        &self,
-        span: Range<i64>,
-        archive: &Archive,
-        now_ns: i64,
-        period_ns: u64,
-    ) -> Past {
-        let (unwritten, stored) = archive.contents();
-        let span =
-            window_start(span.start)..window_start(span.end.saturating_sub(1)).saturating_add(WINDOW_NS);
-        let open = self.windows.iter().map(|(start, window)| (*start, window.clone()));
-        let windows: Vec<_> = open.chain(unwritten).filter(|(start, _)| span.contains(start)).collect();
-        // The clock may have been put back since some were taken.
-        let end_unix_ns = if span.start > now_ns || span.end > now_ns + WINDOW_NS {
-            span.end
-        } else {
-            span.end.min(now_ns)
-        };
-        // Our own first window is stored as a whole one, though we began inside it.
-        let earlier_ns = stored.start_unix_ns().filter(|start| *start < window_start(self.start_ns));
-        let start_unix_ns = span.start.max(earlier_ns.unwrap_or(self.start_ns)).min(end_unix_ns);
-        let coverage = Coverage { start_unix_ns, end_unix_ns, period_ns, ..Coverage::default() };
-        Past {
-            recent: Snapshot { windows, coverage, patience: HISTORY_PATIENCE },
-            stored,
-            lacks_waits: !self.has_waits && self.start_ns < span.end,
-            span,
-        }
+        Snapshot { windows: self.windows.values().cloned().collect(), coverage, patience: RECORDING_PATIENCE }
     }
 }
 
@@ -151,14 +159,9 @@ fn measure(has_waits: bool) -> String {
     if has_waits { profiler_report::WALL.into() } else { String::new() }
 }
 
-pub(crate) fn window_start(time_ns: i64) -> i64 {
-    time_ns.saturating_sub(time_ns.rem_euclid(WINDOW_NS))
-}
-
 /// Its sites must be on their way to being named.
 pub(crate) struct Snapshot {
-    /// By start.
-    windows: Vec<(i64, Arc<Window>)>,
+    windows: Vec<Arc<Window>>,
     coverage: Coverage,
     patience: Duration,
 }
@@ -167,7 +170,7 @@ impl Snapshot {
     /// Tells of each function whose names came with a doubt about its calls.
     pub(crate) fn doubts(&self, mut tell: impl FnMut(&Function, Doubt)) {
         let (deadline, mut seen) = (Instant::now() + self.patience, HashSet::default());
-        let sites = self.windows.iter().flat_map(|(_, window)| &window.nodes).map(|(_, site)| site);
+        let sites = self.windows.iter().flat_map(|window| &window.nodes).map(|(_, site)| site);
         for frame in sites
             .filter(|site| seen.insert(Arc::as_ptr(site)))
             .filter_map(|site| site.await_frames(deadline))
@@ -190,64 +193,8 @@ impl Snapshot {
             labeller,
             Instant::now() + self.patience,
         );
-        self.windows.iter().for_each(|(_, window)| exporter.add(window));
+        self.windows.iter().for_each(|window| exporter.add(window));
         exporter.profile
-    }
-}
-
-/// A span of history, in which each window is either on the disk or in memory.
-pub(crate) struct Past {
-    recent: Snapshot,
-    stored: profiler_history::View,
-    span: Range<i64>,
-    /// Some of the span is this daemon's, which measures none.
-    lacks_waits: bool,
-}
-
-impl Past {
-    /// Leaves out what cannot be counted in that mode. True if there was any.
-    fn keep_mode(&mut self, selector: &Selector) -> bool {
-        self.recent.coverage.measure = measure(selector.wants_waits());
-        let lacks_waits = selector.wants_waits() && self.lacks_waits;
-        self.recent.windows.retain(|_| !lacks_waits);
-        lacks_waits
-    }
-
-    pub(crate) fn into_timeline(
-        mut self,
-        query: profiler_history::Query,
-        labeller: &Labeller,
-        step_ns: u64,
-    ) -> profiler_history::Result<Timeline> {
-        self.keep_mode(query.selector);
-        let Coverage { start_unix_ns, end_unix_ns, period_ns, .. } = self.recent.coverage;
-        let step_ns =
-            step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / profiler_history::MOST_STEPS).clamp(1, 1 << 60);
-        let mut steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
-        let selector = query.selector;
-        self.stored.read_timeline(&profiler_history::Query { span: self.span, ..query }, &mut steps)?;
-        let mut exporter = Exporter::new(Profile::default(), period_ns, selector, labeller, Instant::now());
-        for (start, window) in &self.recent.windows {
-            steps.add(*start..start + WINDOW_NS, exporter.count(window) * period_ns);
-        }
-        Ok(steps.finish())
-    }
-
-    pub(crate) fn into_profile(
-        mut self,
-        query: profiler_history::Query,
-        labeller: &Labeller,
-    ) -> profiler_history::Result<Profile> {
-        let lacks_waits = self.keep_mode(query.selector);
-        let mut profile = Profile::covering(Coverage { period_ns: 0, ..self.recent.coverage.clone() });
-        profile.coverage.missing.extend(lacks_waits.then(|| profiler_history::NO_WAITS.into()));
-        let selector = query.selector;
-        self.stored.read(&profiler_history::Query { span: self.span, ..query }, &mut profile)?;
-        let (stored_ns, own_ns) = (profile.coverage.period_ns, self.recent.coverage.period_ns);
-        if stored_ns == 0 || (own_ns < stored_ns && !self.recent.windows.is_empty()) {
-            profile.coverage.period_ns = own_ns;
-        }
-        Ok(selector.select_stacks(self.recent.add_to(profile, selector, labeller)))
     }
 }
 
@@ -265,6 +212,19 @@ mod tests {
         store.lose(4 * SECOND as i64..12 * SECOND as i64, "full", 81);
         let windows = store.close_all_but(None);
         assert_eq!(windows.iter().map(|(_, window)| window.lost["full"]).collect::<Vec<_>>(), [10, 50, 21]);
+    }
+
+    #[test]
+    fn idle_windows_are_closed_too_each_with_the_time_in_which_the_timer_ran() {
+        let seconds = |closed: Vec<Closed>| -> Vec<_> {
+            closed.iter().map(|(span, _)| span.start / SECOND as i64..span.end / SECOND as i64).collect()
+        };
+        let mut store = Store::history(3 * SECOND as i64);
+        store.sampled_until(12 * SECOND as i64);
+        store.window(101 * SECOND as i64).throttled = 1;
+        assert_eq!(seconds(store.resume_at(101 * SECOND as i64)), [3..5, 5..10, 10..12]);
+        store.sampled_until(107 * SECOND as i64);
+        assert_eq!(seconds(store.close_all_but(None)), [101..105, 105..107]);
     }
 
     #[test]

@@ -10,14 +10,14 @@ use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 pub(crate) use self::noise::Judge;
 pub use self::noise::{Change, Verdict};
 use crate::profile::{Map, Profile, Weight};
-use crate::{Key, Measure, table};
+use crate::{Covered, Key, Measure, table};
 
 /// How the earlier profile is made comparable with the later.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scale {
     /// Both did the same work.
     None,
-    /// To the same length of time.
+    /// To the same length of time, not counting holes.
     Time,
     /// To the same total, so that shares are compared.
     Total,
@@ -57,6 +57,9 @@ pub struct Diff {
     pub total: Change,
     /// The greatest change first. The rows have no counts.
     pub rows: Vec<(Row, Change)>,
+    /// The rows that have really changed by the other of self and cumulative time. A function whose
+    /// callees are everyone's can grow while no row's self time stands out.
+    pub others: Vec<(Row, Change)>,
 }
 
 impl Pair {
@@ -67,7 +70,7 @@ impl Pair {
             }
         }
         let [old, new] = [before, after].map(|side| Measure::of(&side.coverage).name);
-        let length = |side: &Profile| side.coverage.end_unix_ns.saturating_sub(side.coverage.start_unix_ns);
+        let length = |side: &Profile| Covered::of(&side.coverage).length_ns();
         let is_wall = |side: &Profile| side.coverage.measure == crate::WALL;
         let is_time = |side: &Profile| Measure::of(&side.coverage).is_time();
         let factor = match scale {
@@ -77,7 +80,7 @@ impl Pair {
             Scale::Total => after.total().ns as f64 / before.total().ns as f64,
             _ if old != new => return Err(Incomparable::Measures(old, new)),
             Scale::None => 1.0,
-            Scale::Time if length(before) <= 0 || length(after) <= 0 => return Err(Incomparable::NoSpan),
+            Scale::Time if length(before) == 0 || length(after) == 0 => return Err(Incomparable::NoSpan),
             Scale::Time => length(after) as f64 / length(before) as f64,
         };
         let [before, after] = align::align([before, after]);
@@ -95,27 +98,34 @@ impl Pair {
     pub fn diff(&self, key: &Key, sort: SortBy) -> Diff {
         let is_cumulative = sort == SortBy::Cumul;
         let mut sides = [&self.before, &self.after].map(|side| table(side, key.clone(), SortBy::Name));
-        let mut weights = Map::<Row, [Weight; 2]>::default();
+        let [mut own, mut cumulative] = [(); 2].map(|()| Map::<Row, [Weight; 2]>::default());
         for (side, table) in sides.iter_mut().enumerate() {
             for row in std::mem::take(&mut table.rows) {
-                let (samples, ns) = if is_cumulative {
-                    (row.cumul_samples, row.cumul_ns)
-                } else {
-                    (row.self_samples, row.self_ns)
-                };
                 let Row { name, module, file, line, kind, .. } = row;
-                let key = Row { name, module, file, line, kind, ..Row::default() };
-                weights.entry(key).or_default()[side] += Weight { samples, ns };
+                let identity = Row { name, module, file, line, kind, ..Row::default() };
+                if row.self_samples > 0 || row.self_ns > 0 {
+                    own.entry(identity.clone()).or_default()[side] +=
+                        Weight { samples: row.self_samples, ns: row.self_ns };
+                }
+                cumulative.entry(identity).or_default()[side] +=
+                    Weight { samples: row.cumul_samples, ns: row.cumul_ns };
             }
         }
-        weights.retain(|_, weights| *weights != [Weight::default(); 2]);
-        let judge = self.judge(weights.values().copied());
-        let mut rows: Vec<_> =
-            weights.into_iter().map(|(row, weights)| (row, judge.change(weights))).collect();
-        rows.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        let (compared, mut others) = if is_cumulative { (cumulative, own) } else { (own, cumulative) };
+        others.retain(|row, weights| compared.get(row) != Some(weights));
+        let judge = self.judge(compared.values().chain(others.values()).copied());
+        let [mut rows, mut others] = [compared, others].map(|weights| {
+            let mut rows: Vec<_> =
+                weights.into_iter().map(|(row, weights)| (row, judge.change(weights))).collect();
+            rows.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+            rows
+        });
+        let by_size = |(_, change): &(Row, Change)| std::cmp::Reverse(change.ns().unsigned_abs());
         if sort != SortBy::Name {
-            rows.sort_by_key(|(_, change)| std::cmp::Reverse(change.ns().unsigned_abs()));
+            rows.sort_by_key(by_size);
         }
+        others.retain(|(_, change)| change.verdict == Verdict::Real);
+        others.sort_by_key(by_size);
         Diff {
             sides,
             scale: self.scale,
@@ -124,6 +134,7 @@ impl Pair {
             is_cumulative,
             total: judge.total,
             rows,
+            others,
         }
     }
 }

@@ -53,6 +53,39 @@ fn spans_of_different_lengths_are_scaled() {
 }
 
 #[test]
+fn a_hole_is_not_idle_time() {
+    let (before, mut after) = (profile_of(&[(1, "a", 4000)]), profile_of(&[(1, "a", 1000)]));
+    after.coverage.holes.push(crate::Hole { start_unix_ns: 5, end_unix_ns: 8 });
+    let diff = diff(&before, &after, Scale::Time);
+    assert_eq!((diff.factor, diff.total.ns()), (0.25, 0));
+}
+
+#[test]
+fn a_caller_that_grew_is_named_though_its_callees_are_everyones() {
+    let table = |checkout, search| {
+        let stacks =
+            [("checkout", checkout), ("search", search)].into_iter().flat_map(|(caller, samples)| {
+                ["parse", "query", "render"].map(|leaf| (format!("main {caller} {leaf}"), samples))
+            });
+        let stacks: Vec<_> = stacks.collect();
+        profile_of(&stacks.iter().map(|(stack, samples)| (1, &**stack, *samples)).collect::<Vec<_>>())
+    };
+    let compared = |after| {
+        let (diff, mut text) = (diff(&table(1000, 1000), &after, Scale::None), Vec::new());
+        assert!(verdicts(&diff).iter().all(|(_, verdict)| *verdict == Verdict::WithTotal));
+        crate::format::diff::write_table(&mut text, &diff, 25, 100).unwrap();
+        let others: Vec<_> =
+            diff.others.iter().map(|(row, change)| (row.name.clone(), change.ns())).collect();
+        (others, String::from_utf8(text).unwrap())
+    };
+    let (others, text) = compared(table(2000, 1000));
+    assert_eq!(others, [("checkout".into(), 3_000_000_000)]);
+    assert!(text.contains("+100.0%  MORE      checkout") && !text.contains("machine"), "{text}");
+    let (others, text) = compared(table(1500, 1500));
+    assert!(others.is_empty() && text.contains("a slower machine"), "{text}");
+}
+
+#[test]
 fn a_function_that_has_moved_is_the_same_function() {
     let before = profile_of(&[(1, "main work", 500)]);
     let moved =

@@ -2,15 +2,18 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::Table;
+use profiler_proto::v1::{Row, Table};
 use serde_json::{Value, json};
 
-use super::json::{kind_name, known};
+use super::json::{holes, kind_name, known};
 use super::names::{Names, width};
 use super::table::{summary, write_rest};
 use crate::Measure;
 use crate::diff::{Change, Diff, Scale, Verdict};
-use crate::text::total;
+use crate::text::{printable, total};
+
+/// How many of the rows that changed by the other measure are named in a sentence.
+const OTHERS_NAMED: usize = 3;
 
 pub fn signed(change: &Change, measure: &Measure) -> String {
     let sign = ["-", "", "+"][(change.ns().signum() + 1) as usize];
@@ -56,7 +59,11 @@ pub fn overview(diff: &Diff) -> Vec<String> {
     match diff.scale {
         Scale::Total => lines.push("before is scaled to the same total, so shares are compared".into()),
         Scale::Time if diff.factor != 1.0 => {
-            lines.push(format!("before is scaled by {:.3}, to the same length of time", diff.factor));
+            let has_holes =
+                diff.sides.iter().flat_map(|side| &side.coverage).any(|side| !side.holes.is_empty());
+            let outside = if has_holes { " outside holes" } else { "" };
+            lines
+                .push(format!("before is scaled by {:.3}, to the same length of time{outside}", diff.factor));
         }
         _ => {}
     }
@@ -66,32 +73,65 @@ pub fn overview(diff: &Diff) -> Vec<String> {
     lines
 }
 
+fn measure_name(diff: &Diff, is_cumulative: bool) -> String {
+    format!("{} {}", if is_cumulative { "cumulative" } else { "self" }, diff.measure().name)
+}
+
+fn count(diff: &Diff, verdict: Verdict) -> usize {
+    diff.rows.iter().filter(|(_, change)| change.verdict == verdict).count()
+}
+
+/// If no row stands out but some do by the other measure, a sentence that names them.
+pub fn hint(diff: &Diff) -> Option<String> {
+    let named = diff.others.iter().take(OTHERS_NAMED);
+    let named: Vec<_> =
+        named.map(|(row, change)| format!("{} ({})", printable(&row.name), relative(change))).collect();
+    let [ours, other] = [diff.is_cumulative, !diff.is_cumulative].map(|which| measure_name(diff, which));
+    (count(diff, Verdict::Real) == 0 && !named.is_empty())
+        .then(|| format!("The change shows in {other}, not in {ours}: {}.", named.join(", ")))
+}
+
 pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usize) -> io::Result<()> {
-    let (measure, rows) = (diff.measure(), &diff.rows[..limit.min(diff.rows.len())]);
-    let names = Names::new(diff.by, rows.iter().map(|(row, _)| row));
+    let measure = diff.measure();
     let cells = |[before, after, change, relative, verdict]: [&str; 5]| {
         format!("{before:>9} {after:>9} {change:>10} {relative:>8}  {verdict:<8}  ")
     };
-    let compared = if diff.is_cumulative { "cumulative" } else { "self" };
-    writeln!(out, "{}\n", overview(diff).join("\n"))?;
-    writeln!(out, "{}by {compared} {}", cells(["before", "after", "change", "", ""]), measure.name)?;
-    for (row, change) in rows {
-        let [before, after] = [change.before_ns, change.after_ns].map(|ns| measure.amount(ns));
-        let cells = cells([&before, &after, &signed(change, &measure), &relative(change), verdict(change)]);
-        writeln!(out, "{cells}{}", names.fitted(row, columns.saturating_sub(width(&cells)).max(12)))?;
-    }
-    write_rest(
-        out,
-        &Table { rows_left_out: (diff.rows.len() - rows.len()) as u64, ..Table::default() },
-        limit,
-    )?;
-    let count = |verdict| diff.rows.iter().filter(|(_, change)| change.verdict == verdict).count();
-    match (count(Verdict::Real), count(Verdict::WithTotal)) {
-        (0, 0) => writeln!(out, "\nEvery row is within the sampling noise."),
-        (0, _) => writeln!(
+    let write_rows = |mut out: &mut dyn Write, all: &[(Row, Change)], is_cumulative| {
+        let rows = &all[..limit.min(all.len())];
+        let names = Names::new(diff.by, rows.iter().map(|(row, _)| row));
+        writeln!(
             out,
-            "\nNo row stands out from the total: a slower machine, or slower code throughout, looks so."
-        ),
+            "\n{}by {}",
+            cells(["before", "after", "change", "", ""]),
+            measure_name(diff, is_cumulative)
+        )?;
+        for (row, change) in rows {
+            let [before, after] = [change.before_ns, change.after_ns].map(|ns| measure.amount(ns));
+            let cells =
+                cells([&before, &after, &signed(change, &measure), &relative(change), verdict(change)]);
+            writeln!(out, "{cells}{}", names.fitted(row, columns.saturating_sub(width(&cells)).max(12)))?;
+        }
+        write_rest(
+            &mut out,
+            &Table { rows_left_out: (all.len() - rows.len()) as u64, ..Table::default() },
+            limit,
+        )
+    };
+    writeln!(out, "{}", overview(diff).join("\n"))?;
+    write_rows(out, &diff.rows, diff.is_cumulative)?;
+    if let Some(hint) = hint(diff) {
+        write_rows(out, &diff.others, !diff.is_cumulative)?;
+        return writeln!(out, "\n{hint}");
+    }
+    match (count(diff, Verdict::Real), count(diff, Verdict::WithTotal)) {
+        (0, 0) => writeln!(out, "\nEvery row is within the sampling noise."),
+        (0, _) => {
+            let speed = if diff.total.ns() > 0 { "slower" } else { "faster" };
+            writeln!(
+                out,
+                "\nNo row stands out from the total: a {speed} machine, or {speed} code throughout, looks so."
+            )
+        }
         (real, _) => writeln!(out, "\nRows marked MORE or LESS: {real}."),
     }
 }
@@ -102,19 +142,22 @@ pub fn write_json(out: &mut impl Write, diff: &Diff, limit: usize) -> io::Result
         json!({
             "samples": side.samples, "lost": total(&coverage.lost), "incomplete": side.incomplete,
             "start_unix_ns": coverage.start_unix_ns, "end_unix_ns": coverage.end_unix_ns, "missing": coverage.missing,
+            "holes": holes(&coverage),
         })
     });
-    let rows = diff.rows.iter().take(limit).map(|(row, change)| {
+    let row = |(row, change): &(Row, Change)| {
         json!({
             "name": row.name, "module": known(&*row.module), "file": known(&*row.file), "line": known(row.line),
             "kind": known(row.kind()).map(kind_name), "before_ns": change.before_ns, "after_ns": change.after_ns,
             "noise_ns": change.noise_ns, "verdict": change.verdict,
         })
-    });
+    };
+    let [rows, others] =
+        [&diff.rows, &diff.others].map(|rows| rows.iter().take(limit).map(row).collect::<Value>());
     let measure = diff.measure();
     let json = json!({
         "before": before, "after": after, "scale": diff.factor, "unit": measure.unit_name(), "measure": measure.name,
-        "total": diff.total, "rows": rows.collect::<Value>(),
+        "total": diff.total, "rows": rows, "other_rows": others,
     });
     writeln!(out, "{json}")
 }

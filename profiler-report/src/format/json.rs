@@ -2,8 +2,9 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::{Kind, Row, Unit};
+use profiler_proto::v1::{Coverage, Hole, Kind, Row, Unit};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::Listing;
 use crate::text::total;
@@ -23,6 +24,7 @@ struct JsonTable<'a> {
     start_unix_ns: i64,
     end_unix_ns: i64,
     missing: &'a [String],
+    holes: Value,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     subject: Vec<JsonRow<'a>>,
     rows: Vec<JsonRow<'a>>,
@@ -78,6 +80,7 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Resul
         start_unix_ns: coverage.start_unix_ns,
         end_unix_ns: coverage.end_unix_ns,
         missing: &coverage.missing,
+        holes: holes(&coverage),
         subject: listing.subject.iter().map(|row| json_row(row, is_weighed, None)).collect(),
         rows: rows
             .map(|(index, row)| json_row(row, is_weighed, listing.depths.get(index).copied()))
@@ -107,6 +110,11 @@ fn json_row(row: &Row, is_weighed: bool, level: Option<usize>) -> JsonRow<'_> {
         recursive_ns: is_weighed.then_some(row.recursive_ns),
         level,
     }
+}
+
+pub(super) fn holes(coverage: &Coverage) -> Value {
+    let hole = |hole: &Hole| json!({"start_unix_ns": hole.start_unix_ns, "end_unix_ns": hole.end_unix_ns});
+    coverage.holes.iter().map(hole).collect()
 }
 
 /// The API says "unknown" with a zero or an empty string, and JSON with null.

@@ -13,6 +13,7 @@ const ROOM_FOR_NAMES: usize = 50;
 const RECURSION_HEADING: &str = " recursive  depth   max";
 const ROOM_FOR_A_TREE: usize = 140;
 const DEEPEST_INDENT: usize = 12;
+const HOLES_LISTED: usize = 2;
 
 /// What a table covers, and what it misses.
 pub fn summary(table: &Table) -> Vec<String> {
@@ -20,9 +21,7 @@ pub fn summary(table: &Table) -> Vec<String> {
     let measure = Measure::of(&coverage);
     let mut lines = vec![measure.total(table.samples, table.total_ns)];
     if coverage.end_unix_ns != 0 {
-        let (start, end) = (local_time(coverage.start_unix_ns), local_time(coverage.end_unix_ns));
-        let end = end.strip_prefix(start.split_inclusive(' ').next().unwrap_or_default()).unwrap_or(&end);
-        lines[0] += &format!(", from {start} to {end}");
+        lines[0] += &format!(", {}", from_to(coverage.start_unix_ns, coverage.end_unix_ns));
     }
     if coverage.unfocused_ns > 0 {
         let whole = table.total_ns.saturating_add(coverage.unfocused_ns);
@@ -37,7 +36,24 @@ pub fn summary(table: &Table) -> Vec<String> {
         ));
     }
     lines.extend(coverage.missing.iter().map(|missing| format!("missing: {}", printable(missing))));
+    if !coverage.holes.is_empty() {
+        let listed = coverage.holes.iter().take(HOLES_LISTED);
+        let mut holes: Vec<_> = listed.map(|hole| from_to(hole.start_unix_ns, hole.end_unix_ns)).collect();
+        holes.extend(
+            coverage
+                .holes
+                .get(HOLES_LISTED)
+                .map(|_| format!("and {} more", coverage.holes.len() - HOLES_LISTED)),
+        );
+        lines.push(format!("holes: {}", holes.join(", ")));
+    }
     lines
+}
+
+fn from_to(start_unix_ns: i64, end_unix_ns: i64) -> String {
+    let (start, end) = (local_time(start_unix_ns), local_time(end_unix_ns));
+    let end = end.strip_prefix(start.split_inclusive(' ').next().unwrap_or_default()).unwrap_or(&end);
+    format!("from {start} to {end}")
 }
 
 pub(super) fn write_summary(out: &mut impl Write, table: &Table) -> io::Result<()> {
@@ -144,21 +160,24 @@ fn branches(depths: &[usize]) -> Vec<[String; 2]> {
         open.resize(depth + 1, false);
         has_next_sibling[index] = std::mem::replace(&mut open[*depth], true);
     }
-    let mut indents = vec![String::new()];
+    // The marks that the callers put below themselves, and how many of them lie before each depth.
+    let (mut marks, mut mark_counts) = (Vec::new(), vec![0]);
     let branch = |(index, depth): (usize, &usize)| {
-        indents.truncate(depth + 1);
+        mark_counts.truncate(depth + 1);
+        marks.truncate(mark_counts[*depth]);
         let is_first = index == 0 || depths[index - 1] < *depth;
-        let marks = match (has_next_sibling[index], is_first) {
-            (true, _) => ["├ ", "│ "],
-            (false, false) => ["└ ", "  "],
-            (false, true) => ["", ""],
+        let own = match (has_next_sibling[index], is_first) {
+            (true, _) => Some(["├ ", "│ "]),
+            (false, false) => Some(["└ ", "  "]),
+            (false, true) => None,
         };
-        let [first, rest] = marks.map(|mark| format!("{}{mark}", indents[*depth]));
-        indents.push(rest.clone());
-        [first, rest].map(|indent| match indent.chars().count().saturating_sub(2 * DEEPEST_INDENT) {
-            0 => indent,
-            hidden => format!("{:<2}{}", hidden / 2 + 1, indent.chars().skip(hidden + 2).collect::<String>()),
-        })
+        let indent = match (marks.len() + usize::from(own.is_some())).saturating_sub(DEEPEST_INDENT) {
+            0 => marks.concat(),
+            hidden => format!("{:<2}{}", hidden + 1, marks[hidden + 1..].concat()),
+        };
+        marks.extend(own.map(|[_, below]| below));
+        mark_counts.push(marks.len());
+        own.unwrap_or_default().map(|mark| format!("{indent}{mark}"))
     };
     depths.iter().enumerate().map(branch).collect()
 }

@@ -8,7 +8,14 @@ import { showChanges, showDetails, showFunctions } from "./tables.js";
 import { showTimeline } from "./timeline.js";
 
 /** @typedef {import("./state.js").Span} Span */
-/** @typedef {{file: Span | null, hasTimes: boolean, isWall: boolean, steps: import("./timeline.js").Step[]}} Timeline */
+/**
+ * @typedef {object} Timeline
+ * @property {Span | null} file
+ * @property {boolean} hasTimes
+ * @property {boolean} isWall
+ * @property {import("./timeline.js").Step[]} steps
+ * @property {Span[]} holes
+ */
 /**
  * @typedef {object} View
  * @property {string[]} summary
@@ -55,14 +62,14 @@ async function show(state) {
   if (timeline?.question !== JSON.stringify(question)) {
     timeline = { question: JSON.stringify(question), answer: await ask("timeline", question) };
   }
-  const { file, hasTimes, isWall, steps } = timeline.answer;
+  const { file, hasTimes, isWall, steps, holes } = timeline.answer;
   mode.value = isWall ? "wall" : "cpu";
   byId("busy").textContent = isWall ? "Threads, running or waiting" : "CPUs busy";
   const range = state.range ?? file;
   if (!range) return change({ range: latest(PRESETS["5m"]) }, false);
   byId("presets").hidden = file !== null;
   byId("when").hidden = !hasTimes;
-  showTimeline(range, steps);
+  showTimeline(range, steps, holes);
 
   /** @type {View} */
   const view = await ask("view", { ...state, span: state.span ?? state.range });

@@ -11,15 +11,15 @@ const [SECOND, HOUR] = [1000, 3_600_000];
 const TICKS = [0.1, 0.2, 0.5, 1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 10800, 21600, 43200, 86400];
 const canvas = /** @type {HTMLCanvasElement} */ (byId("timeline"));
 
-/** @type {{range: Span, steps: Step[]}} */
-let shown = { range: [0, 1], steps: [] };
+/** @type {{range: Span, steps: Step[], holes: Span[]}} */
+let shown = { range: [0, 1], steps: [], holes: [] };
 /** @type {{from: number, to: number, isBase: boolean} | null} */
 let drag = null;
 let picksBase = false;
 
-/** @param {Span} range @param {Step[]} steps */
-export function showTimeline(range, steps) {
-  shown = { range, steps };
+/** @param {Span} range @param {Step[]} steps @param {Span[]} holes */
+export function showTimeline(range, steps, holes) {
+  shown = { range, steps, holes };
   draw();
 }
 
@@ -57,8 +57,10 @@ function draw() {
   const [state, [first, last], floor] = [read(), shown.range, height - AXIS];
   /** @param {number} time */
   const x = (time) => ((time - first) / (last - first)) * width;
-  const span = drag && !drag.isBase ? dragged() : state.span;
-  const base = drag?.isBase ? dragged() : state.base;
+  let span = drag && !drag.isBase ? dragged() : state.span;
+  let base = drag?.isBase ? dragged() : state.base;
+  // The earlier is "before", whichever was chosen first.
+  if (base && span && span[0] < base[0]) [base, span] = [span, base];
   const most = shown.steps.reduce((most, step) => Math.max(most, step[2]), 0.01);
   for (const [start, end, cpus] of shown.steps) {
     /** @param {Span | null} part */
@@ -67,8 +69,15 @@ function draw() {
     const [tall, wide] = [Math.max(1, (cpus / most) * (floor - 16)), x(end) - x(start)];
     pen.fillRect(x(start), floor - tall, Math.max(1, wide > 4 ? wide - 1 : wide), tall);
   }
+  for (const [start, end] of shown.holes) {
+    const wide = Math.max(2, x(end) - x(start));
+    pen.fillStyle = "#e5484d40";
+    pen.fillRect(x(start), 0, wide, floor);
+    pen.fillStyle = ink;
+    if (wide > 56) pen.fillText("no data", x(start) + 6, floor - 6);
+  }
   for (const [part, colour, name] of /** @type {const} */ ([
-    [base, "#d9962b", "before"],
+    [base, "#d9962b", span ? "before" : ""],
     [span, "#4c8ce6", base ? "after" : ""],
   ])) {
     if (!part) continue;
@@ -112,7 +121,10 @@ canvas.onpointermove = (event) => {
   const step = shown.steps.find(([start, end]) => start <= time && time < end);
   const times = step?.slice(0, 2).map((end) => clock(end, step[1] - step[0]));
   const unit = /** @type {HTMLSelectElement} */ (byId("mode")).value === "wall" ? "threads" : "CPUs";
-  showTip(event, step ? [`${step[2].toFixed(2)} ${unit}`, `${times?.join(" to ")}`] : []);
+  const hole = shown.holes.find(([start, end]) => start <= time && time < end);
+  const ends = hole?.map((end) => clock(end, hole[1] - hole[0]));
+  if (ends) showTip(event, ["No data: not sampled, or its history is gone", ends.join(" to ")]);
+  else showTip(event, step ? [`${step[2].toFixed(2)} ${unit}`, `${times?.join(" to ")}`] : []);
   if (drag) {
     drag.to = time;
     draw();

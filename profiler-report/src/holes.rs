@@ -1,0 +1,87 @@
+//! The parts of a span of which nothing is known. An idle stretch is known, and is no hole.
+
+use std::ops::Range;
+
+use profiler_proto::v1::{Coverage, Hole};
+use rangemap::RangeSet;
+
+/// The times for which there is a record of what ran, or that nothing did.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Covered(RangeSet<i64>);
+
+impl Covered {
+    /// Its span, less its holes.
+    pub fn of(coverage: &Coverage) -> Self {
+        let mut covered = Self::default();
+        covered.add(coverage.start_unix_ns..coverage.end_unix_ns);
+        coverage.holes.iter().for_each(|hole| covered.remove(hole.start_unix_ns..hole.end_unix_ns));
+        covered
+    }
+
+    pub fn add(&mut self, span: Range<i64>) {
+        if !span.is_empty() {
+            self.0.insert(span);
+        }
+    }
+
+    pub fn remove(&mut self, span: Range<i64>) {
+        if !span.is_empty() {
+            self.0.remove(span);
+        }
+    }
+
+    pub fn add_all(&mut self, other: &Self) {
+        self.0.extend(other.0.iter().cloned());
+    }
+
+    pub fn length_ns(&self) -> u64 {
+        self.0.iter().map(|span| span.end.abs_diff(span.start)).sum()
+    }
+
+    /// In order.
+    pub fn holes_in(&self, span: Range<i64>) -> Vec<Hole> {
+        let hole = |gap: Range<i64>| Hole { start_unix_ns: gap.start, end_unix_ns: gap.end };
+        if span.is_empty() { Vec::new() } else { self.0.gaps(&span).map(hole).collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Profile;
+    use crate::testing::seeded;
+
+    fn any_coverage() -> impl Strategy<Value = Coverage> {
+        let holes = prop::collection::vec((0..40i64, 0..40i64), 0..4);
+        (1..20i64, 20..40i64, holes).prop_map(|(start_unix_ns, end_unix_ns, holes)| Coverage {
+            start_unix_ns,
+            end_unix_ns,
+            holes: holes
+                .into_iter()
+                .map(|(start_unix_ns, end_unix_ns)| Hole { start_unix_ns, end_unix_ns })
+                .collect(),
+            ..Coverage::default()
+        })
+    }
+
+    fn covers(coverage: &Coverage, time: i64) -> bool {
+        (coverage.start_unix_ns..coverage.end_unix_ns).contains(&time)
+            && !coverage.holes.iter().any(|hole| (hole.start_unix_ns..hole.end_unix_ns).contains(&time))
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn merged_profiles_cover_what_either_does(first in any_coverage(), mut second in any_coverage(), later in 0..60i64) {
+            (second.start_unix_ns, second.end_unix_ns) = (second.start_unix_ns + later, second.end_unix_ns + later);
+            let mut both = Profile::default();
+            [&first, &second].into_iter().for_each(|each| both.merge(&Profile::covering(each.clone())));
+            let either = |time: &i64| covers(&first, *time) || covers(&second, *time);
+            prop_assert!((0..100).all(|time| covers(&both.coverage, time) == either(&time)));
+            prop_assert_eq!(Covered::of(&both.coverage).length_ns(), (0..100).filter(either).count() as u64);
+        }
+    }
+}
