@@ -1,13 +1,16 @@
 //! The parts of a span of which nothing is known. An idle stretch is known, and is no hole.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use profiler_proto::v1::{Coverage, Hole};
-use rangemap::RangeSet;
 
 /// The times for which there is a record of what ran, or that nothing did.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Covered(RangeSet<i64>);
+#[derive(Clone, Debug, Default)]
+pub struct Covered {
+    /// Each stretch's end, by its start. They may touch, and never overlap.
+    stretches: BTreeMap<i64, i64>,
+}
 
 impl Covered {
     /// Its span, less its holes.
@@ -20,28 +23,39 @@ impl Covered {
 
     pub fn add(&mut self, span: Range<i64>) {
         if !span.is_empty() {
-            self.0.insert(span);
+            self.remove(span.clone());
+            self.stretches.insert(span.start, span.end);
         }
     }
 
     pub fn remove(&mut self, span: Range<i64>) {
-        if !span.is_empty() {
-            self.0.remove(span);
+        while let Some((&start, &end)) = self.stretches.range(..span.end).next_back()
+            && end > span.start
+            && !span.is_empty()
+        {
+            self.stretches.remove(&start);
+            let rests = [(start, span.start), (span.end, end)];
+            self.stretches.extend(rests.into_iter().filter(|(start, end)| start < end));
         }
     }
 
     pub fn add_all(&mut self, other: &Self) {
-        self.0.extend(other.0.iter().cloned());
+        other.stretches.iter().for_each(|(start, end)| self.add(*start..*end));
     }
 
     pub fn length_ns(&self) -> u64 {
-        self.0.iter().map(|span| span.end.abs_diff(span.start)).sum()
+        self.stretches.iter().map(|(start, end)| end.abs_diff(*start)).sum()
     }
 
     /// In order.
     pub fn holes_in(&self, span: Range<i64>) -> Vec<Hole> {
-        let hole = |gap: Range<i64>| Hole { start_unix_ns: gap.start, end_unix_ns: gap.end };
-        if span.is_empty() { Vec::new() } else { self.0.gaps(&span).map(hole).collect() }
+        let mut rest = Self::default();
+        rest.add(span);
+        self.stretches.iter().for_each(|(start, end)| rest.remove(*start..*end));
+        rest.stretches
+            .into_iter()
+            .map(|(start_unix_ns, end_unix_ns)| Hole { start_unix_ns, end_unix_ns })
+            .collect()
     }
 }
 

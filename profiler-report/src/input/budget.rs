@@ -6,6 +6,7 @@ use crate::profile::{Corrupt, Profile};
 
 pub(crate) const MAX_DEPTH: usize = 1 << 16;
 const MAX_STACKS: usize = 50_000_000;
+const MAX_SPENT_BYTES: usize = 4 << 30;
 /// What any file may take, and how much more for each of its bytes. Stacks pack far better than names.
 const BYTES: (usize, usize) = (64 << 20, 512);
 const STACKS: (usize, usize) = (4_000_000, 32);
@@ -27,7 +28,7 @@ fn out_of_proportion() -> Corrupt {
 impl Budget {
     pub(crate) fn for_file_of(bytes: usize) -> Self {
         let [bytes, most_stacks] = [BYTES, STACKS].map(|(least, for_each)| least + for_each * bytes);
-        Self { bytes_left: bytes.into(), most_stacks }
+        Self { bytes_left: bytes.min(MAX_SPENT_BYTES).into(), most_stacks }
     }
 
     /// Call it before the memory is taken.
