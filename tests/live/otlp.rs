@@ -1,12 +1,12 @@
-//! OTLP, against a receiver made of OpenTelemetry's own stubs.
+//! OTLP, against a receiver that is as strict as Pyroscope and Parca.
 
 use std::collections::{BTreeMap, HashSet};
 use std::process::Command;
 
-use profiler_report::Thread;
+use profiler_report::{Thread, WALL};
 use profiler_tests::simulated::{now_s, window_of, write_history};
 use profiler_tests::{
-    Authority, Background, Daemon, Interpreter, Scratch, Source, free_port, program, wait_until, workload,
+    Authority, Background, Daemon, Interpreter, Scratch, Source, free_port, wait_until, workload,
 };
 use rustix::process::Signal;
 use serde::Deserialize;
@@ -16,14 +16,73 @@ struct Received {
     id: String,
     #[serde(rename = "type")]
     kind: String,
+    millisecond: i64,
     resource: serde_json::Value,
     /// Names and types from the leaf, and nanoseconds.
     samples: Vec<(Vec<(String, String)>, u64)>,
 }
 
+/// A receiver's address and files, which outlive its process.
+struct Receiver {
+    scratch: Scratch,
+    authority: Authority,
+    identity: [String; 2],
+    port: u16,
+}
+
+impl Receiver {
+    fn new() -> Self {
+        let authority = Authority::default();
+        Self {
+            scratch: Scratch::default(),
+            identity: authority.issue(&["localhost"]),
+            authority,
+            port: free_port(),
+        }
+    }
+
+    fn start(&self, oldest_hours: u32) -> Background {
+        let mut python = Command::new(xtask::tools::python_home("3.11").join("bin/python"));
+        python.env("PYTHONPATH", xtask::tools::python_packages("fleet")).arg(workload("receiver.py"));
+        python.args([self.port.to_string(), self.scratch.path("log"), oldest_hours.to_string()]);
+        Background::spawn(python.arg(self.authority.certificate()).args(&self.identity))
+    }
+
+    fn daemon(&self, target: &Background) -> Daemon {
+        let options = [
+            format!("--data-dir={}", self.scratch.path("history")),
+            format!("--otlp-endpoint=https://localhost:{}", self.port),
+            format!("--otlp-ca={}", self.authority.certificate()),
+            format!("--otlp-cert={}", self.identity[0]),
+            format!("--otlp-key={}", self.identity[1]),
+            format!("--otlp-authorization-file={}", self.scratch.path("token")),
+        ];
+        let fixed = ["--export-interval=1s", "--label=node=here", "--label=zone=a"];
+        Daemon::on(&target.pid(), &[&options.each_ref().map(String::as_str)[..], &fixed].concat())
+    }
+
+    /// The profiles that it stored, and the code of each that it did not.
+    fn log(&self) -> (Vec<Received>, Vec<String>) {
+        let (mut stored, mut refusals) = (Vec::<Received>::new(), Vec::new());
+        for line in std::fs::read_to_string(self.scratch.path("log")).unwrap().lines() {
+            match line.strip_prefix(r#"{"refusal": "#) {
+                Some(code) => refusals.push(code.trim_matches(['"', '}']).into()),
+                None => stored.push(serde_json::from_str(line).unwrap()),
+            }
+        }
+        assert_eq!(stored.iter().map(|profile| &profile.id).collect::<HashSet<_>>().len(), stored.len());
+        (stored, refusals)
+    }
+}
+
+fn await_that(daemon: &Daemon, what: &str, is_so: impl Fn(&serde_json::Value) -> bool) {
+    wait_until(what, || is_so(&daemon.status()["exporters"][0]));
+}
+
 #[test]
 fn a_receiver_gets_the_same_totals_after_outages_and_a_restart() {
-    let (scratch, authority, port) = (Scratch::default(), Authority::default(), free_port());
+    let server = Receiver::new();
+    let scratch = &server.scratch;
     let (thread, now) = (Thread { pid: 1, ..Thread::default() }, now_s() / 5 * 5);
     let names: Vec<String> = (0..6000).map(|number| format!("{number:f>1000}")).collect();
     let large: Vec<_> = names.iter().map(|name| (&thread, vec!["main", name], 1)).collect();
@@ -31,48 +90,10 @@ fn a_receiver_gets_the_same_totals_after_outages_and_a_restart() {
     let past = [small(200_000, "summed"), small(900, "unwelcome"), window_of(now - 600, 1000, &large)];
     write_history(&scratch.path("history"), past);
 
-    let [certificate, key] = authority.issue(&["localhost"]);
-    let receive = || {
-        let mut python = Command::new(xtask::tools::python_home("3.11").join("bin/python"));
-        python.env("PYTHONPATH", xtask::tools::python_packages("fleet")).arg(workload("receiver.py"));
-        Background::spawn(python.args([
-            &port.to_string(),
-            &scratch.path("log"),
-            &authority.certificate(),
-            &certificate,
-            &key,
-        ]))
-    };
+    let receive = || server.start(72);
     let target =
         Background::spawn(Command::new("nice").args(Interpreter::debian().run("highlight.py", &["600"])));
-    let start = || {
-        let mut command = Command::new(program("profilerd"));
-        command.args([
-            "--pid",
-            &target.pid(),
-            "--data-dir",
-            &scratch.path("history"),
-            "--export-interval=1s",
-        ]);
-        command.args([
-            "--otlp-endpoint",
-            &format!("https://localhost:{port}"),
-            "--otlp-ca",
-            &authority.certificate(),
-        ]);
-        command.args([
-            "--otlp-cert",
-            &certificate,
-            "--otlp-key",
-            &key,
-            "--label=node=here",
-            "--label=zone=a",
-        ]);
-        Daemon::start(command.args(["--otlp-authorization-file", &scratch.path("token")]))
-    };
-    let await_that = |daemon: &Daemon, what: &str, is_so: fn(&serde_json::Value) -> bool| {
-        wait_until(what, || is_so(&daemon.status()["exporters"][0]));
-    };
+    let start = || server.daemon(&target);
 
     std::fs::write(scratch.path("token"), "Bearer wrong\n").unwrap();
     let (receiver, mut daemon) = (receive(), start());
@@ -96,9 +117,7 @@ fn a_receiver_gets_the_same_totals_after_outages_and_a_restart() {
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.0.wait().unwrap().success() && !daemon.log().contains("right"));
 
-    let log = std::fs::read_to_string(scratch.path("log")).unwrap();
-    let profiles: Vec<Received> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(profiles.iter().map(|profile| &profile.id).collect::<HashSet<_>>().len(), profiles.len());
+    let (profiles, _) = server.log();
     let samples = profiles.iter().flat_map(|profile| &profile.samples);
     assert_eq!(samples.map(|(_, ns)| ns).sum::<u64>(), table.total_ns);
 
@@ -106,7 +125,10 @@ fn a_receiver_gets_the_same_totals_after_outages_and_a_restart() {
     for Received { kind, resource, samples, .. } in
         profiles.iter().filter(|each| each.resource["process.pid"] != 1)
     {
-        assert!(kind == "cpu" && resource["host.name"] == "here" && resource["zone"] == "a", "{resource}");
+        assert!(
+            kind == "process_cpu" && resource["host.name"] == "here" && resource["zone"] == "a",
+            "{resource}"
+        );
         for (frames, ns) in samples {
             assert!(frames.iter().all(|(name, kind)| (name == "<module>") <= (kind == "cpython")));
             let name = |(name, kind): &(String, String)| {
@@ -118,4 +140,48 @@ fn a_receiver_gets_the_same_totals_after_outages_and_a_restart() {
     folded.0.into_iter().for_each(|(stack, count)| *ours.entry(stack).or_default() += count);
     assert!(ours.len() > 20);
     assert_eq!(theirs, ours);
+}
+
+#[test]
+fn pyroscope_gets_once_all_that_is_not_too_old_however_it_throttles() {
+    const PERIOD_NS: u64 = 1000;
+    let (server, now) = (Receiver::new(), now_s() / 5 * 5);
+    let thread = |pid, (key, value): (&str, &str)| Thread {
+        pid,
+        process_name: "é".repeat(1500),
+        labels: [(key.into(), value.into())].into(),
+        ..Thread::default()
+    };
+    let crowd: Vec<Thread> = (1..=100).map(|pid| thread(pid, ("service_name", "shop"))).collect();
+    let (busy, waiting) = (thread(1, ("state", "gc")), thread(1, ("state", "io-wait")));
+    let (long, short) = ("f".repeat(50_000), Vec::from_iter((0..130).map(|number| number.to_string())));
+    let of_crowd = |ago, name| {
+        window_of(now - ago, PERIOD_NS, &Vec::from_iter(crowd.iter().map(|thread| (thread, vec![name], 1))))
+    };
+    let pairs = short.iter().flat_map(|caller| short.iter().map(move |callee| vec![&**caller, callee]));
+    let many: Vec<_> = pairs.map(|stack| (&busy, stack, 1)).chain([(&waiting, vec!["read"], 9)]).collect();
+    let mut many = window_of(now - 300, PERIOD_NS, &many);
+    many.coverage.measure = WALL.into();
+    // Two windows are too old, one is small as OTLP but past the burst as pprof, and one has too many stacks.
+    let past = [of_crowd(7200, "old"), of_crowd(7100, "old"), of_crowd(600, &long), many];
+    write_history(&server.scratch.path("history"), past);
+
+    std::fs::write(server.scratch.path("token"), "Bearer right").unwrap();
+    let (_receiver, idle) = (server.start(1), Background::spawn(Command::new("sleep").arg("600")));
+    let daemon = server.daemon(&idle);
+    await_that(&daemon, "it has sent", |status| status["backlog_ns"] == 0);
+    assert_eq!(daemon.status()["exporters"][0]["refused"], 200);
+
+    let (mut profiles, refusals) = server.log();
+    profiles.retain(|profile| profile.millisecond < (now - 200) * 1000);
+    let total = |kind: &str| -> u64 {
+        let samples = profiles.iter().filter(|each| each.kind == kind).flat_map(|each| &each.samples);
+        samples.map(|(_, ns)| ns / PERIOD_NS).sum()
+    };
+    assert_eq!(["process_cpu", "off_cpu", "custom"].map(total), [100 + 130 * 130, 9, 0]);
+    let series = profiles.iter().map(|each| (each.resource.to_string(), &each.kind, each.millisecond));
+    assert_eq!(series.collect::<HashSet<_>>().len(), profiles.len());
+    // The second old window is not even sent.
+    assert_eq!(refusals.iter().filter(|code| *code == "invalid_argument").count(), 100);
+    assert!(refusals.contains(&"resource_exhausted".into()));
 }

@@ -25,8 +25,20 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 #[error("it asked for a rest of {0:?}")]
 struct Throttled(Duration);
 
-/// Samples that a server turned down for good, and why.
-type Refused = Option<(u64, String)>;
+/// Samples that a server turned down for good, and why it did the last.
+#[derive(Default)]
+struct Refused {
+    samples: u64,
+    why: String,
+}
+
+impl Refused {
+    fn add(&mut self, samples: u64, why: String) {
+        if samples > 0 {
+            *self = Self { samples: self.samples + samples, why };
+        }
+    }
+}
 
 trait Sink: Send {
     /// Whether it can tell an hour's sum from the windows that it has had.
@@ -52,7 +64,8 @@ impl Sink for profiler_fleet::Writer {
     }
 
     fn send(&mut self, windows: &[StoredWindow], cursor: &Cursor) -> Result<Refused> {
-        self.write(windows.iter().map(|window| (window, Encoded::of(&window.profile))), cursor).map(|()| None)
+        self.write(windows.iter().map(|window| (window, Encoded::of(&window.profile))), cursor)?;
+        Ok(Refused::default())
     }
 }
 
@@ -164,7 +177,15 @@ impl Exporter {
     fn run(mut self, interval: Duration, stopping: &mpsc::Receiver<()>) {
         let (mut is_stopping, mut retry) = (false, FIRST_RETRY);
         loop {
-            let result = self.catch_up();
+            let (before, mut refused) = (self.cursor.position, Refused::default());
+            let result = self.catch_up(&mut refused);
+            if let Refused { samples: samples @ 1.., why } = refused {
+                self.archive.note(format!("{} refused {samples} samples: {why}", self.name));
+            }
+            // Ever longer rests would never catch up with a server that takes a little at a time.
+            if self.cursor.position != before {
+                retry = FIRST_RETRY;
+            }
             self.report(result.as_ref().err());
             let asked =
                 result.as_ref().err().and_then(|error| error.downcast_ref()).map(|Throttled(rest)| *rest);
@@ -204,7 +225,7 @@ impl Exporter {
         status.failure = failure;
     }
 
-    fn catch_up(&mut self) -> Result<()> {
+    fn catch_up(&mut self, all_refused: &mut Refused) -> Result<()> {
         let view = self.archive.view();
         let gone = std::mem::replace(&mut self.last_view, view.clone()).gone_from(&view);
         if let unsent_ns @ 1.. = gone.time_after(self.cursor.position) {
@@ -222,11 +243,8 @@ impl Exporter {
                     .filter(|each| each.sum.is_none_or(|sum| sum.stands_alone))
                     .map(|each| each.profile.total().samples)
                     .sum();
-                let refusal = self.sink.send(windows, &self.cursor)?;
-                let refused = refusal.map_or(0, |(refused, why)| {
-                    self.archive.note(format!("{} refused {refused} samples: {why}", self.name));
-                    refused
-                });
+                let Refused { samples: refused, why } = self.sink.send(windows, &self.cursor)?;
+                all_refused.add(refused, why);
                 let mut progress = self.progress.lock();
                 progress.0.sent += samples - refused;
                 progress.0.refused += refused;

@@ -1,6 +1,8 @@
-//! OTLP over gRPC: one request at a time, under the protocol's rules for retries.
+//! OTLP over gRPC: one request at a time, until each profile is taken or refused for good.
 
+mod refusal;
 mod request;
+mod unsent;
 
 use std::error::Error;
 use std::time::Duration;
@@ -10,22 +12,26 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::profiles_ser
 use opentelemetry_proto::tonic::collector::profiles::v1development::{
     ExportProfilesPartialSuccess, ExportProfilesServiceRequest,
 };
-use profiler_history::{Cursor, Position, StoredWindow};
+use profiler_history::{Cursor, StoredWindow};
 use profiler_proto::read_secret;
 use tokio::runtime::Handle;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status};
-use tonic_types::StatusExt;
 
+use self::refusal::{Outcome, Refusal};
+use self::unsent::{Batch, Limits, Unsent};
 use super::options::Receiver;
-use super::{Refused, Sink, Throttled};
+use super::{FIRST_RETRY, Refused, Sink, Throttled};
+use crate::clock;
 
-/// Receivers take 4 MiB unless they are told otherwise.
-const REQUEST_BYTES: usize = 3 << 20;
+/// By default Pyroscope never takes a profile of over 2 MiB, and gRPC servers no request of over 4 MiB.
+const LIMITS: Limits = Limits { bytes: 3 << 19, profiles: 256 };
+const FEWEST_BYTES: usize = 64 << 10;
+/// Pyroscope's error quotes the labels of each profile that failed, and travels as a header.
+const HEADER_BYTES: u32 = 16 << 20;
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(30);
-const LONGEST_REST: Duration = Duration::from_secs(600);
 
 type Connection = (ProfilesServiceClient<Channel>, Option<AsciiMetadataValue>);
 
@@ -35,23 +41,13 @@ pub(super) struct Sender {
     runtime: Handle,
     /// `None` at first and after a failure, so that changed files are read.
     connection: Option<Connection>,
-    /// Of a window that takes several requests: how many are done, and what was refused of them.
-    begun: (Position, usize, Refused),
-}
-
-/// With the rest that the receiver asks for, if it may be tried again.
-fn retry_after(status: &Status) -> Option<Duration> {
-    use Code::{Aborted, Cancelled, DataLoss, DeadlineExceeded, OutOfRange, ResourceExhausted, Unavailable};
-    let asked =
-        status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default().min(LONGEST_REST));
-    match status.code() {
-        Cancelled | DeadlineExceeded | Aborted | OutOfRange | Unavailable | DataLoss => {
-            asked.or(Some(Duration::ZERO))
-        }
-        ResourceExhausted => asked,
-        // The connection broke, and the code is not the receiver's.
-        _ => status.source().map(|_| Duration::ZERO),
-    }
+    /// They shrink for a receiver that takes less.
+    limits: Limits,
+    /// The receiver has said that it takes no window that began before this.
+    oldest_unix_ns: i64,
+    /// The window in hand, and what was refused of it.
+    unsent: Option<Unsent>,
+    refused: Refused,
 }
 
 fn describe(status: &Status) -> String {
@@ -63,7 +59,16 @@ fn describe(status: &Status) -> String {
 impl Sender {
     pub(super) fn new(url: &str, options: &Receiver) -> Result<Self> {
         let (url, options, runtime) = (url.into(), options.clone(), Handle::current());
-        let sender = Self { url, options, runtime, connection: None, begun: Default::default() };
+        let sender = Self {
+            url,
+            options,
+            runtime,
+            connection: None,
+            limits: LIMITS,
+            oldest_unix_ns: i64::MIN,
+            unsent: None,
+            refused: Refused::default(),
+        };
         sender.connect().map(|_| sender)
     }
 
@@ -82,8 +87,10 @@ impl Sender {
             (None, None) => {}
             _ => bail!("--otlp-cert and --otlp-key go together"),
         }
-        let mut endpoint =
-            Endpoint::from_shared(self.url.clone())?.connect_timeout(CONNECT_TIME).timeout(PATIENCE);
+        let mut endpoint = Endpoint::from_shared(self.url.clone())?
+            .connect_timeout(CONNECT_TIME)
+            .timeout(PATIENCE)
+            .http2_max_header_list_size(HEADER_BYTES);
         if self.url.starts_with("https:") {
             endpoint = endpoint.tls_config(tls).context("cannot use the certificates for --otlp-endpoint")?;
         }
@@ -97,37 +104,77 @@ impl Sender {
         Ok((ProfilesServiceClient::new(endpoint.connect_lazy()), authorization.transpose()?))
     }
 
-    /// The inner error is one that must not be tried again.
+    /// The outer error is that of the files.
     fn export(
         &mut self,
         request: ExportProfilesServiceRequest,
-    ) -> Result<Result<ExportProfilesPartialSuccess, String>> {
+    ) -> Result<Result<ExportProfilesPartialSuccess, Status>> {
         let (mut client, authorization) = self.connection.take().map_or_else(|| self.connect(), Ok)?;
         let mut request = Request::new(request);
         authorization.clone().map(|value| request.metadata_mut().insert("authorization", value));
-        let status = match self.runtime.block_on(client.export(request)) {
-            Ok(response) => {
-                self.connection = Some((client, authorization));
-                return Ok(Ok(response.into_inner().partial_success.unwrap_or_default()));
+        let answer = self.runtime.block_on(client.export(request));
+        self.connection = answer.is_ok().then_some((client, authorization));
+        Ok(answer.map(|answer| answer.into_inner().partial_success.unwrap_or_default()))
+    }
+
+    /// What became of each profile, and why if not all were taken. It fails if all are to be sent again.
+    fn deliver(&mut self, batch: Batch, start_unix_ns: i64) -> Result<(Vec<Outcome>, String)> {
+        let all = |outcome| vec![outcome; batch.lengths.len()];
+        let status = match self.export(batch.request)? {
+            Ok(answer) if answer.rejected_profiles > 0 => {
+                return Ok((all(Outcome::Refused), format!("it took only some: {}", answer.error_message)));
+            }
+            Ok(_) => {
+                self.limits.bytes = (self.limits.bytes + self.limits.bytes / 8).min(LIMITS.bytes);
+                return Ok((all(Outcome::Taken), String::new()));
             }
             Err(status) => status,
         };
-        let failure = format!("{} gave {}", self.url, describe(&status));
-        match retry_after(&status) {
-            // It was not read, and the credentials may just have been replaced.
-            None if status.code() == Code::Unauthenticated => Err(anyhow!(failure)),
-            None => Ok(Err(failure)),
-            Some(Duration::ZERO) => Err(anyhow!(failure)),
-            Some(rest) => Err(anyhow!(Throttled(rest)).context(failure)),
+        let why = format!("{} gave {}", self.url, describe(&status));
+        // Receivers give the same code for too large as for too fast.
+        let may_be_too_large = [Code::ResourceExhausted, Code::OutOfRange].contains(&status.code());
+        let rest = match Refusal::of(&status, batch.lengths.len(), start_unix_ns) {
+            // A stack that cannot be split would hold up all later ones for ever.
+            _ if may_be_too_large && batch.bytes > LIMITS.bytes => return Ok((all(Outcome::Refused), why)),
+            Refusal::Temporary(rest) => rest,
+            // If it refuses this too, as one without support for profiles does, the samples were not at fault.
+            Refusal::Permanent => match self.export(request::probe(clock::unix_ns()))? {
+                Ok(_) => return Ok((all(Outcome::Refused), why)),
+                Err(_) => Duration::ZERO,
+            },
+            Refusal::Itemized(itemized) => {
+                if let Some(oldest) = itemized.oldest_unix_ns {
+                    // Its clock may be wrong, so later windows ask again.
+                    self.oldest_unix_ns = oldest.min(clock::unix_ns());
+                }
+                if itemized.needs_single_profiles {
+                    self.limits.profiles = 1;
+                }
+                if itemized.outcomes != all(Outcome::Deferred) {
+                    return Ok((itemized.outcomes, why));
+                }
+                Duration::ZERO
+            }
+        };
+        if may_be_too_large {
+            self.limits.bytes = (batch.bytes / 2).max(FEWEST_BYTES);
         }
+        Err(if rest.is_zero() { anyhow!(why) } else { anyhow!(Throttled(rest)).context(why) })
     }
 
-    /// What a receiver refuses is lost, so an empty request first shows whether it refuses all, as it
-    /// would with wrong credentials or without support for profiles.
-    fn make_sure(&mut self) -> Result<()> {
-        if self.connection.is_none() {
-            self.export(request::empty())?.map_err(anyhow::Error::msg)?;
+    fn send_rest(&mut self, window: &StoredWindow, unsent: &mut Unsent) -> Result<()> {
+        let start_unix_ns = window.profile.coverage.start_unix_ns;
+        // Pyroscope counts what it refuses against its rate limit, while newer windows grow too old.
+        while start_unix_ns >= self.oldest_unix_ns {
+            let Some(batch) = unsent.next(window, self.limits) else { return Ok(()) };
+            let lengths = batch.lengths.clone();
+            let (outcomes, why) = self.deliver(batch, start_unix_ns)?;
+            self.refused.add(unsent.settle(&lengths, &outcomes), why);
+            if outcomes.contains(&Outcome::Deferred) {
+                std::thread::sleep(FIRST_RETRY);
+            }
         }
+        self.refused.add(unsent.give_up(), format!("they are older than {} takes", self.url));
         Ok(())
     }
 }
@@ -142,50 +189,17 @@ impl Sink for Sender {
     }
 
     fn prepare(&mut self, _: &mut Cursor) -> Result<()> {
-        self.make_sure()
+        Ok(())
     }
 
     fn send(&mut self, windows: &[StoredWindow], _: &Cursor) -> Result<Refused> {
         let [window] = windows else { bail!("it takes one window at a time") };
-        if self.begun.0 != window.position {
-            self.begun = (window.position, 0, None);
-        }
-        for (request, samples) in request::of(window, REQUEST_BYTES).skip(self.begun.1) {
-            self.make_sure()?;
-            let why = match self.export(request)? {
-                Ok(answer) if answer.rejected_profiles > 0 => {
-                    Some(format!("it took only some: {}", answer.error_message))
-                }
-                Ok(_) => None,
-                // If it now refuses all, the fault was not this request's.
-                Err(why) => self.make_sure().map(|()| Some(why))?,
-            };
-            let (_, done, refused) = &mut self.begun;
-            *done += 1;
-            if let Some(why) = why {
-                *refused = Some((refused.take().map_or(0, |(before, _)| before) + samples, why));
-            }
-        }
-        Ok(std::mem::take(&mut self.begun).2)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use tonic_types::ErrorDetails;
-
-    use super::*;
-
-    #[test]
-    fn codes_are_retried_as_the_protocol_lists_them() {
-        let retried = (1..=16).filter(|code| retry_after(&Status::new(Code::from(*code), "")).is_some());
-        assert_eq!(retried.collect::<Vec<_>>(), [1, 4, 10, 11, 14, 15]);
-        let rest = Some(Duration::from_secs(7));
-        let throttled =
-            |code| retry_after(&Status::with_error_details(code, "", ErrorDetails::with_retry_info(rest)));
-        assert_eq!(
-            [Code::ResourceExhausted, Code::Unavailable, Code::Internal].map(throttled),
-            [rest, rest, None]
-        );
+        let begun = self.unsent.take().filter(|unsent| unsent.position == window.position);
+        let mut unsent = begun.unwrap_or_else(|| {
+            self.refused = Refused::default();
+            Unsent::of(window)
+        });
+        self.send_rest(window, &mut unsent).inspect_err(|_| self.unsent = Some(unsent))?;
+        Ok(std::mem::take(&mut self.refused))
     }
 }

@@ -1,8 +1,8 @@
-//! A window as OTLP profiles.
+//! Samples as OTLP profiles, in the form that Pyroscope and Parca read rightly.
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as otlp;
@@ -12,12 +12,21 @@ use profiler_history::StoredWindow;
 use profiler_report::{FrameId, Kind, Profile, StackId, Thread, ThreadId, Weight, is_waiting, label};
 use prost::Message;
 
+use crate::clock::MILLISECOND;
+
 /// The labels that belong to a sample. The others belong to its resource.
 const OF_SAMPLES: [&str; 4] = [label::STATE, label::GIL_WAITERS, label::TASK, label::TASK_CHAIN];
-/// A request is begun with no more frames than this, so that it is seldom built twice.
-const FRAMES_AT_FIRST: usize = 1 << 20;
+/// Pyroscope refuses a profile that has a longer label.
+const LONGEST_VALUE_BYTES: usize = 2048;
 
-type Sample = (ThreadId, StackId, Weight);
+pub(super) type Sample = (ThreadId, StackId, Weight);
+
+/// What becomes one profile: samples of one resource, all on or all off the CPU.
+pub(super) struct Part<'a> {
+    pub(super) samples: &'a [Sample],
+    /// How many parts of the same resource, kind and window came before it.
+    pub(super) number: u64,
+}
 
 /// Each entry is there once, and the first is blank.
 struct Table<T> {
@@ -52,6 +61,7 @@ struct Dictionary {
 }
 
 fn text(text: &str) -> AnyValue {
+    let text = &text[..text.floor_char_boundary(LONGEST_VALUE_BYTES)];
     AnyValue { value: Some(any_value::Value::StringValue(text.into())) }
 }
 
@@ -80,6 +90,20 @@ impl Dictionary {
         self.attributes.add(otlp::KeyValueAndUnit { key_strindex, value: Some(value), unit_strindex: 0 })
     }
 
+    fn value_type(&mut self, kind: &str, unit: &str) -> Option<otlp::ValueType> {
+        Some(otlp::ValueType { type_strindex: self.string(kind), unit_strindex: self.string(unit) })
+    }
+
+    /// Parca reads the entry before the one that a line names, so that is the same function too.
+    fn function(&mut self, function: otlp::Function) -> i32 {
+        if !self.functions.indices.contains_key(&function.encode_to_vec()) {
+            // The protocol asks that entries differ.
+            let twin = otlp::Function { system_name_strindex: function.name_strindex, ..function };
+            self.functions.entries.push(twin);
+        }
+        self.functions.add(function)
+    }
+
     fn location(&mut self, profile: &Profile, id: FrameId) -> i32 {
         if let Some(index) = self.frames.get(&id) {
             return *index;
@@ -88,7 +112,7 @@ impl Dictionary {
         let [name_strindex, filename_strindex, module] =
             [&function.name, profile.file_of(frame), &function.module].map(|text| self.string(text));
         let start_line = if frame.file.is_empty() { function.line.into() } else { 0 };
-        let function_index = self.functions.add(otlp::Function {
+        let function_index = self.function(otlp::Function {
             name_strindex,
             filename_strindex,
             start_line,
@@ -125,9 +149,20 @@ impl Dictionary {
         otlp::Sample {
             stack_index: self.stacks.add(otlp::Stack { location_indices }),
             attribute_indices,
-            values: vec![weight.ns as i64],
+            values: vec![if is_waiting(thread) { weight.ns } else { weight.samples } as i64],
             ..Default::default()
         }
+    }
+
+    /// Of the types that OpenTelemetry's own profiler sends, which receivers know by name.
+    fn profile(&mut self, is_waiting: bool, period_ns: u64) -> otlp::Profile {
+        let (sample_type, period_type, period) = if is_waiting {
+            // Parca needs a period type, and Pyroscope needs it blank.
+            (self.value_type("off_cpu", "nanoseconds"), self.value_type("", ""), 0)
+        } else {
+            (self.value_type("samples", "count"), self.value_type("cpu", "nanoseconds"), period_ns as i64)
+        };
+        otlp::Profile { sample_type, period_type, period, ..Default::default() }
     }
 
     fn finish(self, resource_profiles: Vec<otlp::ResourceProfiles>) -> ExportProfilesServiceRequest {
@@ -144,7 +179,7 @@ impl Dictionary {
     }
 }
 
-fn resource(thread: &Thread) -> Resource {
+pub(super) fn resource(thread: &Thread) -> Resource {
     let labels = &thread.labels;
     let has_pod = labels.contains_key(label::POD);
     let service = [label::WORKLOAD, label::UNIT].iter().find_map(|key| labels.get(*key));
@@ -173,6 +208,8 @@ fn resource(thread: &Thread) -> Resource {
             ) => {
                 format!("k8s.{kind}.name")
             }
+            // Pyroscope makes this label of that attribute, and refuses to have it twice.
+            ("service_name", _) => "service.name".into(),
             (key, _) if label::BUILT_IN.contains(&key) => format!("profilerd.{key}"),
             (key, _) => key.into(),
         };
@@ -182,86 +219,69 @@ fn resource(thread: &Thread) -> Resource {
     Resource { attributes: attributes.into_iter().map(pair).collect(), ..Default::default() }
 }
 
-/// `offset` tells the parts of a window apart.
-fn build(window: &StoredWindow, samples: &[Sample], offset: usize) -> ExportProfilesServiceRequest {
+fn of_resource(resource: Resource, profile: otlp::Profile) -> otlp::ResourceProfiles {
+    let scope = InstrumentationScope {
+        name: "profilerd".into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        ..Default::default()
+    };
+    let scope = otlp::ScopeProfiles { scope: Some(scope), profiles: vec![profile], ..Default::default() };
+    otlp::ResourceProfiles { resource: Some(resource), scope_profiles: vec![scope], ..Default::default() }
+}
+
+/// A profile for each part, in their order.
+pub(super) fn build(window: &StoredWindow, parts: &[Part]) -> ExportProfilesServiceRequest {
     let (profile, mut dictionary) = (&window.profile, Dictionary::default());
-    let (mut resources, mut resource_of) = (Table::<Resource>::default(), HashMap::default());
-    let mut grouped = BTreeMap::<i32, BTreeMap<bool, Vec<otlp::Sample>>>::new();
-    for sample in samples {
-        let thread = profile.thread(sample.0);
-        let index = *resource_of.entry(sample.0).or_insert_with(|| resources.add(resource(thread)));
-        let of_kind = grouped.entry(index).or_default().entry(is_waiting(thread)).or_default();
-        of_kind.push(dictionary.sample(profile, *sample));
-    }
     let coverage = &profile.coverage;
-    let resource_profiles = grouped.into_iter().map(|(index, kinds)| {
-        let profiles = kinds.into_iter().map(|(is_waiting, samples)| {
-            let kind = otlp::ValueType {
-                type_strindex: dictionary.string(if is_waiting { "off_cpu" } else { "cpu" }),
-                unit_strindex: dictionary.string("nanoseconds"),
-            };
-            let id = |half| {
-                digest(
-                    format!("{}/{}/{offset}/{index}/{is_waiting}/{half}", window.origin, window.position.id)
-                        .as_bytes(),
-                )
-            };
-            otlp::Profile {
-                sample_type: Some(kind),
-                samples,
-                time_unix_nano: coverage.start_unix_ns as u64,
-                duration_nano: coverage.end_unix_ns.abs_diff(coverage.start_unix_ns),
-                period_type: Some(kind),
-                period: coverage.period_ns as i64,
-                profile_id: [0, 1].into_iter().flat_map(|half| id(half).to_le_bytes()).collect(),
-                ..Default::default()
-            }
+    let resource_profiles = parts.iter().map(|Part { samples, number }| {
+        let (thread, stack, _) = samples[0];
+        let id = [0, 1].map(|half| {
+            let key = (&window.origin, window.position.id, thread, stack, samples.len(), half);
+            digest(format!("{key:?}").as_bytes()).to_le_bytes()
         });
-        let scope = InstrumentationScope {
-            name: "profilerd".into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            ..Default::default()
+        // Pyroscope's older store keeps only one profile of a series in each millisecond.
+        let delay_ns = number * MILLISECOND;
+        let duration_ns = coverage.end_unix_ns.abs_diff(coverage.start_unix_ns);
+        let part = otlp::Profile {
+            samples: samples.iter().map(|sample| dictionary.sample(profile, *sample)).collect(),
+            time_unix_nano: coverage.start_unix_ns as u64 + delay_ns,
+            duration_nano: duration_ns.saturating_sub(delay_ns).max(1),
+            profile_id: id.concat(),
+            ..dictionary.profile(is_waiting(profile.thread(thread)), coverage.period_ns)
         };
-        otlp::ResourceProfiles {
-            resource: Some(std::mem::take(&mut resources.entries[index as usize])),
-            scope_profiles: vec![otlp::ScopeProfiles {
-                scope: Some(scope),
-                profiles: profiles.collect(),
-                ..Default::default()
-            }],
-            ..Default::default()
-        }
+        of_resource(resource(profile.thread(thread)), part)
     });
     let resource_profiles = resource_profiles.collect();
     dictionary.finish(resource_profiles)
 }
 
-pub(super) fn empty() -> ExportProfilesServiceRequest {
-    Dictionary::default().finish(Vec::new())
+/// One sample whose value is zero. Pyroscope and Parca take it and store nothing, while they refuse an
+/// empty request.
+pub(super) fn probe(now_unix_ns: i64) -> ExportProfilesServiceRequest {
+    let mut dictionary = Dictionary::default();
+    let profile = otlp::Profile {
+        samples: vec![otlp::Sample { values: vec![0], ..Default::default() }],
+        time_unix_nano: now_unix_ns as u64,
+        duration_nano: 1,
+        ..dictionary.profile(false, 1)
+    };
+    dictionary.finish(vec![of_resource(Resource::default(), profile)])
 }
 
-/// The same requests each time, with the samples in each. Only one of a single stack can be larger than asked.
-pub(super) fn of(
-    window: &StoredWindow,
-    most_bytes: usize,
-) -> impl Iterator<Item = (ExportProfilesServiceRequest, u64)> {
-    let (samples, mut offset): (Vec<Sample>, _) = (window.profile.samples().collect(), 0);
-    std::iter::from_fn(move || {
-        let mut frames = 0;
-        let fit = samples[offset..].iter().take_while(|(_, stack, _)| {
-            let depth = 1 + window.profile.leaf_to_root(*stack).count();
-            frames += depth;
-            frames - depth < FRAMES_AT_FIRST
-        });
-        let mut length = Some(fit.count()).filter(|length| *length > 0)?;
-        loop {
-            let part = &samples[offset..offset + length];
-            let request = build(window, part, offset);
-            if request.encoded_len() <= most_bytes || length == 1 {
-                offset += length;
-                return Some((request, part.iter().map(|(.., weight)| weight.samples).sum()));
-            }
-            length /= 2;
-        }
-    })
+/// An upper bound on the bytes of the request, and on those of any of its profiles as Pyroscope weighs
+/// it: as pprof, in which each sample has its own copy of its stack, its labels and its mappings.
+pub(super) fn weight(request: &ExportProfilesServiceRequest) -> usize {
+    const FRAME_BYTES: usize = 3;
+    const ENTRY_BYTES: usize = 20;
+    let Some(dictionary) = &request.dictionary else { return request.encoded_len() };
+    let of_sample = |sample: &otlp::Sample| {
+        let frames = &dictionary.stack_table[sample.stack_index as usize].location_indices;
+        let mappings = frames.iter().map(|frame| dictionary.location_table[*frame as usize].mapping_index);
+        let entries = mappings.collect::<HashSet<i32>>().len() + sample.attribute_indices.len();
+        FRAME_BYTES * frames.len() + ENTRY_BYTES * entries
+    };
+    let scopes = request.resource_profiles.iter().flat_map(|each| &each.scope_profiles);
+    let copies =
+        scopes.flat_map(|scope| &scope.profiles).map(|each| each.samples.iter().map(of_sample).sum());
+    request.encoded_len() + copies.max().unwrap_or(0usize)
 }
