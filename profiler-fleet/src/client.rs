@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use profiler_proto::read_secret;
-use ureq::http::{HeaderValue, Uri};
+use ureq::http::{HeaderValue, StatusCode, Uri};
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
 use crate::rows::{Take, take_all};
+use crate::settings;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
 const SECRET_MARKS: [char; 2] = ['@', '?'];
 const MAX_MESSAGE_CHARS: usize = 400;
-/// An error in the middle of an answer must not pass for rows, nor a shard be passed over.
-const SETTINGS: &str = "wait_end_of_query=1&skip_unavailable_shards=0";
+/// An error in the middle of an answer must not pass for rows.
+const FIRST_PARAMETER: &str = "wait_end_of_query=1";
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "clickhouse_access")]
@@ -35,7 +36,7 @@ pub struct Access {
     /// Trust this authority, and not the system's
     #[arg(long, value_name = "FILE")]
     pub clickhouse_ca: Option<PathBuf>,
-    /// Show this client certificate
+    /// Show this client certificate, and log in by it unless there is a password
     #[arg(long, value_name = "FILE")]
     pub clickhouse_cert: Option<PathBuf>,
     /// Its private key
@@ -118,11 +119,38 @@ pub(crate) struct Client {
     pub(crate) database: String,
     user: HeaderValue,
     password: HeaderValue,
+    logs_in_by_certificate: bool,
+    parameters: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("ClickHouse at {url} answered {status}: {message}")]
+pub(crate) struct Rejection {
+    url: String,
+    status: StatusCode,
+    pub(crate) message: String,
 }
 
 impl Client {
-    /// It reads the files, and does not yet reach the server. Errors never say what is in a file.
-    pub(crate) fn new(url: &str, access: &Access, patience: Duration) -> Result<Self> {
+    /// Checks the options and their files, without reaching the server.
+    pub(crate) fn check(url: &str, access: &Access) -> Result<()> {
+        Self::new(url, access, CONNECT_TIME).map(drop)
+    }
+
+    /// Logs in, and pins the settings that answers depend on.
+    pub(crate) fn connect(url: &str, access: &Access, patience: Duration) -> Result<Self> {
+        let client = Self::new(url, access, patience)?;
+        match settings::pin(client.clone()) {
+            // The certificate may be only for TLS, or for a proxy, with a user who has no password.
+            Err(error) if client.logs_in_by_certificate && error.is::<Rejection>() => {
+                settings::pin(Self { logs_in_by_certificate: false, ..client }).map_err(|_| error)
+            }
+            pinned => pinned,
+        }
+    }
+
+    /// Errors never say what is in a file.
+    fn new(url: &str, access: &Access, patience: Duration) -> Result<Self> {
         check_url(url, access.clickhouse_ca.is_some() || access.clickhouse_cert.is_some(), "--clickhouse")?;
         profiler_proto::choose_tls_provider();
         let config = ureq::Agent::config_builder()
@@ -145,13 +173,25 @@ impl Client {
             database: access.clickhouse_database.clone(),
             user: HeaderValue::try_from(&access.clickhouse_user).context("--clickhouse-user is malformed")?,
             password,
+            // The server refuses both at once.
+            logs_in_by_certificate: access.clickhouse_cert.is_some()
+                && access.clickhouse_password_file.is_none(),
+            parameters: FIRST_PARAMETER.into(),
         })
     }
 
+    pub(crate) fn with(&self, setting: &str, value: &str) -> Self {
+        Self { parameters: format!("{}&{setting}={value}", self.parameters), ..self.clone() }
+    }
+
     fn post(&self, body: &[u8]) -> Result<Vec<u8>> {
-        let request = self.agent.post(format!("{}/?{SETTINGS}", self.url));
-        let request =
-            request.header("X-ClickHouse-User", &self.user).header("X-ClickHouse-Key", &self.password);
+        let request = self.agent.post(format!("{}/?{}", self.url, self.parameters));
+        let request = request.header("X-ClickHouse-User", &self.user);
+        let request = if self.logs_in_by_certificate {
+            request.header("X-ClickHouse-SSL-Certificate-Auth", "on")
+        } else {
+            request.header("X-ClickHouse-Key", &self.password)
+        };
         let silent = || format!("ClickHouse at {} did not answer", self.url);
         let mut response = request.send(body).with_context(silent)?;
         let answer = match response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec() {
@@ -164,7 +204,7 @@ impl Client {
             let text = String::from_utf8_lossy(&answer);
             let words: Vec<&str> = text.split_whitespace().collect();
             let message: String = words.join(" ").chars().take(MAX_MESSAGE_CHARS).collect();
-            bail!("ClickHouse at {} answered {}: {message}", self.url, response.status());
+            bail!(Rejection { url: self.url.clone(), status: response.status(), message });
         }
         Ok(answer)
     }

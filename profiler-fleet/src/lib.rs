@@ -8,9 +8,11 @@ mod client;
 mod definitions;
 mod detail;
 mod encode;
+mod expiry;
 mod read;
 mod rows;
 mod schema;
+mod settings;
 mod sql;
 mod write;
 

@@ -14,6 +14,7 @@ use crate::client::{Access, Client};
 use crate::definitions::UNDEFINED;
 use crate::detail::{Detail, has_patterns};
 use crate::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
+use crate::settings;
 use crate::sql::{self, IDS_AT_ONCE, Span, list};
 
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -35,7 +36,7 @@ struct Question {
 
 impl Fleet {
     pub fn open(url: &str, access: &Access) -> Result<Self> {
-        let client = Client::new(url, access, PATIENCE)?;
+        let client = Client::connect(url, access, PATIENCE)?;
         let meta = Meta::read(&client)?.with_context(|| {
             format!(
                 "ClickHouse at {url} has no profiles in {}: start a profilerd with --clickhouse",
@@ -43,7 +44,10 @@ impl Fleet {
             )
         })?;
         let cluster = access.clickhouse_cluster.clone().or(meta.cluster);
-        cluster.iter().try_for_each(|cluster| check_cluster(&client, cluster))?;
+        if let Some(cluster) = &cluster {
+            check_cluster(&client, cluster)?;
+            settings::check_shards(&client, cluster)?;
+        }
         Ok(Self { client, cluster })
     }
 

@@ -15,7 +15,7 @@ pub(crate) const SLOT_S: u32 = 300;
 pub(crate) const FIRST_SUM_SLOT: u32 = 1 << 31;
 
 /// In the order in which a day is dropped. Each has the days that a partition holds, its columns and its engine.
-const TABLES: [(&str, u16, &str, &str); 6] = [
+pub(crate) const TABLES: [(&str, u16, &str, &str); 6] = [
     (
         "windows",
         1,
@@ -156,22 +156,5 @@ fn check_member(client: &Client, cluster: &str) -> Result<()> {
         "ClickHouse at {} does not find itself among the shards of {cluster}, so no query would see what it is sent",
         client.url
     );
-    Ok(())
-}
-
-/// Drops the days before the first that some daemon still wants kept.
-pub(crate) fn expire(client: &Client, meta: &Meta, kept_days: u16) -> Result<()> {
-    let (database, today) = (&client.database, day(meta.now_s));
-    let wanted: Vec<u16> = client
-        .select(&format!("SELECT DISTINCT day FROM {database}.retention WHERE day + days >= {today}"))?;
-    let first = wanted.into_iter().fold(today.saturating_sub(kept_days), u16::min);
-    for (table, days, ..) in TABLES {
-        let end = (first + 1).saturating_sub(days);
-        for day in
-            client.select::<u16>(&format!("SELECT DISTINCT day FROM {database}.{table} WHERE day < {end}"))?
-        {
-            client.run(&format!("ALTER TABLE {database}.{table} DROP PARTITION {day}"))?;
-        }
-    }
     Ok(())
 }

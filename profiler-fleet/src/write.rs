@@ -10,6 +10,7 @@ use profiler_report::WALL;
 
 use crate::client::{Access, Client};
 use crate::encode::{Encoded, bytes_of, define_thread, digest};
+use crate::expiry::expire;
 use crate::rows::Put;
 use crate::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SLOT_S};
 
@@ -55,7 +56,7 @@ impl Writer {
             urls.len() == 1 || access.clickhouse_cluster.is_some(),
             "several --clickhouse servers need --clickhouse-cluster, or a query would see only one"
         );
-        urls.iter().try_for_each(|url| Client::new(url, access, PATIENCE).map(drop))?;
+        urls.iter().try_for_each(|url| Client::check(url, access))?;
         Ok(Self {
             urls: urls.into(),
             access: access.clone(),
@@ -71,12 +72,12 @@ impl Writer {
     /// A host stays with its shard even while that is down: only there is a second try known for one.
     fn connect(&self, cursor: &Cursor) -> Result<Client> {
         if let Some(url) = self.urls.iter().find(|url| **url == cursor.server || self.urls.len() == 1) {
-            return Client::new(url, &self.access, PATIENCE);
+            return Client::connect(url, &self.access, PATIENCE);
         }
         // The cursor may have been lost, so every shard must say whether it knows this host.
         let mut shards = Vec::new();
         for url in &self.urls {
-            let client = Client::new(url, &self.access, PATIENCE)?;
+            let client = Client::connect(url, &self.access, PATIENCE)?;
             Meta::prepare(&client, self.access.clickhouse_cluster.as_deref())?;
             let days =
                 format!("SELECT DISTINCT day FROM {}.retention WHERE host = {}", client.database, self.host);
@@ -114,11 +115,12 @@ impl Writer {
             self.next_expiry = Instant::now() + EXPIRE_EVERY;
             // A query fails on a shard without tables, and a new one may have no host yet.
             for other in self.urls.iter().filter(|other| **other != client.url) {
-                let other = Client::new(other, &self.access, Duration::from_secs(2))?;
-                let meta = Meta::prepare(&other, self.access.clickhouse_cluster.as_deref());
-                let _ = meta.and_then(|meta| schema::expire(&other, &meta, self.kept_days));
+                let _ = Client::connect(other, &self.access, Duration::from_secs(2)).and_then(|other| {
+                    let meta = Meta::prepare(&other, self.access.clickhouse_cluster.as_deref())?;
+                    expire(&other, &meta, self.kept_days)
+                });
             }
-            schema::expire(&client, &meta, self.kept_days)?;
+            expire(&client, &meta, self.kept_days)?;
         }
         self.client = Some(client);
         Ok(())

@@ -11,8 +11,8 @@ use profiler_proto::v1::Filter;
 use profiler_report::{Profile, Thread, WALL};
 use profiler_tests::simulated::{SECOND, date, now_s, random, window_of, write_history};
 use profiler_tests::{
-    Background, Daemon, Fleet, Interpreter, Scratch, Shards, Source, failure, free_port, profctl, program,
-    stdout, wait_until,
+    Authority, Background, Daemon, Fleet, Interpreter, Scratch, Shards, Source, failure, free_port, profctl,
+    program, stdout, wait_until,
 };
 use rustix::process::Signal;
 use serde_json::Value;
@@ -251,16 +251,29 @@ fn past(host: usize, hours: [i64; 2], random: &mut impl FnMut() -> u64) -> Vec<P
     windows.collect()
 }
 
-fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
-    let (scratch, mut random, fleet) = (Scratch::default(), random(), &servers[0]);
+/// The options of a query.
+struct Reader<'a>(&'a [&'a str]);
+
+impl Source for Reader<'_> {
+    fn query(&self) -> Command {
+        let mut query = profctl();
+        query.arg("query").args(self.0);
+        query
+    }
+}
+
+/// `writer` and `reader` are the options with which daemons and queries reach the servers.
+fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) {
+    let (scratch, mut random, fleet) = (Scratch::default(), random(), Reader(reader));
     let hours = [50, 4].map(|ago| (now_s() / 3600 - ago) * 3600);
     let idle = Background::spawn(Command::new("sleep").arg("600"));
     let start = |host: usize, options: &[&str]| {
         let folder = scratch.path(&host.to_string());
-        let exporting =
-            ["--data-dir", &folder, "--clickhouse", urls, "--clickhouse-cluster=fleet", "--off-cpu"];
-        let daemon =
-            Daemon::on(&idle.pid(), &[&exporting, options, &[&format!("--label=node=n{host}")]].concat());
+        let exporting = ["--data-dir", &folder, "--clickhouse-cluster=fleet", "--off-cpu"];
+        let daemon = Daemon::on(
+            &idle.pid(),
+            &[&exporting, writer, options, &[&format!("--label=node=n{host}")]].concat(),
+        );
         await_export(&daemon);
         daemon
     };
@@ -326,7 +339,7 @@ fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
 
     let options = <profiler_fleet::Access as clap::Args>::augment_args(clap::Command::new(""));
     let access = clap::FromArgMatches::from_arg_matches(&options.get_matches_from([""])).unwrap();
-    let direct = profiler_fleet::Fleet::open(&fleet.0, &access).unwrap();
+    let direct = profiler_fleet::Fleet::open(&servers[0].0, &access).unwrap();
     for step_s in [300, 3600] {
         let span = hours[0] * SECOND..(hours[1] + 3 * 3600) * SECOND;
         let steps = direct.timeline(span, Filter::default(), step_s * SECOND as u64).unwrap().steps;
@@ -344,29 +357,90 @@ fn agrees_with_the_daemons(urls: &str, servers: &[Fleet]) {
     }
     assert_eq!(fleet.table(&whole).samples, kept);
 
-    fleet.sql("INSERT INTO profilerd.meta VALUES (2, 1, '', 0)");
+    servers[0].sql("INSERT INTO profilerd.meta VALUES (2, 1, '', 0)");
     assert!(failure(&mut fleet.query()).contains("needs a newer release"));
 }
 
 #[test]
 fn shards_agree_with_the_daemons_on_any_span_and_filter() {
-    let shards = Shards::start();
-    agrees_with_the_daemons(&format!("{},{}", shards.at(0).0, shards.at(1).0), &[shards.at(0), shards.at(1)]);
+    let misleading = "<distributed_group_by_no_merge>1</distributed_group_by_no_merge>\
+        <empty_result_for_aggregation_by_empty_set>1</empty_result_for_aggregation_by_empty_set>";
+    let shards = Shards::start_with("", misleading);
+    let [first, second] = [0, 1].map(|shard| shards.at(shard).0);
+    let servers = [0, 1].map(|shard| shards.at(shard));
+    agrees_with_the_daemons(
+        &servers,
+        &["--clickhouse", &format!("{first},{second}")],
+        &["--clickhouse", &first],
+    );
 }
 
 #[test]
+fn an_old_server_empties_a_day_too_large_to_drop_and_cuts_no_answer_short() {
+    let guard = "<max_partition_size_to_drop>10000</max_partition_size_to_drop>";
+    let limit = "<max_rows_to_group_by>100</max_rows_to_group_by><group_by_overflow_mode>any</group_by_overflow_mode>";
+    let (shards, scratch) = (Shards::start_with(guard, limit), Scratch::default());
+    let (fleet, idle) = (shards.at(0), Background::spawn(Command::new("sleep").arg("600")));
+    let (thread, names) = (Thread::default(), Vec::from_iter((0..5000).map(|number| number.to_string())));
+    let stacks = Vec::from_iter(names.iter().map(|name| (&thread, vec![&**name], 1)));
+    let windows = [(3 * 86400, &stacks[..]), (60, &stacks[..7])];
+    write_history(
+        &scratch.path("history"),
+        windows.map(|(ago, stacks)| window_of(now_s() / 5 * 5 - ago, 1000, stacks)),
+    );
+    let options =
+        ["--data-dir", &scratch.path("history"), "--clickhouse", &fleet.0, "--clickhouse-retention=1s"];
+    let run_daemon = || stop(Daemon::on(&idle.pid(), &options));
+    run_daemon();
+    let complaint = failure(fleet.query().arg("--since=4d"));
+    assert!(complaint.contains("Limit for rows to GROUP BY exceeded"), "{complaint}");
+
+    let old_parts = format!(
+        "SELECT count() > 0, sum(rows) > 0 FROM system.parts WHERE table = 'samples' AND active AND toUInt16OrZero(partition) < {}",
+        now_s() / 86400 - 1
+    );
+    assert_eq!(fleet.sql(&old_parts), "1\t1");
+    run_daemon();
+    wait_until("the day is empty", || fleet.sql(&old_parts) == "1\t0");
+    run_daemon();
+    assert_eq!(fleet.sql(&old_parts), "0\t0");
+    assert_eq!(fleet.table(&["--since=4d", "--pid=0"]).samples, 7);
+}
+
+/// Its users have the grants that the manual gives, and profiles that would mislead.
+#[test]
 fn todays_engine_agrees_too() {
-    let (scratch, port) = (Scratch::default(), free_port());
+    let manual = std::fs::read_to_string(xtask::workspace().join("docs/fleet.md")).unwrap();
+    let grants: String = manual.lines().filter(|line| line.starts_with("GRANT ")).collect();
+    let misleading = "SETTINGS prefer_global_in_and_join = 1, limit = 2, use_query_cache = 1, \
+        data_type_default_nullable = 1, aggregate_functions_null_for_empty = 1, prefer_column_name_to_alias = 1";
+    let setup = format!(
+        "CREATE ROLE profilerd_writer, profilerd_reader; {grants} \
+         CREATE USER daemon_by_certificate DEFAULT ROLE profilerd_writer {misleading}; \
+         CREATE USER viewer DEFAULT ROLE profilerd_reader {misleading}, readonly = 2"
+    );
+    let (scratch, authority, ports) = (Scratch::default(), Authority::default(), [free_port(), free_port()]);
     let mut python = Command::new(xtask::tools::python_home("3.11").join("bin/python"));
-    python.env("PYTHONPATH", xtask::tools::python_packages("fleet"));
-    let _engine = Background::spawn(python.args([
-        profiler_tests::workload("engine.py"),
-        port.to_string(),
-        scratch.path(""),
-    ]));
-    wait_until("the engine listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let url = format!("http://127.0.0.1:{port}");
-    agrees_with_the_daemons(&url, &[Fleet(url.clone())]);
+    python
+        .env("PYTHONPATH", xtask::tools::python_packages("fleet"))
+        .arg(profiler_tests::workload("engine.py"));
+    python.args(ports.map(|port| port.to_string())).args([scratch.path(""), setup, authority.certificate()]);
+    let _engine = Background::spawn(python.args(authority.issue(&["localhost"])));
+    wait_until("the engine listens", || TcpStream::connect(("127.0.0.1", ports[0])).is_ok());
+
+    // The viewer's certificate is only for TLS.
+    let [writer, reader] = ["daemon_by_certificate", "viewer"].map(|user| {
+        let [certificate, key] = authority.issue(&[user]);
+        [
+            format!("--clickhouse=https://localhost:{}", ports[1]),
+            format!("--clickhouse-user={user}"),
+            format!("--clickhouse-ca={}", authority.certificate()),
+            format!("--clickhouse-cert={certificate}"),
+            format!("--clickhouse-key={key}"),
+        ]
+    });
+    let [writer, reader] = [&writer, &reader].map(|options| options.each_ref().map(String::as_str));
+    agrees_with_the_daemons(&[Fleet(format!("http://127.0.0.1:{}", ports[0]))], &writer, &reader);
 }
 
 #[test]

@@ -21,6 +21,11 @@ impl Shards {
     pub const PASSWORD: &str = "correct horse";
 
     pub fn start() -> Self {
+        Self::start_with("", "")
+    }
+
+    /// With more XML for the servers' configuration, and for the settings profile of all their users.
+    pub fn start_with(server: &str, profile: &str) -> Self {
         let ports = [(); 2].map(|()| [(); 3].map(|()| free_port()));
         let mut shards = Self {
             servers: [None, None],
@@ -46,7 +51,7 @@ impl Shards {
                 <tcp_port>{native}</tcp_port><mark_cache_size>5368709120</mark_cache_size><timezone>UTC</timezone>
                 <openSSL><server><certificateFile>{certificate}</certificateFile><privateKeyFile>{key}</privateKeyFile>
                 <verificationMode>none</verificationMode></server></openSSL>
-                <profiles><default/></profiles><quotas><default/></quotas><users>{}{}</users>
+                {server}<profiles><default>{profile}</default></profiles><quotas><default/></quotas><users>{}{}</users>
                 <remote_servers><fleet>{}</fleet></remote_servers></yandex>",
                 user("default", ""),
                 user("writer", Self::PASSWORD),
