@@ -56,6 +56,7 @@ spec:
       serviceAccountName: profilerd
       hostPID: true
       hostNetwork: false
+      dnsPolicy: ClusterFirst
       nodeSelector: {"kubernetes.io/arch":"amd64","kubernetes.io/os":"linux"}
       tolerations: [{"operator":"Exists"}]
       containers:
@@ -91,7 +92,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: ["BPF","PERFMON","SYS_PTRACE","DAC_READ_SEARCH","CHECKPOINT_RESTORE","SYSLOG","SETUID","SETGID","KILL","SYS_ADMIN"]
+              add: ["BPF","PERFMON","SYS_PTRACE","DAC_READ_SEARCH","CHECKPOINT_RESTORE","SYSLOG","SETUID","SETGID","KILL","IPC_LOCK","SYS_ADMIN"]
           volumeMounts:
             - {name: history, mountPath: /var/lib/profilerd}
             - {name: socket, mountPath: /run/profilerd}

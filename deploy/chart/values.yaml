@@ -52,12 +52,15 @@ sysAdmin: true
 extraArgs: []
 extraEnv: []
 hostNetwork: false
+# Empty means the cluster's DNS, with or without hostNetwork.
+dnsPolicy: ""
 
 resources:
   requests:
     cpu: 50m
     memory: 192Mi
   # No limit on CPU: a daemon that is throttled loses samples.
+  # The workers that parse files keep within the limit on memory: raise it if `profctl status` says that one needs more.
   limits:
     memory: 1Gi
 

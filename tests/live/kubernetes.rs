@@ -31,7 +31,7 @@ fn the_charts_account_watches_this_nodes_pods_through_an_outage() {
     let mut cluster = Cluster::start();
     cluster.start_controllers();
     cluster.kubectl(&["apply", "--validate=strict", "-f", "deploy/kubernetes.yaml"]);
-    let options = "--set=api.enabled=true,api.secret=s,api.clients=certificate,metrics.enabled=true,labels.zone=a,priorityClassName=high";
+    let options = "--set=api.enabled=true,api.secret=s,api.clients=certificate,metrics.enabled=true,labels.zone=a,priorityClassName=high,hostNetwork=true";
     stdout(cluster.tool("helm").args([
         "install",
         "second",
@@ -41,11 +41,18 @@ fn the_charts_account_watches_this_nodes_pods_through_an_outage() {
         "--set=offCpu=true,clickhouse.urls={https://a,https://b},clickhouse.cluster=c,clickhouse.secret=s",
         "--set=otlp.endpoint=https://o,otlp.secret=s,otlp.secretKeys={ca.crt,tls.crt,tls.key,authorization}",
     ]));
-    let arguments = "--output=jsonpath={.spec.template.spec.containers[0].args}";
-    let arguments = cluster.kubectl(&["get", "daemonset/second", "--namespace=profilerd", arguments]);
-    let arguments: Vec<String> = serde_json::from_str(&arguments).unwrap();
+    let pod = |name, field| {
+        let path = format!("--output=jsonpath={{.spec.template.spec.{field}}}");
+        cluster.kubectl(&["get", "daemonset", name, "--namespace=profilerd", &path])
+    };
+    let arguments: Vec<String> = serde_json::from_str(&pod("second", "containers[0].args")).unwrap();
     assert!(arguments.contains(&"--clickhouse-password-file=/etc/profilerd/clickhouse/password".into()));
     stdout(Command::new(program("profilerd")).args(arguments).arg("--manual"));
+    assert_eq!(
+        [pod("profilerd", "dnsPolicy"), pod("second", "dnsPolicy")],
+        ["ClusterFirst", "ClusterFirstWithHostNet"]
+    );
+    assert!(pod("profilerd", "containers[0].securityContext.capabilities.add").contains("IPC_LOCK"));
     let rights = cluster.kubectl(&[
         "auth",
         "can-i",
@@ -62,7 +69,9 @@ fn the_charts_account_watches_this_nodes_pods_through_an_outage() {
 
     let account =
         cluster.kubeconfig(&cluster.kubectl(&["create", "token", "profilerd", "--namespace=profilerd"]));
-    std::fs::write(cluster.scratch.path("account"), &account).unwrap();
+    let link = cluster.link();
+    let linked = account.replace(&format!("127.0.0.1:{}", cluster.port), &format!("127.0.0.1:{}", link.port));
+    std::fs::write(cluster.scratch.path("account"), linked).unwrap();
     let target = Background::spawn(Command::new("sh").args(["-c", "while :; do sleep 0.01; done"]));
     let mut command = Command::new(program("profilerd"));
     command.env("KUBECONFIG", cluster.scratch.path("account")).args([
@@ -98,13 +107,19 @@ fn the_charts_account_watches_this_nodes_pods_through_an_outage() {
     let expected = ["default", name, "web", "shop", "Deployment"];
     wait_until("its labels are known", || labels() == expected);
 
+    // No pod changes meanwhile, so a watch that resumes has nothing to tell.
+    let is_away = || daemon.status()["problems"].to_string().contains("API server does not answer");
+    link.cut();
+    wait_until("status says that the link is cut", is_away);
+    link.mend();
+    wait_until("status says so no longer", || !is_away());
+
     cluster.stop_api_server();
-    wait_until("status says so", || {
-        daemon.status()["problems"].to_string().contains("API server does not answer")
-    });
+    wait_until("status says so", is_away);
     let samples = daemon.table(&["--label=node=ours"]).samples;
     wait_until("it has sampled on", || daemon.table(&["--label=node=ours"]).samples > samples);
     assert_eq!(labels(), expected);
+    assert_eq!(daemon.status()["pods"], 1);
     cluster.start_api_server();
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "later"}, "spec": {"nodeName": "ours", "containers": [container]}});
     cluster.apply(&pod);
@@ -127,6 +142,8 @@ echo '{"cniVersion": "0.4.0", "name": "lo", "plugins": [{"type": "loopback"}]}' 
 echo '{"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "address": "127.0.0.1",
   "cgroupDriver": "systemd", "makeIPTablesUtilChains": false, "evictionHard": {"memory.available": "10Mi"},
   "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock"}' >kubelet.json
+# As if another root user of perf had taken root's allowance, on a host with many CPUs.
+echo 0 >/proc/sys/kernel/perf_event_mlock_kb
 depmod -a; modprobe -a overlay virtio_pci virtio_net
 ip link set eth0 up && ip addr add 10.0.2.15/24 dev eth0 || exit
 systemctl start containerd

@@ -1,7 +1,9 @@
 //! A real Kubernetes control plane on the loopback.
 
 use std::fs::File;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
 
 use xtask::tools::kubernetes;
 
@@ -15,6 +17,24 @@ pub struct Cluster {
     etcd: String,
     authority: Authority,
     pub scratch: Scratch,
+}
+
+/// A way to the API server that can be cut while the server runs on.
+pub struct Link {
+    pub port: u16,
+    /// `None` while it is cut.
+    connections: Arc<Mutex<Option<Vec<TcpStream>>>>,
+}
+
+impl Link {
+    pub fn cut(&self) {
+        let connections = self.connections.lock().unwrap().take();
+        connections.iter().flatten().for_each(|connection| _ = connection.shutdown(Shutdown::Both));
+    }
+
+    pub fn mend(&self) {
+        *self.connections.lock().unwrap() = Some(Vec::new());
+    }
 }
 
 fn token() -> String {
@@ -86,6 +106,28 @@ impl Cluster {
             );
             self.tool("kubectl").args(["get", "--raw=/readyz"]).output().unwrap().status.success()
         });
+    }
+
+    pub fn link(&self) -> Link {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let link = Link { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
+        link.mend();
+        let (connections, port) = (link.connections.clone(), self.port);
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Some(connections) = &mut *connections.lock().unwrap() else { continue };
+                let Ok(server) = TcpStream::connect(("127.0.0.1", port)) else { continue };
+                for ends in [[&client, &server], [&server, &client]] {
+                    let [mut from, mut to] = ends.map(|end| end.try_clone().unwrap());
+                    std::thread::spawn(move || {
+                        let _ = std::io::copy(&mut from, &mut to);
+                        to.shutdown(Shutdown::Both)
+                    });
+                }
+                connections.push(client);
+            }
+        });
+        link
     }
 
     pub fn stop_api_server(&mut self) {

@@ -17,6 +17,8 @@ spec:
       serviceAccountName: {{ .Release.Name }}
       hostPID: true
       hostNetwork: {{ .Values.hostNetwork }}
+      {{- /* On the host's network, ClusterFirst would not find the exporters' Services. */}}
+      dnsPolicy: {{ .Values.dnsPolicy | default (ternary "ClusterFirstWithHostNet" "ClusterFirst" .Values.hostNetwork) }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       {{- with .Values.priorityClassName }}
@@ -116,7 +118,7 @@ spec:
             seLinuxOptions: {type: spc_t}
             capabilities:
               drop: [ALL]
-              add: {{ concat (list "BPF" "PERFMON" "SYS_PTRACE" "DAC_READ_SEARCH" "CHECKPOINT_RESTORE" "SYSLOG" "SETUID" "SETGID" "KILL") (ternary (list "SYS_ADMIN") (list) .Values.sysAdmin) | toJson }}
+              add: {{ concat (list "BPF" "PERFMON" "SYS_PTRACE" "DAC_READ_SEARCH" "CHECKPOINT_RESTORE" "SYSLOG" "SETUID" "SETGID" "KILL" "IPC_LOCK") (ternary (list "SYS_ADMIN") (list) .Values.sysAdmin) | toJson }}
           volumeMounts:
             - {name: history, mountPath: /var/lib/profilerd}
             - {name: socket, mountPath: /run/profilerd}

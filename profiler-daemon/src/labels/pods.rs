@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use k8s_openapi::api::core::v1::Pod;
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{self, Event};
+use kube::runtime::watcher::{self, DefaultBackoff, Event};
 use kube::{Api, Client, ResourceExt};
 use profiler_report::label::{CONTAINER, CONTAINER_ID, NAMESPACE, POD, POD_UID, WORKLOAD, WORKLOAD_KIND};
 use tokio_stream::StreamExt;
@@ -19,12 +18,15 @@ use super::Labels;
 const KEEP_DELETED: Duration = Duration::from_secs(300);
 /// A static pod runs under this id, and not under that of its mirror in the API.
 const MIRROR: &str = "kubernetes.io/config.mirror";
+const GONE: u16 = 410;
 
 struct Known {
     labels: Labels,
     /// Names by id: of each container as it is now, and as it was before its last restart.
     containers: BTreeMap<String, String>,
     deleted: Option<Instant>,
+    /// Whether it has been heard of since the last list began.
+    is_listed: bool,
 }
 
 #[derive(Default)]
@@ -52,14 +54,26 @@ impl Pods {
     fn watch_with(config: kube::Config, node: &str) -> Result<Self> {
         profiler_proto::choose_tls_provider();
         let api = Api::<Pod>::all(Client::try_from(config)?);
-        let events =
-            watcher::watcher(api, watcher::Config::default().fields(&format!("spec.nodeName={node}")));
+        let of_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
         let pods = Self::default();
         let watching = pods.clone();
         tokio::spawn(async move {
-            let mut events = std::pin::pin!(events.default_backoff());
-            while let Some(event) = events.next().await {
-                watching.state().apply(event);
+            // A watch that resumes is silent until a pod changes. So each failure starts a new one, whose
+            // list shows that the server is back.
+            for rest in DefaultBackoff::default() {
+                let mut events = std::pin::pin!(watcher::watcher(api.clone(), of_node.clone()));
+                while let Some(event) = events.next().await {
+                    match event {
+                        Ok(event) => watching.state().apply(event),
+                        // The watch is too old to resume, and the watcher lists anew by itself.
+                        Err(watcher::Error::WatchError(status)) if status.code == GONE => {}
+                        Err(error) => {
+                            watching.state().fail(&error);
+                            break;
+                        }
+                    }
+                }
+                tokio::time::sleep(rest).await;
             }
         });
         Ok(pods)
@@ -98,23 +112,23 @@ impl Pods {
 }
 
 impl State {
-    fn apply(&mut self, event: watcher::Result<Event<Pod>>) {
+    fn fail(&mut self, error: &watcher::Error) {
+        if self.failure.replace(error.to_string()).is_none() {
+            tracing::warn!("cannot watch the pods: {error}");
+        }
+    }
+
+    fn apply(&mut self, event: Event<Pod>) {
         match event {
-            Ok(Event::Apply(pod) | Event::InitApply(pod)) => self.learn(&pod, None),
-            Ok(Event::Delete(pod)) => self.learn(&pod, Some(Instant::now())),
-            // Those that the list that follows lacks were deleted while we did not watch.
-            Ok(Event::Init) => {
-                return self
-                    .by_uid
-                    .values_mut()
-                    .for_each(|pod| _ = pod.deleted.get_or_insert_with(Instant::now));
-            }
-            Ok(Event::InitDone) => {}
-            Err(error) => {
-                if self.failure.replace(error.to_string()).is_none() {
-                    tracing::warn!("cannot watch the pods: {error}");
+            Event::Apply(pod) | Event::InitApply(pod) => self.learn(&pod, None),
+            Event::Delete(pod) => self.learn(&pod, Some(Instant::now())),
+            // This comes before the server is asked, and so does not show that it answers.
+            Event::Init => return self.by_uid.values_mut().for_each(|pod| pod.is_listed = false),
+            // Those that the list lacked were deleted while we did not watch.
+            Event::InitDone => {
+                for pod in self.by_uid.values_mut().filter(|pod| !pod.is_listed) {
+                    pod.deleted.get_or_insert_with(Instant::now);
                 }
-                return;
             }
         }
         self.failure = None;
@@ -146,6 +160,7 @@ impl State {
             labels: labels.map(|(key, value)| (key.into(), value)).into(),
             containers: containers.collect(),
             deleted,
+            is_listed: true,
         };
         self.by_uid.insert(pod.annotations().get(MIRROR).cloned().or(pod.uid()).unwrap_or_default(), known);
     }
