@@ -7,6 +7,8 @@ use profiler_tests::{Scratch, Table, guest, stdout, workload};
 const SYSTEMD: &str = r#"
 set -e
 trap 'journalctl -u profilerd -o cat -n 20 >&2' ERR
+# As if another root user of perf had taken all of root's allowance.
+echo 0 >/proc/sys/kernel/perf_event_mlock_kb
 dpkg -i profilerd_*.deb 2>&1 | grep -v 'files list file' >&2
 systemd-analyze verify --man=no --recursive-errors=no /usr/lib/systemd/system/profilerd.service
 systemd-run --quiet --wait --unit shop --uid 1 python3 /work/deep.py 20 3
@@ -22,9 +24,30 @@ echo "== $(profctl query --focus '^do_syscall_64$' --limit 0 | head -1)"
 systemd-run --quiet --unit served python3 /work/deep.py 2 600; sleep 3
 echo "== $(profctl calls -d 1s --match '*thread_time*' --match burn --pid "$(systemctl show served -P MainPID)" 2>&1 | tr '\n' ' ')"
 systemd-analyze security --no-pager profilerd | tail -1
+echo "== $(setpriv --bounding-set -ipc_lock profilerd --socket /tmp/socket --data-dir /tmp/second 2>&1 | tr '\n' ' ')"
+systemctl stop served
+systemctl set-property --runtime profilerd MemoryMax=256M
+chmod 700 large; cp large private; truncate -s 300M private; ./private spin 0.2 &
+for number in 1 2 3; do cp huge huge$number; ./huge$number spin 0.2 & done; wait
+profctl query >/dev/null
+./large spin 0.5
+echo "== $(grep '^oom_kill ' /sys/fs/cgroup/system.slice/profilerd.service/memory.events)"
+echo "== $(profctl query --format json --comm large)"
+echo "== $(profctl status | tr '\n' ' ')"
 dpkg --purge profilerd >/dev/null 2>&1
 echo "== $(systemctl is-active profilerd)"
 "#;
+
+/// A small program whose compressed DWARF takes this much memory to read.
+fn swollen(scratch: &Scratch, name: &str, megabytes: u64) -> String {
+    let (program, strings) = (scratch.compile_lives(name, &["-g"]), scratch.path("strings"));
+    let objcopy = |option: &str| stdout(Command::new("objcopy").args([option, &program]));
+    objcopy(&format!("--dump-section=.debug_str={strings}"));
+    std::fs::File::options().write(true).open(&strings).unwrap().set_len(megabytes << 20).unwrap();
+    objcopy(&format!("--update-section=.debug_str={strings}"));
+    objcopy("--compress-debug-sections=zlib");
+    program
+}
 
 #[test]
 fn the_package_installs_a_service_that_profiles_other_units() {
@@ -34,17 +57,31 @@ fn the_package_installs_a_service_that_profiles_other_units() {
     for file in ["man8/profilerd.8.gz", "man1/profctl-query.1.gz", "bash-completion/completions/profctl"] {
         assert!(listed.contains(file), "{listed}");
     }
-    let printed = guest::run_on_node(
-        SYSTEMD,
-        &[dist.deb.display().to_string(), workload("deep.py"), workload("burning.py")],
-        None,
-    );
+    let programs = [swollen(&scratch, "huge", 100), swollen(&scratch, "large", 50)];
+    let files = [dist.deb.display().to_string(), workload("deep.py"), workload("burning.py")];
+    let printed = guest::run_on_node(SYSTEMD, &[&files[..], &programs].concat(), None);
     let lines: Vec<&str> = printed.lines().map(|line| line.trim_start_matches("== ").trim()).collect();
-    let [before, after, unit, modes, journal, stranger, member, kernel, calls, exposure, purged] = lines[..]
+    let [
+        before,
+        after,
+        unit,
+        modes,
+        journal,
+        stranger,
+        member,
+        kernel,
+        calls,
+        exposure,
+        unlocked,
+        kills,
+        large,
+        status,
+        purged,
+    ] = lines[..]
     else {
         panic!("{printed}")
     };
-    println!("{calls}\n{exposure}");
+    println!("{calls}\n{exposure}\n{unlocked}\n{status}");
     let [before, after] = [before, after].map(|json| serde_json::from_str::<Table>(json).unwrap());
     assert!(before.row("bottom").cumul > 150 && before.row("bottom").cumul == after.row("bottom").cumul);
     assert_eq!(
@@ -52,6 +89,14 @@ fn the_package_installs_a_service_that_profiles_other_units() {
         ["ActiveState=active NRestarts=0 Type=notify", "root profilerd 660 700", "2", "0", "inactive"]
     );
     assert!(stranger.contains("you may not open") && !kernel.starts_with("0 samples"), "{printed}");
+    assert!(unlocked.contains("the limit is 64 KiB: grant CAP_IPC_LOCK"), "{unlocked}");
+    // Three huge programs do not fit in 256 MiB at once, nor does a copy of the private one. A large one
+    // needs more than the usual share.
+    assert_eq!(kills, "oom_kill 0");
+    assert!(status.contains("that the limit on the daemon's memory leaves it"), "{status}");
+    assert!(!status.contains("/usr/"), "{status}");
+    let large: Table = serde_json::from_str(large).unwrap();
+    assert!(large.row("large").cumul > 30 && large.row("main").file.is_some(), "{large:?}");
 }
 
 fn assert_profiles(profctl: &str, scratch: &Scratch) {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::{bindings as sys, ioctls, perf_event_open};
 use profiler_common::maps::Session;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const RING_BYTES: usize = 256 * 1024;
 /// A mapping with the longest path.
@@ -32,6 +33,23 @@ fn open(config: u32, cpu: u32, configure: impl FnOnce(&mut sys::perf_event_attr)
         let fd = perf_event_open(&mut attr, -1, cpu as i32, -1, sys::PERF_FLAG_FD_CLOEXEC.into());
         Ok(OwnedFd::from_raw_fd(checked(fd.into())?))
     }
+}
+
+/// A user's processes share one allowance for rings, which another root user of perf may have taken.
+/// Beyond it a ring counts as locked memory.
+fn map_ring(event: &OwnedFd) -> io::Result<MmapRaw> {
+    let maximum = getrlimit(Resource::Memlock).maximum;
+    setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum })?;
+    let bytes = rustix::param::page_size() + RING_BYTES;
+    MmapOptions::new().len(bytes).map_raw(event).map_err(|error| match maximum {
+        Some(limit) if error.kind() == io::ErrorKind::PermissionDenied => io::Error::other(format!(
+            "it needs {} KiB of locked memory for each CPU, but this user's share of kernel.perf_event_mlock_kb \
+             is used up and the limit is {} KiB: grant CAP_IPC_LOCK, or raise `ulimit -l`",
+            bytes >> 10,
+            limit >> 10
+        )),
+        _ => error,
+    })
 }
 
 /// One CPU's records of mappings, forks, execs and exits.
@@ -62,7 +80,7 @@ impl EventRing {
             attr.set_watermark(1);
             attr.__bindgen_anon_2.wakeup_watermark = 1;
         })?;
-        let memory = MmapOptions::new().len(rustix::param::page_size() + RING_BYTES).map_raw(&event)?;
+        let memory = map_ring(&event)?;
         Ok(Self { cpu, enabled_ns: 0, event, memory, unread: Vec::new() })
     }
 

@@ -284,6 +284,7 @@ fn reopenable(file: File) -> io::Result<File> {
     if len > MAX_COPY_BYTES {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
+    crate::worker::set_aside(len)?;
     let copy = File::from(rustix::fs::memfd_create("binary", MemfdFlags::CLOEXEC)?);
     let mut offset = 0;
     while offset < len && rustix::fs::sendfile(&copy, &file, Some(&mut offset), 1 << 24)? > 0 {}

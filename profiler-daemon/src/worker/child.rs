@@ -10,7 +10,8 @@ use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::Serialize;
 
-use super::{Companion, NOBODY, Reply, Request, wire};
+use super::allowance::Usage;
+use super::{Companion, NOBODY, Reply, Request, allocator, wire};
 use crate::binary::{compile_table, inspect};
 use crate::symbolize::{MachineNames, NativeSymbols, PerfMaps};
 
@@ -23,7 +24,9 @@ pub fn serve() -> io::Result<()> {
     let mut machines = MachineNames::default();
     while let Some(file) = wire::receive_file(&socket)? {
         let companions = Companions { socket: &socket, binary_written: file.metadata()?.modified()? };
-        match wire::receive(&socket)? {
+        let (ceiling_bytes, request) = wire::receive(&socket)?;
+        limit_memory(ceiling_bytes)?;
+        match request {
             Request::Inspect => answer(&socket, inspect(&file)),
             Request::CompileTable => answer(&socket, compile_table(&file).map(bytemuck::cast_vec::<_, u64>)),
             Request::PlanProbes { module, wish } => {
@@ -66,6 +69,23 @@ impl Companions<'_> {
     }
 }
 
+fn limit_memory(ceiling_bytes: Option<u64>) -> io::Result<()> {
+    let maximum = rustix::process::getrlimit(Resource::Data).maximum;
+    let current = ceiling_bytes.into_iter().chain(maximum).min();
+    allocator::abort_on_failure_below(ceiling_bytes.and(maximum).unwrap_or(0));
+    Ok(setrlimit(Resource::Data, Rlimit { current, maximum })?)
+}
+
+/// Takes a file in memory, which `RLIMIT_DATA` does not count, out of this request's allowance.
+pub(crate) fn set_aside(bytes: u64) -> io::Result<()> {
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Data);
+    let Some(ceiling_bytes) = current.filter(|_| current != maximum) else { return Ok(()) };
+    if Usage::of(std::process::id()).allocated_bytes + bytes > ceiling_bytes {
+        std::process::abort();
+    }
+    limit_memory(Some(ceiling_bytes - bytes))
+}
+
 fn answer(socket: &UnixStream, result: anyhow::Result<impl Serialize>) -> io::Result<()> {
     wire::send(socket, &Reply::Answer(result.map_err(|error| format!("{error:#}"))))
 }
@@ -73,6 +93,8 @@ fn answer(socket: &UnixStream, result: anyhow::Result<impl Serialize>) -> io::Re
 /// These calls act on one thread, which is all that a worker has.
 fn confine() -> io::Result<()> {
     thread::set_name(c"profilerd-parse")?;
+    // Before Linux 6.4 its first use reads /proc/self/auxv, which changing the user forbids.
+    procfs::page_size();
     if rustix::process::geteuid().is_root() {
         let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
         thread::set_thread_groups(&[])?;

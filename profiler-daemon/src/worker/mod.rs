@@ -3,6 +3,9 @@
 //! Any user can run a file that crashes or hangs a parser, so the privileged daemon parses none.
 //! It passes a descriptor to a child without privileges, and replaces the child if that dies.
 
+mod allocator;
+mod allowance;
+mod cgroup;
 mod child;
 mod lane;
 mod wire;
@@ -13,15 +16,17 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::child::Companions;
+use self::allowance::{Allowance, Share, Usage};
 pub use self::child::serve;
+pub(crate) use self::child::{Companions, set_aside};
 pub(crate) use self::lane::{Lane, SPARES};
 
 /// The argument that makes `profilerd` run as a worker.
@@ -88,14 +93,44 @@ pub(crate) struct Worker(Option<Running>);
 
 struct Running {
     child: Child,
-    socket: UnixStream,
+    socket: Arc<UnixStream>,
     last_inode: u64,
 }
 
 impl Running {
-    fn private_bytes(&self) -> u64 {
-        let pages = procfs::process::Process::new(self.child.id() as i32).and_then(|child| child.statm());
-        pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+    fn converse<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        ceiling_bytes: Option<u64>,
+        file: &File,
+        open: &impl Fn(Companion) -> Option<File>,
+    ) -> io::Result<Result<T, Failure>> {
+        self.socket.set_read_timeout(Some(request.time_limit()))?;
+        self.socket.set_write_timeout(Some(request.time_limit()))?;
+        wire::send_file(&self.socket, Some(file))?;
+        wire::send(&self.socket, &(ceiling_bytes, request))?;
+        for _ in 0..=MAX_COMPANIONS {
+            match wire::receive(&self.socket)? {
+                Reply::Open(companion) => wire::send_file(&self.socket, open(companion).as_ref())?,
+                Reply::Answer(answer) => return Ok(answer.map_err(Failure::Refused)),
+            }
+        }
+        Err(io::Error::other("it asked for too many files"))
+    }
+
+    /// Ends it, and gives a better cause than a closed socket if it had died by itself.
+    fn explain(&mut self, error: io::Error, ceiling_bytes: Option<u64>) -> io::Error {
+        let _ = self.child.kill();
+        let Ok(status) = self.child.wait() else { return error };
+        match (status.signal(), ceiling_bytes) {
+            (Some(libc::SIGKILL), _) => error,
+            // As it does when an allocation fails.
+            (Some(libc::SIGABRT), Some(bytes)) => io::Error::other(format!(
+                "it may need more than the {} MiB that the limit on the daemon's memory leaves it",
+                bytes >> 20
+            )),
+            _ => io::Error::other(status.to_string()),
+        }
     }
 }
 
@@ -114,8 +149,8 @@ impl Worker {
         file: &File,
         open: impl Fn(Companion) -> Option<File>,
     ) -> Result<T, Failure> {
-        let mut attempt = || {
-            self.exchange(request, file, &open).unwrap_or_else(|error| {
+        let mut attempt = |share| {
+            self.exchange(request, share, file, &open).unwrap_or_else(|error| {
                 self.0 = None;
                 Err(if error.kind() == io::ErrorKind::WouldBlock {
                     Failure::TooSlow(request.time_limit())
@@ -124,9 +159,9 @@ impl Worker {
                 })
             })
         };
-        // The child may have died of something else, such as a shortage of memory.
-        match attempt() {
-            Err(Failure::Broke(_)) => attempt(),
+        // The child may have died of something else, or have needed more memory.
+        match attempt(Share::Usual) {
+            Err(Failure::Broke(_)) => attempt(Share::Large),
             answer => answer,
         }
     }
@@ -134,27 +169,26 @@ impl Worker {
     fn exchange<T: DeserializeOwned>(
         &mut self,
         request: &Request,
+        share: Share,
         file: &File,
         open: &impl Fn(Companion) -> Option<File>,
     ) -> io::Result<Result<T, Failure>> {
         let inode = file.metadata()?.ino();
-        self.0.take_if(|running| running.last_inode != inode && running.private_bytes() > KEPT_BYTES);
+        // It may have made way for another worker.
+        self.0.take_if(|running| running.child.try_wait().is_ok_and(|status| status.is_some()));
+        self.0.take_if(|running| {
+            running.last_inode != inode && Usage::of(running.child.id()).resident_bytes > KEPT_BYTES
+        });
         let running = match &mut self.0 {
             Some(running) => running,
             empty => empty.insert(spawn()?),
         };
         running.last_inode = inode;
-        running.socket.set_read_timeout(Some(request.time_limit()))?;
-        running.socket.set_write_timeout(Some(request.time_limit()))?;
-        wire::send_file(&running.socket, Some(file))?;
-        wire::send(&running.socket, request)?;
-        for _ in 0..=MAX_COMPANIONS {
-            match wire::receive(&running.socket)? {
-                Reply::Open(companion) => wire::send_file(&running.socket, open(companion).as_ref())?,
-                Reply::Answer(answer) => return Ok(answer.map_err(Failure::Refused)),
-            }
-        }
-        Err(io::Error::other("it asked for too many files"))
+        let allowance = Allowance::grant(running.child.id(), &running.socket, share);
+        let ceiling_bytes = allowance.as_ref().map(|allowance| allowance.ceiling_bytes);
+        running
+            .converse(request, ceiling_bytes, file, open)
+            .map_err(|error| running.explain(error, ceiling_bytes))
     }
 }
 
@@ -163,5 +197,5 @@ fn spawn() -> io::Result<Running> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("profilerd").arg(ARGUMENT).env_clear().current_dir("/");
     let child = command.stdin(OwnedFd::from(childs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    Ok(Running { child, socket, last_inode: 0 })
+    Ok(Running { child, socket: socket.into(), last_inode: 0 })
 }

@@ -1,0 +1,120 @@
+//! Sharing the cgroup's free memory among the workers.
+//!
+//! At its limit the kernel may kill every process of a container. So each request is promised a part of
+//! what is free and not yet promised, and the worker's allocations fail beyond that.
+
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+use super::cgroup;
+
+/// Enough for a small file, and granted even in a cgroup that is nearly full.
+const LEAST_BYTES: u64 = 8 << 20;
+/// An idle worker that holds more makes way for a large share.
+const IDLE_BYTES: u64 = 2 * LEAST_BYTES;
+/// How long a large share waits for other workers to finish or to exit.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(cgroup::memory_folders);
+static ACCOUNTS: Mutex<Vec<Account>> = Mutex::new(Vec::new());
+static LARGE_SHARE: Mutex<()> = Mutex::new(());
+
+struct Account {
+    pid: u32,
+    /// A worker exits when this is shut.
+    socket: Weak<UnixStream>,
+    /// `None` while it is idle.
+    ceiling_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Share {
+    /// A quarter, so that others can work beside it.
+    Usual,
+    /// Three quarters, for one worker at a time.
+    Large,
+}
+
+/// The promise to one worker, for one request.
+pub(super) struct Allowance {
+    pid: u32,
+    /// For the worker's `RLIMIT_DATA`.
+    pub(super) ceiling_bytes: u64,
+    _turn: Option<MutexGuard<'static, ()>>,
+}
+
+#[derive(Default)]
+pub(super) struct Usage {
+    /// Of its own, and not of files.
+    pub(super) resident_bytes: u64,
+    /// What `RLIMIT_DATA` counts, and the stack.
+    pub(super) allocated_bytes: u64,
+}
+
+impl Usage {
+    pub(super) fn of(pid: u32) -> Self {
+        let pages = procfs::process::Process::new(pid as i32).and_then(|worker| worker.statm());
+        pages.map_or(Self::default(), |pages| Self {
+            resident_bytes: pages.resident.saturating_sub(pages.shared) * procfs::page_size(),
+            allocated_bytes: pages.data * procfs::page_size(),
+        })
+    }
+}
+
+fn accounts() -> MutexGuard<'static, Vec<Account>> {
+    let mut accounts = ACCOUNTS.lock().expect("a panic ends the daemon");
+    accounts.retain(|account| account.socket.strong_count() > 0);
+    accounts
+}
+
+/// Dismisses the idle workers that hold much. True once they have gone and no other is busy.
+fn make_room() -> bool {
+    let mut has_room = true;
+    for account in accounts().iter() {
+        let is_busy = account.ceiling_bytes.is_some();
+        let is_in_the_way = !is_busy && Usage::of(account.pid).resident_bytes > IDLE_BYTES;
+        if let Some(socket) = account.socket.upgrade().filter(|_| is_in_the_way) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        has_room &= !is_busy && !is_in_the_way;
+    }
+    has_room
+}
+
+impl Allowance {
+    /// `None` if no cgroup limits the daemon's memory.
+    pub(super) fn grant(pid: u32, socket: &Arc<UnixStream>, share: Share) -> Option<Self> {
+        let mut turn = None;
+        if share == Share::Large {
+            cgroup::free_bytes(&FOLDERS)?;
+            turn = Some(LARGE_SHARE.lock().expect("a panic ends the daemon"));
+            let deadline = Instant::now() + PATIENCE;
+            while !make_room() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
+        let mut accounts = accounts();
+        accounts.retain(|account| account.pid != pid);
+        // Before the cgroup is read, so that what a worker takes meanwhile counts twice rather than not at all.
+        let unused =
+            |each: &Account| Some(each.ceiling_bytes?.saturating_sub(Usage::of(each.pid).resident_bytes));
+        let promised: u64 = accounts.iter().filter_map(unused).sum();
+        let quarter = cgroup::free_bytes(&FOLDERS)?.saturating_sub(promised) / 4;
+        let more = if share == Share::Large { 3 * quarter } else { quarter };
+        let ceiling_bytes = Usage::of(pid).allocated_bytes + more.max(LEAST_BYTES);
+        accounts.push(Account { pid, socket: Arc::downgrade(socket), ceiling_bytes: Some(ceiling_bytes) });
+        Some(Self { pid, ceiling_bytes, _turn: turn })
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        accounts()
+            .iter_mut()
+            .filter(|account| account.pid == self.pid)
+            .for_each(|own| own.ceiling_bytes = None);
+    }
+}
