@@ -74,7 +74,8 @@ const scenarios = {
     assert.deepEqual([await row(page, "early").count(), await row(page, "late").count()], [0, 1]);
     await page.click("#compare");
     await drag(page, 0.02, 0.22);
-    const verdicts = () => Promise.all(["early", "late"].map((name) => row(page, name).getAttribute("class")));
+    const verdicts = () =>
+      Promise.all(["early", "late"].map((name) => row(page, name).getAttribute("class")));
     assert.deepEqual(await verdicts(), ["less", "more"]);
 
     await page.click("#compare").then(() => settled(page));
