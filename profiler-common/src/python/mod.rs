@@ -264,6 +264,8 @@ impl PythonWalk {
                 return None;
             }
             out.push([0, frame]);
+            // Plain frames note nothing, and may be all the rest of a cycle.
+            self.note_passing(frame);
             return Some(if previous == 0 && self.frames != 0 {
                 Step::End(WalkEnd::Root)
             } else {
@@ -295,9 +297,7 @@ impl PythonWalk {
             out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);
         }
         self.frames += 1;
-        if self.frames >= 2 * self.frames_when_passed {
-            (self.passed, self.frames_when_passed) = (frame, self.frames);
-        }
+        self.note_passing(frame);
 
         if self.layout.frame_style == FrameStyle::ENTRY_FLAGS
             && pages.field(memory, at(frame, self.layout.frame_is_entry))? as u8 != 0
@@ -318,6 +318,14 @@ impl PythonWalk {
         }
         // A chain that does not end at an evaluator was caught half built.
         (previous != 0).then_some(Step::Continue)
+    }
+
+    /// A cycle comes back to the frame that was noted, which changes whenever the walk has doubled.
+    #[inline(always)]
+    fn note_passing(&mut self, frame: u64) {
+        if self.frames >= 2 * self.frames_when_passed {
+            (self.passed, self.frames_when_passed) = (frame, self.frames);
+        }
     }
 
     /// Where the bytecode that a frame runs begins.

@@ -97,6 +97,13 @@ fn a_generator_caught_without_its_caller_is_in_transition() {
 }
 
 #[test]
+fn a_cycle_of_a_shim_and_a_plain_frame_is_in_transition() {
+    let ram = process(frame(0), &[(frame(3), 0, 0), (frame(2), 3, 0), (frame(1), 0, 0), (frame(1), 0, 0)]);
+    let (found, end) = positions(&ram, FrameStyle::SHIMS);
+    assert!(end == WalkEnd::InterpreterInTransition && found.len() < 20, "{end:?} after {}", found.len());
+}
+
+#[test]
 fn a_thread_outside_python_has_a_whole_empty_stack() {
     let mut ram = process(frame(0), &[(0, 3, 0)]);
     ram.put(THREAD + 8, &[0x55]);
