@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use profiler_tests::{Background, Daemon, Interpreter, Scratch, Source, record, stdout, wait_until};
+use profiler_tests::{
+    Background, Daemon, Interpreter, Scratch, Source, Table, program, record, stdout, wait_until,
+};
 
 /// Runs `script`, and then a sound program, which must come out whole.
 fn beside_a_sound_program(scratch: &Scratch, script: &str) -> profiler_tests::Recorded {
@@ -98,6 +100,23 @@ fn a_perf_map_is_read_only_from_a_fresh_regular_file_in_its_root() {
         let command =
             [&private[..], &Interpreter::debian().command_line(&["-c", GENERATES_CODE, &making])].concat();
         assert_eq!(record(&command).table(&[]).rows[0].name, expected, "{making}");
+    }
+}
+
+#[test]
+fn a_file_is_opened_with_its_processs_groups_and_not_the_daemons() {
+    let script = "mount -t tmpfs tmpfs /tmp; echo 0 7fffffffffff named >/tmp/map; chgrp 4242 /tmp/map; chmod 640 /tmp/map
+exec setpriv --reuid=65534 --regid=65534 \"$@\"";
+    for (daemons, its, expected) in [
+        ("--groups=4242", "--clear-groups", "[code without a file]"),
+        ("--clear-groups", "--groups=4242", "named"),
+    ] {
+        let mut record = Command::new("setpriv");
+        record.env_remove("SUDO_UID").arg(daemons).arg(program("profctl")).args(["record", "-fjson", "--"]);
+        record.args(["unshare", "--mount", "sh", "-c", script, "sh", its]);
+        record.args(["/usr/bin/python3", "-c", GENERATES_CODE, "os.symlink('map', %r)"]);
+        let table: Table = serde_json::from_str(&stdout(&mut record)).unwrap();
+        assert_eq!(table.rows[0].name, expected, "the daemon had {daemons}");
     }
 }
 
