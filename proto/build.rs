@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".profiler.v1.Thread", "#[derive(Eq, Hash)]")
         .type_attribute(".profiler.v1.IncompleteProcess", "#[derive(serde::Serialize)]")
         .type_attribute(".profiler.v1.ExporterStatus", "#[derive(serde::Serialize)]")
+        .type_attribute(".profiler.v1.SessionStatus", "#[derive(serde::Serialize)]")
         .type_attribute(".profiler.v1.Status", "#[derive(serde::Serialize)]")
         .compile_fds(protox::compile([API, PPROF], ["."])?)?;
     Ok(())

@@ -65,6 +65,10 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         rows.extend(chunk.rows);
         stacks.add(chunk.stacks.unwrap_or_default()).context("the daemon sent corrupt stacks")?;
     }
+    if let Some(doubt) = session.doubt(summary.end_unix_ns) {
+        summary.notes.push(doubt.into());
+        rows.iter_mut().for_each(|row| row.inexact.push(doubt.into()));
+    }
 
     if rows.is_empty() {
         eprintln!(

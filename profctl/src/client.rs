@@ -15,6 +15,9 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Uri};
 use tonic::{Code, Request, Status};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
 
 use crate::Usage;
 
@@ -24,6 +27,39 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 pub(crate) type Client = ProfilerClient<InterceptedService<Channel, Authorization>>;
+
+/// Tells a daemon that has stopped from one that has much to do.
+#[derive(Clone)]
+pub(crate) struct Health(HealthClient<InterceptedService<Channel, Authorization>>);
+
+impl Health {
+    const STEP: Duration = Duration::from_millis(250);
+    /// 6 seconds: one more than a session's probes outlast a silent daemon.
+    const SILENT_STEPS: u32 = 24;
+
+    /// Returns once the daemon has not answered for too long, or says that it has stalled.
+    pub(crate) async fn until_silent(mut self) {
+        loop {
+            tokio::time::sleep(Self::STEP).await;
+            // In steps, so that a pause of our own is not taken for the daemon's.
+            let patience = async {
+                for _ in 0..Self::SILENT_STEPS {
+                    tokio::time::sleep(Self::STEP).await;
+                }
+            };
+            // A broken connection is left for the caller's own request to report.
+            let is_silent = tokio::select! {
+                answer = self.0.check(HealthCheckRequest::default()) => {
+                    answer.is_ok_and(|answer| answer.get_ref().status() == ServingStatus::NotServing)
+                }
+                () = patience => true,
+            };
+            if is_silent {
+                return;
+            }
+        }
+    }
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the daemon")]
@@ -147,6 +183,10 @@ impl Server {
     }
 
     pub(crate) async fn connect(&self) -> Result<Client> {
+        Ok(self.connect_with_health().await?.0)
+    }
+
+    pub(crate) async fn connect_with_health(&self) -> Result<(Client, Health)> {
         let (endpoint, token) = match &self.address {
             Address::Unix(socket) => (local(socket)?, None),
             Address::Tls(uri) => (
@@ -163,6 +203,7 @@ impl Server {
             .map_err(anyhow::Error::from)
             .and_then(|channel| Ok(channel?));
         let channel = channel.map_err(|error| anyhow!("cannot connect to {self}: {}", error.root_cause()))?;
+        let health = Health(HealthClient::with_interceptor(channel.clone(), Authorization(header.clone())));
         let mut client = ProfilerClient::with_interceptor(channel, Authorization(header));
         // TLS 1.3 refuses a client only once it has sent something, and then just closes the connection.
         if matches!(self.address, Address::Tls(_))
@@ -174,7 +215,7 @@ impl Server {
                 "{self} closed the connection: it may want a certificate that it trusts, by --tls-cert and --tls-key"
             );
         }
-        Ok(client.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        Ok((client.max_decoding_message_size(MAX_MESSAGE_BYTES), health))
     }
 }
 

@@ -1,16 +1,12 @@
-//! Reading saved profiles, and the source that a profile names.
+//! Reading saved profiles.
 
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use profiler_report::{Coverage, Measure, Profile, WALL, input};
-
-const MAX_SOURCE_BYTES: u64 = 16 << 20;
+use profiler_report::{Measure, Profile, WALL, input};
 
 #[derive(Args)]
 pub(crate) struct Inputs {
@@ -59,30 +55,4 @@ pub(crate) fn read(path: &Path, period_ns: Option<u64>) -> Result<Profile> {
     let mut bytes = Vec::new();
     file.take(input::MAX_BYTES + 1).read_to_end(&mut bytes)?;
     Ok(input::read(&bytes, period_ns)?)
-}
-
-/// The error says why this machine's copy is not to be shown beside that profile.
-pub(crate) fn source(path: &str, coverage: &Coverage) -> Result<String, String> {
-    let read = || {
-        // The target chose the path, and opening a device can do things.
-        let metadata = std::fs::metadata(path)?;
-        ensure!(
-            metadata.is_file() && metadata.len() <= MAX_SOURCE_BYTES,
-            "it is not a file of at most 16 MiB"
-        );
-        let ended = UNIX_EPOCH + Duration::from_nanos(coverage.end_unix_ns as u64);
-        ensure!(
-            coverage.end_unix_ns == 0 || metadata.modified()? <= ended,
-            "it has changed since the profile was taken"
-        );
-        let mut bytes = Vec::new();
-        File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?
-            .take(metadata.len())
-            .read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
-    };
-    read().map_err(|error: anyhow::Error| format!("{path}: {error}"))
 }

@@ -2,32 +2,32 @@
 //!
 //! The command runs under ptrace, which stops it at each fork, exec and exit. Probes send it SIGURG,
 //! which stops it too, for each new library and whenever the daemon must catch up.
-//! If we die, the kernel lets them all go.
+//! If we die, the kernel lets them all go, and if the daemon falls silent, we do.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ExitCode, ExitStatus};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
+use profiler_proto::v1::AwaitProbesRequest;
 use rustix::process::WaitOptions;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::client::{Client, Health};
 use crate::command::{Caller, exit_code};
+use crate::time::now_unix_ns;
 
 /// The hidden subcommand that waits to be traced, and then becomes the command.
 pub(crate) const GATE: &str = "exec-when-traced";
 const GUILE_JIT: &str = "GUILE_JIT_THRESHOLD";
 
-pub(crate) enum Stop {
-    /// The process goes on when the sender is dropped.
-    NeedsProbes(u32, oneshot::Sender<()>),
-    Exited(ExitCode),
-    Failed(anyhow::Error),
-}
+/// A process that is stopped for its probes. It goes on when the sender is dropped.
+type Stop = (u32, oneshot::Sender<()>);
 
 fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<u32> {
     let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
@@ -59,11 +59,42 @@ impl Held {
         Ok(Self { pid: gate.context("cannot start the command")?.id() })
     }
 
-    pub(crate) fn release(&self) -> mpsc::UnboundedReceiver<Stop> {
-        let (stops, received) = mpsc::unbounded_channel();
-        let root = Pid::from_raw(self.pid as i32);
-        std::thread::spawn(move || stops.send(trace(root, &stops).map_or_else(Stop::Failed, Stop::Exited)));
-        received
+    /// Starts it, for the probing session `id`.
+    pub(crate) fn release(self, client: Client, health: Health, id: u32) -> Running {
+        let ((stops, received), (exited, exit)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let (root, let_go_unix_ns) = (Pid::from_raw(self.pid as i32), Arc::<OnceLock<i64>>::default());
+        std::thread::spawn(move || exited.send(trace(root, &stops)));
+        tokio::spawn(ask_for_probes(received, (client, health), id, let_go_unix_ns.clone()));
+        Running { pid: self.pid, exit, let_go_unix_ns }
+    }
+}
+
+pub(crate) struct Running {
+    pub(crate) pid: u32,
+    pub(crate) exit: oneshot::Receiver<Result<ExitCode>>,
+    /// Set if we gave up on the daemon. Nothing has been held since.
+    pub(crate) let_go_unix_ns: Arc<OnceLock<i64>>,
+}
+
+/// A task of its own, so that no other wait for the daemon keeps the command stopped.
+async fn ask_for_probes(
+    mut stops: mpsc::UnboundedReceiver<Stop>,
+    (mut client, health): (Client, Health),
+    id: u32,
+    let_go_unix_ns: Arc<OnceLock<i64>>,
+) {
+    while let Some((pid, _release)) = stops.recv().await {
+        let is_probed = tokio::select! {
+            answer = client.await_probes(AwaitProbesRequest { id, pid }) => answer.is_ok(),
+            () = health.clone().until_silent() => {
+                eprintln!("The daemon does not answer, so the command goes on without it.");
+                false
+            }
+        };
+        if !is_probed {
+            let_go_unix_ns.get_or_init(now_unix_ns);
+            return;
+        }
     }
 }
 
@@ -76,7 +107,7 @@ fn trace(root: Pid, stops: &mpsc::UnboundedSender<Stop>) -> Result<ExitCode> {
     ptrace::seize(root, options).context("cannot hold the command back with ptrace")?;
     let await_probes = |thread: Pid| {
         let (done, wait) = oneshot::channel();
-        let _ = stops.send(Stop::NeedsProbes(status_field(thread, "Tgid:").unwrap_or(0), done));
+        let _ = stops.send((status_field(thread, "Tgid:").unwrap_or(0), done));
         let _ = wait.blocking_recv();
     };
     let mut seen = HashSet::from([root]);

@@ -20,6 +20,7 @@ mod query;
 mod record;
 mod signals;
 mod source;
+mod source_text;
 mod status;
 mod time;
 mod top;

@@ -15,9 +15,10 @@ use profiler_report::{
     DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, SortBy, State, Subject, Table, label,
 };
 
+use crate::Usage;
 use crate::destination::Destination;
 use crate::grouping::Grouping;
-use crate::{Usage, files};
+use crate::source_text::SourceText;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Format {
@@ -125,6 +126,9 @@ pub(crate) struct Options {
     /// Show this function's lines
     #[arg(long, value_name = "NAME", group = "shape", help_heading = "Output")]
     source: Option<String>,
+    /// Take that text from below this folder, with your own rights, and not from the target's root
+    #[arg(long, value_name = "DIR", requires = "source", help_heading = "Output")]
+    source_root: Option<PathBuf>,
     /// Show the tree of calls, with recursion folded
     #[arg(long, group = "shape", help_heading = "Output")]
     tree: bool,
@@ -146,6 +150,7 @@ pub(crate) struct Output {
     pub(crate) format: Format,
     options: Options,
     destination: Destination,
+    pub(crate) source_text: SourceText,
 }
 
 impl Options {
@@ -170,7 +175,8 @@ impl Options {
             Usage("that view is of frames, so --by must be function, line, file or module".into())
         );
         let destination = Destination::open(self.output.as_deref(), format.is_binary())?;
-        Ok(Output { format, options: self, destination })
+        let source_text = SourceText { root: self.source_root.clone(), authors: Vec::new() };
+        Ok(Output { format, options: self, destination, source_text })
     }
 }
 
@@ -215,14 +221,18 @@ impl Output {
 
     /// What a profile must tell apart for this output.
     pub(crate) fn detail(&self) -> Detail {
-        let Options { grouping, tasks, gil, .. } = &self.options;
+        let Options { grouping, tasks, gil, source, .. } = &self.options;
         let mut detail = match self.format {
             Format::Pprof | Format::Firefox | Format::Speedscope => return Detail::all(),
             Format::Folded | Format::Flamegraph | Format::Callgrind => grouping.detail(true),
             _ => grouping.detail(false),
         };
         detail.stacks |= self.table_request().is_none();
+        let has_text = &source.is_some();
+        detail.ids |= has_text;
         let labels = [
+            (has_text, label::FILE_ACCESS),
+            (has_text, label::CGROUP),
             (tasks, label::TASK),
             (tasks, label::TASK_CHAIN),
             (gil, label::GIL_WAITERS),
@@ -306,7 +316,7 @@ impl Output {
                 _ if self.format == Format::Table => {
                     let (mut functions, columns) = (subject.lines_of_each(), self.destination.columns());
                     functions.truncate(limit);
-                    let read = |path: &str| files::source(path, &profile.coverage);
+                    let read = |path: &str| self.source_text.read(profile, path);
                     return self
                         .destination
                         .write(|mut out| source::write(&mut out, &functions, columns, read));

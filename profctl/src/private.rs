@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use crate::client::{Client, Server};
+use crate::client::{Client, Health, Server};
 
 /// It exits when its standard input closes, so it cannot outlive us however we end.
 pub(crate) struct PrivateDaemon(Child);
@@ -34,9 +34,16 @@ pub(crate) async fn connect_or_start(
     server: Option<Server>,
     for_command: bool,
 ) -> Result<(Option<PrivateDaemon>, Client)> {
+    connect_or_start_with_health(server, for_command).await.map(|(daemon, (client, _))| (daemon, client))
+}
+
+pub(crate) async fn connect_or_start_with_health(
+    server: Option<Server>,
+    for_command: bool,
+) -> Result<(Option<PrivateDaemon>, (Client, Health))> {
     match running(server).filter(|_| !for_command) {
-        Some(server) => Ok((None, server.connect().await?)),
-        None => PrivateDaemon::start(&[]).await.map(|(daemon, client)| (Some(daemon), client)),
+        Some(server) => Ok((None, server.connect_with_health().await?)),
+        None => PrivateDaemon::launch(&[]).await.map(|(daemon, connection)| (Some(daemon), connection)),
     }
 }
 
@@ -46,6 +53,10 @@ impl PrivateDaemon {
     }
 
     pub(crate) async fn start(options: &[String]) -> Result<(Self, Client)> {
+        Self::launch(options).await.map(|(daemon, (client, _))| (daemon, client))
+    }
+
+    async fn launch(options: &[String]) -> Result<(Self, (Client, Health))> {
         profiler_host::require()?;
         // Removed as soon as we are connected, so that nothing is left behind and nobody else connects.
         let mut folder = tempfile::Builder::new();
@@ -73,6 +84,6 @@ impl PrivateDaemon {
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
-        Ok((daemon, server.connect().await?))
+        Ok((daemon, server.connect_with_health().await?))
     }
 }

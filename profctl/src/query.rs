@@ -35,7 +35,8 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
     arguments.filters.mode = arguments.filters.mode.or(arguments.output.gil.then_some(Mode::Wall));
     let (span, filter) = (arguments.span, Filter::from(arguments.filters));
     span.check()?;
-    let output = arguments.output.open(Format::Table)?;
+    let mut output = arguments.output.open(Format::Table)?;
+    output.source_text.authors = arguments.sources.authors();
     let progress = progress::show("Reading", None);
     let mut source = Source::open(servers, &arguments.sources).await?;
     if let (Source::Daemon(client), Some(table)) = (&mut source, output.table_request()) {

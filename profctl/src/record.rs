@@ -23,6 +23,8 @@ use crate::private::connect_or_start;
 use crate::progress;
 use crate::signals::Signals;
 
+const TOO_COSTLY: &str = "[stack too costly]";
+
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").required(true))]
 pub(crate) struct Arguments {
@@ -77,12 +79,12 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let mode = profiler_proto::v1::Mode::from(mode).into();
     let request =
         RecordRequest { frequency_hz: arguments.frequency, duration_ns, target: Some(target), mode };
-    let (id, events) = start(&mut client, request).await?;
+    let (Started { id, frequency_hz }, events) = start(&mut client, request).await?;
 
     let mut child = match (caller, arguments.command.split_first()) {
         (Some(caller), Some((program, rest))) => Some(caller.spawn(program, rest)?),
         _ => {
-            eprintln!("Recording at {} Hz. Ctrl-C stops.", arguments.frequency);
+            eprintln!("Recording at {frequency_hz} Hz. Ctrl-C stops.");
             None
         }
     };
@@ -112,6 +114,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     if profile.total().samples == 0 {
         eprintln!("No samples: the target did not run on a CPU while it was recorded.");
     }
+    note_limits(&profile, arguments.frequency, frequency_hz);
     write(output, &profile)?;
 
     let Some(mut child) = child else { return Ok(ExitCode::SUCCESS) };
@@ -133,16 +136,43 @@ fn write(mut output: Output, profile: &Profile) -> Result<()> {
     Ok(())
 }
 
-/// Gives its id, once it samples.
+/// What the daemon held back, because we are not root.
+fn note_limits(profile: &Profile, wanted_hz: u32, frequency_hz: u32) {
+    if frequency_hz < wanted_hz {
+        eprintln!(
+            "Note: this was sampled at {frequency_hz} Hz, not {wanted_hz}: a timer slows every process, so only root may have more."
+        );
+    }
+    let is_too_costly =
+        |stack| profile.leaf_to_root(stack).any(|frame| profile.function_of(frame).name == TOO_COSTLY);
+    let unwalked = profile.samples().filter(|(_, stack, _)| is_too_costly(*stack));
+    if let count @ 1.. = unwalked.map(|(.., weight)| weight.samples).sum::<u64>() {
+        eprintln!(
+            "Note: {count} samples are only {TOO_COSTLY}, to spare another user's process: lower --frequency, or use sudo."
+        );
+    }
+}
+
+pub(crate) struct Started {
+    id: u32,
+    /// It may be less than was asked for.
+    frequency_hz: u32,
+}
+
+/// Returns once it samples.
 pub(crate) async fn start(
     client: &mut Client,
     request: RecordRequest,
-) -> Result<(u32, Streaming<RecordEvent>)> {
+) -> Result<(Started, Streaming<RecordEvent>)> {
     let mut events = client.record(request).await.map_err(explain)?.into_inner();
-    let Some(Event::Started(id)) = next(&mut events).await? else {
+    let Some(RecordEvent { event: Some(Event::Started(id)), frequency_hz }) =
+        events.message().await.map_err(explain)?
+    else {
         bail!("the daemon did not start the recording")
     };
-    Ok((id, events))
+    // A daemon that does not say gives what was asked for.
+    let frequency_hz = if frequency_hz == 0 { request.frequency_hz } else { frequency_hz };
+    Ok((Started { id, frequency_hz }, events))
 }
 
 async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use profiler_proto::v1::{ExporterStatus, GetStatusRequest, Status};
+use profiler_proto::v1::{ExporterStatus, GetStatusRequest, SessionStatus, Status};
 use profiler_report::text::{duration, local_time, printable, total_with_reasons};
 
 use crate::client::{Server, explain};
@@ -38,6 +38,15 @@ fn describe(ExporterStatus { name, sent, refused, backlog_ns, failures, .. }: &E
     )
 }
 
+fn describe_session(session: &SessionStatus) -> String {
+    let SessionStatus { id, kind, owner, pid, frequency_hz, started_unix_ns, ended } = session;
+    let target = if *pid == 0 { "every process".into() } else { format!("pid {pid}") };
+    let since = local_time(*started_unix_ns);
+    let until = if ended.is_empty() { String::new() } else { format!(", until {ended}") };
+    printable(&format!("{id}: {kind} of {target} at {frequency_hz} Hz, for {owner}, from {since}{until}"))
+        .into()
+}
+
 fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     let mebibytes = |bytes: u64| format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20));
     let rows = [
@@ -64,6 +73,7 @@ fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         ("incomplete in", format!("{name} (pid {}): {reasons}", process.pid))
     });
     rows.into_iter()
+        .chain(status.sessions.iter().map(|session| ("session", describe_session(session))))
         .chain(processes)
         .chain((status.pods > 0).then(|| ("pods", status.pods.to_string())))
         .chain(status.exporters.iter().map(|exporter| ("exporting", describe(exporter))))

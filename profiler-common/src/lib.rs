@@ -11,6 +11,7 @@ pub mod memory;
 pub mod native;
 pub mod probe;
 pub mod python;
+pub mod ration;
 pub mod record;
 #[cfg(test)]
 mod testing;

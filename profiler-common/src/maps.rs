@@ -113,6 +113,16 @@ pub struct KernelLayout {
     pub task_start_time: u32,
     pub task_on_cpu: u32,
     pub task_fsbase: u32,
+    pub task_cred: u32,
+    pub cred_uid: u32,
+    pub cred_gid: u32,
+    pub task_fs: u32,
+    pub fs_root_mount: u32,
+    pub fs_root_dentry: u32,
+    /// From a `vfsmount` to the id in the `mount` around it. It wraps if that lies before it.
+    pub vfsmount_id: u32,
+    pub dentry_inode: u32,
+    pub inode_number: u32,
     pub task_cgroups: u32,
     pub css_set_unified: u32,
     /// The state of a controller that is mounted as cgroup v1. Zero if none is.

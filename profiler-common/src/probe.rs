@@ -76,6 +76,59 @@ pub struct ProbeControl {
     pub is_held: u64,
 }
 
+/// How long a session's probes may stay. The daemon renews it, and the keeper of the probes enforces it.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ProbeLease {
+    /// Zero once the daemon has ended it.
+    pub session: u64,
+    /// False if the client itself traces the processes, which keeps every other tracer out.
+    pub ends_at_tracer: u64,
+    pub until_ns: u64,
+    /// The count of the slot's timer ticks at which the budget is spent, if every tick that the
+    /// daemon has not seen fell inside a probe.
+    pub most_ticks: u64,
+    pub renewed_ns: u64,
+}
+
+impl ProbeLease {
+    /// Sooner than this, the daemon is only between two rounds, and will judge the ticks itself.
+    pub const LATE_NS: u64 = 100_000_000;
+    pub const LONGEST_SILENCE_NS: u64 = 5_000_000_000;
+
+    /// Until `answered_ns`, the daemon was waiting for the keeper, and so could not renew it.
+    pub fn expiry(&self, now_ns: u64, answered_ns: u64, ticks: impl FnOnce() -> u64) -> Option<StopCause> {
+        if self.until_ns <= now_ns {
+            Some(StopCause::TimeUp)
+        } else if now_ns.saturating_sub(self.renewed_ns) >= Self::LATE_NS && ticks() >= self.most_ticks {
+            Some(StopCause::BudgetInDoubt)
+        } else {
+            let silent_ns = now_ns.saturating_sub(self.renewed_ns.max(answered_ns));
+            (silent_ns >= Self::LONGEST_SILENCE_NS).then_some(StopCause::Silence)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+#[repr(u64)]
+pub enum StopCause {
+    Tracer,
+    TimeUp,
+    BudgetInDoubt,
+    Silence,
+}
+
+/// How the kernel or the keeper ended a session, without the daemon. One for each session slot.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ProbeStop {
+    /// A [`StopCause`].
+    pub cause: u64,
+    pub ns: u64,
+    /// Written last.
+    pub session: u64,
+}
+
 /// One for each session slot. They only grow.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -101,5 +154,22 @@ impl Entered {
     #[inline(always)]
     pub fn repeats(&self, last: &Self) -> bool {
         self.frame == last.frame && self.code == last.code && self.preparation != last.preparation
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_ends_at_its_time_its_ticks_or_a_long_silence() {
+        let lease = ProbeLease { until_ns: u64::MAX, most_ticks: 10, renewed_ns: 7, ..ProbeLease::default() };
+        let (late_ns, silent_ns) = (7 + ProbeLease::LATE_NS, 7 + ProbeLease::LONGEST_SILENCE_NS);
+        assert_eq!(ProbeLease { until_ns: 8, ..lease }.expiry(8, 0, || 0), Some(StopCause::TimeUp));
+        assert_eq!(lease.expiry(late_ns - 1, 0, || 10), None);
+        assert_eq!(lease.expiry(late_ns, u64::MAX, || 10), Some(StopCause::BudgetInDoubt));
+        assert_eq!(lease.expiry(silent_ns - 1, 0, || 9), None);
+        assert_eq!(lease.expiry(silent_ns, 8, || 9), None);
+        assert_eq!(lease.expiry(silent_ns, 0, || 9), Some(StopCause::Silence));
     }
 }

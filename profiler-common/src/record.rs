@@ -53,10 +53,22 @@ pub struct SampleHeader {
     /// Zero unless a Python entry may have an address for its code, and not an id. Then it is the salt of
     /// the process's ids, with which the daemon gives that code the id that the kernel would.
     pub code_salt: u64,
+    pub access: Access,
     pub copy: CopySpan,
     /// Where the native walk stopped.
     pub registers: Registers,
     pub thread_name: [u8; 16],
+}
+
+/// What decides which files a thread can read. All zero if unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Access {
+    /// Its real ids, as the first user namespace sees them.
+    pub uid: u32,
+    pub gid: u32,
+    pub root_mount: u64,
+    pub root_inode: u64,
 }
 
 #[inline(always)]

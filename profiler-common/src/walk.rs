@@ -36,6 +36,8 @@ pub enum WalkEnd {
     EventsLost,
     /// A wait among very many, which was timed and no more.
     StackNotTaken,
+    /// Walks had used up their [`crate::ration`].
+    TooCostly,
 }
 
 impl WalkEnd {
@@ -53,6 +55,7 @@ impl WalkEnd {
             Self::CodeReplaced => "code replaced",
             Self::EventsLost => "process events lost",
             Self::StackNotTaken => "stack not taken",
+            Self::TooCostly => "stack too costly",
             Self::InProbe => "in a probe",
             Self::Not64Bit => "32-bit process",
             Self::InterpreterInTransition => "interpreter in transition",

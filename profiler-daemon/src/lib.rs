@@ -36,6 +36,7 @@ pub use self::export::Destinations;
 use self::export::Sinks;
 use self::labels::Labeller;
 pub use self::labels::Pods;
+pub use self::probe::keeper;
 pub use self::process::Targets;
 pub use self::service::RemoteAccess;
 use self::service::{Listeners, Service, Socket};

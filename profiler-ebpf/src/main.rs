@@ -19,6 +19,7 @@ mod maps;
 mod native;
 mod probe;
 mod python;
+mod ration;
 mod sampler;
 mod stack;
 mod task;

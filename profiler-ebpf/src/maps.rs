@@ -12,8 +12,9 @@ use profiler_common::maps::{
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
-use profiler_common::probe::{Entered, Mishaps, ProbeControl};
+use profiler_common::probe::{Entered, Mishaps, ProbeControl, ProbeLease, ProbeStop};
 use profiler_common::python::{Layout, PythonWalk};
+use profiler_common::ration::{ACCOUNTS_OF_EACH_KIND, Account, Ration};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
 use profiler_common::wait::{
     MAX_WAITING_THREADS, PLACES, Pace, Place, THREAD_SLOTS, ThreadWait, WaitControl, WaitHeader,
@@ -98,6 +99,15 @@ pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SL
 #[map]
 pub(crate) static KNOWN_CGROUPS: Array<u64> = Array::with_max_entries(KNOWN_CGROUP_SLOTS, BPF_F_MMAPABLE);
 
+#[map]
+pub(crate) static RATIONS: Array<Ration> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static ACCOUNTS: Array<Account> = Array::with_max_entries(2 * ACCOUNTS_OF_EACH_KIND, 0);
+
+#[map]
+pub(crate) static PROBE_LEASES: Array<ProbeLease> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static PROBE_STOPS: Array<ProbeStop> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
 #[map]

@@ -7,22 +7,53 @@ use core::mem::offset_of;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::generated as bpf;
-use aya_ebpf::macros::uprobe;
-use aya_ebpf::programs::ProbeContext;
-use profiler_common::maps::SESSION_SLOTS;
-use profiler_common::probe::{HOLD_SIGNAL, Mishaps, Probe, ProbeControl, ProbeKind};
+use aya_ebpf::macros::{raw_tracepoint, uprobe};
+use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
+use profiler_common::maps::{SESSION_SLOTS, choice_key};
+use profiler_common::probe::{HOLD_SIGNAL, Mishaps, Probe, ProbeControl, ProbeKind, StopCause};
 use profiler_common::record::mix;
 
-use crate::helpers::{entry_mut, ring_eighths};
+use crate::helpers::{entry_mut, kernel_field, lookup, now_ns, ring_eighths};
 use crate::maps::{
-    ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_SCRATCH, PROBES_AT_ONCE, Scratch,
+    CHOSEN, ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_LEASES, PROBE_SCRATCH, PROBE_STOPS,
+    PROBES_AT_ONCE, Scratch,
 };
 use crate::stack;
-use crate::task::Task;
+use crate::task::{Task, offset};
 
 const MOST_SCRATCH: u32 = 32;
 /// With the ring buffer this full, a held process waits for the daemon.
 const HOLD_EIGHTHS: u64 = 4;
+/// `__TASK_TRACED`
+const STOPPED_FOR_TRACER: u32 = 8;
+
+/// Ends the sessions that probe a thread which stops for a tracer. A debugger waits for that stop
+/// before it reads or plants anything.
+#[raw_tracepoint(tracepoint = "sched_switch")]
+pub(crate) fn on_tracer(context: RawTracePointContext) -> u32 {
+    let task = Task(context.arg(1));
+    if kernel_field::<u32>(task.0, offset!(task_state)) & STOPPED_FOR_TRACER != 0 {
+        let pid = task.leader().id();
+        for slot in 0..SESSION_SLOTS {
+            stop_for_tracer(pid, slot);
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn stop_for_tracer(pid: u32, slot: u32) -> Option<()> {
+    let lease = PROBE_LEASES.get(slot).filter(|lease| lease.ends_at_tracer != 0)?;
+    let session = *lookup(&CHOSEN, choice_key(pid, slot)).filter(|chosen| **chosen == lease.session)?;
+    // SAFETY: whoever writes it at the same time ends the same session.
+    unsafe {
+        let stop = entry_mut(&PROBE_STOPS, slot).filter(|stop| stop.session != session)?;
+        (&raw mut stop.cause).write_volatile(StopCause::Tracer as u64);
+        (&raw mut stop.ns).write_volatile(now_ns());
+        (&raw mut stop.session).write_volatile(session);
+    }
+    Some(())
+}
 
 #[uprobe]
 pub(crate) fn on_probe(context: ProbeContext) -> u32 {
@@ -40,7 +71,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
     }
     let control = PROBE_CONTROL.get(probe.slot())?;
     let pid = Task::current().leader().id();
-    if !probe.belongs_to(control.session, pid) {
+    if !probe.belongs_to(control.session, pid) || PROBE_STOPS.get(probe.slot())?.session == control.session {
         return None;
     }
     if probe.is(ProbeKind::Hold) {

@@ -8,7 +8,7 @@ use crate::helpers::{now_ns, send};
 use crate::lifecycle::{current_view, start_ns};
 use crate::maps::Scratch;
 use crate::task::{Task, UserMode, user_mode};
-use crate::{machine, native, python};
+use crate::{machine, native, python, ration};
 
 /// Starts a record with no frames.
 #[inline(always)]
@@ -20,7 +20,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
     (header.machine_end, header.machine_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
     (header.tasks_end, header.thread) = (0, bytemuck::zeroed());
-    header.native_outcome = WalkEnd::Root as u32;
+    (header.native_outcome, header.access) = (WalkEnd::Root as u32, bytemuck::zeroed());
     header.time_ns = now_ns();
     (scratch.words.len, scratch.words.digest) = (0, 0);
     (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
@@ -50,13 +50,19 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     (header.tasks_end, header.machine_end) = (header.kernel_end, header.kernel_end);
     // SAFETY: the helper takes no arguments.
     let typed = unsafe { bpf::bpf_get_current_task_btf() };
-    header.first_sp = match user_mode(Task::current(), typed, &mut scratch.native.registers) {
+    let first_sp = match user_mode(Task::current(), typed, &mut scratch.native.registers) {
         UserMode::Running { first_sp } => first_sp,
         UserMode::None => return,
         UserMode::Not64Bit => return header.native_outcome = WalkEnd::Not64Bit as u32,
         UserMode::InProbe => return header.native_outcome = WalkEnd::InProbe as u32,
     };
-    scratch.native.first_sp = header.first_sp;
+    if header.probe == 0 {
+        Task::current().read_access(&mut header.access);
+    }
+    if ration::refuses(header) {
+        return header.native_outcome = WalkEnd::TooCostly as u32;
+    }
+    (header.first_sp, scratch.native.first_sp) = (first_sp, first_sp);
     let start_ns = start_ns(header.pid);
     match current_view(header.pid, start_ns) {
         Some(view) => scratch.view = *view,
@@ -81,6 +87,7 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
         native::copy_stack(scratch);
         scratch.is_urgent = 1;
     }
+    ration::charge(&scratch.header);
 }
 
 /// False if the ring buffer is full.

@@ -3,6 +3,7 @@
 use aya_ebpf::bindings::{pt_regs, task_struct};
 use aya_ebpf::helpers::generated as bpf;
 use profiler_common::native::Registers;
+use profiler_common::record::Access;
 
 use crate::helpers::kernel_field;
 use crate::maps::PID_NAMESPACE;
@@ -66,6 +67,20 @@ impl Task {
             number = number.wrapping_add(u64::from(offset!(upid_size)));
         }
         0
+    }
+
+    /// Read with each stack, since a process can change its user or its root at any time, or be gone before the daemon looks.
+    #[inline(never)]
+    pub(crate) fn read_access(self, access: &mut Access) {
+        let cred: u64 = kernel_field(self.0, offset!(task_cred));
+        (access.uid, access.gid) =
+            (kernel_field(cred, offset!(cred_uid)), kernel_field(cred, offset!(cred_gid)));
+        let fs: u64 = kernel_field(self.0, offset!(task_fs));
+        let mount: u64 = kernel_field(fs, offset!(fs_root_mount));
+        let mount_id = mount.wrapping_add_signed((offset!(vfsmount_id) as i32).into());
+        access.root_mount = kernel_field::<u32>(mount_id, 0).into();
+        let inode = kernel_field(kernel_field(fs, offset!(fs_root_dentry)), offset!(dentry_inode));
+        access.root_inode = kernel_field(inode, offset!(inode_number));
     }
 
     #[inline(always)]

@@ -19,8 +19,10 @@ pub const GIL_WAITERS: &str = "gil_waiters";
 pub const TASK: &str = "task";
 /// As JSON, the name and coroutine of that task and of each that awaits the last.
 pub const TASK_CHAIN: &str = "task_chain";
+/// See [`FileAccess`].
+pub const FILE_ACCESS: &str = "file_access";
 
-pub const BUILT_IN: [&str; 14] = [
+pub const BUILT_IN: [&str; 15] = [
     CGROUP,
     UNIT,
     CONTAINER,
@@ -35,6 +37,7 @@ pub const BUILT_IN: [&str; 14] = [
     GIL_WAITERS,
     TASK,
     TASK_CHAIN,
+    FILE_ACCESS,
 ];
 /// Keys to group by, and fields of a saved profile. No label may have these names.
 pub const RESERVED: [&str; 11] =
@@ -42,3 +45,65 @@ pub const RESERVED: [&str; 11] =
 
 /// The row of the samples that lack the label being grouped by.
 pub const NONE: &str = "[none]";
+
+/// Which files a thread could read: its real user and group, and its root folder. As a label, the
+/// fields in this order, with colons between them. History stores it.
+#[derive(Debug, PartialEq)]
+pub struct FileAccess {
+    pub uid: u32,
+    pub gid: u32,
+    /// The id of the root's mount, which differs between mount namespaces.
+    pub root_mount: u64,
+    pub root_inode: u64,
+    /// The other numbers mean nothing on another machine, or after a restart.
+    pub boot_id: String,
+}
+
+impl FileAccess {
+    pub fn parse(label: &str) -> Option<Self> {
+        let [uid, gid, mount, inode, boot_id] = label.split(':').collect::<Vec<_>>()[..] else { return None };
+        Some(Self {
+            uid: uid.parse().ok()?,
+            gid: gid.parse().ok()?,
+            root_mount: mount.parse().ok()?,
+            root_inode: inode.parse().ok()?,
+            boot_id: Some(boot_id).filter(|id| !id.is_empty())?.into(),
+        })
+    }
+}
+
+impl std::fmt::Display for FileAccess {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { uid, gid, root_mount, root_inode, boot_id } = self;
+        write!(out, "{uid}:{gid}:{root_mount}:{root_inode}:{boot_id}")
+    }
+}
+
+/// The start of the running kernel's, or nothing if that is hidden.
+pub fn boot_id() -> &'static str {
+    static ID: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        id.chars().filter(char::is_ascii_hexdigit).take(16).collect()
+    });
+    &ID
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn file_access_is_read_back_only_whole(uid: u32, gid: u32, root_mount: u64, root_inode: u64) {
+            let access = FileAccess { uid, gid, root_mount, root_inode, boot_id: boot_id().into() };
+            let label = access.to_string();
+            prop_assert_eq!(FileAccess::parse(&label), Some(access));
+            prop_assert_eq!(FileAccess::parse(label.trim_end_matches(|c| c != ':')), None);
+            prop_assert_eq!(FileAccess::parse(label.split_once(':').unwrap().1), None);
+        }
+    }
+}

@@ -4,11 +4,13 @@ use std::io::{Read, Write};
 use std::process::Command;
 
 use profiler_tests::{
-    Authority, Background, Daemon, Scratch, Source, Table, failure, free_port, profctl, program, stdout,
-    wait_until,
+    Authority, Background, Daemon, Scratch, Source, Table, failure, free_port, profctl, program,
+    start_recording, stdout, wait_until,
 };
 use rustix::process::Signal;
 use xtask::tools::tool;
+
+use crate::sessions::{sessions, status_code};
 
 const TOKEN: &str = "correct-horse-battery-staple";
 
@@ -124,6 +126,48 @@ fn a_client_needs_a_certificate_from_the_daemons_authority() {
         let complaint = failure(command.arg("query"));
         assert!(complaint.contains("certificate"), "{complaint}");
     }
+}
+
+#[test]
+fn a_remote_client_may_end_only_its_own_recording() {
+    let (scratch, authority) = (Scratch::default(), Authority::default());
+    let (target, token) = (spinner(&scratch, "spinner"), scratch.path("token"));
+    std::fs::write(&token, TOKEN).unwrap();
+    let remote = Remote::start(
+        &target,
+        &authority,
+        &["--token-file", &token, "--client-ca", &authority.certificate()],
+    );
+    let ([certificate, key], [other_certificate, other_key]) =
+        (authority.issue(&["one"]), authority.issue(&["other"]));
+    let record = |credentials: &[&str]| {
+        start_recording(
+            remote.profctl(&authority),
+            &[credentials, &["-F5000", "--pid", &target.pid()]].concat(),
+        )
+    };
+    let _recordings = [
+        start_recording(remote.daemon.profctl(), &["--pid", &target.pid()]),
+        record(&["--token-file", &token]),
+        record(&["--tls-cert", &certificate, "--tls-key", &key]),
+    ];
+    let digest = "sed '/-----/d' \"$0\" | base64 -d | sha256sum";
+    let fingerprint =
+        format!("certificate {}", &stdout(Command::new("sh").args(["-c", digest, &certificate]))[..64]);
+    assert_eq!(
+        sessions(&remote.daemon, &["owner", "frequency_hz"]),
+        serde_json::json!([["uid 0", 997], ["token", 997], [fingerprint, 97]])
+    );
+    let stop = |credentials: &[&str], id| {
+        let mut grpcurl = Command::new(tool("grpcurl"));
+        grpcurl.args(["-cacert", &authority.certificate()]).args(credentials);
+        status_code(grpcurl, &remote.address, "StopRecording", id)
+    };
+    let bearer = ["-H", &format!("authorization: Bearer {TOKEN}")];
+    let (one, other) =
+        (["-cert", &certificate, "-key", &key], ["-cert", &other_certificate, "-key", &other_key]);
+    assert_eq!([stop(&bearer, 1), stop(&bearer, 3), stop(&one, 2), stop(&other, 3)], ["PermissionDenied"; 4]);
+    assert_eq!([stop(&bearer, 2), stop(&one, 3)], ["OK"; 2]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `profctl calls`.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 
 use profiler_tests::{
@@ -178,10 +178,10 @@ fn times_leave_out_the_probes() {
     }
 }
 
-struct Server(Background, BufReader<std::process::ChildStdout>);
+pub(crate) struct Server(pub(crate) Background, BufReader<std::process::ChildStdout>);
 
 impl Server {
-    fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let mut server = Background::spawn(
             command(&Interpreter::debian().run("serve.py", &[])).stdin(Stdio::piped()).stdout(Stdio::piped()),
         );
@@ -190,40 +190,42 @@ impl Server {
         Self(server, answers)
     }
 
-    fn call(&mut self, times: i32) {
+    pub(crate) fn call(&mut self, times: i32) {
         writeln!(self.0.0.stdin.as_mut().unwrap(), "{times}").unwrap();
         if times >= 0 {
             self.1.read_line(&mut String::new()).unwrap();
         }
     }
+}
 
-    /// Whether its code differs from the file's, as it does while it holds a breakpoint.
-    fn is_probed(&self) -> bool {
-        use std::os::unix::fs::FileExt;
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.0.pid())).unwrap();
-        let fields: Vec<&str> =
-            maps.lines().find(|line| line.contains("r-xp")).unwrap().split([' ', '-']).collect();
-        let [start, end, offset] = [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
-        let read = |path: String, at| {
-            let mut bytes = vec![0; (end - start) as usize];
-            std::fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
-            bytes
-        };
-        read(format!("/proc/{}/mem", self.0.pid()), start)
-            != read(format!("/proc/{}/exe", self.0.pid()), offset)
-    }
+/// Whether its code differs from the file's, as it does while it holds a breakpoint.
+pub(crate) fn is_probed(process: &Background) -> bool {
+    use std::os::unix::fs::FileExt;
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", process.pid())).unwrap();
+    let fields: Vec<&str> =
+        maps.lines().find(|line| line.contains("r-xp")).unwrap().split([' ', '-']).collect();
+    let [start, end, offset] = [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
+    let read = |path: String, at| {
+        let mut bytes = vec![0; (end - start) as usize];
+        std::fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
+        bytes
+    };
+    read(format!("/proc/{}/mem", process.pid()), start)
+        != read(format!("/proc/{}/exe", process.pid()), offset)
+}
+
+/// Returns once the probes are in.
+pub(crate) fn start_probing(daemon: &Daemon, arguments: &[&str]) -> Background {
+    let mut probing =
+        Background::spawn(daemon.profctl().args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let mut line = [0; "Probing. Ctrl-C stops.\n".len()];
+    probing.0.stderr.as_mut().unwrap().read_exact(&mut line).unwrap();
+    assert!(line.starts_with(b"Probing"), "{}", line.escape_ascii());
+    probing
 }
 
 fn start_counting(daemon: &Daemon, server: &Server) -> Background {
-    let mut calls = daemon.profctl();
-    let mut calls = Background::spawn(
-        calls
-            .args(["calls", "-fjson", "--pid", &server.0.pid()])
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped()),
-    );
-    BufReader::new(calls.0.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    calls
+    start_probing(daemon, &["calls", "-fjson", "--pid", &server.0.pid()])
 }
 
 #[test]
@@ -232,19 +234,19 @@ fn a_running_process_alone_is_probed_until_the_client_or_the_daemon_goes() {
     let daemon = Daemon::on(&server.0.pid(), &[]);
     server.call(7);
     let mut calls = start_counting(&daemon, &server);
-    assert!(server.is_probed() && !bystander.is_probed());
+    assert!(is_probed(&server.0) && !is_probed(&bystander.0));
     server.call(1000);
     calls.signal(Signal::INT);
     serde_json::from_reader::<_, Counted>(calls.0.stdout.take().unwrap())
         .unwrap()
         .assert_exactly("served", 1000, 1000);
-    wait_until("the probes have gone", || !server.is_probed());
+    wait_until("the probes have gone", || !is_probed(&server.0));
 
     drop(start_counting(&daemon, &server));
-    wait_until("a killed client's probes have gone", || !server.is_probed());
+    wait_until("a killed client's probes have gone", || !is_probed(&server.0));
     let _calls = start_counting(&daemon, &server);
     drop(daemon);
-    wait_until("a killed daemon's probes have gone", || !server.is_probed());
+    wait_until("a killed daemon's probes have gone", || !is_probed(&server.0));
     server.call(1);
 }
 

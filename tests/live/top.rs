@@ -59,3 +59,20 @@ fn it_goes_from_processes_to_lines_with_or_without_a_daemon() {
     recording.press_and_see(&[], &[" s of 2 s"]);
     recording.press_and_see(&[], &["exited 0", "bottom (workloads/deep.py:7)"]);
 }
+
+#[test]
+fn it_says_why_it_shows_no_source() {
+    let scratch = Scratch::default();
+    let secret = scratch.path("secret");
+    stdout(Command::new("sh").args(["-c", "umask 77; yes TEXT | head -3 >$0", &secret]));
+    let code = format!("exec(compile('def f():\\n while True: pass\\nf()', '{secret}', 'exec'))");
+    let mut python = Command::new("setpriv");
+    python.args(["--reuid=65534", "--regid=65534", "--clear-groups", "/usr/bin/python3", "-c", &code]);
+    let target = Background::spawn(&mut python);
+    wait_until("it spins", || target.cpu_seconds() > 0.1);
+    let terminal = Terminal::run(&format!("top --pid {}", target.pid()));
+    terminal.press_and_see(&[], &["/secret:1"]);
+    terminal.press_and_see(&["Enter"], &["/secret:2", "user 65534, who ran it, may not read it"]);
+    assert!(!terminal.tmux(&["capture-pane", "-p"]).contains("TEXT"));
+    terminal.press_and_see(&["q"], &["exited 0"]);
+}

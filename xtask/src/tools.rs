@@ -24,7 +24,7 @@ const LARGE_WHEELS: [&str; 6] = [
     "torch==2.16.0",
 ];
 const FLEET_WHEELS: [&str; 3] = ["chdb-core==26.12.0", "grpcio", "opentelemetry-proto==1.46.2"];
-const DEBIAN_PACKAGES: [&str; 24] = [
+const DEBIAN_PACKAGES: [&str; 25] = [
     "binutils",
     "ca-certificates",
     "chromium",
@@ -39,6 +39,7 @@ const DEBIAN_PACKAGES: [&str; 24] = [
     "e2fsprogs",
     "g++",
     "gcc",
+    "gdb",
     "guile-2.2",
     "guile-3.0",
     "linux-perf",

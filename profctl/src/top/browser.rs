@@ -8,6 +8,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::widgets::TableState;
 
 use crate::grouping::Frames;
+use crate::source_text::SourceText;
 
 /// Only the busiest processes have their hottest function looked for.
 const PROCESSES_EXPLAINED: usize = 60;
@@ -34,6 +35,8 @@ pub(super) struct Browser {
     pub(super) states: Table,
     /// Beside each row: a process's hottest function, or a line's text.
     pub(super) remarks: Vec<String>,
+    /// Why the lines that are shown have no text.
+    pub(super) no_source: Option<String>,
     pub(super) cursor: TableState,
 }
 
@@ -58,6 +61,7 @@ impl Browser {
             listing: Listing::of(Table::default(), &GroupBy::Process.into()),
             states: Table::default(),
             remarks: Vec::new(),
+            no_source: None,
             cursor: TableState::new().with_selected(0),
         }
     }
@@ -126,12 +130,13 @@ impl Browser {
     }
 
     fn list(&mut self, stays_on: Option<Row>) {
+        self.no_source = None;
         (self.listing, self.remarks) = match &self.path[..] {
             [] => self.processes(),
             [process] => {
                 (Listing::flat(&self.of_process(process), &GroupBy::Function.into(), self.sort), Vec::new())
             }
-            [process, function, ..] => self.details(&self.of_process(process), function),
+            [process, function, ..] => self.details(&self.of_process(process), &function.clone()),
         };
         let by_state = Key { by: GroupBy::Label, label: label::STATE.into() };
         self.states =
@@ -152,7 +157,7 @@ impl Browser {
         (listing, hottest)
     }
 
-    fn details(&self, profile: &Profile, function: &Row) -> (Listing, Vec<String>) {
+    fn details(&mut self, profile: &Profile, function: &Row) -> (Listing, Vec<String>) {
         let listing = Subject::of_row(profile, function).map(|subject| match self.detail {
             Detail::Lines => subject.lines(),
             Detail::Callers => subject.callers(GroupBy::Function),
@@ -164,7 +169,11 @@ impl Browser {
                 &GroupBy::Line.into(),
             )
         });
-        let source = crate::files::source(&function.file, &profile.coverage).unwrap_or_default();
+        let wants_text =
+            self.detail == Detail::Lines && !function.file.is_empty() && !listing.table.rows.is_empty();
+        let source = wants_text.then(|| SourceText::default().read(profile, &function.file)).transpose();
+        self.no_source = source.as_ref().err().cloned();
+        let source = source.ok().flatten().unwrap_or_default();
         let lines: Vec<&str> = source.lines().collect();
         let text =
             |row: &Row| lines.get((row.line as usize).checked_sub(1)?).filter(|_| row.file == function.file);

@@ -94,7 +94,11 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
         });
     let missing = coverage.missing.first().filter(|_| table.samples > 0);
     path.extend(missing.map(|missing| format!("  missing: {}", printable(missing)).red()));
-    vec![path.into(), status.into(), states.collect::<Vec<_>>().join("  ").dim().into()]
+    let last = match &browser.no_source {
+        Some(cause) => format!("No source: {}.", printable(cause)).yellow(),
+        None => states.collect::<Vec<_>>().join("  ").dim(),
+    };
+    vec![path.into(), status.into(), last.into()]
 }
 
 fn keys(browser: &Browser) -> Line<'static> {

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "raw system calls and memory shared with the kernel")]
 
 mod btf;
+mod lease;
 mod lock_up;
 mod object;
 mod perf;
@@ -23,8 +24,10 @@ use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Ses
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{MAX_COUNTED_STACKS, Mishaps, ProbeControl};
 use profiler_common::python::Layout;
+use profiler_common::ration::Ration;
 use profiler_host::BTF_PATH;
 
+pub(crate) use self::lease::{KeeperFiles, LeaseMaps, TracerWatch};
 use self::perf::EventRing;
 pub(crate) use self::perf::Timer;
 pub(crate) use self::scheduler::Scheduler;
@@ -88,13 +91,15 @@ pub(crate) struct ProbeMaps {
     pub(crate) control: SharedArray<ProbeControl>,
     pub(crate) mishaps: SharedArray<Mishaps>,
     pub(crate) hits: KernelMap<u64, u64>,
+    pub(crate) leases: LeaseMaps,
+    tracer_watch: std::rc::Weak<aya::programs::raw_trace_point::RawTracePointLink>,
     all: std::collections::HashMap<String, OwnedFd>,
     probes_at_once: u32,
     program: Option<UprobeProgram>,
 }
 
 impl ProbeMaps {
-    pub(crate) fn program(&mut self) -> Result<&UprobeProgram> {
+    fn program(&mut self) -> Result<&UprobeProgram> {
         match &mut self.program {
             Some(program) => Ok(program),
             empty => {
@@ -144,6 +149,7 @@ pub(crate) struct Kernel {
     records: RingBuf<MapData>,
     log: EbpfLogger<&'static dyn log::Log>,
     counters: SharedArray<Counters>,
+    pub(crate) rations: SharedArray<Ration>,
     events: Vec<EventRing>,
 }
 
@@ -221,6 +227,8 @@ pub(crate) fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loade
         control: SharedArray::new(take("PROBE_CONTROL")?)?,
         mishaps: SharedArray::new(take("MISHAPS")?)?,
         hits: KernelMap(take("HITS")?.try_into()?),
+        leases: LeaseMaps::among(&all)?,
+        tracer_watch: std::rc::Weak::new(),
         all,
         probes_at_once,
         program: None,
@@ -235,12 +243,13 @@ pub(crate) fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loade
     let known_code = SharedArray::new(take("KNOWN_CODE")?)?;
     let known_cgroups = SharedArray::new(take("KNOWN_CGROUPS")?)?;
     let (records, counters) = (take("RECORDS")?.try_into()?, SharedArray::new(take("COUNTERS")?)?);
+    let rations = SharedArray::new(take("RATIONS")?)?;
     let open = |cpu| {
         EventRing::open(cpu)
             .with_context(|| format!("cannot open a perf event on CPU {cpu} (`profctl doctor` may say why)"))
     };
     let events = online_cpus.into_iter().map(open).collect::<Result<_>>()?;
-    let kernel = Kernel { programs, on_tick, records, log, counters, events };
+    let kernel = Kernel { programs, on_tick, records, log, counters, rations, events };
     Ok(Loaded { probes, kernel, scheduler, processes, tables, known_code, known_cgroups })
 }
 
@@ -298,10 +307,14 @@ impl Kernel {
 
     /// A slot's counters over all CPUs, since the programs were loaded.
     pub(crate) fn counters(&self, slot: u32) -> Counters {
-        let of_cpus = (slot..self.counters.len()).step_by(SESSION_SLOTS as usize);
-        of_cpus.filter_map(|index| self.counters.get(index)).fold(Counters::default(), |sum, cpu| Counters {
-            taken: sum.taken + cpu.taken,
-            ring_full: sum.ring_full + cpu.ring_full,
-        })
+        sum_of_cpus(&self.counters, slot)
     }
+}
+
+fn sum_of_cpus(counters: &SharedArray<Counters>, slot: u32) -> Counters {
+    let of_cpus = (slot..counters.len()).step_by(SESSION_SLOTS as usize);
+    of_cpus.filter_map(|index| counters.get(index)).fold(Counters::default(), |sum, cpu| Counters {
+        taken: sum.taken + cpu.taken,
+        ring_full: sum.ring_full + cpu.ring_full,
+    })
 }

@@ -1,5 +1,6 @@
 //! Perf events, opened directly: aya offers no side-band records, choice of clock or cookie.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -122,9 +123,28 @@ impl EventRing {
 /// A clock on every CPU that runs the sampler. Once it is dropped, all its samples have been sent.
 pub(crate) struct Timer {
     _links: Vec<OwnedFd>,
+    events: Vec<File>,
+    is_shared: bool,
+}
+
+impl Drop for Timer {
+    /// An event that another process shares outlives its program.
+    fn drop(&mut self) {
+        self.events.iter().for_each(Self::disable);
+    }
 }
 
 impl Timer {
+    /// Its events the first time, for a process that is to [`Self::disable`] them; after that, none.
+    pub(crate) fn unshared_events(&mut self) -> &[File] {
+        if std::mem::replace(&mut self.is_shared, true) { &[] } else { &self.events }
+    }
+
+    pub(crate) fn disable(event: &File) {
+        // SAFETY: the request touches no memory of ours.
+        unsafe { ioctls::DISABLE(event.as_raw_fd(), 0) };
+    }
+
     pub(super) fn start(
         rings: &[EventRing],
         program: BorrowedFd,
@@ -144,9 +164,10 @@ impl Timer {
                 checked(ioctls::SET_OUTPUT(event.as_raw_fd(), ring.event.as_raw_fd()).into())?;
                 checked(ioctls::ENABLE(event.as_raw_fd(), 0).into())?;
             }
-            Ok(link)
+            Ok((link, File::from(event)))
         };
-        Ok(Self { _links: rings.iter().map(start).collect::<io::Result<_>>()? })
+        let (_links, events) = rings.iter().map(start).collect::<io::Result<_>>()?;
+        Ok(Self { _links, events, is_shared: false })
     }
 }
 

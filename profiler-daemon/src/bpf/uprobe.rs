@@ -17,20 +17,12 @@ const BPF_PROG_LOAD: libc::c_long = 5;
 const BPF_TRACE_UPROBE_MULTI: u32 = 48;
 
 pub(crate) struct UprobeProgram {
-    program: OwnedFd,
-    is_multi: bool,
+    pub(super) program: OwnedFd,
+    pub(super) is_multi: bool,
 }
 
-/// Probes that stay attached until this is dropped.
+/// Probes that stay attached until this is dropped, which waits for the kernel's grace periods.
 pub(crate) struct Attached(Vec<OwnedFd>);
-
-impl Drop for Attached {
-    /// Closing waits for the kernel's grace periods, which the engine must not.
-    fn drop(&mut self) {
-        let links = std::mem::take(&mut self.0);
-        let _ = std::thread::Builder::new().name("detach".into()).spawn(|| drop(links));
-    }
-}
 
 #[repr(C)]
 #[derive(Default)]

@@ -12,6 +12,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::oneshot;
 
 use super::probing::{Order, ProbingRequest};
+use super::sessions::Caller;
 use crate::binary::{Facts, FileKey};
 use crate::clock::{self, SECOND};
 use crate::probe::Plan;
@@ -25,8 +26,7 @@ pub(crate) enum Message {
     /// Answered once every sample taken until now is stored and named.
     Ask(Question),
     Record(RecordingRequest),
-    /// Answers whether there was such a recording.
-    StopRecording(u32, oneshot::Sender<bool>),
+    StopRecording(u32, Caller, oneshot::Sender<Result<(), Refusal>>),
     Probe(ProbingRequest),
     /// Ends all sampling and probing. The sender is dropped once history is on the disk.
     Stop(oneshot::Sender<()>),
@@ -42,17 +42,18 @@ pub(crate) enum Question {
     History(Range<i64>, oneshot::Sender<Option<Past>>),
     Close(oneshot::Sender<()>),
     Status(oneshot::Sender<Status>),
-    /// A probing session's id, and the asker's user.
-    Probing(u32, u32, Order),
+    /// With a probing session's id.
+    Probing(u32, Caller, Order),
 }
 
 pub(crate) struct RecordingRequest {
+    pub(crate) caller: Caller,
     pub(crate) targets: Targets,
     pub(crate) frequency_hz: u32,
     pub(crate) has_waits: bool,
     pub(crate) duration_ns: Option<u64>,
-    /// Gets the recording's id.
-    pub(crate) started: oneshot::Sender<Result<u32, Refusal>>,
+    /// Gets the recording's id, and the rate that it was granted.
+    pub(crate) started: oneshot::Sender<Result<(u32, u32), Refusal>>,
     /// Dropping its receiver cancels the recording.
     pub(crate) finished: oneshot::Sender<Snapshot>,
 }
@@ -69,8 +70,18 @@ pub(crate) enum Refusal {
     OutOfScope,
     #[error("process {0} is not yours: use sudo to probe it")]
     NotYours(u32),
-    #[error("you have no probing session {0}")]
+    #[error(
+        "process {pid} is being traced by process {tracer}, and a probe under a debugger can crash it: detach that first"
+    )]
+    Traced { pid: u32, tracer: u32 },
+    #[error("the probes were removed before they had begun to count: {0}")]
+    EndedEarly(&'static str),
+    #[error("no recording {0} is running")]
+    NoSuchRecording(u32),
+    #[error("there is no probing session {0}")]
     NoSuchSession(u32),
+    #[error("session {0} belongs to {1}, and only its owner or root may use it")]
+    NotOwner(u32, String),
     #[error("{0:#}")]
     Kernel(anyhow::Error),
 }

@@ -11,6 +11,7 @@ mod probing;
 mod questions;
 mod recording;
 mod sampling;
+mod sessions;
 mod waits;
 
 use std::collections::VecDeque;
@@ -31,6 +32,7 @@ use self::probing::Probing;
 pub(crate) use self::probing::{Order, ProbingRequest, Reading};
 use self::recording::Recording;
 use self::sampling::Sampling;
+pub(crate) use self::sessions::{Caller, Identity};
 pub(crate) use self::waits::WaitStack;
 use self::waits::Waits;
 use crate::Config;
@@ -252,7 +254,7 @@ impl Engine {
                 self.questions.push_back((clock::monotonic_ns(), question));
             }
             Message::Record(request) => self.begin_recording(request, now),
-            Message::StopRecording(id, reply) => drop(reply.send(self.stop_recording(id))),
+            Message::StopRecording(id, caller, reply) => drop(reply.send(self.stop_recording(id, &caller))),
             Message::Probe(request) => self.begin_probing(request, now),
             Message::Planned(id, binary, path, plan) => self.planned(id, binary, path, plan),
             Message::Stop(stopped) => {

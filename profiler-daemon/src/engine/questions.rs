@@ -4,7 +4,7 @@ use profiler_proto::v1::Status;
 use profiler_report::text::total;
 
 use super::{Engine, Question};
-use crate::clock::{Now, SECOND};
+use crate::clock::Now;
 
 /// Keeps the answer within gRPC's usual size.
 const MAX_PROBLEMS: usize = 200;
@@ -32,7 +32,7 @@ impl Engine {
                     self.archiving.archive.close(closed);
                 }
                 Some(Question::Status(reply)) => drop(reply.send(self.status())),
-                Some(Question::Probing(id, uid, order)) => self.obey(id, uid, order, now),
+                Some(Question::Probing(id, caller, order)) => self.obey(id, &caller, order, now),
                 Some(Question::Close(_)) | None => {}
             }
         }
@@ -46,6 +46,7 @@ impl Engine {
             cpus: self.kernel.cpus() as u32,
             processes: self.processes.len() as u32,
             recordings: (self.recordings.len() + self.probings.len()) as u32,
+            sessions: self.session_statuses(),
             unwind_table_bytes: binaries.tables.used_bytes(),
             problems: binaries.problems().into_iter().take(MAX_PROBLEMS).collect(),
             ..Status::default()
@@ -54,7 +55,7 @@ impl Engine {
         let (books, archive) = (&sampling.books, &self.archiving.archive);
         let report = archive.report();
         Status {
-            frequency_hz: (SECOND / sampling.period_ns) as u32,
+            frequency_hz: super::sessions::frequency_hz(sampling),
             taken: books.taken,
             stored: books.stored,
             lost: books.lost.clone(),

@@ -1,11 +1,14 @@
 //! Recordings: timers that run beside the always-on one, each for one client.
 
+use profiler_proto::v1::SessionStatus;
 use tokio::sync::oneshot;
 
 use super::Engine;
 use super::inbox::{RecordingRequest, Refusal};
 use super::sampling::Sampling;
+use super::sessions::{Caller, frequency_hz};
 use crate::clock::{self, Now, SECOND};
+use crate::process::Targets;
 use crate::store::{Snapshot, Store};
 
 const BUDGET_BYTES: usize = 512 << 20;
@@ -14,6 +17,8 @@ const PREPARE_NS: u64 = 5 * SECOND;
 
 pub(super) struct Recording {
     id: u32,
+    pub(super) owner: Caller,
+    targets: Targets,
     pub(super) sampling: Sampling,
     phase: Phase,
     finished: oneshot::Sender<Snapshot>,
@@ -23,7 +28,7 @@ enum Phase {
     Preparing {
         until_ns: u64,
         duration_ns: Option<u64>,
-        started: oneshot::Sender<Result<u32, Refusal>>,
+        started: oneshot::Sender<Result<(u32, u32), Refusal>>,
     },
     Running {
         until_ns: u64,
@@ -40,6 +45,15 @@ enum Phase {
 }
 
 impl Recording {
+    pub(super) fn status(&self) -> SessionStatus {
+        let kind = if self.sampling.store.has_waits { "wall" } else { "cpu" };
+        SessionStatus {
+            id: self.id,
+            kind: kind.into(),
+            ..self.owner.status_of(&self.sampling, &self.targets)
+        }
+    }
+
     pub(super) fn stop(&mut self) {
         if !matches!(self.phase, Phase::Draining { .. } | Phase::Counting { .. }) {
             self.sampling.timer = None;
@@ -59,23 +73,29 @@ impl Recording {
 
 impl Engine {
     pub(super) fn begin_recording(&mut self, request: RecordingRequest, now: Now) {
-        let RecordingRequest { targets, frequency_hz, has_waits, duration_ns, started, finished } = request;
+        let RecordingRequest { caller, targets, frequency_hz, has_waits, duration_ns, started, finished } =
+            request;
         let session = match self.open_session(&targets, now) {
             Ok(session) => session,
             Err(refusal) => return drop(started.send(Err(refusal))),
         };
+        let frequency_hz = self.ration(session, &caller, frequency_hz);
         let mut store = Store::recording(BUDGET_BYTES, now.unix_ns);
         store.has_waits = has_waits;
         self.recordings.push(Recording {
             id: self.last_session,
+            owner: caller,
+            targets,
             sampling: Sampling::new(session, frequency_hz, store, &self.kernel),
             phase: Phase::Preparing { until_ns: now.ns + PREPARE_NS, duration_ns, started },
             finished,
         });
     }
 
-    pub(super) fn stop_recording(&mut self, id: u32) -> bool {
-        self.recordings.iter_mut().find(|recording| recording.id == id).map(Recording::stop).is_some()
+    pub(super) fn stop_recording(&mut self, id: u32, caller: &Caller) -> Result<(), Refusal> {
+        let recording = self.recordings.iter_mut().find(|recording| recording.id == id);
+        let recording = recording.ok_or(Refusal::NoSuchRecording(id))?;
+        caller.require_control(id, &recording.owner).map(|()| recording.stop())
     }
 
     pub(super) fn advance_recordings(&mut self, now: Now) {
@@ -126,7 +146,7 @@ impl Engine {
                     self.release(&recording.sampling);
                     return None;
                 }
-                let _ = started.send(Ok(recording.id));
+                let _ = started.send(Ok((recording.id, frequency_hz(&recording.sampling))));
                 let until_ns = clock::monotonic_ns().saturating_add(duration_ns.unwrap_or(u64::MAX));
                 recording.phase = Phase::Running { until_ns };
             }

@@ -1,7 +1,8 @@
-//! Where a binary's probes go, and what each hit means. This runs in a worker.
+//! Where a binary's probes go, and what each hit means. This runs in a worker, and [`keeper`] attaches them.
 
 mod functions;
 mod inlined;
+pub mod keeper;
 mod operations;
 
 use std::fs::File;

@@ -1,5 +1,6 @@
 //! The gRPC API.
 
+mod caller;
 mod limited;
 mod listen;
 mod monitoring;
@@ -60,10 +61,12 @@ fn stopping(_: impl std::error::Error) -> Status {
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
-            Refusal::NoSuchProcess(_) | Refusal::NoSuchSession(_) => Code::NotFound,
-            Refusal::OutOfScope | Refusal::NotYours(_) => Code::PermissionDenied,
+            Refusal::NoSuchProcess(_) | Refusal::NoSuchRecording(_) | Refusal::NoSuchSession(_) => {
+                Code::NotFound
+            }
+            Refusal::OutOfScope | Refusal::NotYours(_) | Refusal::NotOwner(..) => Code::PermissionDenied,
             Refusal::TooMany(_) => Code::ResourceExhausted,
-            Refusal::Kernel(_) => Code::FailedPrecondition,
+            Refusal::Traced { .. } | Refusal::EndedEarly(_) | Refusal::Kernel(_) => Code::FailedPrecondition,
         };
         Self::new(code, refusal.to_string())
     }
@@ -251,7 +254,7 @@ impl Profiler for Service {
     }
 
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Self::RecordStream>, Status> {
-        let request = request.into_inner();
+        let (caller, request) = (self.caller(&request)?, request.into_inner());
         let targets = match request.target {
             Some(Target::Pid(pid)) => Targets::Trees(vec![pid]),
             Some(Target::FutureChildrenOf(pid)) => Targets::FutureChildrenOf(pid),
@@ -274,6 +277,7 @@ impl Profiler for Service {
         let (finished, result) = oneshot::channel();
         let begin = |started| {
             Message::Record(RecordingRequest {
+                caller,
                 targets,
                 frequency_hz,
                 has_waits,
@@ -282,12 +286,12 @@ impl Profiler for Service {
                 finished,
             })
         };
-        let id = self.ask(begin).await??;
+        let (id, frequency_hz) = self.ask(begin).await??;
 
         let (client, stream) = mpsc::channel(2);
         let service = self.clone();
         tokio::spawn(async move {
-            let _ = client.send(Ok(RecordEvent { event: Some(Event::Started(id)) })).await;
+            let _ = client.send(Ok(RecordEvent { event: Some(Event::Started(id)), frequency_hz })).await;
             let profile = async {
                 let (snapshot, labeller): (Snapshot, _) =
                     (result.await.map_err(stopping)?, service.labeller.clone());
@@ -302,6 +306,7 @@ impl Profiler for Service {
                 Ok(profile) => {
                     send_chunks(profile, client, |chunk| RecordEvent {
                         event: Some(Event::Chunk(chunk.into())),
+                        frequency_hz: 0,
                     })
                     .await
                 }
@@ -315,12 +320,9 @@ impl Profiler for Service {
         &self,
         request: Request<StopRecordingRequest>,
     ) -> Result<Response<StopRecordingResponse>, Status> {
-        let id = request.into_inner().id;
-        if self.ask(|reply| Message::StopRecording(id, reply)).await? {
-            Ok(Response::new(StopRecordingResponse {}))
-        } else {
-            Err(Status::not_found(format!("no recording {id} is running")))
-        }
+        let (id, caller) = (request.get_ref().id, self.caller(&request)?);
+        self.ask(|reply| Message::StopRecording(id, caller, reply)).await??;
+        Ok(Response::new(StopRecordingResponse {}))
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Result<Response<v1::Status>, Status> {

@@ -3,11 +3,10 @@
 use profiler_proto::v1::{CallsChunk, ProbeEvent, ProbeRequest, ReadCallsRequest};
 use profiler_report::{Calls, Matcher};
 use tokio::sync::{mpsc, oneshot};
-use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
 use super::{Service, Stream};
-use crate::engine::{Message, Order, ProbingRequest, Question, Reading, Refusal};
+use crate::engine::{Caller, Message, Order, ProbingRequest, Question, Reading, Refusal};
 use crate::probe::Wish;
 use crate::runtime::machine::Doubt;
 
@@ -19,24 +18,21 @@ const ROWS_IN_CHUNK: usize = 64;
 
 impl Service {
     /// A remote client that may probe at all may probe any process.
-    fn user<T>(&self, request: &Request<T>) -> Result<u32, Status> {
-        match request.extensions().get::<UdsConnectInfo>() {
-            Some(connection) => connection
-                .peer_cred
-                .map(|peer| peer.uid())
-                .ok_or_else(|| Status::permission_denied("probing needs a connection whose user is known")),
-            None if self.allows_remote_probes => Ok(0),
-            None => Err(Status::permission_denied(
-                "this daemon starts no probes over TCP: that needs its --allow-remote-probes",
-            )),
-        }
+    fn prober<T>(&self, request: &Request<T>) -> Result<Caller, Status> {
+        Some(self.caller(request)?).filter(|caller| caller.uid().is_some() || caller.is_trusted).ok_or_else(
+            || {
+                Status::permission_denied(
+                    "this daemon starts no probes over TCP: that needs its --allow-remote-probes",
+                )
+            },
+        )
     }
 
     pub(super) async fn start_probing(
         &self,
         request: Request<ProbeRequest>,
     ) -> Result<Stream<ProbeEvent>, Status> {
-        let uid = self.user(&request)?;
+        let caller = self.prober(&request)?;
         let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns } = request.into_inner();
         if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
             return Err(Status::invalid_argument(format!(
@@ -49,7 +45,7 @@ impl Service {
             Message::Probe(ProbingRequest {
                 pid,
                 wish,
-                uid,
+                caller,
                 duration_ns,
                 budget_ns,
                 started: Some(started),
@@ -66,8 +62,8 @@ impl Service {
         id: u32,
         order: impl FnOnce(oneshot::Sender<Result<T, Refusal>>) -> Order,
     ) -> Result<T, Status> {
-        let uid = self.user(request)?;
-        Ok(self.ask(|reply| Message::Ask(Question::Probing(id, uid, order(reply)))).await??)
+        let caller = self.prober(request)?;
+        Ok(self.ask(|reply| Message::Ask(Question::Probing(id, caller, order(reply)))).await??)
     }
 
     pub(super) async fn calls(

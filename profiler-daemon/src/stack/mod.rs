@@ -77,6 +77,7 @@ impl Sample {
             process_name: process.name.clone(),
             name: header.thread_name,
             cgroup,
+            access: header.access,
             slice: 0..0,
             state: state::of(&raw),
             gil_waiters: None,

@@ -248,6 +248,7 @@ mod tests {
             process_name: ProcessName::new("p".into()),
             name: [0; 16],
             cgroup: Default::default(),
+            access: Default::default(),
             slice: 0..0,
             state: profiler_report::State::Running,
             gil_waiters: None,

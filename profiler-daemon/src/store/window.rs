@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use profiler_common::record::Access;
 use profiler_report::{State, Task, Thread, label};
 
 use crate::cursor::until_nul;
@@ -20,6 +21,7 @@ pub(crate) struct ThreadLabel {
     pub(crate) process_name: ProcessName,
     pub(crate) name: [u8; 16],
     pub(crate) cgroup: Cgroup,
+    pub(crate) access: Access,
     /// In a recording, when it ran. Empty in history, where the window says so.
     pub(crate) slice: std::ops::Range<i64>,
     pub(crate) state: State,
@@ -45,6 +47,11 @@ impl ThreadLabel {
         let name = String::from_utf8_lossy(until_nul(&self.name)).into_owned();
         let mut labels = self.cgroup.labels();
         labels.insert(label::STATE.into(), self.state.name().into());
+        if let Access { uid, gid, root_mount, root_inode: root_inode @ 1.. } = self.access {
+            let access =
+                label::FileAccess { uid, gid, root_mount, root_inode, boot_id: label::boot_id().into() };
+            labels.insert(label::FILE_ACCESS.into(), access.to_string());
+        }
         labels.extend(self.gil_waiters.map(|count| (label::GIL_WAITERS.into(), count.to_string())));
         labels.extend(Task::labels(self.tasks.as_deref().unwrap_or_default()));
         Thread {

@@ -8,7 +8,7 @@ mod allowance;
 mod cgroup;
 mod child;
 mod lane;
-mod wire;
+pub(crate) mod wire;
 
 use std::ffi::OsString;
 use std::fs::File;

@@ -1,4 +1,4 @@
-//! Messages between the daemon and a worker: a length, then postcard.
+//! Messages between the daemon and its children: a length, then postcard.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -15,13 +15,13 @@ use serde::de::DeserializeOwned;
 
 const MAX_MESSAGE_BYTES: u64 = 256 << 20;
 
-pub(super) fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
     socket.write_all(&(bytes.len() as u64).to_ne_bytes())?;
     socket.write_all(&bytes)
 }
 
-pub(super) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
     let mut len = [0; 8];
     socket.read_exact(&mut len)?;
     let len = u64::from_ne_bytes(len);
@@ -33,7 +33,7 @@ pub(super) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resul
     postcard::from_bytes(&bytes).map_err(io::Error::other)
 }
 
-pub(super) fn send_file(socket: &UnixStream, file: Option<&File>) -> io::Result<()> {
+pub(crate) fn send_file(socket: &UnixStream, file: Option<&File>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let files = Vec::from_iter(file.map(AsFd::as_fd));
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -43,7 +43,7 @@ pub(super) fn send_file(socket: &UnixStream, file: Option<&File>) -> io::Result<
 }
 
 /// `None` if the daemon sent none, or has gone.
-pub(super) fn receive_file(socket: &UnixStream) -> io::Result<Option<File>> {
+pub(crate) fn receive_file(socket: &UnixStream) -> io::Result<Option<File>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;

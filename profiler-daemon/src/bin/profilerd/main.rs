@@ -8,16 +8,16 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
-use profiler_daemon::worker;
+use profiler_daemon::{keeper, worker};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::arguments::Arguments;
 
 fn main() -> ExitCode {
-    let result = if std::env::args_os().nth(1).is_some_and(|argument| argument == worker::ARGUMENT) {
-        worker::serve().map_err(Into::into)
-    } else {
-        run()
+    let result = match std::env::args_os().nth(1).as_ref().and_then(|argument| argument.to_str()) {
+        Some(worker::ARGUMENT) => worker::serve().map_err(Into::into),
+        Some(keeper::ARGUMENT) => keeper::serve(),
+        _ => run(),
     };
     result.map_or_else(
         |error| {

@@ -9,9 +9,9 @@ use profiler_common::probe::{Probe, ProbeKind};
 use profiler_report::{Function, Kind};
 
 use crate::binary::Binary;
-use crate::bpf::{Attached, UprobeProgram};
 use crate::clock::SECOND;
 use crate::probe::Plan;
+use crate::probe::keeper::Keeper;
 use crate::symbolize::{Site, SiteFrame};
 
 /// A held process that has not asked for its probes by now was not held.
@@ -80,8 +80,8 @@ pub(super) struct Attachments {
     pub(super) meanings: Vec<Meaning>,
     /// Each a binary and a file offset.
     pub(super) in_probe: HashSet<(u64, u64)>,
-    /// By process and binary, with `None` where there is nothing to probe.
-    attached: HashMap<(u32, u64), Option<Attached>>,
+    /// Each a process and a binary that has its probes, or needs none.
+    attached: HashSet<(u32, u64)>,
     /// Since when each has been mapped without its probes.
     waiting: HashMap<(u32, u64), u64>,
     /// Binaries that ran without probes before they had a plan.
@@ -144,14 +144,14 @@ impl Attachments {
     /// Gives a process the probes of one of its binaries. True if nothing is left to do.
     pub(super) fn attach(
         &mut self,
-        (session, program): (Session, &UprobeProgram),
+        (session, keeper): (Session, &mut Keeper),
         pid: u32,
         binary: &Binary,
         occasion: Occasion,
         now_ns: u64,
     ) -> bool {
         let key = (pid, binary.id);
-        if self.attached.contains_key(&key) {
+        if self.attached.contains(&key) {
             return true;
         }
         let since_ns = *self.waiting.entry(key).or_insert(now_ns);
@@ -165,7 +165,7 @@ impl Attachments {
             .map(|(offset, kind, site)| (*offset, Probe::new(session, pid, *kind, *site)))
             .collect();
         let attached = (!probes.is_empty())
-            .then(|| program.attach(&binary.file.descriptor_path(), pid, &probes))
+            .then(|| keeper.attach(&binary.file.descriptor_path(), pid, &probes))
             .transpose();
         self.waiting.remove(&key);
         match &attached {
@@ -175,7 +175,7 @@ impl Attachments {
             _ if occasion != Occasion::InTime => self.doubt(binary.id, LATE),
             _ => {}
         }
-        self.attached.insert(key, attached.ok().flatten());
+        self.attached.insert(key);
         true
     }
 
@@ -197,11 +197,11 @@ impl Attachments {
         }
     }
 
-    /// Detaches from the processes that are gone, of which some may never have had their probes.
-    pub(super) fn keep_only(&mut self, is_alive: impl Fn(u32) -> bool) {
-        self.attached.retain(|(pid, _), _| is_alive(*pid));
+    /// Forgets the processes that are gone, and gives those of them that had their probes.
+    pub(super) fn keep_only(&mut self, is_alive: impl Fn(u32) -> bool) -> HashSet<u32> {
         for ((_, binary), _) in self.waiting.extract_if(|(pid, _), _| !is_alive(*pid)).collect::<Vec<_>>() {
             self.doubt(binary, LATE);
         }
+        self.attached.extract_if(|(pid, _)| !is_alive(*pid)).map(|(pid, _)| pid).collect()
     }
 }

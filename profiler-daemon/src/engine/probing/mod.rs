@@ -2,12 +2,12 @@
 
 mod attachments;
 mod counts;
+mod lease;
+mod permission;
 mod session;
 mod trace;
 
-use std::os::unix::fs::MetadataExt;
-
-use profiler_common::probe::ProbeControl;
+use profiler_common::probe::{ProbeControl, ProbeLease};
 use profiler_proto::v1::ProbeId;
 use profiler_proto::v1::probe_event::Event;
 use profiler_report::Kind;
@@ -15,11 +15,13 @@ use tokio::sync::oneshot;
 
 use self::attachments::{Attachments, Occasion, add_once};
 use self::counts::Counts;
+use self::lease::TIME_UP;
+use self::permission::{exists, may_probe};
 use self::session::Phase;
 pub(super) use self::session::Probing;
 pub(crate) use self::session::{ProbingRequest, Reading};
 use super::sampling::Sampling;
-use super::{Engine, Message, Refusal};
+use super::{Caller, Engine, Message, Refusal};
 use crate::clock::{self, MILLISECOND, Now};
 use crate::probe::Plan;
 use crate::process::Targets;
@@ -46,52 +48,54 @@ pub(crate) enum Order {
     AwaitProbes(u32, Reply<()>),
 }
 
-/// False too for a process that is exiting.
-fn exists(pid: u32) -> bool {
-    std::fs::read_link(format!("/proc/{pid}/exe")).is_ok()
-}
-
-/// As for ptrace: every one of its user ids is the caller's, and it has gained no privileges.
-fn may_probe(uid: u32, pid: u32) -> bool {
-    let is_theirs = || {
-        let status = procfs::process::Process::new(pid as i32).ok()?.status().ok()?;
-        // The kernel gives this file to root if the process is not dumpable.
-        let memory_owner = std::fs::metadata(format!("/proc/{pid}/mem")).ok()?.uid();
-        Some([status.ruid, status.euid, status.suid, memory_owner] == [uid; 4] && status.capprm == 0)
-    };
-    uid == 0 || is_theirs() == Some(true)
+impl Order {
+    fn refuse(self, refusal: Refusal) {
+        match self {
+            Self::Read(reply) => drop(reply.send(Err(refusal))),
+            Self::Clear(reply) | Self::Stop(reply) | Self::AwaitProbes(_, reply) => {
+                drop(reply.send(Err(refusal)))
+            }
+        }
+    }
 }
 
 impl Engine {
     pub(super) fn begin_probing(&mut self, mut request: ProbingRequest, now: Now) {
         let session = if std::fs::exists(format!("/proc/{}", request.pid)).unwrap_or(true)
-            && !may_probe(request.uid, request.pid)
+            && !may_probe(&request.caller, request.pid)
         {
             Err(Refusal::NotYours(request.pid))
         } else {
-            let loaded = self.probes.program().map(drop).map_err(Refusal::Kernel);
-            loaded.and_then(|()| self.open_session(&Targets::Trees(vec![request.pid]), now))
+            self.open_session(&Targets::Trees(vec![request.pid]), now)
         };
-        let session = match session {
-            Ok(session) => session,
+        let leased = session.and_then(|session| {
+            let lease =
+                self.open_lease(session, &request).inspect_err(|_| self.processes.release(session))?;
+            Ok((session, lease))
+        });
+        let (session, lease) = match leased {
+            Ok(leased) => leased,
             Err(refusal) => return drop(request.started.take().map(|started| started.send(Err(refusal)))),
         };
+        let frequency_hz = self.ration(session, &request.caller, TIMER_HZ);
         self.probings.push(Probing {
             id: self.last_session,
             request,
             phase: Phase::Attaching,
             sampling: Sampling::new(
                 session,
-                TIMER_HZ,
+                frequency_hz,
                 Store::recording(TIME_BUDGET_BYTES, now.unix_ns),
                 &self.kernel,
             ),
+            lease: Some(lease),
             attachments: Attachments::default(),
             counts: Counts::new(),
             hits: Vec::new(),
             unsent: Default::default(),
             has_waiting_hits: false,
             mishaps: self.probes.mishaps.get(session.slot()).unwrap_or_default(),
+            ticks: 0,
             in_probes: 0,
             in_probes_cleared: 0,
             held: Vec::new(),
@@ -111,16 +115,13 @@ impl Engine {
     }
 
     /// Every hit and event before the order was given must have been applied.
-    pub(super) fn obey(&mut self, id: u32, uid: u32, order: Order, now: Now) {
-        let is_theirs = |probing: &Probing| probing.id == id && (uid == 0 || uid == probing.request.uid);
-        let Some(index) = self.probings.iter().position(is_theirs) else {
-            return match order {
-                Order::Read(reply) => drop(reply.send(Err(Refusal::NoSuchSession(id)))),
-                Order::Clear(reply) | Order::Stop(reply) | Order::AwaitProbes(_, reply) => {
-                    drop(reply.send(Err(Refusal::NoSuchSession(id))))
-                }
-            };
+    pub(super) fn obey(&mut self, id: u32, caller: &Caller, order: Order, now: Now) {
+        let Some(index) = self.probings.iter().position(|probing| probing.id == id) else {
+            return order.refuse(Refusal::NoSuchSession(id));
         };
+        if let Err(refusal) = caller.require_control(id, self.probings[index].owner()) {
+            return order.refuse(refusal);
+        }
         let mut probing = self.probings.swap_remove(index);
         match order {
             Order::Read(reply) => {
@@ -152,12 +153,17 @@ impl Engine {
         }
     }
 
+    /// If its lease has ended already, that is when and why it stopped.
     fn stop_probing(&mut self, probing: &mut Probing, why: &'static str) {
-        if matches!(probing.phase, Phase::Attaching | Phase::Running { .. }) {
-            self.probes.control.set(probing.sampling.session.slot(), ProbeControl::default());
+        let (slot, now) = (probing.sampling.session.slot(), Now::read());
+        let (stopped, why) = self.lease_end(probing, now).unwrap_or((now, why));
+        if probing.lease.take().is_some() {
+            self.probes.control.set(slot, ProbeControl::default());
+            self.probes.leases.leases.set(slot, ProbeLease::default());
             probing.sampling.timer = None;
             probing.attachments.keep_only(|_| false);
-            probing.phase = Phase::Draining { stopped: Now::read(), why };
+            probing.phase = Phase::Draining { stopped, why };
+            let _ = probing.request.started.take().map(|reply| reply.send(Err(Refusal::EndedEarly(why))));
         }
     }
 
@@ -179,8 +185,10 @@ impl Engine {
         let newly_lost = lost_hits - std::mem::replace(&mut probing.mishaps.lost_hits, lost_hits);
         probing.lose(newly_lost);
         let mut last = None;
-        let is_attached =
-            matches!(probing.phase, Phase::Attaching | Phase::Running { .. }) && self.attach(probing, now);
+        if let Some((_, why)) = self.lease_end(probing, now) {
+            self.stop_probing(probing, why);
+        }
+        let is_attached = probing.has_probes() && self.attach(probing, now);
         match probing.phase {
             Phase::Attaching if is_attached => {
                 let started = probing.sampling.start(&self.kernel).map_err(Refusal::Kernel);
@@ -194,7 +202,7 @@ impl Engine {
             Phase::Attaching => {}
             Phase::Running { until_ns } => {
                 if until_ns <= now.ns {
-                    self.stop_probing(probing, "its time was up");
+                    self.stop_probing(probing, TIME_UP);
                 } else if probing
                     .request
                     .budget_ns
@@ -218,6 +226,7 @@ impl Engine {
                 probing.held.drain(..).for_each(|(.., reply)| drop(reply.send(Ok(()))))
             }
         }
+        self.renew_lease(probing);
         probing.flush(&mut self.assembler.symbolizer, &self.courier, last);
     }
 
@@ -262,14 +271,14 @@ impl Engine {
         }
         let missed_holds = self.probes.mishaps.get(session.slot()).unwrap_or_default().missed_holds;
         let is_held = probing.request.wish.held && missed_holds == probing.mishaps.missed_holds;
-        let Ok(program) = self.probes.program() else { return false };
+        let Some(keeper) = probing.lease.as_mut().map(|lease| &mut lease.keeper) else { return false };
         let checks_jit =
             !is_running || !probing.held.is_empty() || probing.jit_checked_ns + 10 * TICK_NS < now.ns;
         probing.jit_checked_ns = if checks_jit { now.ns } else { probing.jit_checked_ns };
         let attachments = &mut probing.attachments;
         let (mut alive, mut unfinished) = (Vec::new(), Vec::new());
         for (pid, process) in self.processes.chosen_by(session) {
-            if !may_probe(probing.request.uid, pid) {
+            if !may_probe(&probing.request.caller, pid) {
                 if exists(pid) {
                     attachments
                         .doubts
@@ -288,7 +297,7 @@ impl Engine {
                 (true, false) => Occasion::Late,
             };
             for binary in process.space.binaries() {
-                if !attachments.attach((session, program), pid, binary, occasion, now.ns) {
+                if !attachments.attach((session, keeper), pid, binary, occasion, now.ns) {
                     unfinished.push(pid);
                 }
             }
@@ -305,7 +314,7 @@ impl Engine {
                 }
             }
         }
-        attachments.keep_only(|pid| alive.contains(&pid));
+        attachments.keep_only(|pid| alive.contains(&pid)).into_iter().for_each(|pid| keeper.detach(pid));
         if !probing.held.is_empty() && self.processes.prepare(session) {
             probing.held.extract_if(.., |(pid, ..)| !unfinished.contains(pid)).for_each(|(.., reply)| {
                 self.assembler.symbolizer.after_reading_memory(|| drop(reply.send(Ok(()))))

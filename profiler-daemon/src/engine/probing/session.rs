@@ -5,18 +5,20 @@ use std::sync::Arc;
 use profiler_common::probe::{Mishaps, Probe, ProbeKind};
 use profiler_common::walk::WalkEnd;
 use profiler_proto::v1::probe_event::Event;
-use profiler_proto::v1::{CallsSummary, ProbeEvent, Trace};
+use profiler_proto::v1::{CallsSummary, ProbeEvent, SessionStatus, Trace};
 use profiler_report::Matcher;
 use profiler_report::text::total;
 use tokio::sync::{mpsc, oneshot};
 
 use super::attachments::{Attachments, Doubts};
 use super::counts::Counts;
+use super::lease::Lease;
 use super::trace::{Hit, KEPT_SITES};
 use crate::clock::Now;
-use crate::engine::Refusal;
 use crate::engine::sampling::Sampling;
+use crate::engine::{Caller, Refusal};
 use crate::probe::Wish;
+use crate::process::Targets;
 use crate::stack::{Sample, Stack};
 use crate::store::Snapshot;
 use crate::symbolize::Symbolizer;
@@ -29,8 +31,7 @@ pub(crate) type Events = mpsc::Sender<Result<ProbeEvent, tonic::Status>>;
 pub(crate) struct ProbingRequest {
     pub(crate) pid: u32,
     pub(crate) wish: Wish,
-    /// The client's user.
-    pub(crate) uid: u32,
+    pub(crate) caller: Caller,
     pub(crate) duration_ns: Option<u64>,
     pub(crate) budget_ns: Option<u64>,
     pub(crate) started: Option<oneshot::Sender<Result<(), Refusal>>>,
@@ -69,6 +70,8 @@ pub(in crate::engine) struct Probing {
     pub(super) phase: Phase,
     /// Times come from a timer beside the probes. Stamps taken in probes would measure the probes.
     pub(in crate::engine) sampling: Sampling,
+    /// `None` once the probes are off.
+    pub(super) lease: Option<Lease>,
     pub(super) attachments: Attachments,
     pub(super) counts: Counts,
     /// A trace's hits that have yet to be sent.
@@ -79,6 +82,8 @@ pub(in crate::engine) struct Probing {
     pub(in crate::engine) has_waiting_hits: bool,
     /// The kernel's count of lost hits when it was last read, and of missed holds at the start.
     pub(super) mishaps: Mishaps,
+    /// The timer's samples that have arrived.
+    pub(super) ticks: u64,
     /// Samples that fell inside a probe, in all and before the counts were last cleared.
     pub(super) in_probes: u64,
     pub(super) in_probes_cleared: u64,
@@ -89,6 +94,31 @@ pub(in crate::engine) struct Probing {
 }
 
 impl Probing {
+    pub(in crate::engine) fn owner(&self) -> &Caller {
+        &self.request.caller
+    }
+
+    pub(in crate::engine) fn has_probes(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    pub(in crate::engine) fn status(&self) -> SessionStatus {
+        let status = self.owner().status_of(&self.sampling, &Targets::Trees(vec![self.request.pid]));
+        SessionStatus {
+            id: self.id,
+            kind: if self.request.wish.trace { "trace" } else { "calls" }.into(),
+            ended: self.end().map(|(_, why)| why.into()).unwrap_or_default(),
+            ..status
+        }
+    }
+
+    fn end(&self) -> Option<(Now, &'static str)> {
+        match self.phase {
+            Phase::Draining { stopped, why } | Phase::Ended { stopped, why } => Some((stopped, why)),
+            Phase::Attaching | Phase::Running { .. } => None,
+        }
+    }
+
     pub(in crate::engine) fn prepare(&self, sample: &mut Sample) {
         let probe = Probe(sample.raw.header.probe);
         if probe.0 != 0 {
@@ -105,6 +135,7 @@ impl Probing {
         let header = &sample.raw.header;
         let probe = Probe(header.probe);
         if probe.0 == 0 {
+            self.ticks += 1;
             if stack.end == WalkEnd::InProbe
                 || sample.position().is_some_and(|at| self.attachments.in_probe.contains(&at))
             {
@@ -198,10 +229,7 @@ impl Probing {
     }
 
     pub(super) fn read(&self, now: Now) -> Reading {
-        let (end, ended) = match self.phase {
-            Phase::Draining { stopped, why } | Phase::Ended { stopped, why } => (stopped, why),
-            _ => (now, ""),
-        };
+        let (end, ended) = self.end().unwrap_or((now, ""));
         let mut doubts = self.attachments.doubts.clone();
         if self.counts.lost > 0 {
             let lost = format!(
