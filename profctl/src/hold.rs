@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
+use profiler_host::proc::status_field;
 use profiler_proto::v1::AwaitProbesRequest;
 use rustix::process::WaitOptions;
 use tokio::sync::{mpsc, oneshot};
@@ -28,11 +29,6 @@ const GUILE_JIT: &str = "GUILE_JIT_THRESHOLD";
 
 /// A process that is stopped for its probes. It goes on when the sender is dropped.
 type Stop = (u32, oneshot::Sender<()>);
-
-fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<u32> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
-}
 
 pub(crate) fn gate(command: &[OsString]) -> Result<ExitCode> {
     let parent = std::os::unix::process::parent_id();

@@ -2,6 +2,7 @@
 //! `profilerd` refuses to start without what is essential.
 
 mod kernel;
+pub mod proc;
 
 use std::path::Path;
 

@@ -138,6 +138,16 @@ fn a_user_cannot_slow_anothers_deep_process_with_any_number_of_recordings() {
 }
 
 #[test]
+fn a_users_wall_recording_does_not_quicken_the_waits_of_history() {
+    let (scratch, target) = (Scratch::default(), Background::spawn(Command::new("sleep").arg("600")));
+    let daemon = Daemon::on(&target.pid(), &["--socket-group=nogroup", "--off-cpu"]);
+    let _recordings = [NOBODY, 0].map(|uid| {
+        start_recording(profctl_as(&scratch, uid, &daemon), &["--mode=wall", "--pid", &target.pid()])
+    });
+    assert_eq!(sessions(&daemon, &["kind", "frequency_hz"]), json!([["wall", 97], ["wall", 997]]));
+}
+
+#[test]
 fn a_users_own_deep_process_has_all_its_stacks() {
     let scratch = Scratch::default();
     let mut target = Command::new("setpriv");

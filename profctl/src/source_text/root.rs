@@ -10,6 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use profiler_host::proc::{number, numbers_in};
 use profiler_report::Coverage;
 use profiler_report::label::FileAccess;
 use rustix::fs::{Mode, OFlags};
@@ -36,17 +37,6 @@ pub(super) fn reopen(handle: &File) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(descriptor_path(handle))
 }
 
-/// The numbers on a line of a file of `/proc`.
-fn numbers(path: &str, name: &str) -> Option<Vec<u64>> {
-    let text = std::fs::read(path).ok()?;
-    let text = String::from_utf8_lossy(&text);
-    text.lines()
-        .find_map(|line| line.strip_prefix(name))?
-        .split_whitespace()
-        .map(|id| id.parse().ok())
-        .collect()
-}
-
 fn started_unix_ns(pid: u32) -> Option<i64> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
@@ -69,8 +59,8 @@ impl Root {
         let Self { folder, .. } = Self::at(format!("/proc/{pid}/root").as_ref()).ok()?;
         // Unlike `stat`, this gives the kernel's own numbers on every file system.
         let info = format!("/proc/self/fdinfo/{}", folder.as_raw_fd());
-        let is_it = numbers(&info, "mnt_id:")? == [access.root_mount]
-            && numbers(&info, "ino:")? == [access.root_inode];
+        let is_it = [number::<u64>(&info, "mnt_id:")?, number(&info, "ino:")?]
+            == [access.root_mount, access.root_inode];
         let link = |name| std::fs::read_link(format!("/proc/{pid}/{name}")).unwrap_or_default();
         let working_folder =
             Path::new("/").join(link("cwd").strip_prefix(link("root")).unwrap_or("".as_ref()));
@@ -95,11 +85,12 @@ impl Root {
         };
         let ours = Self::of_process("self", access);
         let groups = alive.iter().find_map(|pid| {
-            let ids = |name| numbers(&format!("/proc/{pid}/status"), name);
-            ids("Groups:").filter(|_| ids("Uid:").is_some_and(|ids| ids.first() == Some(&access.uid.into())))
+            let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+            let is_its_user = numbers_in::<u32>(&status, "Uid:")?.first() == Some(&access.uid);
+            numbers_in::<u32>(&status, "Groups:").filter(|_| is_its_user)
         });
         let mut groups = match groups {
-            Some(groups) => groups.into_iter().map(|gid| gid as u32).collect(),
+            Some(groups) => groups,
             None if ours.is_some() => groups_of(access.uid),
             None => Vec::new(),
         };

@@ -90,13 +90,9 @@ struct User {
 }
 
 impl User {
-    /// The procfs crate rejects the whole file over a name that is not UTF-8.
     fn parse(status: &[u8]) -> Option<Self> {
-        let ids = |name: &[u8]| -> Option<Vec<u32>> {
-            let line = status.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(name))?;
-            str::from_utf8(line).ok()?.split_whitespace().map(|id| id.parse().ok()).collect()
-        };
-        Some(Self { uid: *ids(b"Uid:")?.first()?, gid: *ids(b"Gid:")?.first()?, groups: ids(b"Groups:")? })
+        let ids = |name| profiler_host::proc::numbers_in::<u32>(status, name);
+        Some(Self { uid: *ids("Uid:")?.first()?, gid: *ids("Gid:")?.first()?, groups: ids("Groups:")? })
     }
 
     /// Leaves this thread, for good, no right to a file that the user lacks.

@@ -79,7 +79,8 @@ impl Engine {
             Ok(session) => session,
             Err(refusal) => return drop(started.send(Err(refusal))),
         };
-        let frequency_hz = self.ration(session, &caller, frequency_hz);
+        let most_hz = if has_waits { self.most_wall_hz(&caller) } else { u32::MAX };
+        let frequency_hz = self.ration(session, &caller, frequency_hz.min(most_hz));
         let mut store = Store::recording(BUDGET_BYTES, now.unix_ns);
         store.has_waits = has_waits;
         self.recordings.push(Recording {

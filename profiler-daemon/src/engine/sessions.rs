@@ -93,6 +93,15 @@ impl Engine {
         wanted_hz.min(SHARED_HZ.saturating_sub(taken_hz).max(LEAST_HZ))
     }
 
+    /// Waits have their stacks taken at the pace of the fastest session that wants them, in all the others' processes
+    /// too, where no ration applies. So a caller that is not trusted may not outpace a trusted one's.
+    pub(super) fn most_wall_hz(&self, caller: &Caller) -> u32 {
+        let trusted = self.recordings.iter().filter(|recording| recording.owner.is_trusted);
+        let trusted = self.always_on.iter().chain(trusted.map(|recording| &recording.sampling));
+        let fastest_hz = trusted.filter(|sampling| sampling.store.has_waits).map(frequency_hz).max();
+        fastest_hz.filter(|_| !caller.is_trusted).map_or(u32::MAX, |hz| hz.max(LEAST_HZ))
+    }
+
     pub(super) fn session_statuses(&self) -> Vec<SessionStatus> {
         let recordings = self.recordings.iter().map(|recording| recording.status());
         let mut all: Vec<_> =

@@ -63,8 +63,7 @@ pub(super) fn parent(pid: u32) -> Option<u32> {
 
 /// The process that a thread belongs to.
 pub(super) fn leader(tid: u32) -> Option<u32> {
-    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+    profiler_host::proc::status_field(tid, "Tgid:")
 }
 
 #[derive(PartialEq)]

@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use procfs::process::Process;
+use profiler_host::proc::{number, status_field};
 
 use crate::engine::Caller;
 
@@ -25,13 +26,9 @@ pub(super) fn may_probe(caller: &Caller, pid: u32) -> bool {
 /// The process that traces one of its threads. A debugger would take a probe's breakpoint for the
 /// program's own instruction, and put it back after the probe had gone.
 pub(super) fn tracer_of(pid: u32) -> Option<u32> {
-    // The procfs crate rejects the whole file over a name that is not UTF-8.
-    let field = |path: &std::path::Path, name: &str| -> Option<u32> {
-        let status = std::fs::read(path.join("status")).ok()?;
-        String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
-    };
     let mut threads = std::fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
-    let tracer =
-        threads.find_map(|thread| field(&thread.path(), "TracerPid:").filter(|tracer| *tracer != 0))?;
-    field(format!("/proc/{tracer}").as_ref(), "Tgid:")
+    let tracer = threads.find_map(|thread| {
+        number::<u32>(thread.path().join("status"), "TracerPid:").filter(|tid| *tid != 0)
+    })?;
+    status_field(tracer, "Tgid:")
 }
