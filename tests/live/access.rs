@@ -200,9 +200,12 @@ fn each_capability_is_needed_and_together_they_are_enough() {
         .split(' ')
         .collect();
     let manifests = std::fs::read_to_string(xtask::workspace().join("deploy/kubernetes.yaml")).unwrap();
-    assert!(
-        manifests.contains(&format!("add: {}", serde_json::to_string(&all).unwrap().replace("CAP_", "")))
-    );
+    // A pod cannot lift its limit on locked memory, as the unit does, so it has a capability for that.
+    let of_pod = serde_json::to_string(&all)
+        .unwrap()
+        .replace("CAP_", "")
+        .replace("\"SYS_ADMIN", "\"IPC_LOCK\",\"SYS_ADMIN");
+    assert!(manifests.contains(&format!("add: {of_pod}")));
 
     // The guest's kernel needs it, and this one must not.
     assert_eq!(all.pop(), Some("CAP_SYS_ADMIN"));
