@@ -6,7 +6,7 @@ use profiler_tests::{Scratch, Table, guest, stdout, workload};
 
 const SYSTEMD: &str = r#"
 set -e
-trap 'journalctl -u profilerd -o cat -n 20 >&2' ERR
+trap 'dmesg | tail -n 80 >&2; journalctl -u profilerd -o cat -n 20 >&2' ERR
 # As if another root user of perf had taken all of root's allowance.
 echo 0 >/proc/sys/kernel/perf_event_mlock_kb
 dpkg -i profilerd_*.deb 2>&1 | grep -v 'files list file' >&2

@@ -45,7 +45,9 @@ def run(user, settings, body):
         if settings:
             session.query("SET " + ", ".join(f"{name} = '{value}'" for name, value in settings))
         # One shard cannot show it, but with this setting the others' subqueries would read this one's tables.
-        is_global = "SELECT throwIf(getSetting('prefer_global_in_and_join'), 'it would hide the other shards')"
+        is_global = (
+            "SELECT throwIf(getSetting('prefer_global_in_and_join'), 'it would hide the other shards')"
+        )
         if "cluster(" in statement:
             session.query(is_global)
         result = session.query(statement, "RowBinary" if is_binary else "TabSeparated")
@@ -57,7 +59,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["X-ClickHouse-SSL-Certificate-Auth"] != "on":
             return not user.endswith("_by_certificate")
         names = self.connection.getpeercert()["subjectAltName"]
-        return user.endswith("_by_certificate") and ("DNS", user) in names and not self.headers["X-ClickHouse-Key"]
+        return (
+            user.endswith("_by_certificate")
+            and ("DNS", user) in names
+            and not self.headers["X-ClickHouse-Key"]
+        )
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -65,7 +71,9 @@ class Handler(BaseHTTPRequestHandler):
         settings = [pair for pair in parse_qsl(urlsplit(self.path).query) if pair[0] != "wait_end_of_query"]
         try:
             with one_at_a_time:
-                status, answer = (200, run(user, settings, body)) if self.may_log_in(user) else (403, b"Code: 516")
+                status, answer = (
+                    (200, run(user, settings, body)) if self.may_log_in(user) else (403, b"Code: 516")
+                )
         except RuntimeError as error:
             status, answer = 500, str(error).encode()
         self.send_response(status)

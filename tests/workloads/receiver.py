@@ -109,7 +109,11 @@ class Receiver(service.ProfilesServiceServicer):
         if size > self.tokens:
             raise Refusal("resource_exhausted", f"push rate limit (4.0 MiB) exceeded while adding {size} B")
         self.tokens -= size
-        start, oldest, newest = profile.time_unix_nano / 1e9, time.time() - 3600 * int(hours), time.time() + 600
+        start, oldest, newest = (
+            profile.time_unix_nano / 1e9,
+            time.time() - 3600 * int(hours),
+            time.time() + 600,
+        )
         if not oldest < start < newest:
             raise Refusal(
                 "invalid_argument",
@@ -127,7 +131,9 @@ class Receiver(service.ProfilesServiceServicer):
             longest = max(len(str(value).encode()) for value in [*resource.values(), *own.values()])
             if len(keys) > MOST_LABELS or len(set(keys)) < len(keys) or longest > LONGEST_LABEL:
                 raise Refusal("invalid_argument", "profile series has unfit labels")
-            samples.append(([frame(tables, each) for each in locations(tables, sample)], sample.values[0] * factor))
+            samples.append(
+                ([frame(tables, each) for each in locations(tables, sample)], sample.values[0] * factor)
+            )
         return samples and {
             "id": profile.profile_id.hex(),
             "type": name,
@@ -156,7 +162,9 @@ class Receiver(service.ProfilesServiceServicer):
                 code, reason = refusal.args
                 lines.append({"refusal": code})
                 codes.append(code)
-                complaints.append(f"push series with index {index} and id {uuid.uuid4()} failed: {code}: {reason}")
+                complaints.append(
+                    f"push series with index {index} and id {uuid.uuid4()} failed: {code}: {reason}"
+                )
         with open(log, "a") as out:
             out.write("".join(json.dumps(line) + "\n" for line in lines if line))
         if "resource_exhausted" in codes:

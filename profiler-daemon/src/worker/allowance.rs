@@ -97,14 +97,16 @@ impl Allowance {
             }
         }
         let mut accounts = accounts();
-        accounts.retain(|account| account.pid != pid);
+        // A worker that is just starting may still show the daemon's memory as its own.
+        let is_new = accounts.extract_if(.., |account| account.pid == pid).count() == 0;
+        let allocated_bytes = if is_new { 0 } else { Usage::of(pid).allocated_bytes };
         // Before the cgroup is read, so that what a worker takes meanwhile counts twice rather than not at all.
         let unused =
             |each: &Account| Some(each.ceiling_bytes?.saturating_sub(Usage::of(each.pid).resident_bytes));
         let promised: u64 = accounts.iter().filter_map(unused).sum();
         let quarter = cgroup::free_bytes(&FOLDERS)?.saturating_sub(promised) / 4;
         let more = if share == Share::Large { 3 * quarter } else { quarter };
-        let ceiling_bytes = Usage::of(pid).allocated_bytes + more.max(LEAST_BYTES);
+        let ceiling_bytes = allocated_bytes + more.max(LEAST_BYTES);
         accounts.push(Account { pid, socket: Arc::downgrade(socket), ceiling_bytes: Some(ceiling_bytes) });
         Some(Self { pid, ceiling_bytes, _turn: turn })
     }
