@@ -77,8 +77,13 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let duration_ns =
         arguments.duration.map_or(0, |duration| duration.as_nanos().try_into().unwrap_or(u64::MAX));
     let mode = profiler_proto::v1::Mode::from(mode).into();
-    let request =
-        RecordRequest { frequency_hz: arguments.frequency, duration_ns, target: Some(target), mode };
+    let request = RecordRequest {
+        frequency_hz: arguments.frequency,
+        duration_ns,
+        target: Some(target),
+        mode,
+        lists_threads: false,
+    };
     let (Started { id, frequency_hz }, events) = start(&mut client, request).await?;
 
     let mut child = match (caller, arguments.command.split_first()) {
@@ -175,7 +180,7 @@ pub(crate) async fn start(
     Ok((Started { id, frequency_hz }, events))
 }
 
-async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {
+pub(crate) async fn next(events: &mut Streaming<RecordEvent>) -> Result<Option<Event>> {
     Ok(events.message().await.map_err(explain)?.and_then(|message| message.event))
 }
 

@@ -14,6 +14,8 @@ pub const MAX_WAITING_THREADS: u32 = 64 * 1024;
 /// Threads are looked for in an array first: a hash table would double the cost of a switch.
 pub const THREAD_SLOTS: u32 = 4096;
 pub const PLACES: u32 = 8192;
+/// `PF_IO_WORKER`, `PF_USER_WORKER` and `PF_KTHREAD`: such a thread runs no code of a program's, and has no waits.
+pub const KERNEL_THREAD_FLAGS: u32 = 0x10 | 0x4000 | 0x20_0000;
 
 #[inline(always)]
 pub fn thread_slot(task: u64) -> u32 {

@@ -8,6 +8,7 @@ mod calls;
 mod compiled;
 mod daemon;
 mod diff;
+mod dump;
 mod files;
 mod fleet;
 mod formats;

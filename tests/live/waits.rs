@@ -1,14 +1,16 @@
-//! Wall time, states, the GIL, asyncio's tasks and `dump`.
+//! Wall time, states, the GIL and asyncio's tasks.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Recorded, Scratch, Source, assert_in, failure, guest, in_pairs, profctl,
-    record, record_prepared_with, stdout, wait_until, workload,
+    Background, Daemon, Interpreter, Recorded, Saved, Scratch, Source, assert_in, failure, guest, in_pairs,
+    profctl, record, record_prepared_with, start_recording, stdout, wait_until, workload,
 };
 use serde_json::Value;
+
+use crate::dump::deadlocked;
 
 fn record_wall(command: &[impl AsRef<std::ffi::OsStr>]) -> Recorded {
     record_prepared_with(&["--mode=wall"], command)
@@ -79,7 +81,8 @@ fn a_storm_of_switches_is_counted_without_bias() {
     let scratch = Scratch::default();
     let program = scratch.compile("pingpong.c", "pingpong", &[]);
     for cpus in ["0", "0-1"] {
-        let recorded = record_wall(&["taskset", "-c", cpus, &program, "2"]);
+        // Or another process's turns on its CPU would be a few long waits among them, too rare to be sampled.
+        let recorded = record_wall(&["nice", "-n-20", "taskset", "-c", cpus, &program, "2"]);
         let table = recorded.table(&[]);
         let steal = recorded.steal.seconds();
         for function in ["play", "nap"] {
@@ -140,57 +143,32 @@ fn a_threads_wall_time_is_its_lifetime_at_97_hz_on_a_busy_machine() {
     assert_eq!(status["taken"], status["stored"]);
 }
 
-pub(crate) fn deadlocked(python: &Interpreter) -> Background {
-    let command = python.run("deadlock.py", &[]);
-    let mut target = Background::spawn(Command::new(&command[0]).args(&command[1..]).stdout(Stdio::piped()));
-    BufReader::new(target.0.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
-    let call = format!("/proc/{}/syscall", target.pid());
-    wait_until("it sleeps", || {
-        ["230 ", "270 ", "23 "]
-            .iter()
-            .any(|number| std::fs::read_to_string(&call).unwrap().starts_with(number))
-    });
-    target
-}
-
 #[test]
-fn dump_shows_both_sides_of_an_old_deadlock() {
-    in_pairs(Interpreter::versions(), |python| {
-        let target = deadlocked(&python);
-        let dump: Value =
-            serde_json::from_str(&stdout(profctl().args(["dump", "--format=json", "--pid", &target.pid()])))
-                .unwrap();
-        let threads = dump["threads"].as_array().unwrap().iter().map(|thread| {
-            let frames = thread["frames"].as_array().unwrap();
-            let leaf = frames.iter().find(|frame| frame["kind"] == "python").unwrap();
-            assert!(frames[0]["kind"] == "kernel" && frames.last().unwrap()["kind"] == "native", "{thread}");
-            let depth = frames.iter().filter(|frame| frame["name"] == leaf["name"]).count();
-            format!("{} {} {} {depth}", thread["state"], leaf["name"], leaf["line"]).replace('"', "")
-        });
-        assert_eq!(
-            threads.collect::<Vec<_>>(),
-            ["asleep descend 23 201", "lock-wait left 13 1", "lock-wait right 19 1"]
-        );
-    });
-}
-
-#[test]
-fn dump_shows_running_stopped_and_java_threads() {
-    let scratch = Scratch::default();
-    let command = crate::java::split(&scratch, &format!("{}/java", crate::java::DEBIAN), "-Xmixed", 6000);
-    let java = Background::spawn(Command::new(&command[0]).args(&command[1..]));
-    wait_until("it is under way", || java.cpu_seconds() > 1.0);
-    let dump = || stdout(profctl().args(["dump", "--pid", &java.pid()]));
-    let running = dump();
-    assert!(
-        ["Split.main (app/Split.java:", "Finalizer: lock-wait", "ReferenceQueue.remove"]
-            .iter()
-            .all(|text| running.contains(text)),
-        "{running}"
-    );
-    java.signal(rustix::process::Signal::STOP);
-    let stopped = dump();
-    assert!(stopped.contains("Finalizer: stopped") && stopped.contains("Split."), "{stopped}");
+fn threads_that_were_running_have_the_whole_span_of_each_recording() {
+    let (command, scratch) = (Interpreter::conda("3.12").run("handover.py", &[]), Scratch::default());
+    let mut target = Command::new(&command[0]);
+    let mut target =
+        Background::spawn(target.args(&command[1..]).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let (daemon, saved) = (Daemon::on(&target.pid(), &[]), Saved(scratch.path("profile.pb.gz")));
+    let mut lines = BufReader::new(target.0.stdout.take().unwrap()).lines();
+    lines.next().unwrap().unwrap();
+    for _ in 0..2 {
+        let mut recording =
+            start_recording(daemon.profctl(), &["--mode=wall", "-o", &saved.0, "--pid", &target.pid()]);
+        target.0.stdin.as_ref().unwrap().write_all(b"x").unwrap();
+        lines.next().unwrap().unwrap();
+        recording.signal(rustix::process::Signal::INT);
+        assert!(recording.0.wait().unwrap().success());
+        let table: Value =
+            serde_json::from_str(&stdout(saved.query().args(["--format=json", "--by=thread"]))).unwrap();
+        let span_ns =
+            (table["end_unix_ns"].as_i64().unwrap() - table["start_unix_ns"].as_i64().unwrap()) as f64;
+        let rows = table["rows"].as_array().unwrap();
+        assert_eq!(rows.len(), 2);
+        for row in rows {
+            assert_in("a thread's share of the span", row["self_ns"].as_f64().unwrap() / span_ns, 0.97..1.03);
+        }
+    }
 }
 
 fn scheduler_links(daemon: &Daemon) -> usize {

@@ -1,5 +1,8 @@
 //! The programs that follow waits. They are loaded when first wanted, and attached only while they are.
 
+use std::fs::File;
+use std::io;
+
 use anyhow::{Context, Result, anyhow};
 use aya::programs::raw_trace_point::RawTracePointLink;
 use aya::programs::{Iter, RawTracePoint};
@@ -67,11 +70,22 @@ impl Scheduler {
         self.threads.keys().into_iter().for_each(|task| self.threads.remove(task));
     }
 
-    /// Its records come through the ring buffer.
-    pub(crate) fn take_census(&self, kernel: &mut Kernel) -> Result<()> {
+    pub(crate) fn begin_census(&self, kernel: &mut Kernel) -> Result<Census> {
         let census = census(&mut kernel.programs)?;
         let link = census.attach()?;
-        std::io::copy(&mut census.take_link(link)?.into_file()?, &mut std::io::sink())?;
-        Ok(())
+        Ok(Census(census.take_link(link)?.into_file()?))
+    }
+}
+
+/// A pass over every thread. Its records come through the ring buffer.
+pub(crate) struct Census(File);
+
+impl Census {
+    /// False if it has paused for the ring buffer to be drained.
+    pub(crate) fn go_on(&mut self) -> Result<bool> {
+        match io::copy(&mut self.0, &mut io::sink()) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            result => Ok(result.map(|_| true)?),
+        }
     }
 }

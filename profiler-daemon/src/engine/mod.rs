@@ -273,18 +273,23 @@ impl Engine {
         }
     }
 
-    /// What happened up to `now`, in order.
-    fn drain(&mut self, now: Now) -> Vec<(u64, Happening)> {
-        let mut happenings = std::mem::take(&mut self.early);
+    /// Takes in the programs' records, for a round to apply.
+    fn drain_records(&mut self, now_ns: u64) {
         self.kernel.drain_records(|bytes| match Record::parse(bytes, &mut self.pool) {
             Some(Record::Sample(sample)) => {
-                happenings.push((sample.header.time_ns, Happening::Sample(sample)))
+                self.early.push((sample.header.time_ns, Happening::Sample(sample)))
             }
-            Some(Record::WaitEnd(end)) => happenings.push((end.end_ns, Happening::WaitEnd(end))),
-            Some(Record::CodePart(header, part, bytes)) => self.codes.learn(&header, part, bytes, now.ns),
+            Some(Record::WaitEnd(end)) => self.early.push((end.end_ns, Happening::WaitEnd(end))),
+            Some(Record::CodePart(header, part, bytes)) => self.codes.learn(&header, part, bytes, now_ns),
             Some(Record::Cgroup(header, names)) => self.cgroups.learn(&header, names),
             None => tracing::error!("the kernel programs sent a malformed record"),
         });
+    }
+
+    /// What happened up to `now`, in order.
+    fn drain(&mut self, now: Now) -> Vec<(u64, Happening)> {
+        self.drain_records(now.ns);
+        let mut happenings = std::mem::take(&mut self.early);
         let full_since_ns = self.kernel.drain_events(|bytes| {
             happenings.extend(Event::parse(bytes).map(|(time_ns, event)| (time_ns, Happening::Event(event))));
         });

@@ -7,6 +7,7 @@ mod name;
 mod publish;
 mod scan;
 mod space;
+mod threads;
 
 use std::rc::Rc;
 
@@ -19,6 +20,7 @@ pub(crate) use self::memory::{PageCopies, ProcessMemory, read_with_patience};
 pub(crate) use self::name::ProcessName;
 use self::publish::Publisher;
 pub(crate) use self::space::{AddressSpace, Region};
+pub(crate) use self::threads::RollCall;
 use crate::binary::{Binaries, Binary};
 use crate::bpf::ProcessMaps;
 use crate::symbolize::GeneratedCode;

@@ -32,7 +32,7 @@ use crate::clock;
 use crate::engine::{Inbox, Message, Order, Question, RecordingRequest, Refusal};
 use crate::export::Reports;
 use crate::labels::{Labeller, Pods};
-use crate::process::Targets;
+use crate::process::{RollCall, Targets};
 use crate::store::{Past, Snapshot};
 
 const DEFAULT_RECORD_HZ: u32 = 997;
@@ -287,6 +287,12 @@ impl Profiler for Service {
             })
         };
         let (id, frequency_hz) = self.ask(begin).await??;
+        let roll_call = match request.target {
+            Some(Target::Pid(pid)) if request.lists_threads => {
+                Some(tokio::task::spawn_blocking(move || RollCall::begin(pid)).await.map_err(stopping)?)
+            }
+            _ => None,
+        };
 
         let (client, stream) = mpsc::channel(2);
         let service = self.clone();
@@ -295,6 +301,13 @@ impl Profiler for Service {
             let profile = async {
                 let (snapshot, labeller): (Snapshot, _) =
                     (result.await.map_err(stopping)?, service.labeller.clone());
+                if let Some(roll_call) = roll_call {
+                    let threads =
+                        tokio::task::spawn_blocking(move || roll_call.finish()).await.map_err(stopping)?;
+                    let _ = client
+                        .send(Ok(RecordEvent { event: Some(Event::Threads(threads)), frequency_hz: 0 }))
+                        .await;
+                }
                 // Not in a query's turn: it may wait long for names.
                 tokio::task::spawn_blocking(move || snapshot.into_profile(&labeller)).await.map_err(stopping)
             };

@@ -20,6 +20,7 @@ use crate::task::{Task, UserMode, offset, user_mode};
 
 /// Totals are small, and may fill the ring buffer further than stacks.
 const TOTALS_EIGHTHS: u64 = 7;
+const TASK_NEW: u32 = 0x800;
 
 /// The first of `BRIEF_SCRATCH` is the census's, and each other a CPU's.
 #[repr(C)]
@@ -73,8 +74,10 @@ pub(crate) fn on_exit(_: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn exit(task: Task) -> Option<()> {
-    let (thread, now) = (known(task).filter(|thread| thread.is_chosen != 0)?, now_ns());
+    let thread = known(task).filter(|thread| thread.is_chosen != 0)?;
+    // Before the clock is read, so that no record of the census is later than this one.
     thread.is_chosen = 0;
+    let now = now_ns();
     if thread.arrived_ns != 0 {
         thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
     }
@@ -101,9 +104,14 @@ pub(crate) struct Visit {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 pub(crate) extern "C" fn on_census(visit: &Visit) -> u32 {
-    if !visit.task.is_null() {
-        count(visit.task);
+    if visit.task.is_null() {
+        return 0;
     }
+    if ring_eighths() >= STACK_EIGHTHS {
+        // The daemon is to drain the ring buffer, and go on from this task.
+        return core::hint::black_box(1) & 1;
+    }
+    count(visit.task);
     0
 }
 
@@ -114,6 +122,10 @@ fn count(typed: *mut task_struct) -> Option<()> {
     // Through a map, so that the verifier takes it for a number.
     brief.wait.task = typed as u64;
     let task = Task(core::hint::black_box(&*brief).wait.task);
+    // The fork has yet to pass on its parent's sessions.
+    if kernel_field::<u32>(task.0, offset!(task_state)) == TASK_NEW {
+        return None;
+    }
     let is_running = kernel_field::<u8>(task.0, offset!(task_on_cpu)) != 0;
     let thread = if is_running { known(task) } else { thread_of(task) }?;
     if !is_running && thread.generation == 0 {
@@ -122,16 +134,16 @@ fn count(typed: *mut task_struct) -> Option<()> {
     {
         choose(task, thread, control);
     }
-    if thread.is_chosen == 0 {
+    let (start_ns, now) = (thread.start_ns, now_ns());
+    if core::hint::black_box(&*thread).is_chosen == 0 {
         return None;
     }
-    let (start_ns, now) = (thread.start_ns, now_ns());
     // A wait that has only just begun would most likely be over before the daemon could walk it.
     let wants_stack = start_ns == ThreadWait::UNTIMED
         || start_ns != 0
             && thread.told != ThreadWait::TOLD
             && (now.saturating_sub(start_ns) >= control.least_spacing_ns || thread.weight < 2);
-    if wants_stack && !is_running && ring_eighths() < STACK_EIGHTHS {
+    if wants_stack && !is_running {
         if start_ns == ThreadWait::UNTIMED {
             (thread.start_ns, thread.woken_ns, thread.weight, thread.told) = (now, 0, 0, ThreadWait::UNTOLD);
         }

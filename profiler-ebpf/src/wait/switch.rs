@@ -97,7 +97,8 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
     if thread.is_chosen == 0 {
         return None;
     }
-    let now = if now == 0 { now_ns() } else { now };
+    // It may have been chosen since the clock was read.
+    let now = if now < thread.totals.since_ns { now_ns() } else { now };
     if thread.arrived_ns != 0 {
         thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
     }

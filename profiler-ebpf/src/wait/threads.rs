@@ -6,14 +6,15 @@ use aya_ebpf::bindings::{BPF_NOEXIST, pt_regs};
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::maps::{SESSION_SLOTS, Session, choice_key};
-use profiler_common::wait::{ThreadWait, WAIT_TAG, WaitControl, WaitHeader, thread_slot};
+use profiler_common::wait::{
+    KERNEL_THREAD_FLAGS, ThreadWait, WAIT_TAG, WaitControl, WaitHeader, thread_slot,
+};
 
 use crate::helpers::{kernel_field, lookup, now_ns};
 use crate::maps::{CHOSEN, WAIT_SLOTS, WAITS};
 use crate::task::{Task, offset};
 
-/// `PF_EXITING`, `PF_IO_WORKER`, `PF_USER_WORKER` and `PF_KTHREAD`: it runs no code of a program's.
-const IN_KERNEL_FOR_GOOD: u32 = 0x4 | 0x10 | 0x4000 | 0x20_0000;
+const PF_EXITING: u32 = 0x4;
 
 /// It is too large for the stack.
 static NEW_THREAD: ThreadWait = bytemuck::zeroed();
@@ -63,7 +64,8 @@ pub(super) fn meet(task: Task, thread: &mut ThreadWait, control: &WaitControl) {
 #[inline(always)]
 fn session_of(task: Task, control: &WaitControl) -> Option<u64> {
     let pid = task.leader().id();
-    if pid == 0 || kernel_field::<u32>(task.0, offset!(task_flags)) & IN_KERNEL_FOR_GOOD != 0 {
+    if pid == 0 || kernel_field::<u32>(task.0, offset!(task_flags)) & (PF_EXITING | KERNEL_THREAD_FLAGS) != 0
+    {
         return None;
     }
     (0..SESSION_SLOTS)

@@ -6,6 +6,7 @@ use profiler_common::maps::{ALWAYS_ON_SLOT, Session};
 use profiler_common::wait::{WaitEnd, WaitHeader};
 use profiler_common::walk::WalkEnd;
 use profiler_report::State;
+use profiler_report::text::total;
 
 use super::cpu::CpuBalance;
 use super::ledger::{Era, Ledger};
@@ -19,7 +20,8 @@ use crate::symbolize::Site;
 impl Engine {
     /// Gives the sample if its stack is wanted.
     pub(in crate::engine) fn begin_wait(&mut self, raw: Box<RawSample>, now: Now) -> Option<Sample> {
-        let (header, wait) = (raw.header, raw.wait?);
+        let (header, wait) =
+            (raw.header, raw.wait.filter(|wait| wait.totals.since_ns >= self.waits.cleared_ns)?);
         // The kernel learns that a thread is no longer chosen only as it next leaves a CPU.
         if self.processes.sessions_of(header.pid).is_empty()
             && self.wall_samplings().all(|sampling| sampling.session != Session(header.session))
@@ -156,9 +158,13 @@ impl Engine {
         });
         let mut new = Vec::new();
         for sampling in samplings {
-            let known = old.iter().position(|(session, _)| *session == sampling.session);
+            // Ticks that are in the books as lost must not be made up for as well.
+            let lost = total(&sampling.books.lost);
+            let known = old
+                .iter()
+                .position(|(session, balance)| (*session, balance.lost) == (sampling.session, lost));
             let mut balance = known.map_or_else(
-                || CpuBalance::new(wait.totals.run_ns, sampling.period_ns),
+                || CpuBalance::new(wait.totals.run_ns, sampling.period_ns, lost),
                 |at| old.swap_remove(at).1,
             );
             if let missed @ 1.. = balance.update(wait.totals.run_ns, wait.kind == WaitHeader::EXITED) {

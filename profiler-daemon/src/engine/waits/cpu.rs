@@ -9,6 +9,8 @@ const SLACK_TICKS: i64 = 2;
 const MOST_OWED_TICKS: i64 = 8;
 
 pub(super) struct CpuBalance {
+    /// How many samples its session had lost when it began.
+    pub(super) lost: u64,
     period_ns: i64,
     /// The thread's time on a CPU when it was last known.
     run_ns: u64,
@@ -19,8 +21,8 @@ pub(super) struct CpuBalance {
 }
 
 impl CpuBalance {
-    pub(super) fn new(run_ns: u64, period_ns: u64) -> Self {
-        Self { period_ns: period_ns as i64, run_ns, ahead_ns: 0, owed_ticks: 0 }
+    pub(super) fn new(run_ns: u64, period_ns: u64, lost: u64) -> Self {
+        Self { lost, period_ns: period_ns as i64, run_ns, ahead_ns: 0, owed_ticks: 0 }
     }
 
     /// How many ticks a sample counts for.
@@ -60,7 +62,7 @@ mod tests {
         fn the_ticks_follow_the_time_whatever_the_timer_hits(
             hits in (0.0..0.5f64).prop_flat_map(|chance| prop::collection::vec(prop::bool::weighted(chance), 0..3000)),
         ) {
-            let (mut balance, mut run_ns, mut ticks) = (CpuBalance::new(0, PERIOD_NS), 0, 0);
+            let (mut balance, mut run_ns, mut ticks) = (CpuBalance::new(0, PERIOD_NS, 0), 0, 0);
             for is_hit in hits {
                 run_ns += PERIOD_NS / 5;
                 ticks += if is_hit { balance.weigh() } else { 0 } + balance.update(run_ns, false);
@@ -71,7 +73,7 @@ mod tests {
 
         #[test]
         fn a_thread_that_runs_on_keeps_its_samples_as_they_are(stretches_ns in prop::collection::vec(0..50 * PERIOD_NS, 0..50)) {
-            let (mut balance, mut run_ns) = (CpuBalance::new(0, PERIOD_NS), 0);
+            let (mut balance, mut run_ns) = (CpuBalance::new(0, PERIOD_NS, 0), 0);
             for stretch_ns in stretches_ns {
                 for _ in run_ns / PERIOD_NS..(run_ns + stretch_ns) / PERIOD_NS {
                     prop_assert_eq!(balance.weigh(), 1);

@@ -31,6 +31,8 @@ const HISTORY_CENSUS_NS: u64 = SECOND;
 const INSPECTION_NS: u64 = SECOND;
 /// A thread of which nothing has been heard for so long may have exited while the ring buffer was full.
 const SILENCE_NS: u64 = 30 * SECOND;
+/// Enough for as many threads as the kernel follows.
+const MOST_CENSUS_PAUSES: usize = 32;
 const ENDS_LOST: &str = "end_of_wait_lost";
 
 pub(super) struct Waits {
@@ -41,6 +43,8 @@ pub(super) struct Waits {
     /// The task of each thread id.
     tasks: HashMap<u32, u64>,
     gils: Gils,
+    /// Totals that began before this are from before the kernel's table was last cleared.
+    cleared_ns: u64,
     next_census_ns: u64,
     last_census_ns: u64,
     /// How long the last one took.
@@ -60,6 +64,7 @@ impl Waits {
             threads,
             tasks,
             gils,
+            cleared_ns: u64::MAX,
             next_census_ns: 0,
             last_census_ns: 0,
             census_ns: 0,
@@ -134,6 +139,7 @@ impl Waits {
 
     fn forget_all(&mut self) {
         self.scheduler.detach();
+        self.cleared_ns = u64::MAX;
         (self.threads, self.tasks, self.gils) = Default::default();
     }
 }
@@ -179,6 +185,7 @@ impl Engine {
             .set(0, WaitControl { generation: waits.control.generation - 1, ..waits.control });
         waits.scheduler.control.set(0, waits.control);
         if !waits.scheduler.is_attached() {
+            waits.cleared_ns = clock::monotonic_ns();
             waits.scheduler.attach(&mut self.kernel)?;
             waits.control.attached_ns = clock::monotonic_ns();
             waits.scheduler.control.set(0, waits.control);
@@ -193,7 +200,7 @@ impl Engine {
             return;
         }
         let began_ns = clock::monotonic_ns();
-        if let Err(error) = self.waits.scheduler.take_census(&mut self.kernel) {
+        if let Err(error) = self.run_census() {
             tracing::error!("cannot list the threads that wait: {error:#}");
         }
         let is_recording = self.waits.control.slots != 1 << ALWAYS_ON_SLOT;
@@ -203,6 +210,17 @@ impl Engine {
         // With very many threads it takes a hundredth of the time at most.
         self.waits.next_census_ns =
             now_ns + rest_ns.max(100 * self.waits.census_ns).min(2 * HISTORY_CENSUS_NS);
+    }
+
+    fn run_census(&mut self) -> Result<()> {
+        let mut census = self.waits.scheduler.begin_census(&mut self.kernel)?;
+        for _ in 0..MOST_CENSUS_PAUSES {
+            if census.go_on()? {
+                return Ok(());
+            }
+            self.drain_records(clock::monotonic_ns());
+        }
+        anyhow::bail!("the ring buffer stays full")
     }
 
     /// For a question. However many come, the census takes a tenth of the time at most.

@@ -66,6 +66,13 @@ pub(crate) fn python() {
             .map(|rate| times(peers::tachyon(&target.pid(), rate).total(), ours.cost.total()));
         println!("| {name} | {} | {paced} | {flat_out} |", cells(&ours));
     }
+    heading("The same at the default 97 Hz", &["Stack", "BPF + daemon", "Whole", "Tachyon"]);
+    for (name, workload) in [workloads[0], workloads[4]] {
+        let target = spawn(&in_python("3.15", workload));
+        let ours = steady(&Daemon::on(&target.pid(), &[]), 3 * WINDOW, 3 * WINDOW);
+        let tachyon = times(peers::tachyon(&target.pid(), "97hz").total(), ours.cost.total());
+        println!("| {name} | {} | {tachyon} |", cells(&ours));
+    }
     heading("Python 3.12, µs a sample", &["Stack", "BPF + daemon", "Whole", "Austin", "py-spy"]);
     for (name, workload) in &workloads[..2] {
         let target = spawn(&in_python("3.12", workload));

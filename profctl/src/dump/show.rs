@@ -1,0 +1,70 @@
+//! One thread of a dump, as text or JSON.
+
+use profiler_report::format::json::kind_name;
+use profiler_report::text::{place, printable};
+use profiler_report::{State, Task, label};
+use serde_json::json;
+
+use super::{Entry, Sighting};
+
+impl Entry<'_> {
+    fn label(&self, key: &str) -> Option<&str> {
+        Some(self.sighting?.thread.labels.get(key)?)
+    }
+
+    pub(super) fn holds_gil(&self) -> bool {
+        self.label(label::GIL_WAITERS).is_some()
+    }
+
+    fn tasks(&self) -> Vec<Task> {
+        self.sighting.map(|sighting| Task::chain_of(&sighting.thread)).unwrap_or_default()
+    }
+
+    pub(super) fn as_json(&self) -> serde_json::Value {
+        let frames = self.sighting.into_iter().flat_map(|Sighting { profile, stack, .. }| {
+            profile.leaf_to_root(*stack).map(|id| {
+                let (frame, function) = (profile.frame(id), profile.function_of(id));
+                let file = Some(profile.file_of(frame)).filter(|file| !file.is_empty());
+                let (line, kind) = (Some(frame.line).filter(|line| *line != 0), kind_name(function.kind()));
+                json!({"name": function.name, "module": function.module, "file": file, "line": line, "kind": kind})
+            })
+        });
+        let tasks =
+            self.tasks().into_iter().map(|task| json!({"name": task.name, "coroutine": task.coroutine}));
+        json!({
+            "tid": self.listed.tid, "name": self.listed.name, "state": self.label(label::STATE),
+            "holds_gil": self.holds_gil(), "tasks": tasks.collect::<Vec<_>>(),
+            "frames": frames.collect::<Vec<_>>(), "no_stack": self.why_no_stack(),
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut dyn std::io::Write) -> std::io::Result<()> {
+        write!(out, "\nThread {} {}", self.listed.tid, printable(&self.listed.name))?;
+        if let Some(state) = self.label(label::STATE) {
+            let gil =
+                if self.holds_gil() && state != State::WithGil.name() { ", holding the GIL" } else { "" };
+            write!(out, ": {}{gil}", printable(state))?;
+        }
+        writeln!(out)?;
+        if let Some(reason) = self.why_no_stack() {
+            writeln!(out, "  no stack: {}", printable(reason))?;
+        }
+        for (task, index) in self.tasks().iter().zip(0..) {
+            let how = if index == 0 { "in task" } else { "awaited by" };
+            writeln!(out, "  {how} {}", printable(format!("{} {}", task.name, task.coroutine).trim_end()))?;
+        }
+        let Some(Sighting { profile, stack, .. }) = self.sighting else { return Ok(()) };
+        let frames: Vec<_> = profile.leaf_to_root(*stack).collect();
+        for run in frames.chunk_by(|a, b| a == b) {
+            let (frame, function) = (profile.frame(run[0]), profile.function_of(run[0]));
+            let whereabouts = match (profile.file_of(frame), &*function.module) {
+                ("", "") => String::new(),
+                ("", module) => format!(" ({module})"),
+                (file, _) => format!(" ({})", place(file, frame.line)),
+            };
+            let times = if run.len() > 1 { format!(" × {}", run.len()) } else { String::new() };
+            writeln!(out, "    {}{times}", printable(&format!("{}{whereabouts}", function.name)))?;
+        }
+        Ok(())
+    }
+}
