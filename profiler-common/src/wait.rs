@@ -57,6 +57,8 @@ pub struct WaitControl {
     pub everything: u64,
     /// A bit for the slot of each other session that wants waits.
     pub slots: u64,
+    /// Those of them whose callers are not trusted. See [`crate::ration`].
+    pub rationed_slots: u64,
     pub least_spacing_ns: u64,
     /// Every switch after this time is seen.
     pub attached_ns: u64,

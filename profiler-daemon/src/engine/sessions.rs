@@ -93,8 +93,8 @@ impl Engine {
         wanted_hz.min(SHARED_HZ.saturating_sub(taken_hz).max(LEAST_HZ))
     }
 
-    /// Waits have their stacks taken at the pace of the fastest session that wants them, in all the others' processes
-    /// too, where no ration applies. So a caller that is not trusted may not outpace a trusted one's.
+    /// Waits have their stacks taken at the pace of the fastest trusted session that wants them. A faster timer
+    /// would claim more precision than those stacks have.
     pub(super) fn most_wall_hz(&self, caller: &Caller) -> u32 {
         let trusted = self.recordings.iter().filter(|recording| recording.owner.is_trusted);
         let trusted = self.always_on.iter().chain(trusted.map(|recording| &recording.sampling));

@@ -43,6 +43,7 @@ impl Brief {
         (header.time_ns, header.first_sp, header.thread.gil) = (now, 0, thread.gil);
         (header.python_outcome, header.native_outcome) =
             (WalkEnd::Root as u32, WalkEnd::StackNotTaken as u32);
+        task.read_access(&mut header.access);
         header.thread_name = kernel_field(task.0, offset!(task_comm));
         header.cgroup = cgroup::identify(task, &mut self.cgroup) & !CGROUP_IGNORED;
     }

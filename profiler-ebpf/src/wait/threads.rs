@@ -68,14 +68,17 @@ fn session_of(task: Task, control: &WaitControl) -> Option<u64> {
     {
         return None;
     }
-    (0..SESSION_SLOTS)
-        .filter(|slot| control.slots >> slot & 1 != 0)
-        .find_map(|slot| {
-            lookup(&CHOSEN, choice_key(pid, slot))
-                .copied()
-                .filter(|session| session & Session::CHILDREN_ONLY == 0)
-        })
-        .or(Some(control.everything).filter(|session| *session != 0))
+    // One stack serves every session, so it is rationed only if they all are.
+    let mut found = control.everything;
+    for slot in (0..SESSION_SLOTS).filter(|slot| control.slots >> slot & 1 != 0) {
+        if let Some(session) =
+            lookup(&CHOSEN, choice_key(pid, slot)).filter(|session| **session & Session::CHILDREN_ONLY == 0)
+            && (found == 0 || control.rationed_slots >> slot & 1 == 0)
+        {
+            found = *session;
+        }
+    }
+    (found != 0).then_some(found)
 }
 
 #[inline(never)]

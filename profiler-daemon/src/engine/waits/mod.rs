@@ -153,11 +153,20 @@ impl Engine {
     /// Tells the kernel which sessions want waits. `starting` is one that is in no list at the moment.
     pub(super) fn follow_waits(&mut self, starting: Option<&Sampling>) -> Result<()> {
         let running = self.wall_samplings().filter(|sampling| sampling.wall_ns.start != u64::MAX);
-        let wanted: Vec<(Session, u64)> = running
+        let mut wanted: Vec<(Session, u64)> = running
             .map(|sampling| &*sampling)
             .chain(starting)
             .map(|each| (each.session, each.period_ns))
             .collect();
+        let is_rationed = |session: Session| {
+            self.kernel.rations.get(session.slot()).is_some_and(|ration| ration.is_rationed != 0)
+        };
+        wanted.sort_by_key(|(session, _)| is_rationed(*session));
+        let (trusted, rationed) =
+            wanted.split_at(wanted.partition_point(|(session, _)| !is_rationed(*session)));
+        let slots = |sessions: &[(Session, u64)]| {
+            sessions.iter().fold(0, |slots, (session, _)| slots | 1 << session.slot())
+        };
         let waits = &mut self.waits;
         if wanted.is_empty() {
             if waits.scheduler.is_attached() {
@@ -171,8 +180,10 @@ impl Engine {
                 .iter()
                 .find(|(session, _)| session.samples_everything())
                 .map_or(0, |(session, _)| session.0),
-            slots: wanted.iter().fold(0, |slots, (session, _)| slots | 1 << session.slot()),
-            least_spacing_ns: wanted
+            slots: slots(&wanted),
+            rationed_slots: slots(rationed),
+            // The pace holds in every session's processes, where no ration may apply.
+            least_spacing_ns: if trusted.is_empty() { rationed } else { trusted }
                 .iter()
                 .map(|(_, period_ns)| (*period_ns).max(SHORTEST_SPACING_NS))
                 .fold(LONGEST_SPACING_NS, u64::min),
