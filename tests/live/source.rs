@@ -111,6 +111,14 @@ fn only_what_the_targets_user_could_read_is_shown() {
 }
 
 #[test]
+fn a_thread_that_was_already_waiting_has_its_text() {
+    let target = crate::dump::deadlocked(&profiler_tests::Interpreter::debian());
+    let record = ["record", "--mode=wall", "-d0.1s", "--source=left", "--pid", &target.pid()];
+    let shown = stdout(profiler_tests::profctl().args(record));
+    assert!(shown.contains("second.acquire()"), "{shown}");
+}
+
+#[test]
 fn a_containers_own_file_is_shown_and_never_the_hosts() {
     let scratch = Scratch::default();
     let (hosts, mounted, jail) =

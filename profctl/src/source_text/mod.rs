@@ -48,21 +48,21 @@ impl SourceText {
     /// A listing adds up every process that names the file, so each of them must be able to read that text.
     fn read_as_targets(&self, profile: &Profile, path: &str) -> Result<String> {
         let origins = origins(profile, path);
-        let texts = origins.iter().map(|([access, _], pids)| {
+        let read = |([access, _], pids): (&Origin, _)| {
             let access = access.and_then(|label| FileAccess::parse(label));
             let access =
                 access.with_context(|| format!("the profile does not say who ran it; {OWN_COPY}"))?;
             self.read_as(&access, pids, path.as_ref(), &profile.coverage)
+        };
+        let texts: Vec<Result<String>> = origins.iter().map(read).collect();
+        let readable = origins.values().zip(&texts).find(|(_, text)| text.is_ok());
+        let advice = readable.and_then(|(pids, _)| pids.first()).map_or(String::new(), |pid| {
+            format!(" (several users or containers name it: choose one with --pid, such as {pid})")
         });
-        let text = texts.collect::<Result<BTreeSet<_>>>().and_then(|mut texts| {
+        let text = texts.into_iter().collect::<Result<BTreeSet<_>>>().and_then(|mut texts| {
             ensure!(texts.len() <= 1, "processes have different files at that path");
             texts.pop_first().context("no sample names it")
         });
-        let advice = if origins.len() > 1 {
-            " (several users or containers name it: choose one with --pid)"
-        } else {
-            ""
-        };
         text.map_err(|error| anyhow::anyhow!("{error:#}{advice}"))
     }
 

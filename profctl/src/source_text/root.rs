@@ -51,7 +51,9 @@ impl Root {
         let folder =
             rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let folder = folder.with_context(|| format!("cannot open {}", path.display()))?.into();
-        Ok(Self { folder, working_folder: "/".into() })
+        let working_folder =
+            if path == "/" { std::env::current_dir().unwrap_or_default() } else { "/".into() };
+        Ok(Self { folder, working_folder })
     }
 
     /// That of a process, if it is the one in `access`.

@@ -38,6 +38,7 @@ pub(super) struct Browser {
     /// Why the lines that are shown have no text.
     pub(super) no_source: Option<String>,
     pub(super) cursor: TableState,
+    source_text: SourceText,
 }
 
 fn is_same(a: &Row, b: &Row) -> bool {
@@ -49,7 +50,7 @@ fn all_processes(table: &Table) -> Row {
 }
 
 impl Browser {
-    pub(super) fn new(frames: Frames, starts_at_functions: bool) -> Self {
+    pub(super) fn new(frames: Frames, starts_at_functions: bool, source_text: SourceText) -> Self {
         Self {
             profile: Arc::default(),
             problem: None,
@@ -62,6 +63,7 @@ impl Browser {
             states: Table::default(),
             remarks: Vec::new(),
             no_source: None,
+            source_text,
             cursor: TableState::new().with_selected(0),
         }
     }
@@ -171,7 +173,7 @@ impl Browser {
         });
         let wants_text =
             self.detail == Detail::Lines && !function.file.is_empty() && !listing.table.rows.is_empty();
-        let source = wants_text.then(|| SourceText::default().read(profile, &function.file)).transpose();
+        let source = wants_text.then(|| self.source_text.read(profile, &function.file)).transpose();
         self.no_source = source.as_ref().err().cloned();
         let source = source.ok().flatten().unwrap_or_default();
         let lines: Vec<&str> = source.lines().collect();

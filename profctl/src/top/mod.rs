@@ -4,6 +4,7 @@ mod browser;
 mod draw;
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use crate::grouping::Frames;
 use crate::private::{PrivateDaemon, running};
 use crate::signals::Signals;
 use crate::source::Source;
+use crate::source_text::SourceText;
 use crate::time::{Span, now_unix_ns};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -35,6 +37,9 @@ pub(crate) struct Arguments {
     /// Which frames to show at first
     #[arg(long, value_enum, default_value_t)]
     frames: Frames,
+    /// Take source text from below this folder, with your own rights, and not from the target's root
+    #[arg(long, value_name = "DIR")]
+    source_root: Option<PathBuf>,
     #[command(flatten)]
     filters: Filters,
 }
@@ -62,7 +67,8 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
             client
         }
     };
-    let browser = Browser::new(arguments.frames, filter.pids.len() == 1);
+    let source_text = SourceText { root: arguments.source_root, authors: Vec::new() };
+    let browser = Browser::new(arguments.frames, filter.pids.len() == 1, source_text);
     let mut terminal = ratatui::try_init()?;
     let result = watch(&mut terminal, browser, Source::Daemon(client), filter, arguments.window).await;
     ratatui::restore();
