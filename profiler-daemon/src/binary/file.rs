@@ -16,7 +16,16 @@ use super::Debuginfod;
 use super::open::Origin;
 use crate::worker::{Companion, Failure, Request, Worker};
 
+/// It doubles with each death, since a file that needs too much memory is dear to try.
 const REST_AFTER_DEATH: Duration = Duration::from_secs(50);
+const LONGEST_REST: Duration = Duration::from_secs(3600);
+
+/// What hung or killed a worker, and for how long it is not tried again.
+struct Rest {
+    cause: String,
+    start: Instant,
+    length: Duration,
+}
 
 pub(crate) struct BinaryFile {
     file: File,
@@ -24,8 +33,7 @@ pub(crate) struct BinaryFile {
     pub(crate) path: PathBuf,
     origin: Option<Origin>,
     contents: (u64, SystemTime),
-    /// What hung or killed a worker, and until when it is not tried again.
-    failures: Mutex<HashMap<Discriminant<Request>, (String, Instant)>>,
+    failures: Mutex<HashMap<Discriminant<Request>, Rest>>,
     debuginfod: Arc<Debuginfod>,
     downloaded: OnceLock<Option<Arc<File>>>,
 }
@@ -76,13 +84,17 @@ impl BinaryFile {
         };
         let (kind, failures) =
             (std::mem::discriminant(request), || self.failures.lock().expect("a panic ends the daemon"));
-        if let Some((cause, _)) = failures().get(&kind).filter(|(_, until)| Instant::now() < *until) {
-            return Err(Failure::Refused(cause.clone()));
+        if let Some(rest) = failures().get(&kind).filter(|rest| rest.start.elapsed() < rest.length) {
+            return Err(Failure::Refused(rest.cause.clone()));
         }
         let answer = worker.call(request, &self.file, open_companion);
+        let last_rest = failures().remove(&kind);
         if let Err(failure @ (Failure::TooSlow(_) | Failure::Broke(_))) = &answer {
-            let rest = if let Failure::TooSlow(limit) = failure { 100 * *limit } else { REST_AFTER_DEATH };
-            failures().insert(kind, (failure.to_string(), Instant::now() + rest));
+            let length = match failure {
+                Failure::TooSlow(limit) => 100 * *limit,
+                _ => last_rest.map_or(REST_AFTER_DEATH, |rest| (2 * rest.length).min(LONGEST_REST)),
+            };
+            failures().insert(kind, Rest { cause: failure.to_string(), start: Instant::now(), length });
         }
         // `cp` writes into the same inode, and the answer would be about a program that never ran.
         if !self.is_intact() {

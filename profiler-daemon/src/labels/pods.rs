@@ -54,7 +54,8 @@ impl Pods {
     fn watch_with(config: kube::Config, node: &str) -> Result<Self> {
         profiler_proto::choose_tls_provider();
         let api = Api::<Pod>::all(Client::try_from(config)?);
-        let of_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
+        // From the server's cache: after an outage every node lists at once.
+        let of_node = watcher::Config::default().any_semantic().fields(&format!("spec.nodeName={node}"));
         let pods = Self::default();
         let watching = pods.clone();
         tokio::spawn(async move {

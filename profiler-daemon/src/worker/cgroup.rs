@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::Process;
 
+const MOST_RESERVE_BYTES: u64 = 128 << 20;
+
 /// The folders of the memory controller, from this process's up to the highest that it can see.
 pub(super) fn memory_folders() -> Vec<PathBuf> {
     let find = || {
@@ -23,8 +25,8 @@ pub(super) fn memory_folders() -> Vec<PathBuf> {
     find().unwrap_or_default()
 }
 
-/// The bytes until seven eighths of a limit are used by what the kernel cannot reclaim. The last eighth
-/// is for the daemon to grow in. `None` without a limit.
+/// The bytes until a limit is nearly used up by what the kernel cannot reclaim. The last eighth, or [`MOST_RESERVE_BYTES`]
+/// of a large one, is for the daemon to grow in. `None` without a limit.
 pub(super) fn free_bytes(folders: &[PathBuf]) -> Option<u64> {
     folders.iter().filter_map(|folder| free_in(folder)).min()
 }
@@ -45,7 +47,7 @@ fn free_in(folder: &Path) -> Option<u64> {
         Some(all) => all.saturating_sub(sum(&["active_file", "inactive_file", "slab_reclaimable"])),
         None => sum(&["total_rss", "total_shmem"]),
     };
-    Some((limit - limit / 8).saturating_sub(used))
+    Some((limit - (limit / 8).min(MOST_RESERVE_BYTES)).saturating_sub(used))
 }
 
 #[cfg(test)]
@@ -69,6 +71,9 @@ mod tests {
         let v2 = |limit| [("memory.max", limit), ("memory.current", "750\n"), stat];
         assert_eq!(free(&[&v2("max\n"), &[]]), None);
         assert_eq!(free(&[&v2("1600\n"), &v2("800\n"), &v2("max\n")]), Some(500));
+        // A large slice that others have nearly filled still has room for a worker.
+        let slice = [("memory.max", "68719476736"), ("memory.current", "64424509440"), ("memory.stat", "")];
+        assert_eq!(free(&[&slice]), Some((4 << 30) - MOST_RESERVE_BYTES));
         let v1 = |limit| {
             [("memory.limit_in_bytes", limit), ("memory.stat", "rss 1\ntotal_rss 90\ntotal_shmem 10\n")]
         };
@@ -83,7 +88,7 @@ mod tests {
         fn what_is_free_is_within_the_limit(limit: u32, current: u32, stat in "((anon|active_file|x)? ?[0-9]{0,12}\n){0,6}") {
             let (max, current) = (limit.to_string(), current.to_string());
             let free = free(&[&[("memory.max", &max), ("memory.current", &current), ("memory.stat", &stat)]]);
-            prop_assert!(free.is_some_and(|free| free <= u64::from(limit - limit / 8)));
+            prop_assert!(free.is_some_and(|free| free + u64::from(limit / 8).min(MOST_RESERVE_BYTES) <= u64::from(limit)));
         }
     }
 }

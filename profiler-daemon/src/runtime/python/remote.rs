@@ -87,11 +87,17 @@ impl<'a> RemoteCode<'a> {
             (id, check) => id.filter(|_| check == 0 || check == self.reader.check(layout))?,
         };
         if !catalog.is_known_to_kernel(id) {
-            for (header, part, bytes) in read_parts(&mut self.reader, layout, memory) {
-                catalog.learn(&header, part, &bytes, now_ns);
-            }
+            let parts = read_parts(&mut self.reader, layout, memory);
+            parts.iter().for_each(|(header, part, bytes)| catalog.learn(header, *part, bytes, now_ns));
+            let is_settled = parts.iter().any(|(_, part, _)| matches!(part, CodePart::Name))
+                || self
+                    .reader
+                    .locate(layout, memory, CodePart::Name)
+                    .is_some_and(|name| name.bytes > MAX_NAME_BYTES);
             // Or every sample would wake the daemon, which would then run between two ticks in the thread's stead.
-            catalog.make_known_to_kernel(id);
+            if is_settled {
+                catalog.make_known_to_kernel(id);
+            }
         }
         Some(Resolved::Code(id))
     }
