@@ -49,7 +49,8 @@ fn a_library_that_is_cut_short_while_in_use() {
     let library = scratch.compile_lives("shortened", &["-g", "-shared", "-fPIC"]);
     scratch.compile_lives("host", &[]);
     let script = format!(
-        "./host load {library} 5 >/dev/null & sleep 0.3; truncate -s 100 {library}; wait 2>/dev/null"
+        "./host load {library} 5 >/dev/null &
+        until [ $(cut -d' ' -f1 /proc/$!/schedstat) -gt 200000000 ]; do sleep 0.02; done; truncate -s 100 {library}; wait 2>/dev/null"
     );
     assert!(beside_a_sound_program(&scratch, &script).table(&["--comm=host"]).samples > 100);
 }
@@ -74,11 +75,12 @@ fn a_fake_interpreter() {
 }
 
 const GENERATES_CODE: &str = "
-import ctypes, mmap, os, sys
+import ctypes, mmap, os, sys, time
 code = mmap.mmap(-1, 4096, flags=mmap.MAP_PRIVATE, prot=7)
-code.write(bytes.fromhex('b900000020 ffc9 75fc c3'))
+code.write(bytes.fromhex('b900000001 ffc9 75fc c3'))
 exec(sys.argv[1] % f'/tmp/perf-{os.getpid()}.map')
-ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code)))()";
+spin, end = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(code))), time.thread_time() + 0.25
+while time.thread_time() < end: spin()";
 
 #[test]
 fn a_perf_map_is_read_only_from_a_fresh_regular_file_in_its_root() {

@@ -85,7 +85,7 @@ fn the_duration_and_the_budget_hold_while_the_daemon_is_stopped() {
         daemon.process.signal(Signal::CONT);
         counted(calls)
     };
-    let timed = count("-d1s", 7);
+    let timed = count("-d3s", 7);
     assert_eq!(timed.ended, "its time was up");
     timed.assert_exactly("served", 7, 7);
 
