@@ -48,9 +48,8 @@ fn arrive(task: Task, control: &WaitControl) -> u64 {
         return now;
     }
     // SAFETY: as in `leave`.
-    if let Some(place) =
-        unsafe { entry_mut(&WAIT_PLACES, thread.place as u32) }.filter(|_| thread.weight != 0)
-    {
+    let place = unsafe { entry_mut(&WAIT_PLACES, thread.place as u32) };
+    if let Some(place) = place.filter(|_| thread.weight != 0) {
         place.learn(now.saturating_sub(start_ns));
     }
     if thread.told != ThreadWait::UNTOLD {

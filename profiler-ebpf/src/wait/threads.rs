@@ -38,7 +38,8 @@ fn add(task: Task) {
         )
     };
     if owner != 0 && owner != task.0 {
-        let _ = WAITS.insert(task.0, &NEW_THREAD, BPF_NOEXIST.into());
+        let zeros: &ThreadWait = &NEW_THREAD;
+        let _ = WAITS.insert(task.0, zeros, BPF_NOEXIST.into());
     }
 }
 
