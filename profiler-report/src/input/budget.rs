@@ -2,7 +2,9 @@
 
 use std::cell::Cell;
 
+use crate::label;
 use crate::profile::{Corrupt, Profile};
+use crate::rewrite::StackCopies;
 
 pub(crate) const MAX_DEPTH: usize = 1 << 16;
 const MAX_STACKS: usize = 50_000_000;
@@ -34,6 +36,26 @@ impl Budget {
     /// Call it before the memory is taken.
     pub(crate) fn spend(&self, bytes: usize) -> Result<(), Corrupt> {
         self.bytes_left.set(self.bytes_left.get().checked_sub(bytes).ok_or_else(out_of_proportion)?);
+        Ok(())
+    }
+
+    /// Some views give each process, thread, state or task a copy of the stacks that it has.
+    pub(crate) fn check_copies(&self, profile: &Profile) -> Result<(), Corrupt> {
+        if profile.threads.len().saturating_mul(profile.stack_count()) <= self.most_stacks {
+            return Ok(());
+        }
+        let groups = profile.samples_by(|thread| {
+            let labels = [label::STATE, label::TASK_CHAIN].map(|key| thread.labels.get(key));
+            (&thread.process_name, thread.pid, &thread.name, thread.tid, labels)
+        });
+        let (mut copies, mut count) = (StackCopies::of(profile), 0);
+        for (_, samples) in groups {
+            copies.forget();
+            samples.into_iter().for_each(|(_, stack)| copies.get(stack, (), |(), _| count += 1));
+            if count > self.most_stacks {
+                return Err(out_of_proportion());
+            }
+        }
         Ok(())
     }
 

@@ -23,6 +23,7 @@ pub fn read(file: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
         Some(read) if read.is_ok() || is_binary => read?,
         _ => read_text(file, &Budget::for_file_of(file.len()))?,
     };
+    Budget::for_file_of(file.len()).check_copies(&profile)?;
     if let Some(period_ns) = period_ns.filter(|_| profile.coverage.unit() == Unit::Samples) {
         profile.samples.values_mut().for_each(|weight| weight.ns = weight.samples.saturating_mul(period_ns));
         profile.coverage.period_ns = period_ns;

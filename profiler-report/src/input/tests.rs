@@ -69,6 +69,24 @@ fn a_small_file_may_not_describe_a_huge_profile() {
 }
 
 #[test]
+fn a_deep_stack_counts_once_for_each_process_or_thread_that_has_it() {
+    let read_with = |key: &str| {
+        let mut file = pprof_of("f");
+        file.strings.extend(
+            [key.to_string()].into_iter().chain((0..100).map(|name| name.to_string())).map(Vec::from),
+        );
+        let named =
+            |text| Sample { labels: vec![Label { key: 3, text, number: 0 }], ..sample(vec![1; 60_000]) };
+        file.samples = (4..104).map(named).collect();
+        read(&gzipped(&file.encode_to_vec(), 1), None).map(|profile| profile.total().samples)
+    };
+    for key in ["process", "thread", "state", "task_chain"] {
+        assert!(read_with(key).unwrap_err().to_string().contains("far too much"), "{key}");
+    }
+    assert_eq!(read_with("request").unwrap(), 100);
+}
+
+#[test]
 fn one_huge_sample_or_line_is_refused() {
     let file = pprof::Profile { samples: vec![sample(vec![1; 3 << 20])], ..pprof_of("f") };
     assert!(read(&file.encode_to_vec(), None).unwrap_err().to_string().contains("more than 2 MiB"));
