@@ -65,7 +65,7 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
 }
 
 /// The number among `keys` of each of the profile's frames.
-fn frame_keys(profile: &Profile, by: GroupBy, keys: &mut Set<Row>) -> Vec<usize> {
+pub(crate) fn frame_keys(profile: &Profile, by: GroupBy, keys: &mut Set<Row>) -> Vec<usize> {
     profile.frames.iter().map(|frame| keys.insert_full(frame_key(profile, frame, by)).0).collect()
 }
 

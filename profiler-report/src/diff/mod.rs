@@ -9,7 +9,8 @@ use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 pub(crate) use self::noise::Judge;
 pub use self::noise::{Change, Verdict};
-use crate::profile::{Map, Profile, Weight};
+use crate::accounting::frame_keys;
+use crate::profile::{Map, Profile, Set, Weight};
 use crate::{Covered, Key, Measure, table};
 
 /// How the earlier profile is made comparable with the later.
@@ -60,6 +61,8 @@ pub struct Diff {
     /// The rows that have really changed by the other of self and cumulative time. A function whose
     /// callees are everyone's can grow while no row's self time stands out.
     pub others: Vec<(Row, Change)>,
+    /// Those of `others` that have changed even without the samples of the marked `rows`.
+    pub unexplained: Vec<(Row, Change)>,
 }
 
 impl Pair {
@@ -98,20 +101,7 @@ impl Pair {
     pub fn diff(&self, key: &Key, sort: SortBy) -> Diff {
         let is_cumulative = sort == SortBy::Cumul;
         let mut sides = [&self.before, &self.after].map(|side| table(side, key.clone(), SortBy::Name));
-        let [mut own, mut cumulative] = [(); 2].map(|()| Map::<Row, [Weight; 2]>::default());
-        for (side, table) in sides.iter_mut().enumerate() {
-            for row in std::mem::take(&mut table.rows) {
-                let Row { name, module, file, line, kind, .. } = row;
-                let identity = Row { name, module, file, line, kind, ..Row::default() };
-                if row.self_samples > 0 || row.self_ns > 0 {
-                    own.entry(identity.clone()).or_default()[side] +=
-                        Weight { samples: row.self_samples, ns: row.self_ns };
-                }
-                cumulative.entry(identity).or_default()[side] +=
-                    Weight { samples: row.cumul_samples, ns: row.cumul_ns };
-            }
-        }
-        let (compared, mut others) = if is_cumulative { (cumulative, own) } else { (own, cumulative) };
+        let (compared, mut others) = weights(&mut sides, is_cumulative);
         others.retain(|row, weights| compared.get(row) != Some(weights));
         let judge = self.judge(compared.values().chain(others.values()).copied());
         let [mut rows, mut others] = [compared, others].map(|weights| {
@@ -126,6 +116,18 @@ impl Pair {
         }
         others.retain(|(_, change)| change.verdict == Verdict::Real);
         others.sort_by_key(by_size);
+        let marked = rows.iter().filter(|(_, change)| change.verdict == Verdict::Real);
+        let (marked, mut unexplained): (Set<&Row>, _) =
+            (marked.map(|(row, _)| row).collect(), others.clone());
+        if !marked.is_empty() && !others.is_empty() {
+            let mut rests = [&self.before, &self.after]
+                .map(|side| table(&without(side, key.by, &marked, is_cumulative), key.clone(), SortBy::Name));
+            let (_, rests) = weights(&mut rests, is_cumulative);
+            unexplained.retain(|(row, whole)| {
+                let rest = judge.change(rests.get(row).copied().unwrap_or_default());
+                rest.verdict == Verdict::Real && rest.ns().signum() == whole.ns().signum()
+            });
+        }
         Diff {
             sides,
             scale: self.scale,
@@ -135,8 +137,44 @@ impl Pair {
             total: judge.total,
             rows,
             others,
+            unexplained,
         }
     }
+}
+
+/// A row's weight on each side.
+type Weights = Map<Row, [Weight; 2]>;
+
+/// Takes the tables' rows. Gives them by the time that is compared, and by the other.
+fn weights(sides: &mut [Table; 2], is_cumulative: bool) -> (Weights, Weights) {
+    let [mut own, mut cumulative] = [(); 2].map(|()| Weights::default());
+    for (side, table) in sides.iter_mut().enumerate() {
+        for row in std::mem::take(&mut table.rows) {
+            let Row { name, module, file, line, kind, .. } = row;
+            let identity = Row { name, module, file, line, kind, ..Row::default() };
+            if row.self_samples > 0 || row.self_ns > 0 {
+                own.entry(identity.clone()).or_default()[side] +=
+                    Weight { samples: row.self_samples, ns: row.self_ns };
+            }
+            cumulative.entry(identity).or_default()[side] +=
+                Weight { samples: row.cumul_samples, ns: row.cumul_ns };
+        }
+    }
+    if is_cumulative { (cumulative, own) } else { (own, cumulative) }
+}
+
+/// Less the samples that count towards those rows.
+fn without(profile: &Profile, by: GroupBy, rows: &Set<&Row>, is_cumulative: bool) -> Profile {
+    let mut keys = Set::default();
+    let key_of = frame_keys(profile, by, &mut keys);
+    let is_among: Vec<bool> = keys.iter().map(|key| rows.contains(&key)).collect();
+    let mut counts = vec![false; profile.stack_count()];
+    for (stack, caller, frame) in profile.stacks() {
+        counts[stack.index()] = is_among[key_of[frame.0 as usize]] || is_cumulative && counts[caller.index()];
+    }
+    let mut rest = Profile::covering(profile.coverage.clone());
+    rest.copy_from(profile, |_, stack| !counts[stack.index()], |_| true);
+    rest
 }
 
 impl Diff {

@@ -86,6 +86,28 @@ fn a_caller_that_grew_is_named_though_its_callees_are_everyones() {
 }
 
 #[test]
+fn a_marked_row_hides_only_the_callers_whose_growth_it_explains() {
+    let run = |checkout, log| {
+        let stacks = [("checkout", checkout), ("search", 9000)].into_iter().flat_map(|(caller, samples)| {
+            (0..20).map(move |leaf| (format!("main {caller} leaf{leaf}"), samples / 20))
+        });
+        let stacks: Vec<_> = stacks.chain([("main audit log".into(), log)]).collect();
+        profile_of(&stacks.iter().map(|(stack, samples)| (1, &**stack, *samples)).collect::<Vec<_>>())
+    };
+    for log in [300, 3000] {
+        let (both, mut text) = (diff(&run(1000, 100), &run(2000, log), Scale::None), Vec::new());
+        assert_eq!(verdicts(&both)[0], ("log", Verdict::Real));
+        crate::format::diff::write_table(&mut text, &both, 25, 100).unwrap();
+        let text = String::from_utf8(text).unwrap();
+        assert!(text.contains("+100.0%  MORE      checkout") && !text.contains("audit"), "{text}");
+        assert!(crate::format::diff::hint(&both).unwrap().contains("checkout (+100.0%)"));
+
+        let alone = diff(&run(1000, 100), &run(1000, log), Scale::None);
+        assert!(!alone.others.is_empty() && crate::format::diff::hint(&alone).is_none());
+    }
+}
+
+#[test]
 fn a_function_that_has_moved_is_the_same_function() {
     let before = profile_of(&[(1, "main work", 500)]);
     let moved =

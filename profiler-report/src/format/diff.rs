@@ -81,14 +81,14 @@ fn count(diff: &Diff, verdict: Verdict) -> usize {
     diff.rows.iter().filter(|(_, change)| change.verdict == verdict).count()
 }
 
-/// If no row stands out but some do by the other measure, a sentence that names them.
+/// A sentence that names the rows that stand out by the other measure, unless the marked rows explain them.
 pub fn hint(diff: &Diff) -> Option<String> {
-    let named = diff.others.iter().take(OTHERS_NAMED);
+    let named = diff.unexplained.iter().take(OTHERS_NAMED);
     let named: Vec<_> =
         named.map(|(row, change)| format!("{} ({})", printable(&row.name), relative(change))).collect();
     let [ours, other] = [diff.is_cumulative, !diff.is_cumulative].map(|which| measure_name(diff, which));
-    (count(diff, Verdict::Real) == 0 && !named.is_empty())
-        .then(|| format!("The change shows in {other}, not in {ours}: {}.", named.join(", ")))
+    let change = if count(diff, Verdict::Real) == 0 { "The change" } else { "A further change" };
+    (!named.is_empty()).then(|| format!("{change} shows in {other}, not in {ours}: {}.", named.join(", ")))
 }
 
 pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usize) -> io::Result<()> {
@@ -120,7 +120,7 @@ pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usi
     writeln!(out, "{}", overview(diff).join("\n"))?;
     write_rows(out, &diff.rows, diff.is_cumulative)?;
     if let Some(hint) = hint(diff) {
-        write_rows(out, &diff.others, !diff.is_cumulative)?;
+        write_rows(out, &diff.unexplained, !diff.is_cumulative)?;
         return writeln!(out, "\n{hint}");
     }
     match (count(diff, Verdict::Real), count(diff, Verdict::WithTotal)) {
