@@ -196,6 +196,8 @@ pub(super) fn resource(thread: &Thread) -> Resource {
                 attributes.extend(has_pod.then(|| ("k8s.node.name".into(), text(value))));
                 "host.name".into()
             }
+            // It means nothing off this host.
+            (label::FILE_ACCESS, _) => continue,
             (label::CGROUP, _) => "process.linux.cgroup".into(),
             (label::CONTAINER_ID, _) => "container.id".into(),
             (label::CONTAINER, _) if has_pod => "k8s.container.name".into(),
@@ -284,4 +286,21 @@ pub(super) fn weight(request: &ExportProfilesServiceRequest) -> usize {
     let copies =
         scopes.flat_map(|scope| &scope.profiles).map(|each| each.samples.iter().map(of_sample).sum());
     request.encoded_len() + copies.max().unwrap_or(0usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_daemons_own_labels_leave_five_of_pyroscopes_thirty() {
+        const PYROSCOPES_OWN: usize = 4;
+        let labels = label::BUILT_IN.map(|key| (key.into(), "deployment".into())).into();
+        let mut profile = Profile::default();
+        let thread = profile.add_thread(Thread { labels, ..Thread::default() });
+        let sample = Dictionary::default().sample(&profile, (thread, StackId::EMPTY, Weight::default()));
+        let of_resource = resource(profile.thread(thread)).attributes;
+        assert!(of_resource.iter().all(|pair| !pair.key.contains(label::FILE_ACCESS)));
+        assert_eq!(PYROSCOPES_OWN + of_resource.len() + sample.attribute_indices.len(), 25);
+    }
 }
