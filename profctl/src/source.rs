@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use profiler_fleet::{Access, Detail, Fleet, server_url};
-use profiler_proto::v1::{Filter, GetProfileRequest, GetTimelineRequest, Timeline};
+use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTimelineRequest, Timeline};
 use profiler_report::chunks::Joiner;
 use profiler_report::{Coverage, Covered, Profile, Selector, Steps};
 use tokio::sync::Semaphore;
@@ -105,26 +105,21 @@ impl Source {
     pub(crate) async fn timeline(&self, span: Span, filter: Filter, step_ns: u64) -> Result<Timeline> {
         let filter = Filter { focus: String::new(), ignore: String::new(), ..filter };
         let request = GetTimelineRequest { profile: Some(request(span, filter.clone())), step_ns };
-        let ask = |mut client: Client, request| async move {
-            Ok(client.get_timeline(request).await.map_err(explain)?.into_inner())
-        };
         match self {
             Self::Files(_) => Ok(self.profile(Span::default(), filter, Detail::all()).await?.timeline()),
-            Self::Daemon(client) => ask(client.clone(), request).await,
+            Self::Daemon(client) => timeline_from(client.clone(), request).await,
             Self::Daemons(servers) => {
-                let (mut all, mut covered) = (Steps::new(1), Covered::default());
-                let add = |_: &Server, each: Timeline| {
-                    each.steps
-                        .iter()
-                        .for_each(|step| all.add(step.start_unix_ns..step.end_unix_ns, step.time_ns));
-                    covered.add_all(&Covered::of(&Coverage {
-                        end_unix_ns: i64::MAX,
-                        holes: each.holes,
-                        ..Coverage::default()
-                    }));
+                let (mut all, mut covered, mut first_ns) = (Steps::new(1), Covered::default(), i64::MAX);
+                let add = |_: &Server, (start_unix_ns, Timeline { steps, holes })| {
+                    steps.iter().for_each(|step| all.add(step.start_unix_ns..step.end_unix_ns, step.time_ns));
+                    // One that answers is still sampling.
+                    let history =
+                        Coverage { start_unix_ns, end_unix_ns: i64::MAX, holes, ..Coverage::default() };
+                    covered.add_all(&Covered::of(&history));
+                    first_ns = first_ns.min(start_unix_ns);
                 };
-                ask_all(servers, request, ask, add).await?;
-                Ok(Timeline { holes: covered.holes_in(0..i64::MAX), ..all.finish() })
+                ask_all(servers, request, timeline_with_start, add).await?;
+                Ok(Timeline { holes: covered.holes_in(first_ns..i64::MAX), ..all.finish() })
             }
             Self::Fleet(fleet) => {
                 let fleet = fleet.clone();
@@ -141,6 +136,16 @@ async fn profile_from(mut client: Client, request: GetProfileRequest) -> Result<
         joiner.add(chunk).context("the daemon sent a corrupt profile")?;
     }
     Ok(joiner.finish())
+}
+
+async fn timeline_from(mut client: Client, request: GetTimelineRequest) -> Result<Timeline> {
+    Ok(client.get_timeline(request).await.map_err(explain)?.into_inner())
+}
+
+/// With the time at which the daemon's history begins, before which it reports no holes.
+async fn timeline_with_start(mut client: Client, request: GetTimelineRequest) -> Result<(i64, Timeline)> {
+    let status = client.get_status(GetStatusRequest::default()).await.map_err(explain)?.into_inner();
+    Ok((status.history_start_unix_ns, timeline_from(client, request).await?))
 }
 
 /// Fails only if none answers. Gives a sentence about each that did not.

@@ -68,7 +68,7 @@ pub struct Config {
     pub allows_unsafe_kernel: bool,
 }
 
-/// Runs until `shutdown` completes. The socket appears once sampling has begun.
+/// Runs until `shutdown` completes, or the folder of history is gone for good. The socket appears once sampling has begun.
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
     profiler_proto::choose_tls_provider();
     let guard = config.remote.listen.map(|_| config.remote.guard()).transpose()?;
@@ -83,7 +83,12 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
 
     let labeller = labeller(&config).await?;
     let sinks = Sinks::new(&config.destinations, &labeller.fixed[NODE])?;
-    let archive = config.always_on.as_ref().map(|_| Archive::open(&config, labeller.clone())).transpose()?;
+    let (report_gone, gone) = oneshot::channel();
+    let archive = config
+        .always_on
+        .as_ref()
+        .map(|_| Archive::open(&config, labeller.clone(), report_gone))
+        .transpose()?;
     let engine = start_engine(config.clone(), archive.clone().unwrap_or_default()).await?;
     let exporting = archive.map(|archive| sinks.start(&archive, &config.data_dir));
     let (exports, exporters) = exporting.transpose()?.unwrap_or_default();
@@ -95,18 +100,24 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     let service = Service::new(engine.clone(), labeller, exports, config.remote.allow_remote_probes);
     let listeners = Listeners { socket: listener.try_into()?, remote, metrics };
     let mut server = std::pin::pin!(service::serve(listeners, service, stopped));
-    tokio::select! {
+    let failure = tokio::select! {
         result = &mut server => return result,
-        () = shutdown => drop(stop),
-    }
+        () = shutdown => None,
+        // Only a supervisor can give it a new mount.
+        Ok(error) = gone => Some(error),
+    };
+    drop(stop);
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     let (writing, written) = oneshot::channel();
     engine.send(Message::Stop(writing));
     let exported = async {
         let _ = written.await;
-        exporters.drain().await;
+        if failure.is_none() {
+            exporters.drain().await;
+        }
     };
-    tokio::time::timeout(DRAIN_TIME, async { tokio::join!(server, exported).0 }).await.unwrap_or(Ok(()))
+    let served = tokio::time::timeout(DRAIN_TIME, async { tokio::join!(server, exported).0 }).await;
+    failure.map_or(served.unwrap_or(Ok(())), |error| Err(error.into()))
 }
 
 async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {

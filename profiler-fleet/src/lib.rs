@@ -9,6 +9,7 @@ mod definitions;
 mod detail;
 mod encode;
 mod expiry;
+mod holes;
 mod read;
 mod rows;
 mod schema;

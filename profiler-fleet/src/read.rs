@@ -185,6 +185,7 @@ impl Fleet {
                 all - whole
             ));
         }
+        self.uptimes(span, selector.wants_waits())?.describe(&mut coverage);
         if selector.wants_waits() {
             coverage.measure = WALL.into();
             coverage.missing.extend(ends.iter().any(|row| row.3 > 0).then(|| NO_WAITS.into()));
@@ -210,6 +211,10 @@ impl Fleet {
         let mut steps = Steps::new(i64::from(step_s) * SECOND);
         rows.into_iter()
             .for_each(|(start, end, ns)| steps.add(i64::from(start) * SECOND..i64::from(end) * SECOND, ns));
-        Ok(steps.finish())
+        let uptimes = self.uptimes(&question.span, question.selector.wants_waits())?;
+        Ok(Timeline {
+            holes: uptimes.covered.holes_in(question.span.cut(uptimes.extent())),
+            ..steps.finish()
+        })
     }
 }

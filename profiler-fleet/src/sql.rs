@@ -5,7 +5,7 @@ use std::ops::Range;
 use profiler_proto::v1::{Filter, Mode};
 use profiler_report::{SHORTEST_CONTAINER_ID, Selector, State, label};
 
-use crate::schema::{self, HOUR_S};
+use crate::schema::{self, HOUR_S, SECOND};
 
 /// A statement may have 256 KiB.
 pub(crate) const IDS_AT_ONCE: usize = 10_000;
@@ -85,6 +85,12 @@ impl Span {
 
     pub(crate) fn hours(&self) -> [u32; 2] {
         self.ends().map(|end| end / HOUR_S)
+    }
+
+    /// The part of a time in nanoseconds that lies within it.
+    pub(crate) fn cut(&self, span_ns: Range<i64>) -> Range<i64> {
+        let [start, end] = [self.0.start, self.0.end].map(|seconds| i64::from(seconds) * SECOND);
+        span_ns.start.max(start)..span_ns.end.min(end)
     }
 
     pub(crate) fn in_weeks(&self) -> String {

@@ -12,7 +12,7 @@ use crate::client::{Access, Client};
 use crate::encode::{Encoded, bytes_of, define_thread, digest};
 use crate::expiry::expire;
 use crate::rows::Put;
-use crate::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SLOT_S};
+use crate::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Daemons that start together each name the new tables, and the first of them may be the last to be heard.
@@ -170,7 +170,8 @@ impl Writer {
         encoded: &Encoded,
     ) -> Result<()> {
         let coverage = &encoded.coverage;
-        let [start_s, end_s] = [coverage.start_unix_ns, coverage.end_unix_ns].map(schema::seconds);
+        let [start_s, end_s] =
+            [coverage.start_unix_ns, coverage.end_unix_ns.saturating_add(SECOND - 1)].map(schema::seconds);
         let (day, hour, attempt) = (schema::day(start_s), start_s / HOUR_S, getrandom::u64()?);
         let week = schema::week(day);
         let mut is_new = |id: u64, day: u16| {

@@ -20,7 +20,8 @@ const SKIP: i64 = 8;
 const MAX_SKIPS: u32 = 8192;
 
 const SCHEMA: &str = "
-    CREATE TABLE origin (boot_id TEXT NOT NULL, odometer_at_boot_ns INTEGER NOT NULL, is_closed INTEGER NOT NULL);
+    CREATE TABLE origin (
+        boot_id TEXT NOT NULL, odometer_at_boot_ns INTEGER NOT NULL, is_closed INTEGER NOT NULL, stores_idle INTEGER);
     CREATE TABLE windows (
         id INTEGER PRIMARY KEY, start_ns INTEGER, end_ns INTEGER, period_ns INTEGER, odometer_ns INTEGER,
         samples INTEGER, first_summed INTEGER, last_summed INTEGER, checksum INTEGER);
@@ -81,6 +82,8 @@ pub(crate) struct Origin {
     pub(crate) odometer_at_boot_ns: i64,
     /// Its writer ended in good order.
     pub(crate) is_closed: bool,
+    /// If not, its writer may have sampled before its first window and after its last. A file may lack the column.
+    pub(crate) stores_idle: bool,
 }
 
 /// The format version in a file's header, if it is one of ours. This leaves the file untouched.
@@ -107,8 +110,9 @@ impl HistoryFile {
                 file.0.pragma_update(None, "application_id", APPLICATION_ID)?;
                 file.0.pragma_update(None, "user_version", FORMAT_VERSION)?;
                 file.0.execute_batch(SCHEMA)?;
-                let values = params![origin.boot_id, origin.odometer_at_boot_ns, origin.is_closed];
-                Ok(file.0.execute("INSERT INTO origin VALUES (?, ?, ?)", values).map(drop)?)
+                let values =
+                    params![origin.boot_id, origin.odometer_at_boot_ns, origin.is_closed, origin.stores_idle];
+                Ok(file.0.execute("INSERT INTO origin VALUES (?, ?, ?, ?)", values).map(drop)?)
             })
         })?;
         std::fs::rename(unborn, path)?;
@@ -134,9 +138,10 @@ impl HistoryFile {
     }
 
     pub(crate) fn origin(&self) -> Result<Origin> {
-        let (boot_id, odometer_at_boot_ns, is_closed) =
-            self.0.query_row("SELECT * FROM origin", [], |row| row.try_into())?;
-        Ok(Origin { boot_id, odometer_at_boot_ns, is_closed })
+        Ok(self.0.query_row("SELECT * FROM origin", [], |row| {
+            let (boot_id, odometer_at_boot_ns, is_closed) = row.try_into()?;
+            Ok(Origin { boot_id, odometer_at_boot_ns, is_closed, stores_idle: row.get(3).unwrap_or(false) })
+        })?)
     }
 
     pub(crate) fn mark_closed(&self) -> Result<()> {

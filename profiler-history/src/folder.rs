@@ -1,6 +1,7 @@
 //! The folder of history: whose it is, and which files it holds.
 
 use std::fs::{DirBuilder, File, TryLockError};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,9 @@ use crate::{Error, FORMAT_VERSION, Result};
 
 const SET_ASIDE: &str = "damaged";
 const UNWRITTEN: &str = "unwritten_";
+
+/// A span that could not be written, and how many samples it had.
+pub type Note = (Range<i64>, u64);
 
 /// Locked for as long as this lives.
 pub(crate) struct Folder {
@@ -38,29 +42,53 @@ impl Folder {
     pub(crate) fn is_in_place(&self) -> bool {
         let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
         self.path.metadata().map(identity).ok() == self.handle.metadata().map(identity).ok()
+            && !self.is_dead_mount()
     }
 
+    /// A bind mount goes on leading to a folder that was removed, in which nothing can be made.
+    fn is_dead_mount(&self) -> bool {
+        self.path.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    /// Any error but [`Error::Gone`] may pass.
     pub(crate) fn claim_again(&self) -> Result<Self> {
-        Self::claim(&self.path)
+        let gone = |cause: String| Error::Gone(self.path.clone(), cause);
+        if self.is_dead_mount() {
+            return Err(gone("it is still mounted there".into()));
+        }
+        Self::claim(&self.path).map_err(|error| match &error {
+            Error::InUse(_) => error,
+            Error::Io(cause) if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                error
+            }
+            _ => gone(error.to_string()),
+        })
     }
 
     /// It is all in the name of an empty file, for which even a full disk mostly has room.
-    pub(crate) fn note_unwritten(&self, span: &Range<i64>, samples: u64) -> Result<()> {
-        File::create(self.path.join(format!("{UNWRITTEN}{}_{}_{samples}", span.start, span.end)))?;
+    fn note_path(&self, (span, samples): &Note) -> PathBuf {
+        self.path.join(format!("{UNWRITTEN}{}_{}_{samples}", span.start, span.end))
+    }
+
+    pub(crate) fn add_note(&self, note: &Note) -> Result<()> {
+        File::create(self.note_path(note))?;
         Ok(())
     }
 
-    /// Oldest first. It removes the notes.
-    pub(crate) fn take_unwritten(&self) -> Vec<(Range<i64>, u64)> {
-        let take = |name: String| {
+    pub(crate) fn remove_note(&self, note: &Note) {
+        // One that stays is known for stored when history is next opened.
+        let _ = std::fs::remove_file(self.note_path(note));
+    }
+
+    /// Oldest first.
+    pub(crate) fn notes(&self) -> Vec<Note> {
+        let parse = |name: String| {
             let (start, rest) = name.strip_prefix(UNWRITTEN)?.split_once('_')?;
             let (end, samples) = rest.split_once('_')?;
-            let (span, samples): (Range<i64>, u64) =
-                (start.parse().ok()?..end.parse().ok()?, samples.parse().ok()?);
-            std::fs::remove_file(self.path.join(&name)).ok()?;
+            let (span, samples): Note = (start.parse().ok()?..end.parse().ok()?, samples.parse().ok()?);
             (span.start >= 0 && !span.is_empty()).then_some((span, samples))
         };
-        let mut notes: Vec<_> = self.names().unwrap_or_default().into_iter().filter_map(take).collect();
+        let mut notes: Vec<_> = self.names().unwrap_or_default().into_iter().filter_map(parse).collect();
         notes.sort_by_key(|(span, _)| span.start);
         notes
     }

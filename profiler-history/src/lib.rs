@@ -14,6 +14,7 @@ mod folder;
 mod known;
 mod reading;
 mod salvage;
+mod sampled;
 mod stretches;
 mod sums;
 mod tail;
@@ -24,7 +25,9 @@ mod writing;
 use std::path::PathBuf;
 
 pub use self::cursor::{Cursor, Position};
+pub use self::folder::Note;
 pub use self::reading::{Query, View};
+pub use self::sampled::Sampled;
 pub use self::stretches::hull;
 pub use self::tail::{StoredWindow, Sum, Tail};
 pub use self::writing::{History, Limits, Uptime};
@@ -54,6 +57,8 @@ pub enum Error {
         "{0} has format version {1}, which needs a newer profilerd: install one, or choose another --data-dir"
     )]
     Newer(PathBuf, u32),
+    #[error("{0} was removed and cannot be made again ({1}): start the daemon anew, with a folder there")]
+    Gone(PathBuf, String),
     #[error("the answer would take over {} MiB: ask about less time or fewer processes", .0 >> 20)]
     TooLarge(usize),
     #[error("the query was cancelled")]

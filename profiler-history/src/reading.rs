@@ -12,7 +12,7 @@ use crate::counts::{Counts, add_losses};
 use crate::file::{HistoryFile, Window};
 use crate::known::Known;
 use crate::salvage::{lost, unless_damaged};
-use crate::{Error, NO_WAITS, Result, stretches, sums};
+use crate::{Error, NO_WAITS, Result, Sampled, stretches, sums};
 
 pub struct Query<'a> {
     /// Unix time. It is widened to whole windows.
@@ -46,6 +46,7 @@ pub(crate) struct Listed {
     pub(crate) path: PathBuf,
     pub(crate) span: Range<i64>,
     pub(crate) last_id: i64,
+    pub(crate) stores_idle: bool,
 }
 
 /// History as it was at one moment: windows that are written later are not in it.
@@ -88,14 +89,27 @@ impl View {
         self.beginning.is_cut
     }
 
-    /// Adds to `profile`, whose span grows where only an hour's sum is left. Gives the times
-    /// that were read, idle ones too.
-    pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<Covered> {
+    /// The gaps on either side of each file that has no idle windows.
+    fn maybe_idle(&self) -> Covered {
+        let mut gaps = Covered::default();
+        for (index, file) in self.files.iter().enumerate() {
+            let next = self.files.get(index + 1);
+            // Where a file is missing, so is history.
+            let is_in_turn = next.is_none_or(|next| next.number == file.number + 1);
+            if is_in_turn && !(file.stores_idle && next.is_none_or(|next| next.stores_idle)) {
+                gaps.add(file.span.end..next.map_or(i64::MAX, |next| next.span.start));
+            }
+        }
+        gaps
+    }
+
+    /// Adds to `profile`, whose span grows where only an hour's sum is left.
+    pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<Sampled> {
         self.read_into(query, profile, None)
     }
 
     /// Adds only the time of each window.
-    pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<Covered> {
+    pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<Sampled> {
         self.read_into(query, &mut Profile::default(), Some(steps))
     }
 
@@ -104,13 +118,11 @@ impl View {
         query: &Query,
         profile: &mut Profile,
         mut steps: Option<&mut Steps>,
-    ) -> Result<Covered> {
+    ) -> Result<Sampled> {
         let _reading = self.shared.reading.read();
-        let mut covered = Covered::default();
+        let mut sampled = Sampled { maybe_idle: self.maybe_idle(), ..Sampled::default() };
         for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
-            let read = read_file(listed, query, profile, steps.as_deref_mut());
-            read.iter().for_each(|(of_file, _)| covered.add_all(of_file));
-            let problem = match read.map(|(_, is_whole)| is_whole) {
+            let problem = match read_file(listed, query, profile, steps.as_deref_mut(), &mut sampled) {
                 Ok(true) => continue,
                 Err(error @ (Error::Cancelled | Error::TooLarge(_))) => return Err(error),
                 Ok(false) | Err(Error::Damaged) => {
@@ -124,17 +136,18 @@ impl View {
                 .missing
                 .push(format!("some of {} cannot be read: {problem}", listed.path.display()));
         }
-        Ok(covered)
+        Ok(sampled)
     }
 }
 
-/// Gives the times that it covers, and false if it met damage.
+/// False if it met damage.
 fn read_file(
     listed: &Listed,
     query: &Query,
     profile: &mut Profile,
     steps: Option<&mut Steps>,
-) -> Result<(Covered, bool)> {
+    sampled: &mut Sampled,
+) -> Result<bool> {
     let file = HistoryFile::open(&listed.path)?;
     let (mut windows, is_whole) = file.windows()?;
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
@@ -145,6 +158,7 @@ fn read_file(
         steps,
         is_whole,
         covered: stretches::of(&windows),
+        lacks_waits: false,
         known: Known::default(),
         threads: Vec::new(),
         weights: Vec::new(),
@@ -166,7 +180,7 @@ fn read_file(
             reader.add(window, false)?;
         }
     }
-    reader.finish()
+    reader.finish(sampled)
 }
 
 struct Reader<'a> {
@@ -177,6 +191,8 @@ struct Reader<'a> {
     steps: Option<&'a mut Steps>,
     is_whole: bool,
     covered: Covered,
+    /// The query wants them. All of a file is from one run of the daemon.
+    lacks_waits: bool,
     known: Known,
     /// `None` for those that are not wanted.
     threads: Vec<Option<ThreadId>>,
@@ -225,14 +241,14 @@ impl Reader<'_> {
             }
         };
         let (coverage, period_ns) = (&mut self.profile.coverage, window.period_ns as u64);
-        let lacks_waits = self.query.selector.wants_waits() && !counts.has_waits;
-        if lacks_waits || counts.is_hole() {
+        if counts.is_hole() {
             self.covered.remove(window.span.clone());
         } else if has_parts {
             // Some of those may be gone.
             self.covered.add(window.span.clone());
         }
-        if lacks_waits {
+        if self.query.selector.wants_waits() && !counts.has_waits {
+            self.lacks_waits = true;
             if !coverage.missing.iter().any(|missing| missing == NO_WAITS) {
                 coverage.missing.push(NO_WAITS.into());
             }
@@ -269,7 +285,7 @@ impl Reader<'_> {
         Ok(true)
     }
 
-    fn finish(mut self) -> Result<(Covered, bool)> {
+    fn finish(mut self, sampled: &mut Sampled) -> Result<bool> {
         let weights = std::mem::take(&mut self.weights).into_iter().zip(0..);
         if let Some(thread) = self.threads.iter().flatten().next().copied() {
             for (weight, stack) in weights.filter(|(weight, _)| weight.samples > 0) {
@@ -278,6 +294,8 @@ impl Reader<'_> {
                 self.check()?;
             }
         }
-        self.check().map(|()| (self.covered, self.is_whole))
+        let times = if self.lacks_waits { &mut sampled.without_waits } else { &mut sampled.covered };
+        times.add_all(&self.covered);
+        self.check().map(|()| self.is_whole)
     }
 }

@@ -57,19 +57,19 @@ impl View {
 }
 
 impl Tail {
-    /// The next windows, and the position after them, or `None` at the end. A sum whose parts were read
-    /// is left out unless it `wants_sums`, and so is an idle window.
+    /// The next windows, and the position after them, or `None` at the end. Only a mirror of history gets
+    /// idle windows, sums whose parts were read, and spans that are not widened to whole windows.
     pub fn read(
         &mut self,
         view: &View,
         after: Position,
-        wants_sums: bool,
+        is_mirror: bool,
     ) -> Result<Option<(Vec<StoredWindow>, Position)>> {
         let _reading = view.shared.reading.read();
         let has_more = |listed: &&Listed| Position { file: listed.number, id: listed.last_id } > after;
         let Some(listed) = view.files.iter().find(has_more) else { return Ok(None) };
         let after = if listed.number == after.file { after.id } else { 0 };
-        let read = self.read_file(listed, after, wants_sums, || view.shared.report_damage(listed.number));
+        let read = self.read_file(listed, after, is_mirror, || view.shared.report_damage(listed.number));
         if let Err(Error::Damaged) = read {
             view.shared.report_damage(listed.number);
         }
@@ -80,7 +80,7 @@ impl Tail {
         &mut self,
         listed: &Listed,
         after: i64,
-        wants_sums: bool,
+        is_mirror: bool,
         report_damage: impl Fn(),
     ) -> Result<(Vec<StoredWindow>, Position)> {
         if self.file != listed.number {
@@ -92,7 +92,7 @@ impl Tail {
             report_damage();
         }
         // Repair may have cost a file its origin, and then its sums cannot be matched with their parts.
-        let wants_sums = wants_sums && !origin.boot_id.is_empty();
+        let wants_sums = is_mirror && !origin.boot_id.is_empty();
         let at = |id| Position { file: listed.number, id };
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for window in windows.iter().filter(|window| (after + 1..=listed.last_id).contains(&window.id)) {
@@ -101,7 +101,7 @@ impl Tail {
             if !stands_alone && !wants_sums {
                 return Ok((batch, at(window.id)));
             }
-            let profile = match unless_damaged(self.profile(&file, window))? {
+            let mut profile = match unless_damaged(self.profile(&file, window))? {
                 Some(profile) => profile,
                 None if stands_alone => {
                     report_damage();
@@ -115,7 +115,11 @@ impl Tail {
             let since_ns =
                 if origin.boot_id.is_empty() { window.odometer_ns } else { origin.odometer_at_boot_ns };
             let origin = format!("{}/{since_ns}/{}", origin.boot_id, listed.number);
-            if !is_idle(&profile) {
+            if !is_mirror {
+                let Coverage { start_unix_ns: start, end_unix_ns: end, .. } = &mut profile.coverage;
+                (*start, *end) = (window_start(*start), window_start(*end - 1) + WINDOW_NS);
+            }
+            if is_mirror || !is_idle(&profile) {
                 batch.push(StoredWindow { origin, position: at(window.id), sum, profile });
             }
             if sum.is_some() || bytes > BATCH_BYTES || batch.len() == BATCH_WINDOWS {
@@ -150,11 +154,10 @@ fn is_idle(profile: &Profile) -> bool {
     profile.samples().next().is_none() && *throttled == 0 && lost.values().all(|count| *count == 0)
 }
 
-/// Of whole windows, though a daemon starts and stops within one.
 fn coverage(window: &Window, counts: &Counts) -> Coverage {
     Coverage {
-        start_unix_ns: window_start(window.span.start),
-        end_unix_ns: window_start(window.span.end - 1) + WINDOW_NS,
+        start_unix_ns: window.span.start,
+        end_unix_ns: window.span.end,
         period_ns: window.period_ns as u64,
         lost: counts.lost.clone(),
         throttled: counts.throttled,

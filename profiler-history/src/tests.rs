@@ -111,8 +111,9 @@ fn ask(view: &View, seconds: Range<i64>, change: impl FnOnce(&mut Query)) -> cra
         is_cancelled: &is_cancelled,
     };
     change(&mut query);
-    let covered = view.read(&query, &mut profile)?;
-    profile.coverage.holes = covered.holes_in(profile.coverage.start_unix_ns..profile.coverage.end_unix_ns);
+    let sampled = view.read(&query, &mut profile)?;
+    profile.coverage.holes =
+        sampled.covered.holes_in(profile.coverage.start_unix_ns..profile.coverage.end_unix_ns);
     Ok(profile)
 }
 
@@ -301,17 +302,59 @@ fn a_removed_folder_is_made_again_unless_another_daemon_has_taken_its_place() {
 }
 
 #[test]
-fn an_exporter_gets_whole_windows_and_no_idle_ones() {
+fn only_a_mirror_gets_idle_windows_and_exact_spans() {
     let folder = scratch();
     let (mut history, mut first) = (open(folder.path(), LIMITS, "a", 0), one(5, "a"));
     first.coverage.start_unix_ns = 10 * SECOND - 1;
     [first, window(10, 10, &[])].iter().for_each(|window| history.append(window, 0).unwrap());
-    let (windows, end) = Tail::default().read(&history.view(), Default::default(), true).unwrap().unwrap();
-    let spans: Vec<_> = windows
-        .iter()
-        .map(|each| (each.profile.coverage.start_unix_ns, each.profile.coverage.end_unix_ns))
-        .collect();
-    assert_eq!((spans, end.id), (vec![(5 * SECOND, 10 * SECOND)], 2));
+    let spans = |is_mirror| {
+        let (windows, end) =
+            Tail::default().read(&history.view(), Default::default(), is_mirror).unwrap().unwrap();
+        let coverages = windows.iter().map(|each| &each.profile.coverage);
+        (coverages.map(|each| (each.start_unix_ns, each.end_unix_ns)).collect::<Vec<_>>(), end.id)
+    };
+    assert_eq!(spans(false), (vec![(5 * SECOND, 10 * SECOND)], 2));
+    assert_eq!(spans(true), (vec![(10 * SECOND - 1, 10 * SECOND), (10 * SECOND, 15 * SECOND)], 2));
+}
+
+#[test]
+fn a_note_stays_until_it_is_stored_and_no_longer() {
+    let (folder, note) = (scratch(), (5 * SECOND..10 * SECOND, 7));
+    let reopen = || open(folder.path(), LIMITS, "a", 0);
+    reopen().note_unwritten(&note).unwrap();
+    (0..2).for_each(|_| assert_eq!(reopen().unwritten(), std::slice::from_ref(&note)));
+    reopen().append(&window(5, 10, &[]), 0).unwrap();
+    assert_eq!(contents(folder.path()).len(), 1);
+    // As after a kill between the commit and the note's removal.
+    reopen().note_unwritten(&note).unwrap();
+    assert!(reopen().unwritten().is_empty() && contents(folder.path()).len() == 1);
+}
+
+#[test]
+fn each_hole_is_given_its_own_cause() {
+    let folder = scratch();
+    let mut history = open(folder.path(), LIMITS, "a", 0);
+    for (second, measure) in [(0, ""), (15, ""), (20, profiler_report::WALL), (45, "")] {
+        let mut window = one(second, "a");
+        window.coverage.measure = measure.into();
+        history.append(&window, 0).unwrap();
+        history.close().unwrap();
+    }
+    drop(history);
+    let first = rusqlite::Connection::open(folder.path().join("history-00000001.sqlite")).unwrap();
+    first.execute_batch("ALTER TABLE origin DROP COLUMN stores_idle").unwrap();
+    let (view, span) = (open(folder.path(), LIMITS, "a", 0).view(), 0..50 * SECOND);
+    for (mode, holes_s) in [(profiler_proto::v1::Mode::Cpu, 30), (profiler_proto::v1::Mode::Wall, 45)] {
+        let filter = profiler_proto::v1::Filter { mode: mode.into(), ..Default::default() };
+        let (selector, is_cancelled) = (&Selector::new(filter).unwrap(), &false.into());
+        let query =
+            Query { span: span.clone(), selector, keeps_threads: false, most_bytes: 1 << 20, is_cancelled };
+        let sampled = view.read(&query, &mut Profile::default()).unwrap();
+        assert_eq!(sampled.covered.holes_ns(span.clone()), holes_s * SECOND as u64);
+        let [down, unknown] = &sampled.describe_holes(span.clone())[..] else { panic!("{mode:?}") };
+        assert!(down.starts_with("20.00 s of the span, in which the daemon was not sampling"), "{down}");
+        assert!(unknown.starts_with("10.00 s of the span, in which the daemon was idle or"), "{unknown}");
+    }
 }
 
 #[test]

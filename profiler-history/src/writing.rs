@@ -10,7 +10,7 @@ use crate::counts::{Counts, ThreadCounts};
 use crate::definitions::Definitions;
 use crate::dictionary::Dictionary;
 use crate::file::{HistoryFile, Origin, Window};
-use crate::folder::Folder;
+use crate::folder::{Folder, Note};
 use crate::reading::{Beginning, Listed, Shared, View};
 use crate::salvage::{self, unless_damaged};
 use crate::{Error, Result, hull, sums};
@@ -63,6 +63,7 @@ pub struct History {
     /// Oldest first.
     files: Vec<Summary>,
     beginning: Beginning,
+    notes: Vec<Note>,
     growing: Option<Growing>,
     next_number: u64,
     next_repair_ns: i64,
@@ -82,9 +83,11 @@ impl History {
                 boot_id: uptime.boot_id.clone(),
                 odometer_at_boot_ns: -uptime.ns,
                 is_closed: false,
+                stores_idle: true,
             },
             files: Vec::new(),
             beginning: Beginning::default(),
+            notes: Vec::new(),
             growing: None,
             next_number: 1,
             next_repair_ns: i64::MIN,
@@ -113,6 +116,7 @@ impl History {
 
     fn list_files(&mut self) -> Result<()> {
         let numbers = self.folder.numbers()?;
+        self.notes = self.folder.notes();
         // A cursor would pass over a new file that had the number of one that is gone.
         let exported = self.folder.cursors().into_iter().map(|cursor| cursor.position.file);
         self.next_number =
@@ -136,19 +140,25 @@ impl History {
             return Ok(());
         }
         (self.files, self.growing, self.shared) = (Vec::new(), None, Arc::default());
+        self.notes.clear();
         self.folder = self.folder.claim_again()?;
         self.list_files()
     }
 
-    /// For the next daemon: so many samples of that span could not be written.
-    pub fn note_unwritten(&mut self, span: &Range<i64>, samples: u64) -> Result<()> {
+    /// Leaves it for the next daemon.
+    pub fn note_unwritten(&mut self, note: &Note) -> Result<()> {
         self.keep_folder()?;
-        self.folder.note_unwritten(span, samples)
+        self.folder.add_note(note)
     }
 
-    /// Gives each of those notes once.
-    pub fn take_unwritten(&self) -> Vec<(Range<i64>, u64)> {
-        self.folder.take_unwritten()
+    /// The notes that earlier daemons left. Each stays on the disk until a window with its span is stored.
+    pub fn unwritten(&self) -> &[Note] {
+        &self.notes
+    }
+
+    fn remove_note_of(&mut self, stored: &Window) {
+        let notes = self.notes.extract_if(.., |(span, _)| *span == stored.span);
+        notes.for_each(|note| self.folder.remove_note(&note));
     }
 
     /// Reads a file's list of windows anew. One that is left without any is removed.
@@ -159,6 +169,11 @@ impl History {
         if !is_whole {
             self.shared.report_damage(number);
         }
+        // A kill may have come between storing a note and removing it.
+        windows
+            .iter()
+            .filter(|window| window.summed.is_none())
+            .for_each(|window| self.remove_note_of(window));
         self.files.retain(|other| other.listed.number != number);
         let (Some(first), Some(last)) = (windows.first(), windows.last()) else {
             return if is_whole { Ok(std::fs::remove_file(path)?) } else { Ok(()) };
@@ -166,9 +181,10 @@ impl History {
         let span = windows.iter().map(|window| window.span.clone()).fold(first.span.clone(), hull);
         self.beginning.include(span.start);
         let odometers = windows.iter().map(|window| window.odometer_ns..window.odometer_ns);
+        let stores_idle = file.origin().unwrap_or_default().stores_idle;
         let summary = Summary {
             bytes: path.metadata()?.len(),
-            listed: Listed { number, path, span, last_id: last.id },
+            listed: Listed { number, path, span, last_id: last.id, stores_idle },
             odometer_ns: odometers.fold(first.odometer_ns..first.odometer_ns, hull),
             next_thinning_ns: windows
                 .iter()
@@ -208,12 +224,18 @@ impl History {
             self.shared.report_damage(number);
         }
         let has_summed = appended?;
+        self.remove_note_of(&window);
         self.beginning.include(window.span.start);
         match self.files.last_mut().filter(|summary| summary.listed.number == number) {
             Some(summary) => summary.grow(&window, has_summed),
             None => {
-                let listed =
-                    Listed { number, path: self.folder.file(number), span: window.span.clone(), last_id: 0 };
+                let listed = Listed {
+                    number,
+                    path: self.folder.file(number),
+                    span: window.span.clone(),
+                    last_id: 0,
+                    stores_idle: true,
+                };
                 let odometer_ns = window.odometer_ns..window.odometer_ns;
                 let summary =
                     Summary { listed, bytes: 0, odometer_ns, next_thinning_ns: None, has_unsummed: true };

@@ -47,6 +47,16 @@ impl Covered {
         self.stretches.iter().map(|(start, end)| end.abs_diff(*start)).sum()
     }
 
+    /// From the start of the first stretch to the end of the last.
+    pub fn extent(&self) -> Range<i64> {
+        let ends = self.stretches.first_key_value().zip(self.stretches.last_key_value());
+        ends.map_or(0..0, |((start, _), (_, end))| *start..*end)
+    }
+
+    pub fn holes_ns(&self, span: Range<i64>) -> u64 {
+        self.holes_in(span).iter().map(|hole| hole.end_unix_ns.abs_diff(hole.start_unix_ns)).sum()
+    }
+
     /// In order.
     pub fn holes_in(&self, span: Range<i64>) -> Vec<Hole> {
         let mut rest = Self::default();

@@ -2,12 +2,13 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::ops::Range;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use profiler_proto::v1::Filter;
+use profiler_proto::v1::{Filter, Timeline};
 use profiler_report::{Profile, Thread, WALL};
 use profiler_tests::simulated::{SECOND, date, now_s, random, window_of, write_history};
 use profiler_tests::{
@@ -15,7 +16,7 @@ use profiler_tests::{
     program, stdout, wait_until,
 };
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const HOSTILE: &str = "x'); DROP TABLE profilerd.samples; --\\ é\t{y}";
 
@@ -262,6 +263,48 @@ impl Source for Reader<'_> {
     }
 }
 
+/// Four days ago, one host was down for half an hour. Later it was idle for as long, while another was down.
+fn downtime_is_a_hole(scratch: &Scratch, idle: &Background, writer: &[&str], reader: &[&str]) {
+    let (hour, thread) = ((now_s() / 3600 - 96) * 3600, Thread::default());
+    let busy = |seconds: Range<i64>| {
+        seconds.step_by(300).map(|second| {
+            let mut window = window_of(hour + second, 1000, &[(&thread, vec!["main"], 300)]);
+            window.coverage.end_unix_ns = (hour + second + 300) * SECOND;
+            window
+        })
+    };
+    let quiet = |seconds| busy(seconds).map(|window| Profile::covering(window.coverage));
+    let folders = ["restarted", "other"].map(|node| (node, scratch.path(node)));
+    write_history(&folders[0].1, busy(0..900));
+    write_history(&folders[0].1, busy(2700..7200).chain(quiet(7200..9000)).chain(busy(9000..10_800)));
+    write_history(&folders[1].1, busy(7200..7500));
+    write_history(&folders[1].1, busy(8700..10_800));
+    for (node, folder) in folders {
+        let options = ["--data-dir", &folder, "--clickhouse-cluster=fleet", &format!("--label=node={node}")];
+        stop(Daemon::on(&idle.pid(), &[&options, writer].concat()));
+    }
+    let span = |index: i64| format!("{}..{}", date(hour + index * 3600), date(hour + (index + 1) * 3600));
+    let compare = |before| {
+        let json =
+            stdout(profctl().arg("diff").args(reader).args([&span(before), &span(1), "--format=json"]));
+        serde_json::from_str::<Value>(&json).unwrap()
+    };
+    let (down, hole) = (compare(0), [900, 2700].map(|second| (hour + second) * SECOND));
+    assert_eq!(
+        down["before"]["holes"],
+        json!([{"start_unix_ns": hole[0], "end_unix_ns": hole[1]}]),
+        "{down}"
+    );
+    assert_eq!((&down["scale"], &down["total"]["before_ns"]), (&json!(2.0), &down["total"]["after_ns"]));
+    assert!(down["before"]["missing"].to_string().contains("no host has sent"), "{down}");
+    let partly = compare(2);
+    assert_eq!((&partly["scale"], &partly["before"]["holes"]), (&json!(1.0), &json!([])), "{partly}");
+    assert!(
+        partly["before"]["missing"].to_string().contains("within the span from 1 of 2 hosts"),
+        "{partly}"
+    );
+}
+
 /// `writer` and `reader` are the options with which daemons and queries reach the servers.
 fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) {
     let (scratch, mut random, fleet) = (Scratch::default(), random(), Reader(reader));
@@ -342,7 +385,12 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
     let direct = profiler_fleet::Fleet::open(&servers[0].0, &access).unwrap();
     for step_s in [300, 3600] {
         let span = hours[0] * SECOND..(hours[1] + 3 * 3600) * SECOND;
-        let steps = direct.timeline(span, Filter::default(), step_s * SECOND as u64).unwrap().steps;
+        let Timeline { steps, holes } =
+            direct.timeline(span, Filter::default(), step_s * SECOND as u64).unwrap();
+        assert!(
+            holes.iter().any(|hole| hole.end_unix_ns - hole.start_unix_ns >= 43 * 3600 * SECOND),
+            "{holes:?}"
+        );
         assert_eq!(steps.iter().map(|step| step.time_ns).sum::<u64>(), fleet.table(&whole).total_ns);
         assert_eq!(steps.len() == 6, step_s == 3600);
     }
@@ -356,6 +404,8 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
         stop(daemon);
     }
     assert_eq!(fleet.table(&whole).samples, kept);
+
+    downtime_is_a_hole(&scratch, &idle, writer, reader);
 
     servers[0].sql("INSERT INTO profilerd.meta VALUES (2, 1, '', 0)");
     assert!(failure(&mut fleet.query()).contains("needs a newer release"));

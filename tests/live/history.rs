@@ -173,6 +173,12 @@ fn downtime_is_a_hole_in_every_interface_and_idle_time_is_none() {
     let range = format!("{}-{}", hole.start / 1_000_000 - 500, hole.end / 1_000_000 + 500);
     browse("hole", &[&Page::serve(daemon.profctl().arg("ui")).address, &range]);
 
+    // A daemon that began later knows nothing of the hole either.
+    let later = Daemon::on(&target.pid(), &[]);
+    let mut both = profiler_tests::profctl();
+    both.args([&daemon, &later].map(|each| format!("--server=unix:{}", each.socket)));
+    browse("hole", &[&Page::serve(both.arg("ui")).address, &range]);
+
     // Neither the hole nor the future is time in which the program was idle.
     let diff = json(daemon.profctl().args(["diff", &saved, "1h..2200-01-01"]));
     let length = |span: &Range<i64>| (span.end - span.start) as f64;
@@ -180,6 +186,13 @@ fn downtime_is_a_hole_in_every_interface_and_idle_time_is_none() {
     assert!(after.end < now_ns() && holes(&diff["after"]) == holes(&table), "{diff}");
     let scale = (length(&after) - length(hole)) / length(&before);
     assert_in("the scale's error", diff["scale"].as_f64().unwrap() - scale, -1e-9..1e-9);
+
+    // Time without waits is a hole in wall time, but the daemon was sampling in it.
+    stop(daemon);
+    let daemon = Daemon::on(&target.pid(), &[&folder, "--off-cpu"]);
+    let [cpu, wall] = ["--mode=cpu", "--mode=wall"].map(|mode| json(daemon.query().arg(mode)));
+    assert_eq!(wall["missing"], serde_json::json!([profiler_history::NO_WAITS, cpu["missing"][0]]));
+    assert_eq!(holes(&wall), std::slice::from_ref(&(span(&cpu).start..holes(&cpu)[1].end)));
 }
 
 #[test]
@@ -215,6 +228,34 @@ fn a_truncated_file_and_a_removed_folder_leave_holes() {
 }
 
 #[test]
+fn a_folder_that_is_removed_for_good_ends_the_daemon() {
+    let idle = Background::spawn(Command::new("sleep").arg("600"));
+    // As under the systemd unit, and as in a pod.
+    let cases = [
+        (
+            "mount --bind host host; mount --bind host/data host/data; mount -o remount,bind,ro host",
+            "host/data",
+            "Read-only",
+        ),
+        ("mount --bind host/data pod", "pod", "still mounted"),
+    ];
+    for (mounts, folder, cause) in cases {
+        let scratch = Scratch::default();
+        let script = format!("cd {}; mkdir -p host/data pod; {mounts}; exec \"$@\"", scratch.path(""));
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-ec", &script, "sh"]).arg(program("profilerd"));
+        let mut daemon =
+            Daemon::start(command.args(["--pid", &idle.pid(), "--data-dir", &scratch.path(folder)]));
+        wait_until("the folder is removed", || std::fs::remove_dir_all(scratch.path("host/data")).is_ok());
+        wait_until("the daemon exits", || daemon.process.0.try_wait().unwrap().is_some());
+        let log = daemon.log();
+        let last = log.lines().last().unwrap();
+        assert!(last.contains("was removed and cannot be made again") && last.contains(cause), "{log}");
+        assert_eq!(daemon.process.0.wait().unwrap().code(), Some(1));
+    }
+}
+
+#[test]
 fn what_a_full_disk_drops_at_a_stop_counts_as_lost() {
     let scratch = Scratch::default();
     let (target, disk) = (spinner(&scratch), scratch.path("disk"));
@@ -232,6 +273,9 @@ fn what_a_full_disk_drops_at_a_stop_counts_as_lost() {
     target.signal(Signal::STOP);
     let before = json(&mut daemon.query());
     stop(daemon);
+    // While the disk stays full, neither a kill nor a stop changes the count.
+    drop(Daemon::on(&target.pid(), &["--data-dir", &folder]));
+    stop(Daemon::on(&target.pid(), &["--data-dir", &folder]));
 
     std::fs::remove_file(format!("{disk}/filler")).unwrap();
     // The second start reads from the disk what the first was told.

@@ -126,7 +126,8 @@ pub fn window_of(second: i64, period_ns: u64, samples: &[(&Thread, Vec<&str>, u6
 pub fn write_history(folder: &str, windows: impl IntoIterator<Item = Profile>) {
     let limits = Limits { retention_ns: u64::MAX, disk_bytes: 1 << 30, definition_bytes: 128 << 20 };
     let mut history =
-        History::open(folder.as_ref(), limits, &Uptime { boot_id: folder.into(), ns: 0 }).unwrap();
+        History::open(folder.as_ref(), limits, &Uptime { boot_id: folder.into(), ns: now_s() * SECOND })
+            .unwrap();
     windows.into_iter().for_each(|window| history.append(&window, window.coverage.end_unix_ns).unwrap());
     history.close().unwrap();
     (0..30).for_each(|_| history.tidy(now_s() * SECOND).unwrap());

@@ -41,8 +41,8 @@ impl Refused {
 }
 
 trait Sink: Send {
-    /// Whether it can tell an hour's sum from the windows that it has had.
-    fn wants_sums(&self) -> bool;
+    /// Whether it answers queries as history does, for which it takes sums and idle windows too.
+    fn mirrors_history(&self) -> bool;
     /// The cursor is saved after this many windows.
     fn at_once(&self) -> usize;
     fn prepare(&mut self, cursor: &mut Cursor) -> Result<()>;
@@ -51,7 +51,7 @@ trait Sink: Send {
 }
 
 impl Sink for profiler_fleet::Writer {
-    fn wants_sums(&self) -> bool {
+    fn mirrors_history(&self) -> bool {
         true
     }
 
@@ -235,7 +235,7 @@ impl Exporter {
         loop {
             let prepared = self.sink.prepare(&mut self.cursor);
             self.save().and(prepared)?;
-            let next = self.tail.read(&view, self.cursor.position, self.sink.wants_sums());
+            let next = self.tail.read(&view, self.cursor.position, self.sink.mirrors_history());
             let Some((windows, end)) = next.context("cannot read history")? else { return Ok(()) };
             for windows in windows.chunks(self.sink.at_once()) {
                 let samples: u64 = windows

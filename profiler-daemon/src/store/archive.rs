@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use profiler_history::{History, NOT_WRITTEN, Uptime, View, hull};
+use profiler_history::{Error, History, NOT_WRITTEN, Uptime, View, hull};
 use profiler_report::text::local_time;
 use profiler_report::{Coverage, Profile, Selector};
 use rustix::time::ClockId;
@@ -62,7 +62,8 @@ fn uptime_ns() -> i64 {
 }
 
 impl Archive {
-    pub(crate) fn open(config: &Config, labeller: Labeller) -> Result<Self> {
+    /// `gone` is told if the folder is removed and cannot be made again.
+    pub(crate) fn open(config: &Config, labeller: Labeller, gone: oneshot::Sender<Error>) -> Result<Self> {
         let boot_id = procfs::sys::kernel::random::boot_id().context("cannot read the boot id")?;
         let history = History::open(&config.data_dir, config.limits, &Uptime { boot_id, ns: uptime_ns() })
             .with_context(|| format!("cannot keep history in {}", config.data_dir.display()))?;
@@ -84,11 +85,11 @@ impl Archive {
             }
         }
         let as_lost = |(span, samples)| (span, Window::of_losses([(NOT_WRITTEN, samples)].into(), 0).into());
-        archive.add(history.take_unwritten().into_iter().map(as_lost).collect());
+        archive.add(history.unwritten().iter().cloned().map(as_lost).collect());
         let has_waits = config.off_cpu;
         let writer =
             Writer { archive: archive.clone(), history, labeller, period_ns, has_waits, stretch: None };
-        std::thread::Builder::new().name("archive".into()).spawn(move || writer.run())?;
+        std::thread::Builder::new().name("archive".into()).spawn(move || writer.run(gone))?;
         Ok(archive)
     }
 
@@ -165,8 +166,8 @@ struct Writer {
 }
 
 impl Writer {
-    fn run(mut self) {
-        let (mut failure, mut trimmed) = (None, Instant::now());
+    fn run(mut self, gone: oneshot::Sender<Error>) {
+        let (mut failure, mut trimmed, mut gone) = (None, Instant::now(), Some(gone));
         loop {
             let closing = self.archive.shelf().closing.take();
             let written = self.write_all();
@@ -182,11 +183,14 @@ impl Writer {
                 crate::heap::give_back();
                 trimmed = Instant::now();
             }
-            let error = written.and(tidied).err().map(|error| error.to_string());
-            match (std::mem::replace(&mut failure, error), &failure) {
+            let error = written.and(tidied).err();
+            match (std::mem::replace(&mut failure, error.as_ref().map(Error::to_string)), &failure) {
                 (None, Some(error)) => self.archive.note(format!("writing history failed: {error}")),
                 (Some(_), None) => self.archive.note("history is being written again".into()),
                 _ => {}
+            }
+            if let Some(error @ Error::Gone(..)) = error {
+                gone.take().map(|gone| gone.send(error));
             }
 
             let failure = failure
@@ -224,12 +228,13 @@ impl Writer {
 
     /// Leaves word for the next daemon, which counts the samples as lost. Gives how many they are.
     fn note_unwritten(&mut self) -> u64 {
-        let (windows, _) = self.archive.contents();
+        let (mut windows, _) = self.archive.contents();
+        windows.retain(|(span, _)| self.history.unwritten().iter().all(|(noted, _)| noted != span));
         let taken = |(_, window): &Closed| window.samples() + window.lost.values().sum::<u64>();
         for some in windows.chunks(windows.len().div_ceil(MOST_NOTES).max(1)) {
             let span = some.iter().map(|(span, _)| span.clone()).reduce(hull).unwrap_or_default();
             // Without the note the span is still a hole, but of an unknown number of samples.
-            let _ = self.history.note_unwritten(&span, some.iter().map(taken).sum());
+            let _ = self.history.note_unwritten(&(span, some.iter().map(taken).sum()));
         }
         windows.iter().map(taken).sum()
     }

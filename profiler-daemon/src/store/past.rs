@@ -3,10 +3,9 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use profiler_history::{MOST_STEPS, NO_WAITS, Query, Result, View};
+use profiler_history::{MOST_STEPS, NO_WAITS, Query, Result, Sampled, View};
 use profiler_proto::v1::Timeline;
-use profiler_report::text::duration;
-use profiler_report::{Coverage, Covered, Hole, Profile, Selector, Steps};
+use profiler_report::{Coverage, Profile, Selector, Steps};
 
 use super::{
     Archive, Closed, Exporter, HISTORY_PATIENCE, NOT_WRITTEN, Snapshot, Store, WINDOW_NS, measure,
@@ -56,23 +55,22 @@ impl Store {
 }
 
 impl Past {
-    /// Leaves out what cannot be counted in that mode.
     fn keep_mode(&mut self, selector: &Selector) {
         self.coverage.measure = measure(selector.wants_waits());
-        if selector.wants_waits() && self.lacks_waits {
-            self.recent.clear();
-            self.coverage.missing.push(NO_WAITS.into());
-        }
+        self.lacks_waits &= selector.wants_waits();
+        self.coverage.missing.extend(self.lacks_waits.then(|| NO_WAITS.into()));
     }
 
-    /// `covered` is what the disk had.
-    fn holes(&self, mut covered: Covered, coverage: &Coverage) -> Vec<Hole> {
+    /// Adds the recent windows' times to what the disk had, and drops those that lack the waits asked for.
+    fn add_recent_times(&mut self, mut sampled: Sampled) -> Sampled {
+        let times = if self.lacks_waits { &mut sampled.without_waits } else { &mut sampled.covered };
         for (span, window) in &self.recent {
             if window.lost.get(NOT_WRITTEN).is_none_or(|count| *count == 0) {
-                covered.add(span.clone());
+                times.add(span.clone());
             }
         }
-        covered.holes_in(coverage.start_unix_ns..coverage.end_unix_ns)
+        self.recent.retain(|_| !self.lacks_waits);
+        sampled
     }
 
     pub(crate) fn into_timeline(
@@ -86,22 +84,24 @@ impl Past {
         let Coverage { start_unix_ns, end_unix_ns, period_ns, .. } = self.coverage;
         let step_ns = step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / MOST_STEPS).clamp(1, 1 << 60);
         let mut steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
-        let covered = self.stored.read_timeline(&Query { span: self.span.clone(), ..query }, &mut steps)?;
+        let stored = self.stored.read_timeline(&Query { span: self.span.clone(), ..query }, &mut steps)?;
+        let holes = self.add_recent_times(stored).covered.holes_in(start_unix_ns..end_unix_ns);
         let mut exporter = Exporter::new(Profile::default(), period_ns, selector, labeller, Instant::now());
         for (span, window) in &self.recent {
             steps.add(span.clone(), exporter.count(window) * period_ns);
         }
-        Ok(Timeline { holes: self.holes(covered, &self.coverage), ..steps.finish() })
+        Ok(Timeline { holes, ..steps.finish() })
     }
 
     pub(crate) fn into_profile(mut self, query: Query, labeller: &Labeller) -> Result<Profile> {
         let selector = query.selector;
         self.keep_mode(selector);
         let mut profile = Profile::covering(Coverage { period_ns: 0, ..self.coverage.clone() });
-        let covered = self.stored.read(&Query { span: self.span.clone(), ..query }, &mut profile)?;
-        let coverage = &mut profile.coverage;
-        coverage.holes = self.holes(covered, coverage);
-        coverage.missing.extend(describe(&coverage.holes));
+        let stored = self.stored.read(&Query { span: self.span.clone(), ..query }, &mut profile)?;
+        let (sampled, coverage) = (self.add_recent_times(stored), &mut profile.coverage);
+        let span = coverage.start_unix_ns..coverage.end_unix_ns;
+        coverage.holes = sampled.covered.holes_in(span.clone());
+        coverage.missing.extend(sampled.describe_holes(span));
         let has_own_samples = self.recent.iter().any(|(_, window)| window.samples() > 0);
         if coverage.period_ns == 0 || (self.coverage.period_ns < coverage.period_ns && has_own_samples) {
             coverage.period_ns = self.coverage.period_ns;
@@ -110,10 +110,4 @@ impl Past {
         let recent = Snapshot { windows, coverage: self.coverage, patience: HISTORY_PATIENCE };
         Ok(selector.select_stacks(recent.add_to(profile, selector, labeller)))
     }
-}
-
-fn describe(holes: &[Hole]) -> Option<String> {
-    let length = duration(holes.iter().map(|hole| hole.end_unix_ns.abs_diff(hole.start_unix_ns)).sum());
-    (!holes.is_empty())
-        .then(|| format!("{length} of the span, in which the daemon was not sampling or its history is gone"))
 }

@@ -180,7 +180,7 @@ impl Sender {
 }
 
 impl Sink for Sender {
-    fn wants_sums(&self) -> bool {
+    fn mirrors_history(&self) -> bool {
         false
     }
 
