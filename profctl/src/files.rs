@@ -2,11 +2,16 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use profiler_report::{Measure, Profile, WALL, input};
+
+/// Stands for the author of a file that anyone may write.
+const NOBODY: u32 = 65534;
 
 #[derive(Args)]
 pub(crate) struct Inputs {
@@ -16,9 +21,26 @@ pub(crate) struct Inputs {
     /// The rate of the samples in files that do not say, such as folded text
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u32).range(1..=1_000_000_000))]
     frequency: Option<u32>,
+    #[arg(skip)]
+    authors: Mutex<Vec<u32>>,
 }
 
 impl Inputs {
+    /// The other users who could have written the files that have been read.
+    pub(crate) fn authors(&self) -> Vec<u32> {
+        let authors = self.authors.lock().expect("nothing panics with the lock");
+        authors.iter().copied().filter(|uid| *uid != rustix::process::geteuid().as_raw()).collect()
+    }
+
+    fn read_one(&self, path: &Path) -> Result<Profile> {
+        let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
+        // Of the open file, since its path can be swapped.
+        let metadata = file.metadata()?;
+        let author = if metadata.mode() & libc::S_IWOTH == 0 { metadata.uid() } else { NOBODY };
+        self.authors.lock().expect("nothing panics with the lock").push(author);
+        read(file, self.frequency.map(|hz| 1_000_000_000 / u64::from(hz)))
+    }
+
     pub(crate) fn read(&self) -> Result<Profile> {
         self.read_these(&self.inputs)
     }
@@ -26,8 +48,8 @@ impl Inputs {
     pub(crate) fn read_these(&self, paths: &[PathBuf]) -> Result<Profile> {
         let mut all: Option<Profile> = None;
         for path in paths {
-            let profile = read(path, self.frequency.map(|hz| 1_000_000_000 / u64::from(hz)))
-                .with_context(|| format!("cannot read the profile {}", path.display()))?;
+            let profile =
+                self.read_one(path).with_context(|| format!("cannot read the profile {}", path.display()))?;
             let Some(all) = &mut all else {
                 all = Some(profile);
                 continue;
@@ -49,8 +71,7 @@ impl Inputs {
     }
 }
 
-pub(crate) fn read(path: &Path, period_ns: Option<u64>) -> Result<Profile> {
-    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
+pub(crate) fn read(file: File, period_ns: Option<u64>) -> Result<Profile> {
     ensure!(file.metadata()?.len() <= input::MAX_BYTES, "it holds more than 1 GiB");
     let mut bytes = Vec::new();
     file.take(input::MAX_BYTES + 1).read_to_end(&mut bytes)?;

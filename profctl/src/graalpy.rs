@@ -46,7 +46,9 @@ pub(crate) async fn record(
     );
     let mut profile = Profile::default();
     for file in &files {
-        profile.merge(&crate::files::read(file, None).context("cannot read what GraalPy's sampler wrote")?);
+        let written =
+            std::fs::File::open(file).map_err(Into::into).and_then(|file| crate::files::read(file, None));
+        profile.merge(&written.context("cannot read what GraalPy's sampler wrote")?);
     }
     profile.coverage.missing.dedup();
     profile

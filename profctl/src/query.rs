@@ -36,9 +36,9 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
     let (span, filter) = (arguments.span, Filter::from(arguments.filters));
     span.check()?;
     let mut output = arguments.output.open(Format::Table)?;
-    output.source_text.authors = arguments.sources.authors();
     let progress = progress::show("Reading", None);
     let mut source = Source::open(servers, &arguments.sources).await?;
+    output.source_text.authors = arguments.sources.inputs.authors();
     if let (Source::Daemon(client), Some(table)) = (&mut source, output.table_request()) {
         let table = GetTableRequest { profile: Some(request(span, filter.clone())), ..table };
         let table = client.get_table(table).await.map_err(explain)?.into_inner();

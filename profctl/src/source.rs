@@ -1,6 +1,5 @@
 //! Where profiles come from: files, the history of some daemons, or ClickHouse.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,16 +36,6 @@ pub(crate) struct Sources {
     clickhouse: Option<String>,
     #[command(flatten)]
     access: Access,
-}
-
-impl Sources {
-    /// The other users who own the files to be read.
-    pub(crate) fn authors(&self) -> Vec<u32> {
-        let files =
-            self.inputs.inputs.iter().map(|path| if path == "-" { "/dev/stdin".as_ref() } else { &**path });
-        let owners = files.filter_map(|path| Some(path.metadata().ok()?.uid()));
-        owners.filter(|uid| *uid != rustix::process::geteuid().as_raw()).collect()
-    }
 }
 
 pub(crate) fn request(span: Span, filter: Filter) -> GetProfileRequest {

@@ -375,9 +375,10 @@ fn a_hundred_kills_leave_every_committed_window() {
         );
         let mut lines = BufReader::new(writer.0.stdout.take().unwrap()).lines().map(Result::unwrap);
         assert!(lines.any(|line| line.ends_with("ready")), "the store did not open after kill {kill}");
+        let third = lines.nth(2);
         std::thread::sleep(Duration::from_micros(kill * 7919 % 40_000));
         drop(writer);
-        committed = lines.last().map_or(committed, |last| last.parse().unwrap());
+        committed = lines.last().or(third).unwrap().parse().unwrap();
         let history =
             History::open(scratch.path("").as_ref(), LIMITS, &Uptime { boot_id: "a".into(), ns: 0 });
         let windows = read_windows(&history.unwrap());

@@ -106,8 +106,12 @@ fn only_what_the_targets_user_could_read_is_shown() {
     // Whoever owns a saved profile can write into it that root ran anything.
     stdout(daemon.query().args([&only_roots, "-o", &saved.0]));
     assert_shows(&mut saved.query(), "roots", "secret");
-    chown(&saved.0, Some(NOBODY), None).unwrap();
-    assert_withholds(&mut saved.query(), "roots", "user 65534, who owns the profile's file, may not read it");
+    for (owner, mode) in [(NOBODY, 0o644), (0, 0o666)] {
+        chown(&saved.0, Some(owner), None).unwrap();
+        std::fs::set_permissions(&saved.0, PermissionsExt::from_mode(mode)).unwrap();
+        let reason = "user 65534, who could have written the profile, may not read it";
+        assert_withholds(&mut saved.query(), "roots", reason);
+    }
 }
 
 #[test]

@@ -82,7 +82,7 @@ impl SourceText {
         let authors = self.authors.iter().map(|uid| Reader {
             uid: *uid,
             groups: rights::groups_of(*uid),
-            role: "who owns the profile's file",
+            role: "who could have written the profile",
         });
         read(root.open(path, &Vec::from_iter([target].into_iter().chain(authors)))?, coverage)
     }
