@@ -19,6 +19,7 @@ const MONITORS_TOP: u64 = 72;
 pub(super) const MOST_MONITOR_BYTES: u64 = 1 << 16;
 /// Less than a compiled frame that makes a call.
 const MOST_FRAMELESS_BYTES: u64 = 24;
+const MOST_SPILL_SLOTS: u64 = 4;
 
 /// The state before an instruction, with the equations for the caller's registers. Its `bp` is unchanged
 /// unless they give one. From `Entered` to `Linked`, `bx` holds the method.
@@ -122,6 +123,21 @@ impl Interpreter {
         let sp = if caller_sp == 0 && self.code.holds(pc) { sp } else { caller_sp };
         Some((frame, Caller { pc, sp, bp: caller_bp }))
     }
+}
+
+/// The frame pointer of the interpreted method that called the compiled frame from `sp` to `end`. Graal keeps it in any
+/// slot of a method that has no safepoint. It is the one whose frame noted this stack pointer as it called.
+#[inline(always)]
+pub(super) fn spilled_bp(sp: u64, end: u64, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<u64> {
+    for slot in (0..MOST_SPILL_SLOTS).map(|index| sp.wrapping_add(8 * index)) {
+        let bp = read(slot)?;
+        if bp.wrapping_sub(end) < MOST_MONITOR_BYTES
+            && read(bp.wrapping_sub(LAST_SP))?.wrapping_sub(end) <= MOST_FRAMELESS_BYTES
+        {
+            return Some(bp);
+        }
+    }
+    None
 }
 
 /// `position` is zero if the frame has saved it.

@@ -269,7 +269,10 @@ impl Walk {
             MachineFrame::new(STUB, self.blob, 0)
         };
         let pc = if end > sp { read(end.wrapping_sub(8)).unwrap_or(0) } else { 0 };
-        let bp = if pc == 0 || saved_bp == 0 { bp } else { read(saved_bp)? };
+        let mut bp = if pc == 0 || saved_bp == 0 { bp } else { read(saved_bp)? };
+        if layout.interpreter.code.holds(pc) && bp.wrapping_sub(end) >= MOST_MONITOR_BYTES {
+            bp = interpreter::spilled_bp(sp, end, read).unwrap_or(bp);
+        }
         Some((frame, Caller { pc, sp: end, bp }))
     }
 
