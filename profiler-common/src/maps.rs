@@ -111,6 +111,9 @@ pub struct KernelLayout {
     pub task_state: u32,
     pub task_flags: u32,
     pub task_start_time: u32,
+    pub task_runtime: u32,
+    /// The same, when it last came to a CPU.
+    pub task_earlier_runtime: u32,
     pub task_on_cpu: u32,
     pub task_fsbase: u32,
     pub task_cred: u32,

@@ -85,15 +85,23 @@ fn a_storm_of_switches_is_counted_without_bias() {
         let recorded = record_wall(&["nice", "-n-20", "taskset", "-c", cpus, &program, "2"]);
         let table = recorded.table(&[]);
         let steal = recorded.steal.seconds();
-        for function in ["play", "nap"] {
-            let truth = recorded.truth(function);
-            assert_in(function, table.seconds(table.row(function).cumul), truth * 0.97 - steal..truth * 1.03);
-        }
-        // Across cores a process's own clock also counts the time from its waking until an idle CPU has switched to it.
+        let [play, waits, nap] = ["play", "waits", "nap"].map(|name| recorded.truth(name));
+        let assert_near = |what, samples, truth: f64| {
+            assert_in(what, table.seconds(samples), truth * 0.97 - steal..truth * 1.03 + steal);
+        };
+        let pid = recorded.table(&["--by=process", "--focus=^play$"]).rows[0].pid.unwrap();
+        let states = recorded.table(&["--by=state", &format!("--pid={pid}")]);
+        let after_the_gate = states.rows.iter().filter(|row| row.name != "stopped");
+        assert_near("its lifetime", after_the_gate.map(|row| row.own).sum(), play + nap);
+        assert_near("nap", table.row("nap").cumul, nap);
+        let counted_waits = table.row("play").cumul - recorded.table(&["--mode=cpu"]).row("play").cumul;
         if cpus == "0" {
-            let (cpu, truth) = (recorded.table(&["--mode=cpu"]), recorded.truth("waits"));
-            let waits = table.seconds(table.row("play").cumul - cpu.row("play").cumul);
-            assert_in("the waits", waits, truth * 0.95 - steal..truth * 1.05 + steal);
+            assert_near("play", table.row("play").cumul, play);
+            assert_near("its waits", counted_waits, waits);
+        } else {
+            // Here a process's own clock also counts the time from its waking until an idle CPU has switched to it,
+            // so it finds too little waiting. And in a virtual machine a timer's tick seldom lands in so short a burst.
+            assert_in("its waits", table.seconds(counted_waits), waits * 0.97 - steal..play);
         }
         assert_eq!(table.lost, 0);
     }

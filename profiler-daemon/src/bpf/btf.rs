@@ -49,6 +49,8 @@ pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<Kern
         task_state: offset("task_struct", "__state")?,
         task_flags: offset("task_struct", "flags")?,
         task_start_time: offset("task_struct", "start_time")?,
+        task_runtime: offset("task_struct", "se")? + offset("sched_entity", "sum_exec_runtime")?,
+        task_earlier_runtime: offset("task_struct", "se")? + offset("sched_entity", "prev_sum_exec_runtime")?,
         task_on_cpu: offset("task_struct", "on_cpu")?,
         task_fsbase: offset("task_struct", "thread")? + offset("thread_struct", "fsbase")?,
         mm_end_code: offset("mm_struct", "end_code")?,

@@ -12,6 +12,7 @@ use profiler_common::wait::{ThreadWait, WaitHeader};
 use profiler_common::walk::WalkEnd;
 
 use super::STACK_EIGHTHS;
+use super::switch::catch_up;
 use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
 use crate::cgroup;
 use crate::helpers::{entry_mut, kernel_field, now_ns, ring_eighths, send};
@@ -76,6 +77,7 @@ pub(crate) fn on_exit(_: RawTracePointContext) -> u32 {
 #[inline(always)]
 fn exit(task: Task) -> Option<()> {
     let thread = known(task).filter(|thread| thread.is_chosen != 0)?;
+    catch_up(task, thread);
     // Before the clock is read, so that no record of the census is later than this one.
     thread.is_chosen = 0;
     let now = now_ns();

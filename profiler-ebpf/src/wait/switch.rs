@@ -38,14 +38,37 @@ fn arrive(task: Task, control: &WaitControl) -> u64 {
     if thread.generation == 0 {
         meet(task, thread, control);
     }
-    let start_ns = core::mem::take(&mut thread.start_ns);
-    if start_ns <= ThreadWait::UNTIMED && thread.is_chosen == 0 {
+    if thread.start_ns <= ThreadWait::UNTIMED && thread.is_chosen == 0 {
+        thread.start_ns = 0;
         return 0;
     }
     let now = now_ns();
+    end_wait(task, thread, now);
+    now
+}
+
+/// For the thread that runs, if it seems to be waiting: the kernel did not run us as it came to the CPU, or the census
+/// raced with that. The scheduler knows for how long it has run.
+#[inline(always)]
+pub(super) fn catch_up(task: Task, thread: &mut ThreadWait) {
+    if thread.start_ns > ThreadWait::UNTIMED || thread.start_ns != 0 && thread.is_chosen != 0 {
+        let [total_ns, earlier_ns]: [u64; 2] =
+            [offset!(task_runtime), offset!(task_earlier_runtime)].map(|offset| kernel_field(task.0, offset));
+        let arrived_ns = now_ns().saturating_sub(total_ns.wrapping_sub(earlier_ns));
+        end_wait(
+            task,
+            thread,
+            arrived_ns.max(thread.start_ns).max(thread.woken_ns).max(thread.totals.since_ns),
+        );
+    }
+}
+
+#[inline(never)]
+fn end_wait(task: Task, thread: &mut ThreadWait, now: u64) {
+    let start_ns = core::mem::take(&mut thread.start_ns);
     thread.arrived_ns = now;
     if start_ns <= ThreadWait::UNTIMED {
-        return now;
+        return;
     }
     // SAFETY: as in `leave`.
     let place = unsafe { entry_mut(&WAIT_PLACES, thread.place as u32) };
@@ -53,8 +76,7 @@ fn arrive(task: Task, control: &WaitControl) -> u64 {
         place.learn(now.saturating_sub(start_ns));
     }
     if thread.told != ThreadWait::UNTOLD {
-        end(task, [start_ns, thread.woken_ns, now]);
-        return now;
+        return send_end(task, [start_ns, thread.woken_ns, now]);
     }
     let (length_ns, totals) = (now.saturating_sub(start_ns), &mut thread.totals);
     thread.unsent_ns += length_ns;
@@ -64,11 +86,10 @@ fn arrive(task: Task, control: &WaitControl) -> u64 {
         // Only a thread that was blocked is woken.
         totals.longest_cause.task_state = u64::from(thread.woken_ns != 0);
     }
-    now
 }
 
-#[inline(never)]
-fn end(task: Task, [start_ns, woken_ns, end_ns]: [u64; 3]) {
+#[inline(always)]
+fn send_end(task: Task, [start_ns, woken_ns, end_ns]: [u64; 3]) {
     let record = WaitEnd { tag: WAIT_END_TAG, unused: 0, task: task.0, start_ns, woken_ns, end_ns };
     // SAFETY: the record is whole. Any change of the counter will do, so it need not be atomic.
     unsafe {
@@ -84,10 +105,7 @@ fn end(task: Task, [start_ns, woken_ns, end_ns]: [u64; 3]) {
 fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Option<()> {
     let task = Task(context.arg(1));
     let thread = thread_of(task)?;
-    if thread.start_ns > ThreadWait::UNTIMED && thread.told != ThreadWait::UNTOLD {
-        // The census took it for blocked in the instant that it began to run.
-        end(task, [thread.start_ns, 0, thread.start_ns]);
-    }
+    catch_up(task, thread);
     (thread.start_ns, thread.told) = (ThreadWait::UNTIMED, ThreadWait::UNTOLD);
     let is_first = thread.generation != control.generation || thread.weight == 0;
     if thread.generation != control.generation {
@@ -96,8 +114,8 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
     if thread.is_chosen == 0 {
         return None;
     }
-    // It may have been chosen since the clock was read.
-    let now = if now < thread.totals.since_ns { now_ns() } else { now };
+    // It may have been chosen or caught up with since the clock was read.
+    let now = if now < thread.totals.since_ns.max(thread.arrived_ns) { now_ns() } else { now };
     if thread.arrived_ns != 0 {
         thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
     }

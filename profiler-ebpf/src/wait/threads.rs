@@ -70,16 +70,16 @@ fn session_of(task: Task, control: &WaitControl) -> Option<u64> {
         return None;
     }
     // One stack serves every session, so it is rationed only if they all are.
-    let mut found = control.everything;
+    let mut found = Some(control.everything).filter(|session| *session != 0);
     for slot in (0..SESSION_SLOTS).filter(|slot| control.slots >> slot & 1 != 0) {
         if let Some(session) =
             lookup(&CHOSEN, choice_key(pid, slot)).filter(|session| **session & Session::CHILDREN_ONLY == 0)
-            && (found == 0 || control.rationed_slots >> slot & 1 == 0)
+            && (found.is_none() || control.rationed_slots >> slot & 1 == 0)
         {
-            found = *session;
+            found = Some(*session);
         }
     }
-    (found != 0).then_some(found)
+    found
 }
 
 #[inline(never)]

@@ -108,7 +108,7 @@ impl Ledger {
 
     /// Counts what its wait has lasted so far.
     pub(super) fn count_open(&mut self, until_ns: u64, gil_waiters: Option<u32>) {
-        if let Some(mut wait) = self.open.take_if(|wait| !wait.is_doubtful) {
+        if let Some(mut wait) = self.open.take_if(|wait| !wait.is_doubtful && !wait.is_overtaken) {
             self.count_wait(&mut wait, 0, until_ns, gil_waiters);
             self.open = Some(wait);
         }

@@ -85,8 +85,9 @@ impl Waits {
 
     /// How many ticks a timer's sample of a thread counts for.
     pub(super) fn weigh_tick(&mut self, tid: u32, session: Session) -> u64 {
-        let ledger = self.tasks.get(&tid).and_then(|task| self.threads.get_mut(task));
-        let balance = ledger.and_then(|ledger| ledger.cpu.iter_mut().find(|(other, _)| *other == session));
+        let Some(ledger) = self.tasks.get(&tid).and_then(|task| self.threads.get_mut(task)) else { return 1 };
+        ledger.open.iter_mut().for_each(|wait| wait.is_overtaken = true);
+        let balance = ledger.cpu.iter_mut().find(|(other, _)| *other == session);
         balance.map_or(1, |(_, balance)| balance.weigh())
     }
 

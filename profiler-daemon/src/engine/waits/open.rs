@@ -63,6 +63,8 @@ pub(super) struct OpenWait {
     pub(super) weight: u64,
     /// The census found it. It may have done so just as it ended, and then no end will come.
     pub(super) is_doubtful: bool,
+    /// The timer has seen the thread run since, so the kernel missed the end, and will send it late.
+    pub(super) is_overtaken: bool,
     pub(super) holds_gil: bool,
     pub(super) thread: ThreadLabel,
     /// How many other waits it stands for.
@@ -83,6 +85,7 @@ impl OpenWait {
             start_ns: wait.start_ns,
             weight: wait.weight,
             is_doubtful,
+            is_overtaken: false,
             holds_gil: facts.has(ThreadFacts::HOLDS_GIL),
             thread: sample.thread.clone(),
             // The census does not choose by weight, so its finds have a say only where nothing was sampled.
