@@ -25,8 +25,6 @@ impl Steal {
     /// Asserts that the `sampled` seconds are the workload's `truth` times one of these factors.
     #[track_caller]
     pub fn assert_seconds(&self, what: &str, sampled: f64, truth: f64, factors: Range<f64>) {
-        // The kernel shows steal in whole clock ticks, so up to one more may have been taken.
-        let most_stolen = self.seconds() + 1.0 / rustix::param::clock_ticks_per_second() as f64;
-        assert_in(what, sampled, truth * factors.start..=truth * factors.end + most_stolen);
+        assert_in(what, sampled, truth * factors.start..=truth * factors.end + self.seconds());
     }
 }

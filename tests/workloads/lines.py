@@ -9,20 +9,20 @@ from burning import burn
 SOURCE = """
 def awkward():
     total = max(
-        charge(0.1),
+        charge(0.4),
         charge(
-            0.05
+            0.2
         ),
     )
-    while total < 3 and charge(0.03):
+    while total < 3 and charge(0.12):
         total += 1
 %s
     try:
         raise ValueError
     except ValueError:
-        charge(0.15)
+        charge(0.6)
     finally:
-        charge(0.05)
+        charge(0.2)
 """ % ("\n" * 300)
 times = {}
 

@@ -12,6 +12,6 @@ from burning import burn
 
 module = Path(sys.argv[1], "модуль.py")
 module.parent.mkdir(exist_ok=True)
-source = "".join(f"def {name}():\n    return burn(0.1)\ntimes.append({name}())\n" for name in sys.argv[2:])
+source = "".join(f"def {name}():\n    return burn(0.4)\ntimes.append({name}())\n" for name in sys.argv[2:])
 module.write_text(source, encoding="utf-8")
 print(json.dumps(runpy.run_path(str(module), {"burn": burn, "times": []})["times"]))

@@ -10,7 +10,7 @@ from collections import Counter
 from burning import burn
 from greenlet import getcurrent, greenlet
 
-ROUNDS = 20
+ROUNDS = 60
 SECONDS = 0.008
 times = Counter()
 
