@@ -46,7 +46,7 @@ fn executable_mapping(line: &[u8]) -> Option<Mapped> {
     })
 }
 
-fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
+pub(super) fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
     std::fs::read_dir(folder)
         .into_iter()
         .flatten()

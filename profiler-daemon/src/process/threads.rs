@@ -14,8 +14,7 @@ pub(crate) struct RollCall {
 
 /// In order.
 fn tids(pid: u32) -> Vec<u32> {
-    let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
-    let mut tids: Vec<u32> = tasks.into_iter().flatten().flatten().map(|task| task.tid as u32).collect();
+    let mut tids: Vec<u32> = scan::numbered_entries(&format!("/proc/{pid}/task")).collect();
     tids.sort_unstable();
     tids
 }
