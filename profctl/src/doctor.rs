@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use profiler_host::{ALLOW_UNSAFE_KERNEL, Check, Kernel, Problem};
+use profiler_kernel::host::{ALLOW_UNSAFE_KERNEL, Check, Kernel, Problem};
 use profiler_proto::v1::GetStatusRequest;
 
 use crate::client::{Server, explain};
@@ -12,7 +12,7 @@ use crate::private::{NO_PROGRAM, PrivateDaemon, program};
 const MAY_LOCK_UP: &str = "sampling can lock up a kernel of this version, unless it has been patched";
 
 pub(crate) async fn run(server: Server) -> Result<ExitCode> {
-    let mut checks = profiler_host::checks();
+    let mut checks = profiler_kernel::host::checks();
     let is_fatal = |check: &Check| check.outcome.as_ref().is_err_and(|problem| problem.fatal);
     let program = program().map(|path| path.display().to_string()).ok_or_else(|| anyhow::anyhow!(NO_PROGRAM));
     checks.push(from_result("profilerd", program, true));

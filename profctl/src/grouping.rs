@@ -1,7 +1,7 @@
 //! How samples become rows.
 
 use clap::{Args, ValueEnum};
-use profiler_fleet::Detail;
+use profiler_export::Detail;
 use profiler_report::{FrameView, GroupBy, Key, Profile, SortBy, label};
 use serde::Deserialize;
 

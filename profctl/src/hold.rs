@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
-use profiler_host::proc::status_field;
+use profiler_kernel::host::proc::status_field;
 use profiler_proto::v1::AwaitProbesRequest;
 use rustix::process::WaitOptions;
 use tokio::sync::{mpsc, oneshot};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
-use profiler_fleet::Detail;
+use profiler_export::Detail;
 use profiler_proto::v1::GetTableRequest;
 use profiler_report::flame::Flame;
 use profiler_report::format::{

@@ -57,7 +57,7 @@ impl PrivateDaemon {
     }
 
     async fn launch(options: &[String]) -> Result<(Self, (Client, Health))> {
-        profiler_host::require()?;
+        profiler_kernel::host::require()?;
         // Removed as soon as we are connected, so that nothing is left behind and nobody else connects.
         let mut folder = tempfile::Builder::new();
         let folder =

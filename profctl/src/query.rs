@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use profiler_fleet::Detail;
+use profiler_export::Detail;
 use profiler_proto::v1::{Filter, GetStatusRequest, GetTableRequest};
 use profiler_report::text::{local_time, printable};
 use profiler_report::{FrameView, GroupBy, Row, SortBy, Table};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use profiler_fleet::{Access, Detail, Fleet, server_url};
+use profiler_export::{Access, Detail, Fleet, server_url};
 use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTimelineRequest, Timeline};
 use profiler_report::chunks::Joiner;
 use profiler_report::{Coverage, Covered, Profile, Selector, Steps};

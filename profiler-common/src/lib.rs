@@ -5,14 +5,14 @@
 
 #![cfg_attr(not(test), no_std)]
 
-pub mod machine;
 pub mod maps;
 pub mod memory;
 pub mod native;
 pub mod probe;
-pub mod python;
+
 pub mod ration;
 pub mod record;
+pub mod runtime;
 #[cfg(test)]
 mod testing;
 pub mod wait;

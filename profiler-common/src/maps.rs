@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::python::Interpreter;
+use crate::runtime::python::Interpreter;
 
 /// Timers that can run at once: the always-on one and the recordings.
 pub const SESSION_SLOTS: u32 = 8;
@@ -25,9 +25,9 @@ pub const ALWAYS_ON_SLOT: u32 = 0;
 
 /// One timer's identity, attached to its perf events as their BPF cookie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Session(pub u64);
+pub struct SessionKey(pub u64);
 
-impl Session {
+impl SessionKey {
     const EVERYTHING: u64 = 1 << 8;
 
     pub fn new(slot: u32, serial: u32, samples_everything: bool) -> Self {
@@ -84,7 +84,7 @@ pub struct View {
     pub python_layout: u32,
     /// All zero in a process without one.
     pub python: Interpreter,
-    /// The index of its [`crate::machine::Machine`], or zero.
+    /// The index of its [`crate::runtime::Vm`], or zero.
     pub machine: u64,
 }
 

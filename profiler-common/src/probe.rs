@@ -2,7 +2,7 @@
 
 use bytemuck::{Contiguous, Pod, Zeroable};
 
-use crate::maps::{SESSION_SLOTS, Session};
+use crate::maps::{SESSION_SLOTS, SessionKey};
 
 /// Distinct stacks that the kernel counts. Past this, it sends every hit of the others.
 pub const MAX_COUNTED_STACKS: u32 = 128 * 1024;
@@ -36,7 +36,7 @@ pub enum ProbeKind {
 pub struct Probe(pub u64);
 
 impl Probe {
-    pub fn new(session: Session, pid: u32, kind: ProbeKind, site: u32) -> Self {
+    pub fn new(session: SessionKey, pid: u32, kind: ProbeKind, site: u32) -> Self {
         let session = (session.0 >> 32 & 15) << 28 | u64::from(session.slot());
         Self(u64::from(site) << 32 | u64::from(pid) << 6 | (kind as u64) << 3 | session)
     }
@@ -132,7 +132,7 @@ pub struct ProbeStop {
 /// One for each session slot. They only grow.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Mishaps {
+pub struct ProbeCounters {
     /// Hits that were neither counted nor sent.
     pub lost_hits: u64,
     /// Libraries loaded by a thread that blocks [`HOLD_SIGNAL`], and so ran on.

@@ -35,8 +35,8 @@ pub struct SampleHeader {
     pub native_outcome: u32,
     pub machine_outcome: u32,
     pub unused: u32,
-    pub thread: crate::python::ThreadFacts,
-    /// The [`crate::maps::Session`] whose timer fired.
+    pub thread: crate::runtime::python::ThreadFacts,
+    /// The [`crate::maps::SessionKey`] whose timer fired.
     pub session: u64,
     /// The [`crate::probe::Probe`] that was hit, or zero if a timer fired.
     pub probe: u64,

@@ -38,6 +38,8 @@ pub enum WalkEnd {
     StackNotTaken,
     /// Walks had used up their [`crate::ration`].
     TooCostly,
+    /// The process made more distinct stacks than its share of memory holds. Its time is kept.
+    TooManyStacks,
 }
 
 impl WalkEnd {
@@ -56,6 +58,7 @@ impl WalkEnd {
             Self::EventsLost => "process events lost",
             Self::StackNotTaken => "stack not taken",
             Self::TooCostly => "stack too costly",
+            Self::TooManyStacks => "too many stacks",
             Self::InProbe => "in a probe",
             Self::Not64Bit => "32-bit process",
             Self::InterpreterInTransition => "interpreter in transition",

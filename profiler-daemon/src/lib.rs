@@ -72,8 +72,8 @@ pub struct Config {
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
     profiler_proto::choose_tls_provider();
     let guard = config.remote.listen.map(|_| config.remote.guard()).transpose()?;
-    profiler_host::require()?;
-    profiler_host::give_up_sys_admin_if_unneeded()?;
+    profiler_kernel::host::require()?;
+    profiler_kernel::host::give_up_sys_admin_if_unneeded()?;
     Socket::claim(&config.socket)?;
     let (remote, metrics) =
         (listen(config.remote.listen).await?.zip(guard), listen(config.metrics_listen).await?);

@@ -2,7 +2,7 @@
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use profiler_common::maps::{EVERYTHING_KEY, SESSION_SLOTS, Session, View, choice_key};
+use profiler_common::maps::{EVERYTHING_KEY, SESSION_SLOTS, SessionKey, View, choice_key};
 
 use crate::helpers::{lookup, now_ns};
 use crate::maps::{CHOSEN, STARTS, VIEWS};
@@ -39,7 +39,7 @@ pub(crate) fn on_fork(context: RawTracePointContext) -> u32 {
     for slot in 0..SESSION_SLOTS {
         let key = choice_key(child, slot);
         if let Some(session) = lookup(&CHOSEN, choice_key(parent, slot)) {
-            let _ = CHOSEN.insert(key, *session & !Session::CHILDREN_ONLY, 0);
+            let _ = CHOSEN.insert(key, *session & !SessionKey::CHILDREN_ONLY, 0);
         } else {
             let _ = CHOSEN.remove(key);
         }

@@ -1,8 +1,8 @@
 //! The walk of a virtual machine's own stack.
 
-use profiler_common::machine::{MAX_STEPS, Machine, Preserved};
 use profiler_common::maps::KNOWN_CODE_SLOTS;
 use profiler_common::record::mix;
+use profiler_common::runtime::{MAX_STEPS, Preserved, Vm};
 use profiler_common::walk::{Step, WalkEnd};
 
 use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat};
@@ -10,7 +10,7 @@ use crate::maps::{KNOWN_CODE, MACHINES, Scratch};
 use crate::task::{Task, read_preserved};
 
 #[inline(always)]
-pub(crate) fn of(scratch: &Scratch) -> Option<&'static Machine> {
+pub(crate) fn of(scratch: &Scratch) -> Option<&'static Vm> {
     if scratch.view.machine == 0 { None } else { MACHINES.get(scratch.view.machine as u32) }
 }
 

@@ -5,17 +5,17 @@ use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
-use profiler_common::machine::{Machine, MachineWalk};
 use profiler_common::maps::{
     CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_MACHINES, MAX_PROCESSES,
     MAX_ROW_CHUNKS, MAX_TABLES, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
-use profiler_common::probe::{Entered, Mishaps, ProbeControl, ProbeLease, ProbeStop};
-use profiler_common::python::{Layout, PythonWalk};
+use profiler_common::probe::{Entered, ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
 use profiler_common::ration::{ACCOUNTS_OF_EACH_KIND, Account, Ration};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
+use profiler_common::runtime::python::{Layout, PythonWalk};
+use profiler_common::runtime::{Vm, VmWalk};
 use profiler_common::wait::{
     MAX_WAITING_THREADS, PLACES, Pace, Place, THREAD_SLOTS, ThreadWait, WaitControl, WaitHeader,
 };
@@ -26,7 +26,7 @@ pub(crate) struct Scratch {
     pub(crate) view: View,
     pub(crate) native: NativeWalk,
     pub(crate) python: PythonWalk,
-    pub(crate) machine: MachineWalk,
+    pub(crate) machine: VmWalk,
     /// Tells the code of the sampled program from any other's.
     pub(crate) process: u64,
     pub(crate) pages: PageCache,
@@ -93,7 +93,7 @@ pub(crate) static ROWS: ArrayOfMaps<
 #[map]
 pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
 #[map]
-pub(crate) static MACHINES: Array<Machine> = Array::with_max_entries(MAX_MACHINES, BPF_F_MMAPABLE);
+pub(crate) static MACHINES: Array<Vm> = Array::with_max_entries(MAX_MACHINES, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);
 #[map]
@@ -111,7 +111,8 @@ pub(crate) static PROBE_STOPS: Array<ProbeStop> = Array::with_max_entries(SESSIO
 #[map]
 pub(crate) static PROBE_CONTROL: Array<ProbeControl> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
 #[map]
-pub(crate) static MISHAPS: Array<Mishaps> = Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
+pub(crate) static PROBE_COUNTERS: Array<ProbeCounters> =
+    Array::with_max_entries(SESSION_SLOTS, BPF_F_MMAPABLE);
 
 /// From a stack's key to its hits after the first, which was sent.
 #[map]

@@ -1,10 +1,10 @@
 //! The native walk, and the copy of the stack that stands in for it until tables are loaded.
 
-use profiler_common::machine::{Machine, Memories};
 use profiler_common::maps::CHUNK_ROWS;
 use profiler_common::memory::{Memory, PAGE_WORDS};
 use profiler_common::native::{Rule, Table, find_mapping};
 use profiler_common::record::{CopySpan, SAMPLE_WORDS};
+use profiler_common::runtime::{Memories, Vm};
 use profiler_common::walk::{MAX_FRAMES, Step, WalkEnd};
 
 use crate::helpers::{LoopBody, UserMemory, repeat, ring_eighths};
@@ -57,7 +57,7 @@ impl LoopBody for TakeFrame {
 }
 
 #[inline(always)]
-fn step_in_machine(scratch: &mut Scratch, machine: &Machine, rule: Rule) -> Step {
+fn step_in_machine(scratch: &mut Scratch, machine: &Vm, rule: Rule) -> Step {
     let memories = Memories { stack: &UserMemory, pages: &mut scratch.pages, rest: &UserMemory };
     let step =
         scratch.machine.step_native(machine, (&mut scratch.native, rule), memories, &mut scratch.words);

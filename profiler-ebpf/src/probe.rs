@@ -10,13 +10,13 @@ use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use profiler_common::maps::{SESSION_SLOTS, choice_key};
-use profiler_common::probe::{HOLD_SIGNAL, Mishaps, Probe, ProbeControl, ProbeKind, StopCause};
+use profiler_common::probe::{HOLD_SIGNAL, Probe, ProbeControl, ProbeCounters, ProbeKind, StopCause};
 use profiler_common::record::mix;
 
 use crate::helpers::{entry_mut, kernel_field, lookup, now_ns, ring_eighths};
 use crate::maps::{
-    CHOSEN, ENTERED, ENTERED_SLOTS, HITS, MISHAPS, PROBE_CONTROL, PROBE_LEASES, PROBE_SCRATCH, PROBE_STOPS,
-    PROBES_AT_ONCE, Scratch,
+    CHOSEN, ENTERED, ENTERED_SLOTS, HITS, PROBE_CONTROL, PROBE_COUNTERS, PROBE_LEASES, PROBE_SCRATCH,
+    PROBE_STOPS, PROBES_AT_ONCE, Scratch,
 };
 use crate::stack;
 use crate::task::{Task, offset};
@@ -76,7 +76,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
     }
     if probe.is(ProbeKind::Hold) {
         if !hold() {
-            increment(mishap(probe, offset_of!(Mishaps, missed_holds))?);
+            increment(mishap(probe, offset_of!(ProbeCounters, missed_holds))?);
         }
         return None;
     }
@@ -97,7 +97,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
         is_accounted_for
     });
     if !is_accounted_for {
-        increment(mishap(probe, offset_of!(Mishaps, lost_hits))?);
+        increment(mishap(probe, offset_of!(ProbeCounters, lost_hits))?);
     }
     Some(())
 }
@@ -129,7 +129,7 @@ fn claim_scratch() -> Option<&'static mut Scratch> {
 
 #[inline(always)]
 fn mishap(probe: Probe, field: usize) -> Option<*mut u64> {
-    Some(MISHAPS.get_ptr_mut(probe.slot())?.wrapping_byte_add(field).cast())
+    Some(PROBE_COUNTERS.get_ptr_mut(probe.slot())?.wrapping_byte_add(field).cast())
 }
 
 #[inline(always)]

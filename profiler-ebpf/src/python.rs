@@ -2,8 +2,8 @@
 
 use profiler_common::maps::KNOWN_CODE_SLOTS;
 use profiler_common::memory::Memory;
-use profiler_common::python::{MAX_STEPS, MAX_TASKS};
 use profiler_common::record::{CodePart, CodePartHeader, MAX_CODE_PART_BYTES};
+use profiler_common::runtime::python::{MAX_STEPS, MAX_TASKS};
 use profiler_common::walk::{Step, WalkEnd};
 
 use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat, send};

@@ -1,7 +1,7 @@
 //! Holds walks to [`profiler_common::ration`].
 
 use aya_ebpf::helpers::generated as bpf;
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::ration::ACCOUNTS_OF_EACH_KIND;
 use profiler_common::record::SampleHeader;
 
@@ -10,7 +10,7 @@ use crate::maps::{ACCOUNTS, RATIONS};
 
 #[inline(always)]
 fn applies(header: &SampleHeader) -> bool {
-    RATIONS.get(Session(header.session).slot()).is_some_and(|ration| {
+    RATIONS.get(SessionKey(header.session).slot()).is_some_and(|ration| {
         // A probe's hit has a budget of its own.
         ration.is_rationed != 0 && header.probe == 0 && u64::from(header.access.uid) != ration.exempt_uid
     })

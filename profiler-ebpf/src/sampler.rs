@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::debug;
-use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, Session, choice_key};
+use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, SessionKey, choice_key};
 
 use crate::helpers::{entry_mut, lookup, ring_eighths};
 use crate::maps::{CHOSEN, COUNTERS, SCRATCH};
@@ -25,7 +25,7 @@ pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
 #[inline(always)]
 fn sample(context: &PerfEventContext) -> Option<()> {
     // SAFETY: the helper only reads the program's own context.
-    let session = Session(unsafe { bpf::bpf_get_attach_cookie(context.as_ptr()) });
+    let session = SessionKey(unsafe { bpf::bpf_get_attach_cookie(context.as_ptr()) });
     let task = Task::current();
     let leader = task.leader();
     let pid = leader.id();

@@ -28,6 +28,8 @@ pub fn read_secret(path: &std::path::Path) -> std::io::Result<String> {
 
 pub mod profiler {
     pub mod v1 {
+        pub use profiler_model::{Function, Kind};
+
         tonic::include_proto!("profiler.v1");
     }
 }

@@ -380,9 +380,9 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
     let table = fleet.table(&["--since=3d", "--until", &date(hours[1] + 3 * 3600)]);
     assert!(table.missing[0].contains("of 3 hosts, which have not sent it yet"), "{:?}", table.missing);
 
-    let options = <profiler_fleet::Access as clap::Args>::augment_args(clap::Command::new(""));
+    let options = <profiler_export::Access as clap::Args>::augment_args(clap::Command::new(""));
     let access = clap::FromArgMatches::from_arg_matches(&options.get_matches_from([""])).unwrap();
-    let direct = profiler_fleet::Fleet::open(&servers[0].0, &access).unwrap();
+    let direct = profiler_export::Fleet::open(&servers[0].0, &access).unwrap();
     for step_s in [300, 3600] {
         let span = hours[0] * SECOND..(hours[1] + 3 * 3600) * SECOND;
         let Timeline { steps, holes } =

@@ -17,7 +17,7 @@ impl Entry<'_> {
     }
 
     fn tasks(&self) -> Vec<Task> {
-        self.sighting.map(|sighting| Task::chain_of(&sighting.thread)).unwrap_or_default()
+        self.sighting.map(|sighting| profiler_report::task_chain(&sighting.thread)).unwrap_or_default()
     }
 
     pub(super) fn as_json(&self) -> serde_json::Value {

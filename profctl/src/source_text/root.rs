@@ -10,7 +10,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use profiler_host::proc::{number, numbers_in};
+use profiler_kernel::host::proc::{number, numbers_in};
 use profiler_report::Coverage;
 use profiler_report::label::FileAccess;
 use rustix::fs::{Mode, OFlags};

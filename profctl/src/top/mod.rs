@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use profiler_fleet::Detail;
+use profiler_export::Detail;
 use profiler_proto::v1::{Filter, Mode};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use profiler_fleet::Detail;
+use profiler_export::Detail;
 use profiler_proto::v1::{Filter, Hole, Mode, Step};
 use profiler_report::diff::{Diff, Pair, Scale};
 use profiler_report::flame::Flame;

@@ -28,7 +28,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use profiler_common::maps::MAX_TABLES;
 use profiler_common::native::{Row, Table};
-use profiler_common::python::Layout;
+use profiler_common::runtime::python::Layout;
 use profiler_report::Function;
 use profiler_report::text::printable;
 

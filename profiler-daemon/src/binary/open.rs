@@ -91,7 +91,7 @@ struct User {
 
 impl User {
     fn parse(status: &[u8]) -> Option<Self> {
-        let ids = |name| profiler_host::proc::numbers_in::<u32>(status, name);
+        let ids = |name| profiler_kernel::host::proc::numbers_in::<u32>(status, name);
         Some(Self { uid: *ids("Uid:")?.first()?, gid: *ids("Gid:")?.first()?, groups: ids("Groups:")? })
     }
 

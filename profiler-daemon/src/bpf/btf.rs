@@ -173,7 +173,8 @@ mod tests {
 
     #[test]
     fn reads_the_running_kernel() {
-        let layout = kernel_layout(&std::fs::read(profiler_host::BTF_PATH).unwrap(), Some("pids")).unwrap();
+        let layout =
+            kernel_layout(&std::fs::read(profiler_kernel::host::BTF_PATH).unwrap(), Some("pids")).unwrap();
         assert_eq!((layout.upid_size, layout.upid_ns), (16, 8));
         assert!(layout.task_fsbase > layout.task_mm);
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use aya::maps::{Map, MapData};
 use aya::programs::RawTracePoint;
 use aya::programs::raw_trace_point::RawTracePointLink;
-use profiler_common::maps::{Counters, Session};
+use profiler_common::maps::{Counters, SessionKey};
 use profiler_common::probe::{ProbeLease, ProbeStop};
 
 use super::{Kernel, ProbeMaps, SharedArray, UprobeProgram, sum_of_cpus};
@@ -41,14 +41,14 @@ impl LeaseMaps {
         })
     }
 
-    pub(crate) fn stop_of(&self, session: Session) -> Option<ProbeStop> {
+    pub(crate) fn stop_of(&self, session: SessionKey) -> Option<ProbeStop> {
         // Read again, since the session is written last and read last.
         self.stops.get(session.slot()).filter(|stop| stop.session == session.0)?;
         self.stops.get(session.slot())
     }
 
     /// Those of its slot, since the programs were loaded.
-    pub(crate) fn ticks(&self, session: Session) -> u64 {
+    pub(crate) fn ticks(&self, session: SessionKey) -> u64 {
         sum_of_cpus(&self.counters, session.slot()).taken
     }
 }

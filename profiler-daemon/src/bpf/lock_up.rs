@@ -1,4 +1,4 @@
-//! Keeps the daemon off kernels that its sampler could deadlock. See [`profiler_host::Version::may_lock_up`].
+//! Keeps the daemon off kernels that its sampler could deadlock. See [`profiler_kernel::host::Version::may_lock_up`].
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use anyhow::{Context, Result, bail, ensure};
 use aya::Ebpf;
 use aya::programs::{RawTracePoint, RawTracePointRunOptions, TestRun};
-use profiler_host::{ALLOW_UNSAFE_KERNEL, Kernel};
+use profiler_kernel::host::{ALLOW_UNSAFE_KERNEL, Kernel};
 
 /// The patch makes the first call the second.
 const PATCHED: &str = "copy_from_user_nofault";

@@ -19,13 +19,13 @@ use aya::maps::{HashMap, Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use profiler_common::machine::Machine;
-use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, Session, View};
+use profiler_common::maps::{Counters, MAX_PROCESSES, Mapping, SESSION_SLOTS, SessionKey, View};
 use profiler_common::native::{Row, Table};
-use profiler_common::probe::{MAX_COUNTED_STACKS, Mishaps, ProbeControl};
-use profiler_common::python::Layout;
+use profiler_common::probe::{MAX_COUNTED_STACKS, ProbeControl, ProbeCounters};
 use profiler_common::ration::Ration;
-use profiler_host::BTF_PATH;
+use profiler_common::runtime::Vm;
+use profiler_common::runtime::python::Layout;
+use profiler_kernel::host::BTF_PATH;
 
 pub(crate) use self::lease::{KeeperFiles, LeaseMaps, TracerWatch};
 use self::perf::EventRing;
@@ -77,7 +77,7 @@ pub(crate) struct ProcessMaps {
     pub(crate) starts: KernelMap<u32, u64>,
     pub(crate) mappings: Arena<Mapping>,
     pub(crate) layouts: SharedArray<Layout>,
-    pub(crate) machines: Arena<Machine>,
+    pub(crate) machines: Arena<Vm>,
 }
 
 /// The maps that hold unwind tables.
@@ -89,7 +89,7 @@ pub(crate) struct TableMaps {
 /// The maps of the uprobe program, and the program once it is needed.
 pub(crate) struct ProbeMaps {
     pub(crate) control: SharedArray<ProbeControl>,
-    pub(crate) mishaps: SharedArray<Mishaps>,
+    pub(crate) mishaps: SharedArray<ProbeCounters>,
     pub(crate) hits: KernelMap<u64, u64>,
     pub(crate) leases: LeaseMaps,
     tracer_watch: std::rc::Weak<aya::programs::raw_trace_point::RawTracePointLink>,
@@ -169,7 +169,7 @@ pub(crate) fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loade
 
     let probes_at_once = (2 * possible_cpus).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
 
-    let running = profiler_host::Kernel::running();
+    let running = profiler_kernel::host::Kernel::running();
     let preallocated =
         (!running.version.allocates_in_tracepoints()).then(|| object::preallocating("WAITS")).transpose()?;
     let mut loader = EbpfLoader::new();
@@ -225,7 +225,7 @@ pub(crate) fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loade
     };
     let probes = ProbeMaps {
         control: SharedArray::new(take("PROBE_CONTROL")?)?,
-        mishaps: SharedArray::new(take("MISHAPS")?)?,
+        mishaps: SharedArray::new(take("PROBE_COUNTERS")?)?,
         hits: KernelMap(take("HITS")?.try_into()?),
         leases: LeaseMaps::among(&all)?,
         tracer_watch: std::rc::Weak::new(),
@@ -274,7 +274,7 @@ impl Kernel {
         self.events.len() > before
     }
 
-    pub(crate) fn start_timer(&self, session: Session, period_ns: u64) -> Result<Timer> {
+    pub(crate) fn start_timer(&self, session: SessionKey, period_ns: u64) -> Result<Timer> {
         let limit = "/proc/sys/kernel/perf_event_max_sample_rate";
         let most_hz: u64 = std::fs::read_to_string(limit).context(limit)?.trim().parse()?;
         ensure!(

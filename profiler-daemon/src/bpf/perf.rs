@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::{bindings as sys, ioctls, perf_event_open};
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const RING_BYTES: usize = 256 * 1024;
@@ -148,7 +148,7 @@ impl Timer {
     pub(super) fn start(
         rings: &[EventRing],
         program: BorrowedFd,
-        session: Session,
+        session: SessionKey,
         period_ns: u64,
     ) -> io::Result<Self> {
         let start = |ring: &EventRing| {

@@ -20,9 +20,9 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, Session};
+use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, SessionKey};
 use profiler_common::native::Row;
-use profiler_common::python::ThreadFacts;
+use profiler_common::runtime::python::ThreadFacts;
 use profiler_common::wait::WaitEnd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -151,7 +151,7 @@ impl Engine {
             next_sweep_ns: now.ns,
         };
         if let Some(targets) = &config.always_on {
-            let session = Session::new(ALWAYS_ON_SLOT, 0, matches!(targets, Targets::Everything));
+            let session = SessionKey::new(ALWAYS_ON_SLOT, 0, matches!(targets, Targets::Everything));
             engine.processes.choose(session, targets, now.ns).map_err(Refusal::NoSuchProcess)?;
             engine.processes.prepare(session);
             engine.processes.binaries.await_inspections();
@@ -311,7 +311,7 @@ impl Engine {
             Happening::Sample(raw) => {
                 let header = &raw.header;
                 self.ring_had_room_ns = self.ring_had_room_ns.max(time_ns);
-                if Session(header.session).slot() == ALWAYS_ON_SLOT && !self.cgroups.admit(header.cgroup) {
+                if SessionKey(header.session).slot() == ALWAYS_ON_SLOT && !self.cgroups.admit(header.cgroup) {
                     self.always_on.iter_mut().for_each(Sampling::disown);
                     return None;
                 }
@@ -336,7 +336,7 @@ impl Engine {
         let header = &raw.header;
         let cgroup = self.cgroups.get(header.cgroup);
         let has_view = header.view_ns != 0 || header.first_sp == 0;
-        let process = self.processes.sampled(header.pid, Session(header.session), has_view, now.ns);
+        let process = self.processes.sampled(header.pid, SessionKey(header.session), has_view, now.ns);
         Sample::new(raw, process, cgroup, &mut self.codes, now.ns)
     }
 
@@ -368,7 +368,7 @@ impl Engine {
     }
 
     /// Gives a recording or probing session its slot and its processes.
-    fn open_session(&mut self, targets: &Targets, now: Now) -> Result<Session, Refusal> {
+    fn open_session(&mut self, targets: &Targets, now: Now) -> Result<SessionKey, Refusal> {
         if self.always_on.as_ref().is_some_and(|scope| !self.processes.covers(scope.session, targets)) {
             return Err(Refusal::OutOfScope);
         }
@@ -377,7 +377,7 @@ impl Engine {
         let slot = (ALWAYS_ON_SLOT + 1..SESSION_SLOTS).find(|slot| !taken.contains(slot));
         let slot = slot.ok_or(Refusal::TooMany(SESSION_SLOTS as usize - 1))?;
         self.last_session += 1;
-        let session = Session::new(slot, self.last_session, matches!(targets, Targets::Everything));
+        let session = SessionKey::new(slot, self.last_session, matches!(targets, Targets::Everything));
         self.processes.choose(session, targets, now.ns).map_err(Refusal::NoSuchProcess)?;
         Ok(session)
     }

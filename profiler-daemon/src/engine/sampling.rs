@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use profiler_common::maps::{Counters, Session};
+use profiler_common::maps::{Counters, SessionKey};
 use profiler_common::walk::WalkEnd;
 
 use super::books::Books;
@@ -17,7 +17,7 @@ const RING_FULL: &str = "ring_buffer_full";
 const STORE_FULL: &str = "store_full";
 
 pub(super) struct Sampling {
-    pub(super) session: Session,
+    pub(super) session: SessionKey,
     pub(super) period_ns: u64,
     pub(super) timer: Option<Timer>,
     pub(super) store: Store,
@@ -29,7 +29,7 @@ pub(super) struct Sampling {
 }
 
 impl Sampling {
-    pub(super) fn new(session: Session, frequency_hz: u32, store: Store, kernel: &Kernel) -> Self {
+    pub(super) fn new(session: SessionKey, frequency_hz: u32, store: Store, kernel: &Kernel) -> Self {
         let books = Books::new([RING_FULL, STORE_FULL]);
         let period_ns = SECOND / u64::from(frequency_hz);
         Self {

@@ -1,6 +1,6 @@
 //! Who owns a recording or a probing session, and how fast it may sample.
 
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::ration::Ration;
 use profiler_proto::v1::SessionStatus;
 
@@ -77,7 +77,7 @@ pub(super) fn frequency_hz(sampling: &Sampling) -> u32 {
 
 impl Engine {
     /// Tells the kernel what a new session's walks may cost, and gives the rate that its timer may have.
-    pub(super) fn ration(&self, session: Session, caller: &Caller, wanted_hz: u32) -> u32 {
+    pub(super) fn ration(&self, session: SessionKey, caller: &Caller, wanted_hz: u32) -> u32 {
         let exempt_uid = caller.uid().map_or(u64::MAX, u64::from);
         self.kernel
             .rations

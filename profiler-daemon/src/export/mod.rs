@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use profiler_fleet::Encoded;
+use profiler_export::Encoded;
 use profiler_history::{Cursor, Position, StoredWindow, Tail, View};
 use profiler_proto::v1::ExporterStatus;
 use tokio::sync::oneshot;
@@ -50,7 +50,7 @@ trait Sink: Send {
     fn send(&mut self, windows: &[StoredWindow], cursor: &Cursor) -> Result<Refused>;
 }
 
-impl Sink for profiler_fleet::Writer {
+impl Sink for profiler_export::Writer {
     fn mirrors_history(&self) -> bool {
         true
     }
@@ -77,7 +77,7 @@ impl Sinks {
         let mut sinks: Vec<(_, Box<dyn Sink>)> = Vec::new();
         if !to.clickhouse.is_empty() {
             let writer =
-                profiler_fleet::Writer::new(&to.clickhouse, &to.access, to.clickhouse_retention, node)?;
+                profiler_export::Writer::new(&to.clickhouse, &to.access, to.clickhouse_retention, node)?;
             sinks.push(("clickhouse", Box::new(writer)));
         }
         if let Some(url) = &to.otlp.otlp_endpoint {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use profiler_fleet::{Access, server_url};
+use profiler_export::{Access, server_url};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Exporting", mut_args = Access::with_variables("PROFILERD"))]

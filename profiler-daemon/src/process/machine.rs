@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
-use profiler_common::machine::Machine;
+use profiler_common::runtime::Vm;
 
 use super::{AddressSpace, PageCopies, ProcessMemory, read_with_patience};
 use crate::bpf::{Arena, Lease};
@@ -12,7 +12,7 @@ use crate::runtime::machine::Attach;
 use crate::symbolize::MachineCode;
 
 /// The kernel's array begins with these.
-pub(super) const FIXED: [Machine; 2] = [Machine::NONE, Machine::STARTING];
+pub(super) const FIXED: [Vm; 2] = [Vm::NONE, Vm::STARTING];
 const LONGEST_REST_NS: u64 = 10 * SECOND;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub(crate) struct Attachment {
 
 struct Attached {
     code: Rc<MachineCode>,
-    layout: Box<Machine>,
+    layout: Box<Vm>,
     lease: Lease,
 }
 
@@ -39,7 +39,7 @@ impl Attachment {
     }
 
     /// As the kernel has it.
-    pub(crate) fn layout(&self) -> &Machine {
+    pub(crate) fn layout(&self) -> &Vm {
         self.attached.get().map_or(&FIXED[usize::from(self.is_starting())], |attached| &attached.layout)
     }
 
@@ -47,7 +47,7 @@ impl Attachment {
         self.attached.get().map_or(self.is_starting().into(), |attached| attached.lease.range.start)
     }
 
-    pub(super) fn advance(&self, pid: u32, space: &AddressSpace, machines: &Arena<Machine>, now_ns: u64) {
+    pub(super) fn advance(&self, pid: u32, space: &AddressSpace, machines: &Arena<Vm>, now_ns: u64) {
         let (first_ns, next_ns) = self.tries_ns.get().unwrap_or((now_ns, now_ns));
         if self.attached.get().is_some() || self.is_refused.get() || now_ns < next_ns {
             return;

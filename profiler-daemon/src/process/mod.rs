@@ -12,7 +12,7 @@ mod threads;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
-use profiler_common::maps::{EVERYTHING_KEY, MAX_PROCESS_MAPPINGS, Session, choice_key};
+use profiler_common::maps::{EVERYTHING_KEY, MAX_PROCESS_MAPPINGS, SessionKey, choice_key};
 
 pub(crate) use self::event::{Event, Mapped};
 pub(crate) use self::machine::Attachment;
@@ -43,8 +43,8 @@ pub(crate) struct Process {
     pub(crate) generated: Rc<GeneratedCode>,
     pub(crate) machine: Rc<Attachment>,
     /// The sessions that sample it by choice, and those that sample only its children.
-    chosen_by: Vec<Session>,
-    children_chosen_by: Vec<Session>,
+    chosen_by: Vec<SessionKey>,
+    children_chosen_by: Vec<SessionKey>,
     /// Set once it has been seen dead. It stays until the samples before that time are in.
     dead_ns: Option<u64>,
     rescan_at_regions: usize,
@@ -69,14 +69,14 @@ impl Process {
         }
     }
 
-    fn sessions(&self) -> impl Iterator<Item = Session> {
+    fn sessions(&self) -> impl Iterator<Item = SessionKey> {
         self.chosen_by.iter().chain(&self.children_chosen_by).copied()
     }
 }
 
 pub(crate) struct Processes {
     all: HashMap<u32, Process>,
-    sampling_everything: Vec<Session>,
+    sampling_everything: Vec<SessionKey>,
     /// Those whose view in the kernel is out of date.
     changed: HashSet<u32>,
     /// Those that have lost a thread since they were last seen alive.
@@ -108,7 +108,7 @@ impl Processes {
     }
 
     /// The error is a pid that does not exist.
-    pub(crate) fn choose(&mut self, session: Session, targets: &Targets, now_ns: u64) -> Result<(), u32> {
+    pub(crate) fn choose(&mut self, session: SessionKey, targets: &Targets, now_ns: u64) -> Result<(), u32> {
         let leader =
             |pid: &u32| scan::leader(*pid).filter(|pid| scan::life(*pid) != scan::Life::Dead).ok_or(*pid);
         match targets {
@@ -139,7 +139,7 @@ impl Processes {
     }
 
     /// False if it was chosen already.
-    fn mark_chosen(&mut self, pid: u32, session: Session, now_ns: u64) -> bool {
+    fn mark_chosen(&mut self, pid: u32, session: SessionKey, now_ns: u64) -> bool {
         self.publisher.maps.chosen.insert(choice_key(pid, session.slot()), session.0);
         let chosen_by = &mut self.adopt(pid, now_ns).chosen_by;
         !chosen_by.contains(&session) && {
@@ -148,7 +148,7 @@ impl Processes {
         }
     }
 
-    pub(crate) fn release(&mut self, session: Session) {
+    pub(crate) fn release(&mut self, session: SessionKey) {
         self.sampling_everything.retain(|other| *other != session);
         for (pid, process) in
             self.all.iter_mut().filter(|(_, process)| process.sessions().any(|other| other == session))
@@ -164,7 +164,7 @@ impl Processes {
     }
 
     /// Whether `scope` samples every one of the targets that exists.
-    pub(crate) fn covers(&self, scope: Session, targets: &Targets) -> bool {
+    pub(crate) fn covers(&self, scope: SessionKey, targets: &Targets) -> bool {
         let is_chosen =
             |pid: u32| self.all.get(&pid).is_some_and(|process| process.chosen_by.contains(&scope));
         let covers = |pid: &u32| scan::leader(*pid).is_none_or(is_chosen);
@@ -177,12 +177,12 @@ impl Processes {
     }
 
     /// Whether a process that the session chose, or whose children it chose, may still run.
-    pub(crate) fn any_alive(&self, session: Session) -> bool {
+    pub(crate) fn any_alive(&self, session: SessionKey) -> bool {
         session.samples_everything() || self.of(session).any(|process| process.dead_ns.is_none())
     }
 
     /// Starts loading the tables of what a session chose. True once there is nothing to wait for.
-    pub(crate) fn prepare(&self, session: Session) -> bool {
+    pub(crate) fn prepare(&self, session: SessionKey) -> bool {
         let binaries = self.of(session).flat_map(|process| process.space.binaries());
         binaries
             .filter(|binary| !self.binaries.tables.prepare(binary) || binary.facts.get().is_none())
@@ -191,7 +191,7 @@ impl Processes {
     }
 
     /// The living processes that a session chose.
-    pub(crate) fn chosen_by(&self, session: Session) -> impl Iterator<Item = (u32, &Process)> {
+    pub(crate) fn chosen_by(&self, session: SessionKey) -> impl Iterator<Item = (u32, &Process)> {
         let chosen = self
             .all
             .iter()
@@ -200,7 +200,7 @@ impl Processes {
     }
 
     /// Those that sample a process.
-    pub(crate) fn sessions_of(&self, pid: u32) -> Vec<Session> {
+    pub(crate) fn sessions_of(&self, pid: u32) -> Vec<SessionKey> {
         self.all
             .get(&pid)
             .iter()
@@ -210,7 +210,7 @@ impl Processes {
             .collect()
     }
 
-    fn of(&self, session: Session) -> impl Iterator<Item = &Process> {
+    fn of(&self, session: SessionKey) -> impl Iterator<Item = &Process> {
         self.all.values().filter(move |process| process.sessions().any(|other| other == session))
     }
 
@@ -219,7 +219,7 @@ impl Processes {
     pub(crate) fn sampled(
         &mut self,
         pid: u32,
-        session: Session,
+        session: SessionKey,
         has_view: bool,
         now_ns: u64,
     ) -> Option<&Process> {
@@ -243,7 +243,7 @@ impl Processes {
         self.all.get_mut(&pid).expect("just inserted")
     }
 
-    fn insert(&mut self, pid: u32, name: ProcessName, space: Rc<AddressSpace>, chosen_by: Vec<Session>) {
+    fn insert(&mut self, pid: u32, name: ProcessName, space: Rc<AddressSpace>, chosen_by: Vec<SessionKey>) {
         let process = Process { space, chosen_by, ..Process::new(pid, name) };
         if let Some(old) = self.all.insert(pid, process) {
             self.publisher.retire(old.space);
@@ -311,7 +311,7 @@ impl Processes {
         match self.all.get(&parent) {
             _ if child == 0 => {}
             Some(parent) => {
-                let sessions: Vec<Session> = parent.sessions().collect();
+                let sessions: Vec<SessionKey> = parent.sessions().collect();
                 self.insert(child, parent.name.clone(), parent.space.clone(), sessions.clone());
                 // The kernel has done this, but burying the pid's last owner may have undone it.
                 for session in sessions {

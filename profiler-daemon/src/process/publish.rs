@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use profiler_common::maps::{MAX_PROCESS_MAPPINGS, Mapping, SESSION_SLOTS, View, choice_key};
-use profiler_common::python::Layout;
+use profiler_common::runtime::python::Layout;
 
 use super::{AddressSpace, Process};
 use crate::binary::NO_TABLE_SLOT;

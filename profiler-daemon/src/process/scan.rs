@@ -63,7 +63,7 @@ pub(super) fn parent(pid: u32) -> Option<u32> {
 
 /// The process that a thread belongs to.
 pub(super) fn leader(tid: u32) -> Option<u32> {
-    profiler_host::proc::status_field(tid, "Tgid:")
+    profiler_kernel::host::proc::status_field(tid, "Tgid:")
 }
 
 #[derive(PartialEq)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use profiler_common::python::{Interpreter, Layout};
+use profiler_common::runtime::python::{Interpreter, Layout};
 
 use crate::binary::Binary;
 use crate::bpf::Lease;

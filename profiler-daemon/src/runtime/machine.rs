@@ -1,10 +1,10 @@
-//! The virtual machines, each with a folder here and a walker in `profiler_common::machine`. A machine is known
+//! The virtual machines, each with a folder here and a walker in `profiler_common::runtime`. A machine is known
 //! at three levels: a [`Build`] for a binary, an [`Instance`] for a process, and a [`Namer`] in a worker.
 
-use profiler_common::machine::{Machine, MachineFrame};
 use profiler_common::memory::Memory;
 use profiler_common::probe::ProbeKind;
 use profiler_common::record::NativeFrame;
+use profiler_common::runtime::{Vm, VmFrame};
 use profiler_common::walk::WalkEnd;
 use profiler_report::{Function, Kind};
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub(crate) enum Instance {
 }
 
 pub(crate) enum Attach {
-    Done(Instance, Box<Machine>),
+    Done(Instance, Box<Vm>),
     NotYet,
     /// It completes a sentence about the binary.
     Refused(String),
@@ -121,8 +121,8 @@ impl Instance {
     }
 
     /// Whether a frame may come to mean another function, once code has been unloaded.
-    pub(crate) fn is_perishable(&self, frame: MachineFrame) -> bool {
-        matches!(self, Self::HotSpot(_)) && frame.parts().0 == profiler_common::machine::hotspot::INTERPRETED
+    pub(crate) fn is_perishable(&self, frame: VmFrame) -> bool {
+        matches!(self, Self::HotSpot(_)) && frame.parts().0 == profiler_common::runtime::hotspot::INTERPRETED
     }
 
     /// Why the counts of all its functions may be too low.
@@ -151,12 +151,7 @@ pub(crate) struct Namer {
 
 impl Namer {
     /// Outermost first.
-    pub(crate) fn calls(
-        &mut self,
-        instance: &Instance,
-        frame: MachineFrame,
-        memory: &impl Memory,
-    ) -> Vec<Call> {
+    pub(crate) fn calls(&mut self, instance: &Instance, frame: VmFrame, memory: &impl Memory) -> Vec<Call> {
         let calls = match instance {
             Instance::Guile(build) => self.guile.call(build, frame, memory).map(|call| vec![call]),
             Instance::HotSpot(instance) => instance.calls(frame, memory),
@@ -184,7 +179,7 @@ pub(super) fn plumbing(name: &str, module: &str) -> Call {
     call(Function { name, module, kind: Kind::Native.into(), plumbing: true, ..Function::default() }, 0)
 }
 
-pub(super) fn as_native(MachineFrame([address, sp]): MachineFrame) -> NativeFrame {
+pub(super) fn as_native(VmFrame([address, sp]): VmFrame) -> NativeFrame {
     NativeFrame { address, sp }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use profiler_common::machine::MachineFrame;
 use profiler_common::record::PythonEntry;
+use profiler_common::runtime::VmFrame;
 
 use super::merge::{Managed, Native};
 use crate::runtime::python::CodeCatalog;
@@ -38,7 +38,7 @@ pub(super) struct Memo {
     /// By address space and address.
     pub(super) native: HashMap<(u64, u64), Native<SiteNumber>>,
     /// By machine.
-    pub(super) machine: HashMap<(u64, MachineFrame), SiteNumber>,
+    pub(super) machine: HashMap<(u64, VmFrame), SiteNumber>,
     /// By code and instruction. `None` for a frame that is not shown.
     python: HashMap<(u64, i32), Option<SiteNumber>>,
 }

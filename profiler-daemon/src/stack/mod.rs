@@ -13,10 +13,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytemuck::Contiguous;
-use profiler_common::machine::MachineWalk;
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::memory::PageCache;
 use profiler_common::record::{NativeFrame, PythonEntry, Words};
+use profiler_common::runtime::VmWalk;
 use profiler_common::walk::WalkEnd;
 
 use self::memo::{Memo, SiteNumber, Sites};
@@ -108,8 +108,8 @@ impl Sample {
         &self.raw.python()[..self.python_entries]
     }
 
-    pub(crate) fn session(&self) -> Session {
-        Session(self.raw.header.session)
+    pub(crate) fn session(&self) -> SessionKey {
+        SessionKey(self.raw.header.session)
     }
 }
 
@@ -134,7 +134,7 @@ impl<'a> Stack<'a> {
 pub(crate) struct Assembler {
     pages: Box<PageCache>,
     words: Box<Words>,
-    machine: Box<MachineWalk>,
+    machine: Box<VmWalk>,
     frames: Vec<NativeFrame>,
     memo: Memo,
     python: PythonStack,

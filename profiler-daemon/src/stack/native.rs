@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use profiler_common::machine::{MachineFrame, Memories};
 use profiler_common::native::{NativeWalk, Rule};
 use profiler_common::record::NativeFrame;
+use profiler_common::runtime::{Memories, VmFrame};
 use profiler_common::walk::{Step, WalkEnd};
 
 use super::memo::SiteNumber;
@@ -75,7 +75,7 @@ impl Assembler {
     ) -> Option<Native<SiteNumber>> {
         let (Self { memo, symbolizer, native, .. }, space, time_ns) =
             (self, &sample.space, sample.raw.header.time_ns);
-        if let Some((frame, code)) = MachineFrame::among_native([address, sp]).zip(sample.machine.code()) {
+        if let Some((frame, code)) = VmFrame::among_native([address, sp]).zip(sample.machine.code()) {
             let new = || memo.sites.add(symbolizer.machine_site(code, frame, time_ns));
             let frame = *memo.machine.entry((code.id(), frame)).or_insert_with(new);
             let sp = native.last().map_or(0, |callee| callee.sp);

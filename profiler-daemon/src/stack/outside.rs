@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use foldhash::HashSet;
-use profiler_common::machine::{Machine, MachineWalk};
 use profiler_common::memory::{Memory, PAGE_BYTES, PageCache};
-use profiler_common::python::{Interpreter, Layout, MAX_STEPS, MAX_TASKS, PythonWalk};
 use profiler_common::record::{CopySpan, Words};
+use profiler_common::runtime::python::{Interpreter, Layout, MAX_STEPS, MAX_TASKS, PythonWalk};
+use profiler_common::runtime::{Vm, VmWalk};
 use profiler_common::walk::{Step, WalkEnd};
 
 use super::RawSample;
@@ -22,7 +22,7 @@ const STRAY_STACK_BYTES: u64 = 256 << 10;
 
 struct Walker {
     python: Option<Box<PythonWalk>>,
-    machine: (Machine, Box<MachineWalk>),
+    machine: (Vm, Box<VmWalk>),
     pages: Box<PageCache>,
     words: Box<Words>,
     known_code: HashSet<u64>,
@@ -61,7 +61,7 @@ pub(crate) fn walk(
 }
 
 impl Walker {
-    fn new(python: Option<(Interpreter, Layout)>, machine: Machine) -> Self {
+    fn new(python: Option<(Interpreter, Layout)>, machine: Vm) -> Self {
         let python = python.map(|(interpreter, layout)| {
             let mut walk = bytemuck::zeroed_box::<PythonWalk>();
             (walk.interpreter, walk.layout) = (interpreter, layout);

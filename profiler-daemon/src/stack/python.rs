@@ -1,7 +1,7 @@
 //! A sample's Python frames.
 
-use profiler_common::python::FrameStyle;
 use profiler_common::record::PythonEntry;
+use profiler_common::runtime::python::FrameStyle;
 use profiler_common::walk::WalkEnd;
 
 use super::memo::{Memo, SiteNumber};

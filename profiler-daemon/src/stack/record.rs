@@ -5,7 +5,7 @@ use profiler_common::record::{
     CGROUP_TAG, CODE_PART_TAG, CgroupHeader, CodePart, CodePartHeader, SAMPLE_TAG, SampleHeader,
 };
 
-use profiler_common::python::Name;
+use profiler_common::runtime::python::Name;
 use profiler_common::wait::{WAIT_END_TAG, WAIT_TAG, WaitEnd, WaitHeader};
 use profiler_common::walk::WalkEnd;
 

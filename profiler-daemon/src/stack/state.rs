@@ -1,6 +1,6 @@
 //! What a sampled thread was doing, and in which asyncio task.
 
-use profiler_common::python::{Name, ThreadFacts};
+use profiler_common::runtime::python::{Name, ThreadFacts};
 use profiler_common::wait::Cause;
 use profiler_report::{State, Task};
 

@@ -53,7 +53,7 @@ impl ThreadLabel {
             labels.insert(label::FILE_ACCESS.into(), access.to_string());
         }
         labels.extend(self.gil_waiters.map(|count| (label::GIL_WAITERS.into(), count.to_string())));
-        labels.extend(Task::labels(self.tasks.as_deref().unwrap_or_default()));
+        labels.extend(profiler_report::task_labels(self.tasks.as_deref().unwrap_or_default()));
         Thread {
             pid: self.pid,
             tid: self.tid,

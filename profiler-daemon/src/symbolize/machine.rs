@@ -6,7 +6,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use profiler_common::machine::MachineFrame;
+use profiler_common::runtime::VmFrame;
 use profiler_report::Function;
 
 use super::{Names, Site, SiteCache, give_names};
@@ -23,7 +23,7 @@ const MOST_CHECKED: usize = 8192;
 pub(crate) struct MachineCode {
     source: Arc<Source>,
     unknown: Arc<Function>,
-    pub(super) sites: RefCell<SiteCache<MachineFrame>>,
+    pub(super) sites: RefCell<SiteCache<VmFrame>>,
     checked_ns: Cell<u64>,
 }
 
@@ -36,7 +36,7 @@ struct Source {
 }
 
 impl Source {
-    fn ask(&self, worker: &mut Worker, sites: &[(MachineFrame, Arc<Site>)]) -> Names {
+    fn ask(&self, worker: &mut Worker, sites: &[(VmFrame, Arc<Site>)]) -> Names {
         let frames = sites.iter().map(|(frame, _)| frame.0).collect();
         let request = Request::NameInMachine { process: self.id, instance: self.instance.clone(), frames };
         worker.call(&request, &self.memory.file, |_| None).unwrap_or_default()
@@ -65,7 +65,7 @@ impl MachineCode {
     }
 
     /// Also tells whether it is the first new site since naming last began.
-    pub(super) fn site(&self, frame: MachineFrame, now_ns: u64) -> (Arc<Site>, bool) {
+    pub(super) fn site(&self, frame: VmFrame, now_ns: u64) -> (Arc<Site>, bool) {
         self.sites.borrow_mut().site(frame, now_ns, || Site::unnamed(self.unknown.clone(), None))
     }
 
@@ -116,8 +116,7 @@ impl MachineNames {
         let known = self.0.iter().position(|(id, ..)| *id == process).and_then(|index| self.0.remove(index));
         let (_, mut namer, mut pages) = known.unwrap_or_default();
         let memory = pages.over(memory);
-        let names =
-            Names::of(frames.iter().map(|frame| namer.calls(instance, MachineFrame(*frame), &memory)));
+        let names = Names::of(frames.iter().map(|frame| namer.calls(instance, VmFrame(*frame), &memory)));
         drop(memory);
         self.0.push_front((process, namer, pages));
         self.0.truncate(KEPT_PROCESSES);

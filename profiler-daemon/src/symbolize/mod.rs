@@ -15,7 +15,7 @@ use std::rc::{Rc, Weak};
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
-use profiler_common::machine::MachineFrame;
+use profiler_common::runtime::VmFrame;
 use profiler_common::walk::WalkEnd;
 use profiler_report::{Function, Kind};
 
@@ -123,12 +123,7 @@ impl Symbolizer {
         site
     }
 
-    pub(crate) fn machine_site(
-        &mut self,
-        code: &Rc<MachineCode>,
-        frame: MachineFrame,
-        now_ns: u64,
-    ) -> Arc<Site> {
+    pub(crate) fn machine_site(&mut self, code: &Rc<MachineCode>, frame: VmFrame, now_ns: u64) -> Arc<Site> {
         let (site, is_first) = code.site(frame, now_ns);
         if is_first {
             self.has_newcomer = true;

@@ -5,7 +5,7 @@ use core::intrinsics::{AtomicOrdering, atomic_cxchg};
 use aya_ebpf::bindings::{BPF_NOEXIST, pt_regs};
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use profiler_common::maps::{SESSION_SLOTS, Session, choice_key};
+use profiler_common::maps::{SESSION_SLOTS, SessionKey, choice_key};
 use profiler_common::wait::{
     KERNEL_THREAD_FLAGS, ThreadWait, WAIT_TAG, WaitControl, WaitHeader, thread_slot,
 };
@@ -72,8 +72,8 @@ fn session_of(task: Task, control: &WaitControl) -> Option<u64> {
     // One stack serves every session, so it is rationed only if they all are.
     let mut found = Some(control.everything).filter(|session| *session != 0);
     for slot in (0..SESSION_SLOTS).filter(|slot| control.slots >> slot & 1 != 0) {
-        if let Some(session) =
-            lookup(&CHOSEN, choice_key(pid, slot)).filter(|session| **session & Session::CHILDREN_ONLY == 0)
+        if let Some(session) = lookup(&CHOSEN, choice_key(pid, slot))
+            .filter(|session| **session & SessionKey::CHILDREN_ONLY == 0)
             && (found.is_none() || control.rationed_slots >> slot & 1 == 0)
         {
             found = Some(*session);

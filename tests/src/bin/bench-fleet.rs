@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use profiler_fleet::{Access, Encoded, Writer};
+use profiler_export::{Access, Encoded, Writer};
 use profiler_history::{Cursor, Position, StoredWindow, Sum};
 use profiler_report::Profile;
 use profiler_tests::simulated::{SECOND, date, now_s, programs, random, window};

@@ -77,7 +77,7 @@ pub(crate) struct Arguments {
     #[arg(long, env = "PROFILERD_UNWIND_MEMORY", value_name = "SIZE", default_value = "256MiB", value_parser = memory_size)]
     unwind_memory: u64,
     /// Start even on a kernel that sampling can lock up
-    #[arg(long, env = profiler_host::ALLOW_UNSAFE_KERNEL)]
+    #[arg(long, env = profiler_kernel::host::ALLOW_UNSAFE_KERNEL)]
     allow_unsafe_kernel: bool,
     /// What to log: error, warn, info, debug, or a tracing filter
     #[arg(long, env = "PROFILERD_LOG", value_name = "FILTER", default_value = "info", value_parser = logging::filter)]

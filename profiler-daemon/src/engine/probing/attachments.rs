@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Contiguous;
 use foldhash::{HashMap, HashSet};
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::probe::{Probe, ProbeKind};
 use profiler_report::{Function, Kind};
 
@@ -144,7 +144,7 @@ impl Attachments {
     /// Gives a process the probes of one of its binaries. True if nothing is left to do.
     pub(super) fn attach(
         &mut self,
-        (session, keeper): (Session, &mut Keeper),
+        (session, keeper): (SessionKey, &mut Keeper),
         pid: u32,
         binary: &Binary,
         occasion: Occasion,

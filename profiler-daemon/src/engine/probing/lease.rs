@@ -1,7 +1,7 @@
 //! The daemon's side of a session's lease. See [`crate::probe::keeper`].
 
 use bytemuck::Contiguous;
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::probe::{ProbeLease, StopCause};
 use profiler_report::text::total;
 
@@ -29,7 +29,7 @@ impl Engine {
     /// The session must have chosen its processes.
     pub(super) fn open_lease(
         &mut self,
-        session: Session,
+        session: SessionKey,
         request: &ProbingRequest,
     ) -> Result<Lease, Refusal> {
         let is_held = request.wish.held;

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 
 use procfs::process::Process;
-use profiler_host::proc::{number, status_field};
+use profiler_kernel::host::proc::{number, status_field};
 
 use crate::engine::Caller;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use profiler_common::probe::{Mishaps, Probe, ProbeKind};
+use profiler_common::probe::{Probe, ProbeCounters, ProbeKind};
 use profiler_common::walk::WalkEnd;
 use profiler_proto::v1::probe_event::Event;
 use profiler_proto::v1::{CallsSummary, ProbeEvent, SessionStatus, Trace};
@@ -81,7 +81,7 @@ pub(in crate::engine) struct Probing {
     /// Later hits of a trace wait behind these.
     pub(in crate::engine) has_waiting_hits: bool,
     /// The kernel's count of lost hits when it was last read, and of missed holds at the start.
-    pub(super) mishaps: Mishaps,
+    pub(super) mishaps: ProbeCounters,
     /// The timer's samples that have arrived.
     pub(super) ticks: u64,
     /// Samples that fell inside a probe, in all and before the counts were last cleared.

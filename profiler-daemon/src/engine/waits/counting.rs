@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use profiler_common::maps::{ALWAYS_ON_SLOT, Session};
+use profiler_common::maps::{ALWAYS_ON_SLOT, SessionKey};
 use profiler_common::wait::{WaitEnd, WaitHeader};
 use profiler_common::walk::WalkEnd;
 use profiler_report::State;
@@ -24,7 +24,7 @@ impl Engine {
             (raw.header, raw.wait.filter(|wait| wait.totals.since_ns >= self.waits.cleared_ns)?);
         // The kernel learns that a thread is no longer chosen only as it next leaves a CPU.
         if self.processes.sessions_of(header.pid).is_empty()
-            && self.wall_samplings().all(|sampling| sampling.session != Session(header.session))
+            && self.wall_samplings().all(|sampling| sampling.session != SessionKey(header.session))
         {
             self.forget_thread(wait.task, now);
             return None;
@@ -132,7 +132,7 @@ impl Engine {
         let mut samples = Vec::new();
         while let Some(pid) = raws.last().map(|raw| raw.header.pid) {
             let bare = raws.split_off(raws.partition_point(|raw| raw.header.pid < pid));
-            let process = self.processes.sampled(pid, Session(bare[0].header.session), true, now.ns);
+            let process = self.processes.sampled(pid, SessionKey(bare[0].header.session), true, now.ns);
             let walked = process.and_then(|process| outside::walk(bare, process, &mut self.codes, now.ns));
             for mut raw in walked.into_iter().flatten() {
                 let Some(wait) = raw.wait.filter(|wait| self.waits.goes_on(wait)) else { continue };

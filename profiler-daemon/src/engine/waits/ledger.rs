@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::wait::{CLASSES, Totals, UNSAMPLED, WaitEnd, class_of};
 use profiler_report::State;
 
@@ -26,11 +26,11 @@ pub(super) struct Ledger {
     pub(super) since_ns: u64,
     /// As it was last seen.
     pub(super) thread: ThreadLabel,
-    pub(super) sessions: Vec<Session>,
+    pub(super) sessions: Vec<SessionKey>,
     /// Whether history wants its cgroup.
     pub(super) is_admitted: bool,
     pub(super) open: Option<OpenWait>,
-    pub(super) cpu: Vec<(Session, CpuBalance)>,
+    pub(super) cpu: Vec<(SessionKey, CpuBalance)>,
     untold: Untold<Heading>,
     era: Era,
     /// For the time of each class that gets no stack: the state of its last long wait.

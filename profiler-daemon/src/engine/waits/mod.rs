@@ -10,7 +10,7 @@ mod untold;
 
 use anyhow::Result;
 use foldhash::HashMap;
-use profiler_common::maps::{ALWAYS_ON_SLOT, Session};
+use profiler_common::maps::{ALWAYS_ON_SLOT, SessionKey};
 use profiler_common::wait::{SHORTEST_SPACING_NS, WaitControl, WaitHeader};
 
 use self::gil::Gils;
@@ -84,7 +84,7 @@ impl Waits {
     }
 
     /// How many ticks a timer's sample of a thread counts for.
-    pub(super) fn weigh_tick(&mut self, tid: u32, session: Session) -> u64 {
+    pub(super) fn weigh_tick(&mut self, tid: u32, session: SessionKey) -> u64 {
         let Some(ledger) = self.tasks.get(&tid).and_then(|task| self.threads.get_mut(task)) else { return 1 };
         ledger.open.iter_mut().for_each(|wait| wait.is_overtaken = true);
         let balance = ledger.cpu.iter_mut().find(|(other, _)| *other == session);
@@ -154,18 +154,18 @@ impl Engine {
     /// Tells the kernel which sessions want waits. `starting` is one that is in no list at the moment.
     pub(super) fn follow_waits(&mut self, starting: Option<&Sampling>) -> Result<()> {
         let running = self.wall_samplings().filter(|sampling| sampling.wall_ns.start != u64::MAX);
-        let mut wanted: Vec<(Session, u64)> = running
+        let mut wanted: Vec<(SessionKey, u64)> = running
             .map(|sampling| &*sampling)
             .chain(starting)
             .map(|each| (each.session, each.period_ns))
             .collect();
-        let is_rationed = |session: Session| {
+        let is_rationed = |session: SessionKey| {
             self.kernel.rations.get(session.slot()).is_some_and(|ration| ration.is_rationed != 0)
         };
         wanted.sort_by_key(|(session, _)| is_rationed(*session));
         let (trusted, rationed) =
             wanted.split_at(wanted.partition_point(|(session, _)| !is_rationed(*session)));
-        let slots = |sessions: &[(Session, u64)]| {
+        let slots = |sessions: &[(SessionKey, u64)]| {
             sessions.iter().fold(0, |slots, (session, _)| slots | 1 << session.slot())
         };
         let waits = &mut self.waits;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use profiler_common::maps::Session;
-use profiler_common::python::ThreadFacts;
+use profiler_common::maps::SessionKey;
+use profiler_common::runtime::python::ThreadFacts;
 use profiler_common::wait::WaitHeader;
 use profiler_common::walk::WalkEnd;
 use profiler_report::State;
@@ -30,7 +30,7 @@ pub(super) struct Heading {
 pub(super) struct Portion {
     pub(super) stretch: Stretch,
     pub(super) thread: ThreadLabel,
-    pub(super) sessions: Vec<Session>,
+    pub(super) sessions: Vec<SessionKey>,
     pub(super) now: Now,
 }
 

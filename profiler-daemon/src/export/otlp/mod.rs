@@ -75,7 +75,7 @@ impl Sender {
     /// It reads the files, and does not yet reach the receiver.
     fn connect(&self) -> Result<Connection> {
         let Receiver { otlp_authorization_file, otlp_ca, otlp_cert, otlp_key, .. } = &self.options;
-        profiler_fleet::check_url(&self.url, otlp_ca.is_some() || otlp_cert.is_some(), "--otlp-endpoint")?;
+        profiler_export::check_url(&self.url, otlp_ca.is_some() || otlp_cert.is_some(), "--otlp-endpoint")?;
         let mut tls = match otlp_ca {
             Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_secret(path)?)),
             None => ClientTlsConfig::new().with_native_roots(),

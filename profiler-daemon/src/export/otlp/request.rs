@@ -7,7 +7,7 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfil
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as otlp;
 use opentelemetry_proto::tonic::resource::v1::Resource;
-use profiler_fleet::digest;
+use profiler_export::digest;
 use profiler_history::StoredWindow;
 use profiler_report::{FrameId, Kind, Profile, StackId, Thread, ThreadId, Weight, is_waiting, label};
 use prost::Message;

@@ -53,7 +53,7 @@ impl Unsent {
         for sample in window.profile.samples() {
             let thread = window.profile.thread(sample.0);
             let key = keys.entry(sample.0).or_insert_with(|| {
-                (profiler_fleet::digest(&request::resource(thread).encode_to_vec()), is_waiting(thread))
+                (profiler_export::digest(&request::resource(thread).encode_to_vec()), is_waiting(thread))
             });
             grouped.entry(*key).or_default().push(sample);
         }

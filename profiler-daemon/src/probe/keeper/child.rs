@@ -10,7 +10,7 @@ use std::thread::Scope;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::probe::{Probe, ProbeStop};
 
 use super::{Greeting, Request};
@@ -45,7 +45,7 @@ pub fn serve() -> Result<()> {
     let state = &State::default();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            state.await_end(Session(session), &maps);
+            state.await_end(SessionKey(session), &maps);
             state.end(scope);
         });
         // It fails once the daemon has ended the session, or died.
@@ -109,7 +109,7 @@ impl State {
         attached.map(|attached| self.kept().probes.push((pid, attached)))
     }
 
-    fn await_end(&self, session: Session, maps: &LeaseMaps) {
+    fn await_end(&self, session: SessionKey, maps: &LeaseMaps) {
         while !self.kept().is_over && maps.stop_of(session).is_none() {
             let Some(lease) = maps.leases.get(session.slot()).filter(|lease| lease.session == session.0)
             else {

@@ -14,7 +14,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use profiler_common::maps::Session;
+use profiler_common::maps::SessionKey;
 use profiler_common::probe::Probe;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
@@ -59,7 +59,7 @@ pub(crate) struct Keeper {
 
 impl Keeper {
     /// The session's lease must be in place.
-    pub(crate) fn spawn(session: Session, files: KeeperFiles) -> io::Result<Self> {
+    pub(crate) fn spawn(session: SessionKey, files: KeeperFiles) -> io::Result<Self> {
         let (socket, childs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(SLOWEST_ANSWER))?;
         socket.set_write_timeout(Some(SLOWEST_ANSWER))?;

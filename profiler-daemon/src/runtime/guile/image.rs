@@ -8,8 +8,8 @@ use gimli::{Dwarf, EndianSlice};
 use object::elf::FileHeader64;
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader};
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
-use profiler_common::machine::guile::INSTRUMENT_ENTRY;
 use profiler_common::memory::{Memory, PAGE_BYTES};
+use profiler_common::runtime::guile::INSTRUMENT_ENTRY;
 use profiler_report::{Function, Kind};
 
 use crate::runtime::machine::{Doubt, Peek, call};

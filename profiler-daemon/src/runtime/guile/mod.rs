@@ -10,9 +10,9 @@ use std::ops::Range;
 use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use object::elf::{R_X86_64_DTPMOD64, R_X86_64_RELATIVE};
 use object::{Object, ObjectSection, RelocationFlags, RelocationTarget};
-use profiler_common::machine::guile::{Engine, INSTRUMENT_ENTRY, Layout};
-use profiler_common::machine::{Machine, Span};
 use profiler_common::memory::Memory;
+use profiler_common::runtime::guile::{Engine, INSTRUMENT_ENTRY, Layout};
+use profiler_common::runtime::{Span, Vm};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::names::Namer;
@@ -180,7 +180,7 @@ impl Build {
         for (engine, (code, register, _)) in guile.engines.iter_mut().zip(&loaded.engines) {
             *engine = Engine { code: span(code), register: *register };
         }
-        Attach::Done(Instance::Guile(loaded), Box::new(Machine { guile, ..Machine::NONE }))
+        Attach::Done(Instance::Guile(loaded), Box::new(Vm { guile, ..Vm::NONE }))
     }
 
     /// Every procedure begins with `instrument-entry`.

@@ -1,9 +1,9 @@
 //! Naming a Scheme frame from its process's memory. This runs in a worker.
 
 use foldhash::HashSet;
-use profiler_common::machine::MachineFrame;
-use profiler_common::machine::guile::{INSTRUMENT_ENTRY, JIT_DATA_START};
 use profiler_common::memory::{Memory, PAGE_BYTES};
+use profiler_common::runtime::VmFrame;
+use profiler_common::runtime::guile::{INSTRUMENT_ENTRY, JIT_DATA_START};
 use profiler_report::{Function, Kind};
 
 use super::image::Image;
@@ -61,7 +61,7 @@ impl Namer {
     pub(in crate::runtime) fn call(
         &mut self,
         build: &Build,
-        frame: MachineFrame,
+        frame: VmFrame,
         memory: &impl Memory,
     ) -> Option<Call> {
         let (splice::COMPILED, address, saved) = frame.parts() else {

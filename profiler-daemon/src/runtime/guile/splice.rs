@@ -1,9 +1,9 @@
 //! Merging Scheme frames into the native stack. Each call from C, by `scm_call_n`, puts a boot frame on the
 //! VM's stack, so the runs between those pair off with its native frames.
 
-use profiler_common::machine::MachineFrame;
-use profiler_common::machine::guile::SAVED;
 use profiler_common::record::NativeFrame;
+use profiler_common::runtime::VmFrame;
+use profiler_common::runtime::guile::SAVED;
 use profiler_common::walk::WalkEnd;
 
 use super::Build;
@@ -28,9 +28,9 @@ impl Build {
         own: &[[u64; 2]],
         innermost: &[NativeFrame],
         is_generated: &impl Fn(u64) -> bool,
-    ) -> Option<MachineFrame> {
+    ) -> Option<VmFrame> {
         let [position, other] = *own.first()?;
-        let at = |position| Some(MachineFrame::new(BYTECODE, position, 0));
+        let at = |position| Some(VmFrame::new(BYTECODE, position, 0));
         if position & SAVED == 0 {
             // An engine that is leaving has given the register back.
             if innermost
@@ -47,10 +47,10 @@ impl Build {
         }
         match innermost.iter().position(|frame| is_generated(frame.address) || self.is_engine(frame)) {
             Some(0) if is_generated(innermost[0].address) => {
-                Some(MachineFrame::new(COMPILED, innermost[0].address, 0))
+                Some(VmFrame::new(COMPILED, innermost[0].address, 0))
             }
             Some(index) if is_generated(innermost[index].address) => {
-                Some(MachineFrame::new(COMPILED, innermost[index].address + 1, position & !SAVED))
+                Some(VmFrame::new(COMPILED, innermost[index].address + 1, position & !SAVED))
             }
             Some(index) if self.entering.contains(&(innermost[index].address + 1)) => at(other),
             // A call from C has made its callee's frame, and has yet to look up its code.
@@ -82,14 +82,14 @@ impl Build {
             return give_up(own_end);
         }
 
-        let is_boot = |frame: &MachineFrame| self.boot_code.contains(&frame.parts().1);
+        let is_boot = |frame: &VmFrame| self.boot_code.contains(&frame.parts().1);
         let callers = own.iter().skip(1).map(|[_, position]| *position).filter(|position| *position != 0);
         // A return address lies just after its call.
         let callers = callers.map(|at| {
-            MachineFrame::new(BYTECODE, at.wrapping_sub(u64::from(!self.boot_code.contains(&at)) * 4), 0)
+            VmFrame::new(BYTECODE, at.wrapping_sub(u64::from(!self.boot_code.contains(&at)) * 4), 0)
         });
         let leaf = self.leaf(own, innermost, &is_generated).filter(|leaf| leaf.parts().1 != 0);
-        let scheme: Vec<MachineFrame> = leaf.into_iter().chain(callers).collect();
+        let scheme: Vec<VmFrame> = leaf.into_iter().chain(callers).collect();
         let (boots, calls) = (
             scheme.iter().filter(|frame| is_boot(frame)).count(),
             native.iter().filter(|frame| is_call(frame)).count(),

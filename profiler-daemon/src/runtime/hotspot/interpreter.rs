@@ -2,9 +2,9 @@
 //! in codelets, and these runs of instructions are the same whatever the options.
 
 use memchr::memmem;
-use profiler_common::machine::Span;
-use profiler_common::machine::hotspot::{Interpreter, Phase};
 use profiler_common::memory::Memory;
+use profiler_common::runtime::Span;
+use profiler_common::runtime::hotspot::{Interpreter, Phase};
 
 use super::tables::Tables;
 use crate::runtime::machine::Peek;

@@ -9,10 +9,10 @@ mod tables;
 
 use std::ops::Range;
 
-use profiler_common::machine::hotspot::{HEAPS, Heap, Layout};
-use profiler_common::machine::{Machine, Span};
 use profiler_common::memory::Memory;
 use profiler_common::record::NativeFrame;
+use profiler_common::runtime::hotspot::{HEAPS, Heap, Layout};
+use profiler_common::runtime::{Span, Vm};
 use profiler_common::walk::WalkEnd;
 use serde::{Deserialize, Serialize};
 
@@ -73,7 +73,7 @@ impl Build {
         (hotspot.code, hotspot.interpreter) = (Span { start: code.start, end: code.end }, interpreter);
         hotspot.heaps = std::array::from_fn(|index| heaps[index % heaps.len()]);
         let instance = machine::Instance::HotSpot(Instance { code, offsets: offsets.into() });
-        Attach::Done(instance, Box::new(Machine { hotspot, ..Machine::NONE }))
+        Attach::Done(instance, Box::new(Vm { hotspot, ..Vm::NONE }))
     }
 }
 
@@ -93,7 +93,7 @@ fn frame_layout(tables: &Tables) -> Option<Layout> {
         deopt_handler: field("CompiledMethod", "_deopt_handler_begin")?,
         deopt_handle_handler: field("CompiledMethod", "_deopt_mh_handler_begin")?,
         original_pc: field("nmethod", "_orig_pc_offset")?,
-        ..Machine::NONE.hotspot
+        ..Vm::NONE.hotspot
     })
 }
 

@@ -1,8 +1,8 @@
 //! Naming a Java frame from its process's memory. This runs in a worker.
 
-use profiler_common::machine::MachineFrame;
-use profiler_common::machine::hotspot::{COMPILED, INTERPRETED};
 use profiler_common::memory::Memory;
+use profiler_common::runtime::VmFrame;
+use profiler_common::runtime::hotspot::{COMPILED, INTERPRETED};
 use profiler_report::{Function, Kind};
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +69,7 @@ struct Reader<'a, M> {
 }
 
 impl Instance {
-    pub(in crate::runtime) fn calls(&self, frame: MachineFrame, memory: &impl Memory) -> Option<Vec<Call>> {
+    pub(in crate::runtime) fn calls(&self, frame: VmFrame, memory: &impl Memory) -> Option<Vec<Call>> {
         let reader = Reader { at: &self.offsets, memory };
         match frame.parts() {
             (INTERPRETED, method, position) => {

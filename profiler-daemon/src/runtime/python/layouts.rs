@@ -1,6 +1,6 @@
 //! The offsets of each supported version on x86-64. From 3.13 the interpreter publishes most of them.
 
-use profiler_common::python::{FrameStyle, Layout};
+use profiler_common::runtime::python::{FrameStyle, Layout};
 use serde::{Deserialize, Serialize};
 
 pub(super) fn of_release([major, minor, micro]: [u8; 3], debug_offsets: &[u64]) -> Option<Layout> {

@@ -12,7 +12,7 @@ mod version;
 use std::ops::Range;
 
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
-use profiler_common::python::{Interpreter, Layout};
+use profiler_common::runtime::python::{Interpreter, Layout};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::catalog::{CodeCatalog, UNKNOWN_FUNCTION};

@@ -2,8 +2,8 @@
 
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
-use profiler_common::python::{CodeReader, Interpreter, Layout};
 use profiler_common::record::{CodePart, CodePartHeader, PythonEntry};
+use profiler_common::runtime::python::{CodeReader, Interpreter, Layout};
 
 use super::CodeCatalog;
 use crate::process::ProcessMemory;

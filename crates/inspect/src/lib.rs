@@ -1,0 +1,1 @@
+//! All that parses a target's bytes.

@@ -1,0 +1,217 @@
+//! What is asked of a worker, and what it answers. Each request comes with one open file, or none.
+
+use profiler_common::native::Row;
+use profiler_common::record::{CodePartHeader, PythonEntry};
+use serde::{Deserialize, Serialize};
+
+use crate::bytes::{pod, pods};
+use crate::function::{Function, Kind, Stage};
+use crate::id::{BinaryId, CodeId, FileOffset, ProgramId, RuntimeId};
+use crate::record::RawSample;
+use crate::runtime::{Attach, Build, Instance, LoadedBuild};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    // With a binary.
+    /// Gives [`Reply::Facts`].
+    Inspect,
+    /// Gives [`Reply::Rows`].
+    CompileTable,
+    /// Gives [`Reply::Names`]. `binary` lets the worker keep the file's index.
+    NameOffsets { binary: BinaryId, module: String, offsets: Vec<FileOffset> },
+    /// Gives [`Reply::Plan`].
+    PlanProbes { module: String, spec: ProbeSpec },
+
+    /// With a program's perf map. Gives [`Reply::Names`].
+    NameGenerated { program: ProgramId, addresses: Vec<u64> },
+    /// With a process's `cmdline`. Gives [`Reply::Script`].
+    NameScript { runtime: RuntimeId },
+    /// With no file. Gives [`Reply::Names`]: a site for each instruction of each code object in turn. A site without
+    /// frames is one that the interpreter made for its own use.
+    NameCode { runtime: RuntimeId, codes: Vec<CodeToName> },
+
+    // With a process's memory.
+    /// Gives [`Reply::Attach`].
+    Attach { runtime: RuntimeId, builds: Vec<LoadedBuild> },
+    /// Gives [`Reply::Names`]. `program` lets the worker keep what it has read, which stands in once the process has gone.
+    NameVmFrames { program: ProgramId, instance: Box<Instance>, frames: Vec<[u64; 2]> },
+    /// Gives [`Reply::Code`], for the entries whose code the kernel could not read. `salt` is their samples' `code_salt`.
+    ReadCode {
+        instance: Box<Instance>,
+        salt: u64,
+        #[serde(with = "pods")]
+        entries: Vec<PythonEntry>,
+    },
+    /// Gives [`Reply::Samples`]: blocked threads with their runtimes' frames and a copy of their stacks. Each comes with
+    /// its thread pointer. Those past the limit of one reply's size are left off its end.
+    WalkThreads { instances: Vec<Instance>, threads: Vec<(RawSample, u64)> },
+    /// Gives [`Reply::Samples`]. Each native walk goes on from its `registers`, over its copy of the stack, for as long
+    /// as the VM needs the process's memory. It leaves `native_outcome` at `NeedsTable` unless the walk has ended.
+    StepThroughVm { instance: Box<Instance>, samples: Vec<RawSample> },
+    /// Gives [`Reply::Uncounted`].
+    CheckCounting { instances: Vec<Instance> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Facts(Facts),
+    Rows(#[serde(with = "pods")] Vec<Row>),
+    Names(Names),
+    Plan(Plan),
+    Script(Option<String>),
+    Attach(Attach),
+    /// One for each entry, and the parts of the code objects that they name.
+    Code(Vec<ReadCode>, Vec<CodePartBytes>),
+    Samples(Vec<RawSample>),
+    /// The languages whose calls may pass no probe, as under a JIT, each with the reason and the fix.
+    Uncounted(Vec<(Kind, String)>),
+}
+
+/// Each completes a sentence about the file. Only [`Self::Malformed`] is a fact about it: after any other, ask again.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Malformed(String),
+    /// It could not be opened or read just now, or no worker could be started. For a process, it has most likely gone.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The worker was stopped, or waits for a file system. Trying again costs nothing.
+    #[error("reading it does not go on: its file system may hang")]
+    Stalled,
+    #[error("parsing it took more than {seconds} s")]
+    TooSlow { seconds: u64, cpu_ns: u64 },
+    #[error("its parser died ({0})")]
+    Died(String),
+}
+
+/// The few facts that are read from every binary.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub segments: Segments,
+    pub builds: Vec<std::sync::Arc<Build>>,
+    /// Why a runtime in it gets native stacks only. Each completes a sentence about the file.
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Segment {
+    pub file_offset: u64,
+    pub address: u64,
+    pub size: u64,
+}
+
+/// Translates between offsets in the file and the addresses that the linker gave them.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Segments(pub Vec<Segment>);
+
+impl Segments {
+    pub fn address(&self, FileOffset(offset): FileOffset) -> Option<u64> {
+        let segment =
+            self.0.iter().find(|segment| offset.wrapping_sub(segment.file_offset) < segment.size)?;
+        Some(offset.wrapping_sub(segment.file_offset).wrapping_add(segment.address))
+    }
+
+    pub fn file_offset(&self, address: u64) -> Option<FileOffset> {
+        let segment = self.0.iter().find(|segment| address.wrapping_sub(segment.address) < segment.size)?;
+        Some(FileOffset(address.wrapping_sub(segment.address).wrapping_add(segment.file_offset)))
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Names {
+    pub functions: Vec<Function>,
+    /// For each site that was asked about, its function and then the calls inlined into that. Empty if it has no name.
+    pub sites: Vec<Vec<NamedFrame>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NamedFrame {
+    /// An index in [`Names::functions`].
+    pub function: usize,
+    pub stage: Stage,
+    /// Empty if it is the function's.
+    pub file: String,
+    pub line: u32,
+    pub doubt: Option<Doubt>,
+}
+
+/// Why a function's count of calls may be too low.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Doubt {
+    pub reason: String,
+    /// It does not hold for a function that was seen to recur, which the compiler never inlines.
+    pub unless_recursive: bool,
+}
+
+/// A code object's name, file or line table, as it lies in the process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CodePartBytes {
+    #[serde(with = "pod")]
+    pub header: CodePartHeader,
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CodeToName {
+    /// Some or all may be missing.
+    pub parts: Vec<std::sync::Arc<CodePartBytes>>,
+    pub instructions: Vec<Option<i32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ReadCode {
+    /// `is_settled` if reading it again would give no more of its parts.
+    Code { id: CodeId, is_settled: bool },
+    /// It is gone, or was replaced since the sample.
+    Unknown,
+    /// The frame never led to a code object.
+    Garbage,
+}
+
+/// What a probing session is to count or trace.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ProbeSpec {
+    pub matches: Vec<String>,
+    pub trace: bool,
+    /// The client stops each new process and library until it has its probes.
+    pub held: bool,
+}
+
+/// Where one binary's probes go.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub sites: Vec<PlannedSite>,
+    /// Where a sample is inside a probe.
+    pub in_probe: Vec<FileOffset>,
+    /// Functions whose counts may be wrong, each with the reason and the fix.
+    pub doubts: Vec<(Function, String)>,
+    /// What cannot be probed. Each completes a sentence about the file.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PlannedSite {
+    pub offset: FileOffset,
+    /// A [`profiler_common::probe::ProbeKind`].
+    pub kind: u32,
+    pub target: ProbeTarget,
+    pub operation: Option<Operation>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ProbeTarget {
+    /// The frames at the site with their lines, outermost first. The last is the function entered, or the one that operates.
+    Compiled(Vec<(Function, Stage, u32)>),
+    /// Any function of this language: the walk tells which.
+    Runtime(Kind),
+    /// The loader has mapped a library.
+    Loader,
+}
+
+/// A step of compiled code that a trace shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Operation {
+    pub name: String,
+    pub detail: String,
+}

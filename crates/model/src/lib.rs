@@ -1,0 +1,29 @@
+//! What every part of the daemon speaks of: ids, functions, samples, the interner and windows, and the messages
+//! to and from workers. Nothing here does I/O.
+
+pub mod budget;
+pub mod bytes;
+mod caller;
+mod function;
+mod id;
+pub mod inspection;
+mod interner;
+mod matcher;
+pub mod process;
+pub mod record;
+pub mod runtime;
+mod sample;
+#[cfg(test)]
+mod testing;
+mod thread;
+pub mod time;
+mod window;
+
+pub use self::caller::{Caller, Identity};
+pub use self::function::{Function, Kind, Stage};
+pub use self::id::{BinaryId, CodeId, FileOffset, Pid, ProgramId, RuntimeId, SessionId, TaskId, Tid};
+pub use self::interner::{Definitions, Frame, FrameId, FunctionId, Interner, StackId};
+pub use self::matcher::{Matcher, WRAPPER};
+pub use self::sample::{SampleType, SampleTypes, Weight};
+pub use self::thread::{Cgroup, ProcessName, State, Task, ThreadLabel};
+pub use self::window::{Row, Window};

@@ -1,0 +1,119 @@
+//! What perf and `/proc` say of processes and of the files that they map.
+
+use std::any::Any;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use crate::id::{BinaryId, Pid, Tid};
+
+pub const VDSO: &str = "[vdso]";
+
+/// Executable memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mapped {
+    pub range: Range<u64>,
+    pub file_offset: u64,
+    /// The major number, and the minor one above it.
+    pub device: u64,
+    /// Zero for memory without a file.
+    pub inode: u64,
+    pub path: PathBuf,
+}
+
+impl Mapped {
+    /// A 32-bit process has another vDSO than ours, at a low address.
+    pub fn is_vdso(&self) -> bool {
+        self.path.as_os_str() == VDSO && self.range.start > u64::from(u32::MAX)
+    }
+
+    /// Anonymous memory that is shared has an inode, and no program in it.
+    pub fn has_binary(&self) -> bool {
+        let path = self.path.as_os_str().as_encoded_bytes();
+        let is_shared_memory =
+            ["/dev/zero", "/SYSV", "/anon_hugepage"].iter().any(|name| path.starts_with(name.as_bytes()));
+        self.is_vdso() || self.inode != 0 && !is_shared_memory
+    }
+}
+
+/// From perf's side-band records.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ProcessEvent {
+    Fork {
+        parent: Pid,
+        child: Pid,
+    },
+    Exec {
+        pid: Pid,
+        name: String,
+    },
+    Rename {
+        pid: Pid,
+        name: String,
+    },
+    Map {
+        pid: Pid,
+        tid: Tid,
+        mapped: Mapped,
+    },
+    /// Of any thread. The process may or may not live on.
+    ThreadExit {
+        pid: Pid,
+        is_leader: bool,
+    },
+    /// A ring has filled up, so anything may happen unseen.
+    Blind,
+    /// No more are being lost.
+    Recovered,
+    /// The kernel has paused a timer.
+    Throttled,
+}
+
+/// What `/proc` says of a process that began before we looked, or whose events were lost.
+#[derive(Clone, Debug)]
+pub struct Scanned {
+    pub name: String,
+    /// A thread that still has the address space: the leader may have exited.
+    pub tid: Tid,
+    pub mappings: Vec<Mapped>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Life {
+    Alive,
+    /// Its leader is exiting or has exited, and some thread can still run.
+    Dying,
+    Dead,
+}
+
+/// Keeps something open, such as a file, for as long as the pipeline has a use for it. Only the daemon looks inside,
+/// and it fills an empty one at its first use. Dropping the contents must never block.
+#[derive(Clone, Debug, Default)]
+pub struct Handle(Arc<OnceLock<Box<dyn Any + Send + Sync>>>);
+
+impl Handle {
+    pub fn new(contents: impl Any + Send + Sync) -> Self {
+        let handle = Self::default();
+        handle.fill(contents);
+        handle
+    }
+
+    /// Does nothing if it is full.
+    pub fn fill(&self, contents: impl Any + Send + Sync) {
+        let _ = self.0.set(Box::new(contents));
+    }
+
+    pub fn get<T: Any>(&self) -> Option<&T> {
+        self.0.get()?.downcast_ref()
+    }
+}
+
+/// A mapped file, opened. While a handle to it exists, every mapping of that file gives the same id.
+#[derive(Clone, Debug)]
+pub struct OpenedFile {
+    pub id: BinaryId,
+    /// As the first process to map it saw it.
+    pub path: PathBuf,
+    pub inode: u64,
+    pub handle: Handle,
+}

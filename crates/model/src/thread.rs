@@ -1,0 +1,181 @@
+//! What a sample says of its thread.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use profiler_common::record::Access;
+use serde::{Deserialize, Serialize};
+
+use crate::id::{Pid, Tid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadLabel {
+    pub pid: Pid,
+    pub tid: Tid,
+    pub process_name: ProcessName,
+    /// Up to a NUL.
+    pub name: [u8; 16],
+    pub cgroup: Option<Cgroup>,
+    pub access: Access,
+    /// In a recording, the Unix time in which it ran. Empty in history, where the window says so.
+    pub slice: Range<i64>,
+    pub state: State,
+    /// Where waits are measured and it holds a GIL: how many other threads wait for that.
+    pub gil_waiters: Option<u32>,
+    /// The task that it runs, and then those that await it.
+    pub tasks: Option<Arc<[Task]>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum State {
+    /// In user mode, with no GIL to have.
+    Running,
+    WithGil,
+    WithoutGil,
+    Gc,
+    Kernel,
+    GilWait,
+    CpuWait,
+    LockWait,
+    IoWait,
+    Asleep,
+    Stopped,
+}
+
+impl State {
+    /// In the order of the variants. Those that wait come last.
+    pub const NAMES: [&str; 11] = [
+        "running",
+        "with-gil",
+        "without-gil",
+        "gc",
+        "kernel",
+        "gil-wait",
+        "cpu-wait",
+        "lock-wait",
+        "io-wait",
+        "asleep",
+        "stopped",
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
+    pub fn waiting_names() -> &'static [&'static str] {
+        &Self::NAMES[Self::GilWait as usize..]
+    }
+}
+
+/// An asyncio task.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(String, String)", into = "(String, String)")]
+pub struct Task {
+    pub name: String,
+    /// Empty if it is unknown.
+    pub coroutine: String,
+}
+
+impl From<(String, String)> for Task {
+    fn from((name, coroutine): (String, String)) -> Self {
+        Self { name, coroutine }
+    }
+}
+
+impl From<Task> for (String, String) {
+    fn from(task: Task) -> Self {
+        (task.name, task.coroutine)
+    }
+}
+
+/// What a process is called in reports. Its parts may be learnt after its first samples, and are then true of those
+/// too. It is equal only to its own clones.
+#[derive(Clone, Debug, Default)]
+pub struct ProcessName {
+    comm: Arc<OnceLock<String>>,
+    /// The script or module that its interpreter runs.
+    script: Arc<OnceLock<Option<String>>>,
+}
+
+impl ProcessName {
+    pub fn new(comm: String) -> Self {
+        Self::default().renamed(comm)
+    }
+
+    pub fn renamed(&self, comm: String) -> Self {
+        Self { comm: Arc::new(comm.into()), script: self.script.clone() }
+    }
+
+    /// False if it has another already.
+    pub fn learn_comm(&self, comm: &str) -> bool {
+        self.comm.get_or_init(|| comm.into()) == comm
+    }
+
+    pub fn learn_script(&self, script: Option<String>) {
+        self.script.get_or_init(|| script);
+    }
+
+    pub fn knows_script(&self) -> bool {
+        self.script.get().is_some()
+    }
+
+    pub fn comm(&self) -> &str {
+        self.comm.get().map_or("[unknown]", |comm| comm)
+    }
+
+    pub fn whole(&self) -> String {
+        let comm = self.comm();
+        // A script that was run through its `#!` line has given the process its name already.
+        let is_comm = |script: &str| script.rsplit('/').next() == Some(comm);
+        match self.script.get() {
+            Some(Some(script)) if !is_comm(script) => format!("{comm} {script}"),
+            _ => comm.into(),
+        }
+    }
+}
+
+impl PartialEq for ProcessName {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.comm, &other.comm)
+    }
+}
+
+impl Eq for ProcessName {}
+
+impl Hash for ProcessName {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.comm).hash(state);
+    }
+}
+
+/// A cgroup's path. It is equal only to its own clones.
+#[derive(Clone, Debug)]
+pub struct Cgroup(Arc<(String, OnceLock<BTreeMap<String, String>>)>);
+
+impl Cgroup {
+    pub fn new(path: String) -> Self {
+        Self(Arc::new((path, OnceLock::new())))
+    }
+
+    /// The labels that `parse` finds in its path, which is asked only once.
+    pub fn labels(&self, parse: impl FnOnce(&str) -> BTreeMap<String, String>) -> &BTreeMap<String, String> {
+        let (path, labels) = &*self.0;
+        labels.get_or_init(|| parse(path))
+    }
+}
+
+impl PartialEq for Cgroup {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Cgroup {}
+
+impl Hash for Cgroup {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}

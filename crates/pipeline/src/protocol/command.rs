@@ -1,0 +1,178 @@
+//! What the pipeline wants done.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use profiler_common::maps::{Mapping, SessionKey};
+use profiler_common::native::{Row, Table};
+use profiler_common::probe::{Probe, ProbeControl, ProbeLease};
+use profiler_common::ration::Ration;
+use profiler_common::wait::WaitControl;
+use profiler_model::inspection::Request;
+use profiler_model::process::{Handle, Mapped};
+use profiler_model::runtime::Instance;
+use profiler_model::{BinaryId, Caller, CodeId, FileOffset, Pid, ProgramId, TaskId, Tid, Window};
+
+use super::{Answer, OpenId, RequestId, SpaceId, TableSlot, Ticket};
+
+/// Commands take effect in order. One that "gives" an event always gives exactly one, however late.
+pub enum Command {
+    /// Done at once. No target can make it slow.
+    Kernel(KernelCommand),
+    /// Done on another thread, since a target's locks or file system can hold it up for ever.
+    Lookup(Lookup),
+    /// Asks a worker. Gives `Inspected`. No ticket is in use twice at a time.
+    Inspect {
+        ticket: Ticket,
+        subject: Subject,
+        request: Request,
+    },
+    /// Gives `Inspected` with `Names`. With the flag, the address is in a thread that waits.
+    NameKernel(Ticket, Vec<(u64, bool)>),
+    /// For the keeper of a session's probes.
+    Probes(SessionKey, ProbeCommand),
+    /// Closed windows of history, in order. Gives `NotWritten` if some had to be dropped.
+    Archive(Vec<Arc<Window>>),
+    /// The Unix clock has jumped by so much, or back if it is negative.
+    NoteClockJump(i64),
+    Answer(RequestId, Answer),
+}
+
+pub enum KernelCommand {
+    Choose {
+        pid: Pid,
+        key: SessionKey,
+        children_only: bool,
+    },
+    Unchoose(Pid, SessionKey),
+    /// Whether some session samples every process.
+    ChooseEverything(bool),
+    /// May give `ViewIgnored` or `NoRoomForVm`.
+    Publish(ProcessView),
+    /// Removes all that the maps hold of a process.
+    Withdraw(Pid),
+
+    /// Gives `TableLoaded`. To make room it unloads the tables of `evictable`, in order, as far as is needed.
+    LoadTable {
+        slot: TableSlot,
+        rows: Vec<Row>,
+        evictable: Vec<TableSlot>,
+    },
+    /// Gives the slot a table without rows, and frees any that it had.
+    ClearTable(TableSlot, Table),
+
+    /// The kernel need not send this code object's names.
+    KnowCode(CodeId),
+    /// The kernel is to send them when it next meets it.
+    ForgetCode(CodeId),
+    /// The always-on timer is to pass over this cgroup.
+    IgnoreCgroup(u64),
+    /// The kernel is to send its path when it next meets it.
+    ForgetCgroup(u64),
+
+    SetRation(SessionKey, Ration),
+    /// Gives `TimerStarted`. A keeper of that session gets the timer's events too.
+    StartTimer {
+        key: SessionKey,
+        period_ns: u64,
+    },
+    /// Gives `TimerStopped`, even if it has no timer.
+    StopTimer(SessionKey),
+
+    /// Attaches the scheduler's programs if they are not, and then gives `WaitsAttached`. It fills in `attached_ns`.
+    FollowWaits(WaitControl),
+    /// Detaches them, and clears the kernel's table of threads.
+    StopFollowingWaits,
+    /// Gives `CensusTaken`, even if the programs are not attached.
+    TakeCensus,
+    /// Gives `WaitsChecked`.
+    CheckWaits(Vec<TaskId>),
+
+    /// Gives `Hits`. With `remove`, the kernel then forgets those stacks.
+    ReadHits {
+        key: SessionKey,
+        stacks: Vec<u64>,
+        remove: bool,
+    },
+}
+
+/// What the kernel needs to walk one process.
+pub struct ProcessView {
+    pub pid: Pid,
+    /// It reflects every event until then. Mappings that it replaces must stay for a grace period after this time.
+    pub as_of_ns: u64,
+    /// Views with the same id have the same mappings.
+    pub space: SpaceId,
+    pub mappings: Rc<[Mapping]>,
+    /// An instance that is the same allocation as in an earlier view has not changed.
+    pub instances: Vec<Rc<Instance>>,
+    /// It has a VM whose code cannot be walked yet.
+    pub is_vm_starting: bool,
+}
+
+pub enum Lookup {
+    /// Gives `TargetsFound`: the living process of each thread or process. With a `prober`, that caller must be allowed
+    /// to probe each.
+    FindTargets { key: SessionKey, pids: Vec<Pid>, prober: Option<Caller> },
+    /// Gives `ProcessesListed`: the children of `parents`, or else every process.
+    ListProcesses { key: SessionKey, parents: Option<HashSet<Pid>> },
+    /// Gives `Scanned`.
+    Scan(Pid, ProgramId),
+    /// Gives `Life`.
+    CheckLife(Pid, ProgramId),
+    /// Gives `Opened`. The process had the file mapped at `mapped_unix_ns`.
+    Open { id: OpenId, pid: Pid, tid: Tid, mapped: Mapped, mapped_unix_ns: i64 },
+    /// Gives `PermissionChecked`.
+    CheckPermission(SessionKey, Pid, Caller),
+    /// Withdraws from the kernel's maps the dead processes that are not among these. They came and went unseen.
+    WithdrawUnknown(HashSet<Pid>),
+}
+
+/// The file that goes with a request to a worker. If it cannot be opened, the request fails as `Unavailable`.
+pub enum Subject {
+    Nothing,
+    /// An `OpenedFile`'s handle.
+    Binary(Handle),
+    /// Opened through `tid`, or else through the leader. The handle keeps it, so that it stays this program's.
+    Memory {
+        pid: Pid,
+        tid: Tid,
+        handle: Handle,
+    },
+    /// The handle keeps where it lies, so that it can be read once the process has gone.
+    PerfMap {
+        pid: Pid,
+        handle: Handle,
+    },
+    /// `Unavailable` too if it is empty, or if the process's executable no longer has this inode after the read.
+    CommandLine {
+        pid: Pid,
+        inode: u64,
+    },
+}
+
+pub enum ProbeCommand {
+    /// Puts the lease in place, watches for tracers if it says so, checks that nobody but `holder` traces one of
+    /// `pids`, and starts a keeper. Gives `KeeperStarted`.
+    StartKeeper {
+        lease: ProbeLease,
+        pids: Vec<Pid>,
+        holder: Option<Pid>,
+    },
+    /// Done at once. It fills in `renewed_ns`.
+    RenewLease(ProbeLease),
+    /// Done at once.
+    SetControl(ProbeControl),
+    /// Gives `ProbesAttached`. It first checks that the caller may probe the process.
+    Attach {
+        pid: Pid,
+        caller: Caller,
+        binary: BinaryId,
+        file: Handle,
+        probes: Vec<(FileOffset, Probe)>,
+    },
+    Detach(Pid),
+    /// Clears the control and the lease at once, and lets the keeper go. It may come at any time after `StartKeeper`.
+    Stop,
+}

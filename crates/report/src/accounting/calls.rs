@@ -1,0 +1,219 @@
+//! cProfile's numbers, from two profiles: one whose samples are calls, and one of CPU time.
+
+use std::cmp::Reverse;
+
+use profiler_model::Matcher;
+use profiler_proto::v1::{CallCounts, CallRow, Caller, Function, Kind};
+
+use super::count_frames;
+use crate::profile::{Map, Profile, Set};
+
+fn is_managed(function: &Function) -> bool {
+    Matcher::new(&[]).counts(function)
+}
+
+pub struct Calls<'a> {
+    /// Each sample is one call of its leaf.
+    pub hits: &'a Profile,
+    pub time: &'a Profile,
+    pub matcher: &'a Matcher,
+}
+
+/// By function, and by function and caller.
+type Tally = Map<(Function, Option<Function>), CallCounts>;
+
+impl Calls<'_> {
+    /// The calls of counted functions, by whole stack.
+    pub fn stacks(&self) -> Profile {
+        let has_native = self
+            .hits
+            .samples
+            .keys()
+            .any(|(_, stack)| self.counted_leaf(*stack).is_some_and(|leaf| !is_managed(leaf)));
+        self.keep_calls(has_native, |_| true)
+    }
+
+    fn counted_leaf(&self, stack: crate::StackId) -> Option<&Function> {
+        let leaf = self.hits.function_of(self.hits.leaf_to_root(stack).next()?);
+        self.matcher.counts(leaf).then_some(leaf)
+    }
+
+    /// As in cProfile, a Python function's caller is the nearest Python frame, and its own time
+    /// includes the C below it. A native function has native callers and callees.
+    fn shows(&self, function: &Function, with_native: bool) -> bool {
+        is_managed(function)
+            || function.kind() == Kind::Marker
+            || (function.kind() == Kind::Native
+                && (with_native && !function.plumbing || self.matcher.counts(function)))
+    }
+
+    fn keep_calls(&self, with_native: bool, wanted: impl Fn(&Function) -> bool) -> Profile {
+        let mut kept = Profile::covering(self.hits.coverage.clone());
+        kept.copy_from(
+            self.hits,
+            |_, stack| self.counted_leaf(stack).is_some_and(&wanted),
+            |function| self.shows(function, with_native),
+        );
+        kept
+    }
+
+    /// Most cumulative time first. `doubts` gives the reasons why a function's count may be wrong.
+    pub fn rows(&self, doubts: impl Fn(&Function) -> Vec<String>) -> Vec<CallRow> {
+        let mut rows = Map::<Function, CallRow>::default();
+        for with_native in [false, true] {
+            let hits = self.keep_calls(with_native, |leaf| is_managed(leaf) != with_native);
+            let mut time = Profile::default();
+            time.copy_from(
+                self.time,
+                |_, _| !hits.samples.is_empty(),
+                |function| self.shows(function, with_native),
+            );
+            let called = tally(&hits, &time).into_iter().filter(|(_, counts)| counts.ncalls > 0);
+            add_rows(&mut rows, called, &doubts);
+            // Frames that a stack lacks may be the caller, or the function itself.
+            let marked = hits.stacks_holding(|function| function.kind() == Kind::Marker);
+            let cut: Set<_> = hits
+                .samples
+                .keys()
+                .filter(|(_, stack)| marked[stack.index()])
+                .filter_map(|(_, stack)| hits.leaf_to_root(*stack).next())
+                .collect();
+            for row in cut
+                .into_iter()
+                .filter_map(|leaf| rows.get_index_of(hits.function_of(leaf)))
+                .collect::<Set<_>>()
+            {
+                rows[row].inexact.push("some of its stacks are incomplete, so only the total of its calls is sure: see them with --stacks".into());
+            }
+        }
+        in_order(rows)
+    }
+}
+
+/// The times of a sampled profile. It has no calls, so their counts are zero.
+pub fn sampled_rows(profile: &Profile) -> Vec<CallRow> {
+    let mut rows = Map::default();
+    add_rows(&mut rows, tally(&Profile::default(), profile).into_iter(), |_| Vec::new());
+    in_order(rows)
+}
+
+fn add_rows(
+    rows: &mut Map<Function, CallRow>,
+    tally: impl Iterator<Item = ((Function, Option<Function>), CallCounts)>,
+    doubts: impl Fn(&Function) -> Vec<String>,
+) {
+    for ((function, caller), counts) in tally {
+        let new = |function: &Function| CallRow {
+            function: Some(function.clone()),
+            inexact: doubts(function),
+            ..CallRow::default()
+        };
+        let row = rows.entry(function).or_insert_with_key(new);
+        match caller {
+            None => row.counts = Some(counts),
+            Some(_) => row.callers.push(Caller { function: caller, counts: Some(counts) }),
+        }
+    }
+}
+
+fn in_order(rows: Map<Function, CallRow>) -> Vec<CallRow> {
+    let mut rows: Vec<CallRow> = rows.into_values().collect();
+    let order = |function: &Option<Function>, counts: Option<CallCounts>| {
+        let (function, counts) = (function.clone().unwrap_or_default(), counts.unwrap_or_default());
+        (Reverse((counts.cumtime_ns, counts.ncalls)), function.name, function.file, function.line)
+    };
+    rows.sort_by_cached_key(|row| order(&row.function, row.counts));
+    rows.iter_mut()
+        .for_each(|row| row.callers.sort_by_cached_key(|caller| order(&caller.function, caller.counts)));
+    rows
+}
+
+fn tally(hits: &Profile, time: &Profile) -> Tally {
+    let mut tally = Tally::default();
+    for (profile, is_time) in [(hits, false), (time, true)] {
+        for by_caller in [false, true] {
+            let mut keys = Set::default();
+            let counts = count_frames(profile, |stack, frame| {
+                let caller = profile.leaf_to_root(stack).next().filter(|_| by_caller);
+                keys.insert_full((
+                    profile.frame(frame).function,
+                    caller.map(|caller| profile.frame(caller).function),
+                ))
+                .0
+            });
+            for ((function, caller), counts) in keys.into_iter().zip(counts) {
+                let caller = caller
+                    .map(|caller| profile.function(caller))
+                    .filter(|caller| caller.kind() != Kind::Marker);
+                if caller.is_some() != by_caller {
+                    continue;
+                }
+                let sum = tally.entry((profile.function(function).clone(), caller.cloned())).or_default();
+                if is_time {
+                    (sum.tottime_ns, sum.cumtime_ns) = (counts.at_leaf.ns, counts.on_stack.ns);
+                    sum.frames_ns = counts.frames.ns;
+                } else {
+                    (sum.ncalls, sum.primitive) = (counts.at_leaf.samples, counts.only_at_leaf);
+                }
+            }
+        }
+    }
+    tally
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{profile_of, seeded};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        /// A run is a list of calls (a function's number) and returns, counted as cProfile would.
+        #[test]
+        fn agrees_with_counting_entries_and_returns(run in prop::collection::vec(prop::option::weighted(0.6, 0..3u8), 0..60)) {
+            let (mut stack, mut stacks) = (Vec::<String>::new(), Vec::new());
+            let mut expected = BTreeMap::<(String, Option<String>), (u64, u64)>::new();
+            for step in run {
+                let Some(name) = step.map(|number| format!("f{number}")) else {
+                    stack.pop();
+                    continue;
+                };
+                let edge = stack.last().map(|caller| (Some(caller.clone()), stack.windows(2).any(|pair| pair == [caller.clone(), name.clone()])));
+                for (caller, is_active) in edge.into_iter().chain([(None, stack.contains(&name))]) {
+                    let counts = expected.entry((name.clone(), caller)).or_default();
+                    *counts = (counts.0 + 1, counts.1 + u64::from(!is_active));
+                }
+                stack.push(name);
+                stacks.push(stack.join(" "));
+            }
+            let profile = profile_of(&stacks.iter().map(|stack| (1, stack.as_str(), 1)).collect::<Vec<_>>());
+            let mut found = BTreeMap::new();
+            for row in (Calls { hits: &profile, time: &profile, matcher: &Matcher::new(&[]) }).rows(|_| Vec::new()) {
+                let (name, counts) = (row.function.unwrap().name, row.counts.unwrap());
+                prop_assert!(counts.tottime_ns <= counts.cumtime_ns && counts.cumtime_ns <= profile.total().ns);
+                found.insert((name.clone(), None), (counts.ncalls, counts.primitive));
+                for Caller { function, counts } in row.callers {
+                    found.insert((name.clone(), Some(function.unwrap().name)), (counts.unwrap().ncalls, counts.unwrap().primitive));
+                }
+            }
+            prop_assert_eq!(found, expected);
+        }
+    }
+
+    #[test]
+    fn a_glob_matches_a_name_with_or_without_its_module() {
+        let names = |glob: &str, name| Matcher::new(&[glob.into()]).names("pkg.app", name);
+        assert!(
+            names("f", "f")
+                && names("f", "f (wrapper)")
+                && names("pkg.*", "K.m")
+                && names("ns::f", "ns::f(int)")
+        );
+        assert!(!names("f", "K.f") && !names("app.f", "f"));
+    }
+}

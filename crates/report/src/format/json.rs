@@ -1,0 +1,127 @@
+//! The table for programs.
+
+use std::io::{self, Write};
+
+use profiler_proto::v1::{Coverage, Hole, Kind, Row, Unit};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Listing;
+use crate::text::total;
+
+#[derive(Serialize)]
+struct JsonTable<'a> {
+    samples: u64,
+    total_ns: Option<u64>,
+    period_ns: Option<u64>,
+    /// Unless it is CPU time.
+    #[serde(flatten)]
+    other: Option<OtherMeasure>,
+    unfocused_ns: Option<u64>,
+    lost: u64,
+    incomplete: u64,
+    throttled: u64,
+    start_unix_ns: i64,
+    end_unix_ns: i64,
+    missing: &'a [String],
+    holes: Value,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    subject: Vec<JsonRow<'a>>,
+    rows: Vec<JsonRow<'a>>,
+}
+
+#[derive(Serialize)]
+struct OtherMeasure {
+    measure: String,
+    unit: String,
+}
+
+#[derive(Serialize)]
+struct JsonRow<'a> {
+    name: &'a str,
+    module: Option<&'a str>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+    kind: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node: Option<&'a str>,
+    #[serde(rename = "self")]
+    self_samples: u64,
+    cumul: u64,
+    recursive: u64,
+    frames: u64,
+    max_depth: u32,
+    self_ns: Option<u64>,
+    cumul_ns: Option<u64>,
+    recursive_ns: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    level: Option<usize>,
+}
+
+pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Result<()> {
+    let (table, measure) = (&listing.table, listing.measure());
+    let coverage = table.coverage.clone().unwrap_or_default();
+    let is_weighed = measure.unit != Unit::Samples;
+    let is_other = !coverage.measure.is_empty() || !measure.is_time();
+    let rows = table.rows.iter().enumerate().take(limit);
+    let json = JsonTable {
+        samples: table.samples,
+        total_ns: is_weighed.then_some(table.total_ns),
+        period_ns: known(coverage.period_ns),
+        other: is_other.then(|| OtherMeasure { unit: measure.unit_name(), measure: measure.name }),
+        unfocused_ns: is_weighed.then_some(coverage.unfocused_ns),
+        lost: total(&coverage.lost),
+        incomplete: table.incomplete,
+        throttled: coverage.throttled,
+        start_unix_ns: coverage.start_unix_ns,
+        end_unix_ns: coverage.end_unix_ns,
+        missing: &coverage.missing,
+        holes: holes(&coverage),
+        subject: listing.subject.iter().map(|row| json_row(row, is_weighed, None)).collect(),
+        rows: rows
+            .map(|(index, row)| json_row(row, is_weighed, listing.depths.get(index).copied()))
+            .collect(),
+    };
+    serde_json::to_writer(&mut *out, &json)?;
+    writeln!(out)
+}
+
+fn json_row(row: &Row, is_weighed: bool, level: Option<usize>) -> JsonRow<'_> {
+    JsonRow {
+        name: &row.name,
+        module: known(&row.module),
+        file: known(&row.file),
+        line: known(row.line),
+        kind: known(row.kind()).map(kind_name),
+        pid: known(row.pid),
+        tid: known(row.tid),
+        node: known(&row.node),
+        self_samples: row.self_samples,
+        cumul: row.cumul_samples,
+        recursive: row.recursive_samples,
+        frames: row.frames,
+        max_depth: row.max_depth,
+        self_ns: is_weighed.then_some(row.self_ns),
+        cumul_ns: is_weighed.then_some(row.cumul_ns),
+        recursive_ns: is_weighed.then_some(row.recursive_ns),
+        level,
+    }
+}
+
+pub(super) fn holes(coverage: &Coverage) -> Value {
+    let hole = |hole: &Hole| json!({"start_unix_ns": hole.start_unix_ns, "end_unix_ns": hole.end_unix_ns});
+    coverage.holes.iter().map(hole).collect()
+}
+
+/// The API says "unknown" with a zero or an empty string, and JSON with null.
+pub(super) fn known<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+pub fn kind_name(kind: Kind) -> String {
+    kind.name().into()
+}

@@ -1,0 +1,35 @@
+//! The profile model, the accounting and the formats. Nothing here opens a file or a socket.
+
+mod accounting;
+pub mod chunks;
+pub mod diff;
+mod filter;
+pub mod flame;
+pub mod format;
+mod holes;
+pub mod input;
+pub mod label;
+mod measure;
+mod profile;
+mod rewrite;
+mod state;
+#[cfg(test)]
+mod testing;
+pub mod text;
+mod timeline;
+mod view;
+
+pub use profiler_model::{Matcher, State, Task};
+pub use profiler_proto::v1::{
+    Coverage, FrameView, Function, GroupBy, Hole, Kind, Row, SortBy, Table, Thread, Unit,
+};
+
+pub use self::accounting::calls::{Calls, sampled_rows};
+pub use self::accounting::listing::{Listing, Subject};
+pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
+pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
+pub use self::holes::Covered;
+pub use self::measure::Measure;
+pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
+pub use self::state::{WALL, is_waiting, task_chain, task_labels};
+pub use self::timeline::Steps;

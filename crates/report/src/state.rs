@@ -1,0 +1,154 @@
+//! What a thread was doing, and the views that rest on that.
+
+use profiler_model::{State, Task};
+use profiler_proto::v1::{Function, Kind, Mode, Thread};
+
+use crate::label;
+use crate::profile::{Frame, Profile, StackId, Weight};
+use crate::rewrite::StackCopies;
+
+/// A profile's measure, when it has waits as well as time on a CPU.
+pub const WALL: &str = "wall";
+/// The measure of [`Profile::holding_gil`].
+pub(crate) const OTHERS_WAITING: &str = "other threads' waiting";
+
+pub fn is_waiting(thread: &Thread) -> bool {
+    thread.labels.get(label::STATE).is_some_and(|state| State::waiting_names().contains(&&**state))
+}
+
+/// The labels for a chain of tasks, from the one that runs.
+pub fn task_labels(chain: &[Task]) -> impl Iterator<Item = (String, String)> {
+    let labels = chain.first().map(|running| {
+        [
+            (label::TASK.into(), running.name.clone()),
+            (label::TASK_CHAIN.into(), serde_json::json!(chain).to_string()),
+        ]
+    });
+    labels.into_iter().flatten()
+}
+
+pub fn task_chain(thread: &Thread) -> Vec<Task> {
+    thread
+        .labels
+        .get(label::TASK_CHAIN)
+        .and_then(|chain| serde_json::from_str(chain).ok())
+        .unwrap_or_default()
+}
+
+impl Profile {
+    /// The error says why its samples cannot give that mode.
+    pub fn check_mode(&self, mode: Mode) -> Result<(), &'static str> {
+        let has_states = || self.threads().all(|thread| thread.labels.contains_key(label::STATE));
+        match (mode, &*self.coverage.measure) {
+            (Mode::Unspecified, _) | (Mode::Cpu, "") | (Mode::Wall, WALL) => Ok(()),
+            (Mode::Cpu, WALL) if has_states() => Ok(()),
+            (Mode::Cpu, _) => Err("the input does not say which of its samples were on a CPU"),
+            (Mode::Wall, _) => Err("the input has no waits: record it with --mode wall"),
+        }
+    }
+
+    /// With new frames at the root of each thread's stacks, which lose their frames down to the last that `is_cut`.
+    fn under(&self, roots: impl Fn(&Thread) -> Vec<Function>, is_cut: impl Fn(&Function) -> bool) -> Self {
+        let mut new = self.without_stacks();
+        let mut copies = StackCopies::of(self);
+        for (roots, samples) in self.samples_by(roots) {
+            let root = roots.into_iter().fold(StackId::EMPTY, |caller, function| {
+                let function = new.add_function(function);
+                let frame = new.add_frame(Frame { function, file: String::new(), line: 0 });
+                new.add_call(caller, frame)
+            });
+            copies.forget();
+            for (thread, stack) in samples {
+                let call = |caller, frame| {
+                    if root != StackId::EMPTY && is_cut(self.function_of(frame)) {
+                        root
+                    } else {
+                        new.add_call(caller, frame)
+                    }
+                };
+                let copy = copies.get(stack, root, call);
+                new.add_samples(thread, copy, self.samples[&(thread, stack)]);
+            }
+        }
+        new
+    }
+
+    /// With each process's name as the root of its stacks.
+    pub(crate) fn under_processes(&self) -> Self {
+        let root = |thread: &Thread| {
+            (!thread.process_name.is_empty())
+                .then(|| Function { name: thread.process_name.clone(), ..Function::default() })
+        };
+        self.under(|thread| Vec::from_iter(root(thread)), |_| false)
+    }
+
+    /// With each sample's state as its root, for a format that has only stacks.
+    pub fn under_states(&self) -> Self {
+        let root = |state: &String| Function { name: format!("[{state}]"), ..Function::default() };
+        self.under(|thread| Vec::from_iter(thread.labels.get(label::STATE).map(root)), |_| false)
+    }
+
+    /// With the chain of tasks that await a running one in place of the event loop's frames.
+    pub fn under_tasks(&self) -> Self {
+        let root = |Task { name, coroutine }| Function {
+            name: format!("[task {name}] {coroutine}").trim_end().into(),
+            module: "asyncio".into(),
+            kind: Kind::Python.into(),
+            ..Function::default()
+        };
+        let steps_a_task =
+            |function: &Function| function.name == "Handle._run" && function.module == "asyncio.events";
+        if self
+            .functions
+            .iter()
+            .any(|function| function.module == "asyncio" && function.name.starts_with("[task "))
+        {
+            return self.clone();
+        }
+        self.under(|thread| crate::task_chain(thread).into_iter().rev().map(root).collect(), steps_a_task)
+    }
+
+    /// The samples of threads that held a GIL, each weighed by how many others waited for it.
+    pub fn holding_gil(&self) -> Self {
+        let waiters = |thread| {
+            self.thread(thread)
+                .labels
+                .get(label::GIL_WAITERS)
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(0u64)
+        };
+        let mut holders = self.clone();
+        holders.samples.retain(|(thread, _), weight| {
+            *weight = Weight { ns: weight.ns.saturating_mul(waiters(*thread)), ..*weight };
+            weight.ns > 0
+        });
+        (holders.coverage.measure, holders.coverage.unfocused_ns) = (OTHERS_WAITING.into(), 0);
+        holders
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{profile_of, seeded};
+    use crate::{GroupBy, SortBy, table};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn tasks_change_no_total_and_count_once_in_a_sample(names in prop::collection::vec(r#"[a"\]]{1,2}"#, 1..6), count in 1..99u64) {
+            let chain: Vec<Task> = names.iter().map(|name| (name.clone(), "f".to_owned()).into()).collect();
+            let with_tasks = |thread: &Thread| Thread { labels: crate::task_labels(if thread.pid == 1 { &chain } else { &[] }).collect(), ..thread.clone() };
+            let profile = profile_of(&[(1, "a b", count), (2, "a", 7)]).rewritten(Function::clone, with_tasks).under_tasks();
+            let rows = table(&profile, GroupBy::Function, SortBy::Name).rows;
+            prop_assert_eq!(profile.total().samples, count + 7);
+            for name in names {
+                let row = rows.iter().find(|row| row.name == format!("[task {name}] f"));
+                prop_assert_eq!(row.map(|row| row.cumul_samples), Some(count));
+            }
+        }
+    }
+}
