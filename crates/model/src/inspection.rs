@@ -62,7 +62,8 @@ pub enum Reply {
     Attach(Attach),
     /// One for each entry, and the parts of the code objects that they name.
     Code(Vec<ReadCode>, Vec<CodePartBytes>),
-    Samples(Vec<RawSample>),
+    /// With the parts of the code objects that were read on the way.
+    Samples(Vec<RawSample>, Vec<CodePartBytes>),
     /// The languages whose calls may pass no probe, as under a JIT, each with the reason and the fix.
     Uncounted(Vec<(Kind, String)>),
 }
