@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+pub mod arch;
 pub mod maps;
 pub mod memory;
 pub mod native;
