@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::process::Command;
 use std::time::Duration;
 
-use profiler_history::{History, Limits, Query, Uptime};
+use profiler_history::{History, Importer, Limits, Query, Uptime};
 use profiler_report::{Coverage, Frame, Function, Profile, StackId, Thread, Weight};
 use profiler_tests::{
     Background, Daemon, Page, Scratch, Source, Steal, Table, assert_in, browse, failure, guest, program,
@@ -336,7 +336,9 @@ fn read_windows(history: &History) -> Vec<u64> {
 /// Writes windows until it is killed, and prints each one's number once it is committed. They are ten
 /// minutes apart, so that it is killed in sums, thinning and new files too.
 fn write_for_ever(folder: &str) -> ! {
-    let mut history = History::open(folder.as_ref(), LIMITS, &Uptime { boot_id: "a".into(), ns: 0 }).unwrap();
+    let mut history = Importer::from(
+        History::open(folder.as_ref(), LIMITS, &Uptime { boot_id: "a".into(), ns: 0 }).unwrap(),
+    );
     let first = read_windows(&history).len() as u64 + 1;
     println!("ready");
     for number in first.. {
@@ -353,7 +355,7 @@ fn write_for_ever(folder: &str) -> ! {
         let (thread, stack) =
             (profile.add_thread(Thread::default()), profile.add_call(StackId::EMPTY, frame));
         profile.add_samples(thread, stack, Weight { samples: number, ns: number });
-        history.append(&profile, uptime_ns).unwrap();
+        history.import(&profile, uptime_ns).unwrap();
         println!("{number}");
         history.tidy(uptime_ns).unwrap();
     }

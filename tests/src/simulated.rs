@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use profiler_history::{History, Limits, Uptime};
+use profiler_history::{History, Importer, Limits, Uptime};
 use profiler_report::{Coverage, Frame, FrameId, Function, Kind, Profile, StackId, Thread, Weight, input};
 
 use crate::{Interpreter, record};
@@ -125,10 +125,11 @@ pub fn window_of(second: i64, period_ns: u64, samples: &[(&Thread, Vec<&str>, u6
 /// Writes the history of a host that was up until now, so that windows over a day old are left as sums.
 pub fn write_history(folder: &str, windows: impl IntoIterator<Item = Profile>) {
     let limits = Limits { retention_ns: u64::MAX, disk_bytes: 1 << 30, definition_bytes: 128 << 20 };
-    let mut history =
+    let mut history = Importer::from(
         History::open(folder.as_ref(), limits, &Uptime { boot_id: folder.into(), ns: now_s() * SECOND })
-            .unwrap();
-    windows.into_iter().for_each(|window| history.append(&window, window.coverage.end_unix_ns).unwrap());
+            .unwrap(),
+    );
+    windows.into_iter().for_each(|window| history.import(&window, window.coverage.end_unix_ns).unwrap());
     history.close().unwrap();
     (0..30).for_each(|_| history.tidy(now_s() * SECOND).unwrap());
 }

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use profiler_history::{MOST_STEPS, NO_WAITS, WINDOW_NS};
+use profiler_history::{MOST_STEPS, NO_WAITS};
+use profiler_model::time::WINDOW_NS;
 use profiler_proto::v1::{Filter, Mode, Timeline};
 use profiler_report::{
     Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight,

@@ -10,7 +10,7 @@ use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::salvage::unless_damaged;
+use crate::error::unless_damaged;
 use crate::{Error, FORMAT_VERSION, Result};
 
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"prfd");

@@ -4,8 +4,8 @@ use profiler_report::{Frame, FrameId, FunctionId, Profile, StackId, Thread};
 
 use crate::Result;
 use crate::definitions::Definitions;
+use crate::error::unless_damaged;
 use crate::file::HistoryFile;
-use crate::salvage::unless_damaged;
 
 #[derive(Default)]
 pub(crate) struct Known {

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
+use profiler_model::time::hull;
 use profiler_report::{Covered, Profile, Selector, Steps, Thread, ThreadId, Weight};
 
 use crate::counts::{Counts, add_losses};
+use crate::error::unless_damaged;
 use crate::file::{HistoryFile, Window};
 use crate::known::Known;
-use crate::salvage::{lost, unless_damaged};
+use crate::salvage::lost;
 use crate::{Error, NO_WAITS, Result, Sampled, stretches, sums};
 
 pub struct Query<'a> {
@@ -47,6 +49,8 @@ pub(crate) struct Listed {
     pub(crate) span: Range<i64>,
     pub(crate) last_id: i64,
     pub(crate) stores_idle: bool,
+    /// Some of its sums have lost their parts.
+    pub(crate) is_thinned: bool,
 }
 
 /// History as it was at one moment: windows that are written later are not in it.
@@ -113,6 +117,25 @@ impl View {
         self.read_into(query, &mut Profile::default(), Some(steps))
     }
 
+    /// Widens a span until it cuts through no sum whose parts are gone. Late windows make sums overlap, so the span
+    /// of one may hold some samples of the next.
+    fn widen(&self, mut span: Range<i64>) -> Range<i64> {
+        let hours = sums::end_hours(&span);
+        let may_reach_out =
+            |file: &&Listed| file.is_thinned && hours.iter().any(|hour| overlap(hour, &file.span));
+        let mut sums = Vec::new();
+        for listed in self.files.iter().filter(may_reach_out) {
+            // The reading that follows tells of any failure.
+            let (windows, _) =
+                HistoryFile::open(&listed.path).and_then(|file| file.windows()).unwrap_or_default();
+            sums.extend(sums::spans_alone(&windows));
+        }
+        while let Some(index) = sums.iter().position(|sum| overlap(sum, &span)) {
+            span = hull(span, sums.swap_remove(index));
+        }
+        span
+    }
+
     fn read_into(
         &self,
         query: &Query,
@@ -120,6 +143,8 @@ impl View {
         mut steps: Option<&mut Steps>,
     ) -> Result<Sampled> {
         let _reading = self.shared.reading.read();
+        let span = if steps.is_some() { query.span.clone() } else { self.widen(query.span.clone()) };
+        let query = &Query { span, ..*query };
         let mut sampled = Sampled { maybe_idle: self.maybe_idle(), ..Sampled::default() };
         for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
             let problem = match read_file(listed, query, profile, steps.as_deref_mut(), &mut sampled) {
@@ -151,6 +176,8 @@ fn read_file(
     let file = HistoryFile::open(&listed.path)?;
     let (mut windows, is_whole) = file.windows()?;
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
+    // A late window does not tell that its time was idle but for its own samples.
+    let holes = Vec::from_iter(listed.stores_idle.then(|| i64::MIN..sums::file_start(&windows)));
     let mut reader = Reader {
         file: &file,
         query,
@@ -158,6 +185,7 @@ fn read_file(
         steps,
         is_whole,
         covered: stretches::of(&windows),
+        holes,
         lacks_waits: false,
         known: Known::default(),
         threads: Vec::new(),
@@ -191,6 +219,8 @@ struct Reader<'a> {
     steps: Option<&'a mut Steps>,
     is_whole: bool,
     covered: Covered,
+    /// Taken out of `covered` last, since a sum with a late window reaches back over earlier holes.
+    holes: Vec<Range<i64>>,
     /// The query wants them. All of a file is from one run of the daemon.
     lacks_waits: bool,
     known: Known,
@@ -242,7 +272,7 @@ impl Reader<'_> {
         };
         let (coverage, period_ns) = (&mut self.profile.coverage, window.period_ns as u64);
         if counts.is_hole() {
-            self.covered.remove(window.span.clone());
+            self.holes.push(window.span.clone());
         } else if has_parts {
             // Some of those may be gone.
             self.covered.add(window.span.clone());
@@ -294,6 +324,7 @@ impl Reader<'_> {
                 self.check()?;
             }
         }
+        self.holes.drain(..).for_each(|hole| self.covered.remove(hole));
         let times = if self.lacks_waits { &mut sampled.without_waits } else { &mut sampled.covered };
         times.add_all(&self.covered);
         self.check().map(|()| self.is_whole)

@@ -4,16 +4,9 @@ use std::path::Path;
 
 use crate::counts::Counts;
 use crate::definitions::Definitions;
+use crate::error::unless_damaged;
 use crate::file::{HistoryFile, Origin, Window};
-use crate::{DAMAGED, Error, Result, sums};
-
-/// `None` where the cause is damage, and not a passing failure such as a lack of memory.
-pub(crate) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(Error::Damaged) => Ok(None),
-        result => result.map(Some),
-    }
-}
+use crate::{DAMAGED, Result, sums};
 
 /// Copies to a new file. A window that is beyond saving stays, with its samples counted as lost.
 /// False if there was nothing to copy.

@@ -4,17 +4,12 @@
 //! of its windows was idle, unless a number is missing there.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
+use profiler_model::time::hull;
 use profiler_report::Covered;
 
 use crate::file::Window;
 use crate::sums;
-
-/// The shortest span that holds both.
-pub fn hull(a: Range<i64>, b: Range<i64>) -> Range<i64> {
-    a.start.min(b.start)..a.end.max(b.end)
-}
 
 /// `windows` is in order.
 pub(crate) fn of(windows: &[Window]) -> Covered {

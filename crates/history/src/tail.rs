@@ -1,13 +1,15 @@
 //! Reading windows in the order in which they were written, for exporters.
 
+use profiler_model::time::{WINDOW_NS, window_start};
 use profiler_report::{Coverage, Profile, Thread, WALL, Weight};
 
 use crate::counts::Counts;
+use crate::error::unless_damaged;
 use crate::file::{HistoryFile, Window};
 use crate::known::Known;
 use crate::reading::Listed;
-use crate::salvage::{lost, unless_damaged};
-use crate::{Error, Position, Result, View, WINDOW_NS, sums, window_start};
+use crate::salvage::lost;
+use crate::{Error, Position, Result, View, sums};
 
 /// A batch ends once it has passed this.
 const BATCH_BYTES: usize = 16 << 20;
@@ -18,6 +20,8 @@ pub struct StoredWindow {
     pub origin: String,
     pub position: Position,
     pub sum: Option<Sum>,
+    /// A window that was written before it may have the same start.
+    pub is_late: bool,
     pub profile: Profile,
 }
 
@@ -69,7 +73,10 @@ impl Tail {
         let has_more = |listed: &&Listed| Position { file: listed.number, id: listed.last_id } > after;
         let Some(listed) = view.files.iter().find(has_more) else { return Ok(None) };
         let after = if listed.number == after.file { after.id } else { 0 };
-        let read = self.read_file(listed, after, is_mirror, || view.shared.report_damage(listed.number));
+        let previous = view.files.iter().rfind(|file| file.number < listed.number);
+        let previous_end = previous.map_or(i64::MIN, |file| file.span.end);
+        let read = self
+            .read_file(listed, previous_end, after, is_mirror, || view.shared.report_damage(listed.number));
         if let Err(Error::Damaged) = read {
             view.shared.report_damage(listed.number);
         }
@@ -79,6 +86,7 @@ impl Tail {
     fn read_file(
         &mut self,
         listed: &Listed,
+        previous_end: i64,
         after: i64,
         is_mirror: bool,
         report_damage: impl Fn(),
@@ -95,7 +103,11 @@ impl Tail {
         let wants_sums = is_mirror && !origin.boot_id.is_empty();
         let at = |id| Position { file: listed.number, id };
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        for window in windows.iter().filter(|window| (after + 1..=listed.last_id).contains(&window.id)) {
+        let (passed, ahead) = windows.split_at(windows.partition_point(|window| window.id <= after));
+        let mut reached = passed.iter().map(|window| window.span.end).fold(previous_end, i64::max);
+        for window in ahead.iter().take_while(|window| window.id <= listed.last_id) {
+            let is_late = window_start(window.span.start) < reached;
+            reached = reached.max(window.span.end);
             let stands_alone = sums::parts(&windows, window).next().is_none();
             // A batch ends with a sum, so that the cursor has come to the next hour before that is read.
             if !stands_alone && !wants_sums {
@@ -120,7 +132,7 @@ impl Tail {
                 (*start, *end) = (window_start(*start), window_start(*end - 1) + WINDOW_NS);
             }
             if is_mirror || !is_idle(&profile) {
-                batch.push(StoredWindow { origin, position: at(window.id), sum, profile });
+                batch.push(StoredWindow { origin, position: at(window.id), sum, is_late, profile });
             }
             if sum.is_some() || bytes > BATCH_BYTES || batch.len() == BATCH_WINDOWS {
                 return Ok((batch, at(window.id)));

@@ -1,3 +1,7 @@
+mod archive;
+mod files;
+mod late;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -8,7 +12,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{Cursor, DAMAGED, Error, History, Limits, NOT_WRITTEN, Query, Tail, Uptime, View};
+use crate::{Cursor, DAMAGED, Error, History, Importer, Limits, NOT_WRITTEN, Query, Tail, Uptime, View};
 
 const SECOND: i64 = 1_000_000_000;
 const DAY: i64 = 86_400;
@@ -18,8 +22,8 @@ const LIMITS: Limits =
 /// By pid and by the names of the stack, one letter each: samples and their time.
 type Flat = BTreeMap<(u32, String), (u64, u64)>;
 
-fn open(folder: &Path, limits: Limits, boot: &str, uptime: i64) -> History {
-    History::open(folder, limits, &Uptime { boot_id: boot.into(), ns: uptime * SECOND }).unwrap()
+fn open(folder: &Path, limits: Limits, boot: &str, uptime: i64) -> Importer {
+    History::open(folder, limits, &Uptime { boot_id: boot.into(), ns: uptime * SECOND }).unwrap().into()
 }
 
 fn window(second: i64, period_ns: u64, samples: &[(u32, String, u64)]) -> Profile {
@@ -52,7 +56,7 @@ fn a_timeline_adds_up_whether_it_reads_windows_or_sums() {
     let mut history = open(folder.path(), LIMITS, "a", 0);
     for second in [0, 5, 3000, 3600, 7300] {
         history
-            .append(&window(second, 10, &[(1, "a".into(), 1), (2, "b".into(), 2)]), second * SECOND)
+            .import(&window(second, 10, &[(1, "a".into(), 1), (2, "b".into(), 2)]), second * SECOND)
             .unwrap();
         history.tidy(second * SECOND).unwrap();
     }
@@ -80,6 +84,12 @@ fn a_timeline_adds_up_whether_it_reads_windows_or_sums() {
 
 fn one(second: i64, names: &str) -> Profile {
     window(second, 10, &[(1, names.into(), 1)])
+}
+
+fn not_written(second: i64, samples: u64) -> Profile {
+    let mut window = window(second, 10, &[]);
+    window.coverage.lost.insert(NOT_WRITTEN.into(), samples);
+    window
 }
 
 fn flatten(profiles: &[&Profile], keeps_threads: bool) -> Flat {
@@ -164,23 +174,19 @@ proptest! {
                 drop(history);
                 (history, period_ns) = (open(folder.path(), limits, "a", uptime), 30 - period_ns);
             }
-            history.append(written.push_mut(window(second, period_ns, &samples)), uptime * SECOND).unwrap();
+            history.import(written.push_mut(window(second, period_ns, &samples)), uptime * SECOND).unwrap();
             history.tidy(uptime * SECOND).unwrap();
         }
         let view = history.view();
-        history.append(&one(second, "later"), uptime * SECOND).unwrap();
+        history.import(&one(second, "later"), uptime * SECOND).unwrap();
 
         let mut ends = ends.map(|end| end.get(&written).coverage.start_unix_ns / SECOND);
         ends.sort_unstable();
         let read = ask(&view, ends[0]..ends[1] + 5, |query| query.keeps_threads = keeps_threads).unwrap();
         let within = |span: Range<i64>| written.iter().filter(|window| span.contains(&window.coverage.start_unix_ns)).collect::<Vec<_>>();
-        let (asked, covered) = (within(ends[0] * SECOND..ends[1] * SECOND + 1), within(read.coverage.start_unix_ns..read.coverage.end_unix_ns));
-        let samples = |windows: &[&Profile]| windows.iter().map(|window| window.total().samples).sum::<u64>();
+        let covered = read.coverage.start_unix_ns..read.coverage.end_unix_ns;
         prop_assert!(read.coverage.missing.is_empty());
-        if asked.len() == covered.len() {
-            prop_assert_eq!(flatten(&[&read], keeps_threads), flatten(&asked, keeps_threads));
-        }
-        prop_assert!((samples(&asked)..=samples(&covered)).contains(&read.total().samples));
+        prop_assert_eq!(flatten(&[&read], keeps_threads), flatten(&within(covered), keeps_threads));
         let all = ask(&view, 0..1 << 32, |_| ()).unwrap();
         prop_assert_eq!(flatten(&[&all], true), flatten(&written.iter().collect::<Vec<_>>(), true));
     }
@@ -190,7 +196,7 @@ proptest! {
         let folder = scratch();
         for (start, names) in [(0, "ab"), (4000, "c")] {
             let mut history = open(folder.path(), LIMITS, "a", 0);
-            (0..60).for_each(|index| history.append(&one(start + index * 5, &names.repeat(1 + index as usize % 3)), 0).unwrap());
+            (0..60).for_each(|index| history.import(&one(start + index * 5, &names.repeat(1 + index as usize % 3)), 0).unwrap());
         }
         let (path, mut bytes) = contents(folder.path()).pop_first().unwrap();
         edits.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes[72..]) = byte);
@@ -220,7 +226,7 @@ proptest! {
 fn a_day_old_hour_is_read_whole_and_says_so() {
     let folder = scratch();
     let mut history = open(folder.path(), LIMITS, "a", 0);
-    (0..720).for_each(|index| history.append(&one(3600 + index * 5, "ab"), index * 5 * SECOND).unwrap());
+    (0..720).for_each(|index| history.import(&one(3600 + index * 5, "ab"), index * 5 * SECOND).unwrap());
     history.close().unwrap();
     let (bytes, part) =
         (history.bytes(), |history: &History| ask(&history.view(), 4000..4010, |_| ()).unwrap());
@@ -239,14 +245,14 @@ fn a_day_old_hour_is_read_whole_and_says_so() {
 fn holes_outlast_their_windows_and_idle_time_is_none() {
     let folder = scratch();
     let mut history = open(folder.path(), LIMITS, "a", 0);
-    let mut unwritten = window(605, 10, &[]);
-    unwritten.coverage.lost.insert(NOT_WRITTEN.into(), 7);
-    for window in [one(0, "a"), one(600, "a"), unwritten, one(610, "a"), one(615, "a"), one(620, "a")] {
-        history.append(&window, 0).unwrap();
+    for window in
+        [one(0, "a"), one(600, "a"), not_written(605, 7), one(610, "a"), one(615, "a"), one(620, "a")]
+    {
+        history.import(&window, 0).unwrap();
     }
     history.close().unwrap();
     for second in [1000, 4000, 9000] {
-        history.append(&one(second, "a"), 0).unwrap();
+        history.import(&one(second, "a"), 0).unwrap();
     }
     history.close().unwrap();
     let first = rusqlite::Connection::open(folder.path().join("history-00000001.sqlite")).unwrap();
@@ -264,7 +270,7 @@ fn a_deleted_file_is_a_hole_and_expiry_moves_the_beginning() {
     let folder = scratch();
     let mut history = open(folder.path(), LIMITS, "a", 0);
     for (second, day) in [(0, 0), (5, 0), (10, 5)] {
-        history.append(&one(second, "a"), day * DAY * SECOND).unwrap();
+        history.import(&one(second, "a"), day * DAY * SECOND).unwrap();
         history.close().unwrap();
     }
     let beginning = |history: &History| (history.view().start_unix_ns(), history.view().is_cut());
@@ -282,22 +288,23 @@ fn a_deleted_file_is_a_hole_and_expiry_moves_the_beginning() {
 fn a_removed_folder_is_made_again_unless_another_daemon_has_taken_its_place() {
     let parent = scratch();
     let folder = parent.path().join("history");
-    let try_open = || History::open(&folder, LIMITS, &Uptime { boot_id: "a".into(), ns: 0 });
+    let try_open =
+        || History::open(&folder, LIMITS, &Uptime { boot_id: "a".into(), ns: 0 }).map(Importer::from);
     let mut history = try_open().unwrap();
-    history.append(&one(0, "a"), 0).unwrap();
+    history.import(&one(0, "a"), 0).unwrap();
     std::fs::remove_dir_all(&folder).unwrap();
-    history.append(&one(5, "b"), 0).unwrap();
+    history.import(&one(5, "b"), 0).unwrap();
     assert!(matches!(try_open(), Err(Error::InUse(_))));
     assert_eq!((holes(&history, 0..15), everything(&history).total().samples), (vec![0..5, 10..15], 1));
 
     std::fs::remove_dir_all(&folder).unwrap();
     let mut other = try_open().unwrap();
-    other.append(&one(10, "c"), 0).unwrap();
+    other.import(&one(10, "c"), 0).unwrap();
     let before = contents(&folder);
-    assert!(matches!(history.append(&one(15, "d"), 0), Err(Error::InUse(_))));
+    assert!(matches!(history.import(&one(15, "d"), 0), Err(Error::InUse(_))));
     assert!(history.tidy(9 * DAY * SECOND).is_err() && contents(&folder) == before);
     drop(other);
-    history.append(&one(15, "d"), 0).unwrap();
+    history.import(&one(15, "d"), 0).unwrap();
     assert_eq!(everything(&history).total().samples, 2);
 }
 
@@ -306,7 +313,7 @@ fn only_a_mirror_gets_idle_windows_and_exact_spans() {
     let folder = scratch();
     let (mut history, mut first) = (open(folder.path(), LIMITS, "a", 0), one(5, "a"));
     first.coverage.start_unix_ns = 10 * SECOND - 1;
-    [first, window(10, 10, &[])].iter().for_each(|window| history.append(window, 0).unwrap());
+    [first, window(10, 10, &[])].iter().for_each(|window| history.import(window, 0).unwrap());
     let spans = |is_mirror| {
         let (windows, end) =
             Tail::default().read(&history.view(), Default::default(), is_mirror).unwrap().unwrap();
@@ -323,11 +330,14 @@ fn a_note_stays_until_it_is_stored_and_no_longer() {
     let reopen = || open(folder.path(), LIMITS, "a", 0);
     reopen().note_unwritten(&note).unwrap();
     (0..2).for_each(|_| assert_eq!(reopen().unwritten(), std::slice::from_ref(&note)));
-    reopen().append(&window(5, 10, &[]), 0).unwrap();
-    assert_eq!(contents(folder.path()).len(), 1);
+    // The note may be of a late window, whose span has its other samples on the disk.
+    reopen().import(&one(5, "a"), 0).unwrap();
+    assert_eq!(reopen().unwritten(), std::slice::from_ref(&note));
+    reopen().import(&not_written(5, 7), 0).unwrap();
+    assert_eq!(contents(folder.path()).len(), 2);
     // As after a kill between the commit and the note's removal.
     reopen().note_unwritten(&note).unwrap();
-    assert!(reopen().unwritten().is_empty() && contents(folder.path()).len() == 1);
+    assert!(reopen().unwritten().is_empty() && contents(folder.path()).len() == 2);
 }
 
 #[test]
@@ -337,7 +347,7 @@ fn each_hole_is_given_its_own_cause() {
     for (second, measure) in [(0, ""), (15, ""), (20, profiler_report::WALL), (45, "")] {
         let mut window = one(second, "a");
         window.coverage.measure = measure.into();
-        history.append(&window, 0).unwrap();
+        history.import(&window, 0).unwrap();
         history.close().unwrap();
     }
     drop(history);
@@ -361,9 +371,9 @@ fn each_hole_is_given_its_own_cause() {
 fn age_is_uptime_whatever_the_clock_says() {
     let folder = scratch();
     let mut history = open(folder.path(), LIMITS, "a", 50);
-    history.append(&one(0, "a"), 50 * SECOND).unwrap();
+    history.import(&one(0, "a"), 50 * SECOND).unwrap();
     history.close().unwrap();
-    history.append(&one(3650 * DAY, "b"), 6 * DAY * SECOND).unwrap();
+    history.import(&one(3650 * DAY, "b"), 6 * DAY * SECOND).unwrap();
     history.tidy(6 * DAY * SECOND).unwrap();
     drop(history);
     // Another machine, that has been up for long.
@@ -381,7 +391,7 @@ fn the_oldest_files_go_to_keep_the_size() {
     for index in 0..3000u32 {
         let samples: Vec<_> =
             (0..40).map(|each| (1, (index * 40 + each).wrapping_mul(2_654_435_761).to_string(), 1)).collect();
-        history.append(&window(i64::from(index) * 5, 10, &samples), 0).unwrap();
+        history.import(&window(i64::from(index) * 5, 10, &samples), 0).unwrap();
         history.tidy(0).unwrap();
         assert!(history.bytes() <= 1 << 20);
     }
@@ -394,9 +404,10 @@ fn the_oldest_files_go_to_keep_the_size() {
 #[test]
 fn a_folder_in_use_or_from_a_newer_version_is_refused_untouched() {
     let folder = scratch();
-    let try_open = || History::open(folder.path(), LIMITS, &Uptime { boot_id: "a".into(), ns: 0 });
+    let try_open =
+        || History::open(folder.path(), LIMITS, &Uptime { boot_id: "a".into(), ns: 0 }).map(Importer::from);
     let mut history = try_open().unwrap();
-    history.append(&one(0, "a"), 0).unwrap();
+    history.import(&one(0, "a"), 0).unwrap();
     assert!(matches!(try_open(), Err(Error::InUse(_))));
     drop(history);
     let (path, mut bytes) = contents(folder.path()).pop_first().unwrap();
@@ -412,7 +423,7 @@ fn a_folder_in_use_or_from_a_newer_version_is_refused_untouched() {
 fn a_query_can_be_cancelled_and_is_bounded() {
     let folder = scratch();
     let mut history = open(folder.path(), LIMITS, "a", 0);
-    history.append(&one(0, "abcdefgh"), 0).unwrap();
+    history.import(&one(0, "abcdefgh"), 0).unwrap();
     let cancel = |query: &mut Query| query.is_cancelled.store(true, std::sync::atomic::Ordering::Relaxed);
     assert!(matches!(ask(&history.view(), 0..5, cancel), Err(Error::Cancelled)));
     assert!(matches!(ask(&history.view(), 0..5, |query| query.most_bytes = 2000), Err(Error::TooLarge(_))));
@@ -452,7 +463,7 @@ proptest! {
                 drop(history);
                 history = open(folder.path(), LIMITS, "a", second);
             }
-            history.append(&window(second, 10, &[(1, "a".into(), 1 << index)]), second * SECOND).unwrap();
+            history.import(&window(second, 10, &[(1, "a".into(), 1 << index)]), second * SECOND).unwrap();
             (0..4).for_each(|_| history.tidy(second * SECOND).unwrap());
             export(&history, *most);
         }

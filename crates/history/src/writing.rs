@@ -4,16 +4,17 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use profiler_report::Profile;
+use profiler_model::time::hull;
+use profiler_report::Thread;
 
-use crate::counts::{Counts, ThreadCounts};
-use crate::definitions::Definitions;
-use crate::dictionary::Dictionary;
+use crate::clock::Uptime;
+use crate::counts::Counts;
+use crate::error::{Error, Result, unless_damaged};
 use crate::file::{HistoryFile, Origin, Window};
 use crate::folder::{Folder, Note};
+use crate::growing::Growing;
 use crate::reading::{Beginning, Listed, Shared, View};
-use crate::salvage::{self, unless_damaged};
-use crate::{Error, Result, hull, sums};
+use crate::{NOT_WRITTEN, salvage, sums};
 
 const DAY_NS: i64 = 86_400_000_000_000;
 /// A repair that failed may have filled the disk in trying.
@@ -29,11 +30,13 @@ pub struct Limits {
     pub definition_bytes: usize,
 }
 
-/// Age is measured on an odometer that runs while the machine is up, and on from one boot to the
-/// next. By the wall clock, one jump ahead would make all history look expired.
-pub struct Uptime {
-    pub boot_id: String,
-    pub ns: i64,
+/// How history ended before it was opened.
+#[derive(Clone, Copy)]
+pub struct Previous {
+    pub period_ns: u64,
+    pub end_unix_ns: i64,
+    /// Its writer ended in good order.
+    pub was_closed: bool,
 }
 
 /// What is remembered of each file.
@@ -44,16 +47,6 @@ struct Summary {
     /// That of its first sum whose windows are still there.
     next_thinning_ns: Option<i64>,
     has_unsummed: bool,
-}
-
-struct Growing {
-    number: u64,
-    file: HistoryFile,
-    dictionary: Dictionary,
-    definitions: i64,
-    checked: i64,
-    definition_bytes: usize,
-    last: Option<Window>,
 }
 
 pub struct History {
@@ -69,9 +62,7 @@ pub struct History {
     next_repair_ns: i64,
     last_tidied: u64,
     shared: Arc<Shared>,
-    /// The period and the end of the last window from before it was opened, and whether its writer
-    /// ended in good order.
-    pub previous: Option<(u64, i64, bool)>,
+    pub previous: Option<Previous>,
 }
 
 impl History {
@@ -107,9 +98,12 @@ impl History {
                 && (at_boot_ns..=at_boot_ns + uptime.ns).contains(&origin.odometer_at_boot_ns);
             history.origin.odometer_at_boot_ns =
                 if is_same_boot { origin.odometer_at_boot_ns } else { at_boot_ns };
-            let window = windows.iter().rfind(|window| window.summed.is_none());
             history.previous =
-                window.map(|window| (window.period_ns as u64, window.span.end, origin.is_closed));
+                windows.iter().rfind(|window| window.summed.is_none()).map(|window| Previous {
+                    period_ns: window.period_ns as u64,
+                    end_unix_ns: last.listed.span.end,
+                    was_closed: origin.is_closed,
+                });
         }
         Ok(history)
     }
@@ -151,13 +145,15 @@ impl History {
         self.folder.add_note(note)
     }
 
-    /// The notes that earlier daemons left. Each stays on the disk until a window with its span is stored.
+    /// The notes that earlier daemons left. Each stays on the disk until a window stores its span and count.
     pub fn unwritten(&self) -> &[Note] {
         &self.notes
     }
 
-    fn remove_note_of(&mut self, stored: &Window) {
-        let notes = self.notes.extract_if(.., |(span, _)| *span == stored.span);
+    /// The span alone does not tell: a note may be of a late window, whose span was stored with its other samples.
+    fn remove_note_of(&mut self, stored: &Window, not_written: impl Fn() -> Option<u64>) {
+        let is_stored = |(span, samples): &mut Note| *span == stored.span && not_written() == Some(*samples);
+        let notes = self.notes.extract_if(.., is_stored);
         notes.for_each(|note| self.folder.remove_note(&note));
     }
 
@@ -170,10 +166,11 @@ impl History {
             self.shared.report_damage(number);
         }
         // A kill may have come between storing a note and removing it.
-        windows
-            .iter()
-            .filter(|window| window.summed.is_none())
-            .for_each(|window| self.remove_note_of(window));
+        for window in windows.iter().filter(|window| window.summed.is_none()) {
+            self.remove_note_of(window, || {
+                file.counts::<Counts>(window.id).ok()?.lost.get(NOT_WRITTEN).copied()
+            });
+        }
         self.files.retain(|other| other.listed.number != number);
         let (Some(first), Some(last)) = (windows.first(), windows.last()) else {
             return if is_whole { Ok(std::fs::remove_file(path)?) } else { Ok(()) };
@@ -184,7 +181,14 @@ impl History {
         let stores_idle = file.origin().unwrap_or_default().stores_idle;
         let summary = Summary {
             bytes: path.metadata()?.len(),
-            listed: Listed { number, path, span, last_id: last.id, stores_idle },
+            listed: Listed {
+                number,
+                path,
+                span,
+                last_id: last.id,
+                stores_idle,
+                is_thinned: sums::spans_alone(&windows).next().is_some(),
+            },
             odometer_ns: odometers.fold(first.odometer_ns..first.odometer_ns, hull),
             next_thinning_ns: windows
                 .iter()
@@ -196,27 +200,34 @@ impl History {
         Ok(())
     }
 
-    /// Stores one window, with the span, the period and the losses in its coverage. After an error
+    /// Stores one window. `threads` has the names and labels of its threads, in its order. After an error
     /// nothing of it is stored, and it may be tried again. The time since the last window will read as idle,
-    /// unless [`Self::close`] came between them.
-    pub fn append(&mut self, profile: &Profile, uptime_ns: i64) -> Result<()> {
+    /// unless the file ends between them.
+    pub fn append(
+        &mut self,
+        samples: &profiler_model::Window,
+        threads: &[Thread],
+        uptime_ns: i64,
+    ) -> Result<()> {
         self.keep_folder()?;
-        let coverage = &profile.coverage;
         let mut window = Window {
             id: 0,
-            span: coverage.start_unix_ns..coverage.end_unix_ns,
-            period_ns: coverage.period_ns as i64,
+            span: samples.span.clone(),
+            period_ns: samples.period_ns as i64,
             odometer_ns: self.origin.odometer_at_boot_ns + uptime_ns,
-            samples: profile.total().samples as i64,
+            samples: samples.samples() as i64,
             summed: None,
         };
         // A file that has been removed or renamed under us would take windows that nobody can read.
         self.growing.take_if(|growing| !self.folder.file(growing.number).exists());
+        if self.growing.as_ref().is_some_and(|growing| growing.ends_before(samples)) {
+            self.close()?;
+        }
         let mut growing = match self.growing.take() {
             Some(growing) => growing,
             None => self.start_file()?,
         };
-        let appended = growing.append(&mut window, profile);
+        let appended = growing.append(&mut window, samples, threads);
         let number = growing.number;
         self.growing = Some(growing);
         if let Err(Error::Damaged) = appended {
@@ -224,7 +235,7 @@ impl History {
             self.shared.report_damage(number);
         }
         let has_summed = appended?;
-        self.remove_note_of(&window);
+        self.remove_note_of(&window, || samples.lost.get(NOT_WRITTEN).copied());
         self.beginning.include(window.span.start);
         match self.files.last_mut().filter(|summary| summary.listed.number == number) {
             Some(summary) => summary.grow(&window, has_summed),
@@ -235,6 +246,7 @@ impl History {
                     span: window.span.clone(),
                     last_id: 0,
                     stores_idle: true,
+                    is_thinned: false,
                 };
                 let odometer_ns = window.odometer_ns..window.odometer_ns;
                 let summary =
@@ -249,20 +261,17 @@ impl History {
         let number = self.next_number;
         let file = HistoryFile::create(&self.folder.file(number), &self.origin)?;
         self.next_number += 1;
-        Ok(Growing {
-            number,
-            file,
-            dictionary: Dictionary::default(),
-            definitions: 0,
-            checked: 0,
-            definition_bytes: 0,
-            last: None,
-        })
+        Ok(Growing::new(number, file))
     }
 
     /// Ends the growing file in good order.
     pub fn close(&mut self) -> Result<()> {
-        self.growing.take().map_or(Ok(()), |growing| growing.file.mark_closed())
+        self.growing.take().map_or(Ok(()), |growing| growing.close())
+    }
+
+    /// True once for each file, when it should end. It takes windows until one comes with new definitions.
+    pub fn take_file_full(&mut self) -> bool {
+        self.growing.as_mut().is_some_and(Growing::take_full)
     }
 
     /// Drops what is past the limits, and does one piece of any other work that is due.
@@ -270,21 +279,14 @@ impl History {
         self.keep_folder()?;
         let now_ns = self.origin.odometer_at_boot_ns + uptime_ns;
         let retention_ns = self.limits.retention_ns.min(i64::MAX as u64 / 2) as i64;
-        let is_full = |growing: &Growing, summary: &Summary| {
-            growing.definition_bytes > self.limits.definition_bytes
+        if let Some((growing, summary)) = self.growing.as_mut().zip(self.files.last())
+            && growing.number == summary.listed.number
+            && (growing.definition_bytes() > self.limits.definition_bytes
                 || summary.bytes > self.limits.disk_bytes / PARTS
-                || now_ns - summary.odometer_ns.start > (retention_ns / PARTS as i64).min(DAY_NS)
-        };
-        let newest = self
-            .growing
-            .as_ref()
-            .zip(self.files.last())
-            .filter(|(growing, summary)| growing.number == summary.listed.number);
-        let closed = if newest.is_some_and(|(growing, summary)| is_full(growing, summary)) {
-            self.close()
-        } else {
-            Ok(())
-        };
+                || now_ns - summary.odometer_ns.start > (retention_ns / PARTS as i64).min(DAY_NS))
+        {
+            growing.mark_full();
+        }
 
         self.files.retain(|summary| summary.listed.path.try_exists().unwrap_or(true));
         // The slack is for the windows that come before the next time, and for SQLite's journal.
@@ -305,7 +307,7 @@ impl History {
         if repaired.is_err() {
             self.next_repair_ns = now_ns + REPAIR_REST_NS;
         }
-        closed.and(repaired).and(self.sum_or_thin(now_ns))
+        repaired.and(self.sum_or_thin(now_ns))
     }
 
     fn is_damaged(&self, number: u64) -> bool {
@@ -404,48 +406,5 @@ impl Summary {
         self.next_thinning_ns = self.next_thinning_ns.or(has_summed.then_some(self.odometer_ns.end));
         self.odometer_ns.end = window.odometer_ns;
         self.bytes = listed.path.metadata().map_or(self.bytes, |file| file.len());
-    }
-}
-
-impl Growing {
-    /// Gives the window its id. True if an hour had ended, and was summed first.
-    fn append(&mut self, window: &mut Window, profile: &Profile) -> Result<bool> {
-        // All later windows depend on these, so they are checked in turn.
-        self.checked = self.checked % self.definitions.max(1) + 1;
-        if self.definitions > 0 {
-            self.file.definitions::<Definitions>(self.checked)?.ok_or(Error::Damaged)?;
-        }
-        let ends_hour = self.last.as_ref().is_some_and(|last| sums::key(last) != sums::key(window));
-        window.id = 1 + if ends_hour {
-            sums::add_sums(&self.file)?
-        } else {
-            self.last.as_ref().map_or(0, |last| last.id)
-        };
-        // The sums have taken ids, even if what follows fails.
-        self.last.iter_mut().for_each(|last| last.id = window.id - 1);
-
-        let (mark, mut new) = (self.dictionary.mark(), Definitions::default());
-        let threads = ThreadCounts::group(self.dictionary.encode(profile, &mut new));
-        let definitions = self.definitions + i64::from(!new.is_empty());
-        let counts = Counts {
-            definitions,
-            lost: profile.coverage.lost.clone(),
-            throttled: profile.coverage.throttled,
-            has_waits: profile.coverage.measure == profiler_report::WALL,
-            threads,
-        };
-        let written = self.file.change(|| {
-            if !new.is_empty() {
-                self.file.add_definitions(definitions, &new)?;
-            }
-            self.file.add_window(window, &counts)
-        });
-        if let Err(error) = written {
-            self.dictionary.go_back_to(mark);
-            return Err(error);
-        }
-        (self.definitions, self.last) = (definitions, Some(window.clone()));
-        self.definition_bytes += new.bytes();
-        Ok(ends_hour)
     }
 }

@@ -73,6 +73,14 @@ impl Definitions {
     pub fn stack_count(&self) -> usize {
         self.calls.len() + 1
     }
+
+    /// Roughly the memory that they take without their interner. It visits each function.
+    pub fn bytes(&self) -> usize {
+        let functions: usize = self.functions.iter().map(|function| function.bytes()).sum();
+        functions
+            + self.frames.len() * size_of::<Frame>()
+            + self.calls.len() * size_of::<(StackId, FrameId)>()
+    }
 }
 
 #[derive(Default)]

@@ -11,6 +11,7 @@ mod interner;
 mod matcher;
 pub mod process;
 pub mod record;
+mod renumbering;
 pub mod runtime;
 mod sample;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub use self::function::{Function, Kind, Stage};
 pub use self::id::{BinaryId, CodeId, FileOffset, Pid, ProgramId, RuntimeId, SessionId, TaskId, Tid};
 pub use self::interner::{Definitions, Frame, FrameId, FunctionId, Interner, StackId};
 pub use self::matcher::{Matcher, WRAPPER};
+pub use self::renumbering::{DefinitionSink, Renumbering};
 pub use self::sample::{SampleType, SampleTypes, Weight};
 pub use self::thread::{Cgroup, ProcessName, State, Task, ThreadLabel};
 pub use self::window::{Row, Window};

@@ -1,5 +1,7 @@
 //! The two clocks: the kernel's records carry monotonic time, and people ask in Unix time.
 
+use std::ops::Range;
+
 pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1_000_000_000;
 /// The length of a window of history. Each begins at a multiple of it.
@@ -7,6 +9,11 @@ pub const WINDOW_NS: i64 = 5_000_000_000;
 
 pub fn window_start(unix_ns: i64) -> i64 {
     unix_ns.saturating_sub(unix_ns.rem_euclid(WINDOW_NS))
+}
+
+/// The shortest span that holds both.
+pub fn hull(a: Range<i64>, b: Range<i64>) -> Range<i64> {
+    a.start.min(b.start)..a.end.max(b.end)
 }
 
 /// One moment on both clocks.

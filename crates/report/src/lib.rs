@@ -18,6 +18,7 @@ mod testing;
 pub mod text;
 mod timeline;
 mod view;
+mod windows;
 
 pub use profiler_model::{Matcher, State, Task};
 pub use profiler_proto::v1::{
@@ -33,3 +34,4 @@ pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{WALL, is_waiting, task_chain, task_labels};
 pub use self::timeline::Steps;
+pub use self::windows::{Labeller, profile_of, threads_of, weight_of};

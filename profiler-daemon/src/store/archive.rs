@@ -6,7 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use profiler_history::{Error, History, NOT_WRITTEN, Uptime, View, hull};
+use profiler_history::{Error, History, Importer, NOT_WRITTEN, Previous, Uptime, View};
+use profiler_model::time::hull;
 use profiler_report::text::local_time;
 use profiler_report::{Coverage, Profile, Selector};
 use rustix::time::ClockId;
@@ -70,7 +71,7 @@ impl Archive {
         let (archive, period_ns) = (Self::default(), SECOND / u64::from(config.frequency_hz));
         archive.shelf().view = history.view();
         archive.shelf().report.bytes = history.bytes();
-        if let Some((previous_ns, end_ns, was_closed)) = history.previous {
+        if let Some(Previous { period_ns: previous_ns, end_unix_ns: end_ns, was_closed }) = history.previous {
             if !was_closed {
                 archive.note(format!(
                     "the last daemon was cut off, and its history ends at {}",
@@ -87,8 +88,14 @@ impl Archive {
         let as_lost = |(span, samples)| (span, Window::of_losses([(NOT_WRITTEN, samples)].into(), 0).into());
         archive.add(history.unwritten().iter().cloned().map(as_lost).collect());
         let has_waits = config.off_cpu;
-        let writer =
-            Writer { archive: archive.clone(), history, labeller, period_ns, has_waits, stretch: None };
+        let writer = Writer {
+            archive: archive.clone(),
+            history: history.into(),
+            labeller,
+            period_ns,
+            has_waits,
+            stretch: None,
+        };
         std::thread::Builder::new().name("archive".into()).spawn(move || writer.run(gone))?;
         Ok(archive)
     }
@@ -157,7 +164,7 @@ impl Archive {
 
 struct Writer {
     archive: Archive,
-    history: History,
+    history: Importer,
     labeller: Labeller,
     period_ns: u64,
     has_waits: bool,
@@ -270,7 +277,7 @@ impl Writer {
                 deadline,
             );
             exporter.add(&window);
-            self.history.append(&exporter.profile, uptime_ns())?;
+            self.history.import(&exporter.profile, uptime_ns())?;
             self.stretch = self.stretch.take().into_iter().chain([span]).reduce(hull);
             let mut shelf = self.archive.shelf();
             shelf.unwritten.pop_front();

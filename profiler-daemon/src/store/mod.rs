@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
-pub(crate) use profiler_history::{NOT_WRITTEN, WINDOW_NS, window_start};
+pub(crate) use profiler_history::NOT_WRITTEN;
+pub(crate) use profiler_model::time::{WINDOW_NS, window_start};
 use profiler_report::{Coverage, Function, Profile, Selector};
 
 pub(crate) use self::archive::{Archive, Closed};

@@ -50,6 +50,7 @@ fn main() {
             let stored = (1..=WINDOWS + 1).map(|id| StoredWindow {
                 origin: host.to_string(),
                 position: Position { file: 1, id },
+                is_late: false,
                 sum: (id > WINDOWS).then_some(Sum { first: 1, last: WINDOWS, stands_alone: false }),
                 profile: Profile::default(),
             });

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Instant;
 
-use profiler_history::{History, Limits, Uptime};
+use profiler_history::{History, Importer, Limits, Uptime};
 use profiler_tests::simulated::{SECOND, programs, random, window};
 use profiler_tests::{Background, Daemon, Scratch, Source, stdout};
 
@@ -23,7 +23,7 @@ fn main() {
     let now_ns = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64 / 5 * 5 * SECOND;
     let mut random = random();
 
-    let (mut history, mut writing, mut samples) = (open(), std::time::Duration::ZERO, 0);
+    let (mut history, mut writing, mut samples) = (Importer::from(open()), std::time::Duration::ZERO, 0);
     std::thread::scope(|scope| {
         let (made, windows) = std::sync::mpsc::sync_channel(2);
         scope.spawn(|| {
@@ -34,9 +34,10 @@ fn main() {
             });
         });
         for (uptime_ns, window) in windows {
+            let (window, threads) = history.window_of(&window);
             let start = Instant::now();
-            history.append(&window, uptime_ns).and_then(|()| history.tidy(uptime_ns)).unwrap();
-            (writing, samples) = (writing + start.elapsed(), samples + window.total().samples);
+            history.append(&window, &threads, uptime_ns).and_then(|()| history.tidy(uptime_ns)).unwrap();
+            (writing, samples) = (writing + start.elapsed(), samples + window.samples());
         }
     });
     history.close().and_then(|()| history.tidy(span_ns)).unwrap();

@@ -130,7 +130,13 @@ mod tests {
             let stack = profile.add_call(StackId::EMPTY, frame);
             profile.add_samples(thread, stack, Weight { samples, ns: samples });
         }
-        StoredWindow { origin: String::new(), position: Position::default(), sum: None, profile }
+        StoredWindow {
+            origin: String::new(),
+            position: Position::default(),
+            sum: None,
+            is_late: false,
+            profile,
+        }
     }
 
     proptest! {

@@ -1,0 +1,114 @@
+//! From the pipeline's windows to a profile.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use profiler_common::record::Access;
+use profiler_model::time::hull;
+use profiler_model::{Cgroup, DefinitionSink, Renumbering, SampleType, ThreadLabel, Window};
+use profiler_proto::v1::{Coverage, Function, Thread};
+
+use crate::filter::Selector;
+use crate::label;
+use crate::profile::{Frame, FrameId, FunctionId, Profile, StackId, Weight};
+use crate::state::{WALL, task_labels};
+
+/// Gives threads the labels of their cgroups, when a window is stored or asked about.
+pub trait Labeller: Send + Sync {
+    /// Those in the cgroup's path, those of its pod, and the daemon's fixed ones.
+    fn labels(&self, cgroup: Option<&Cgroup>) -> BTreeMap<String, String>;
+
+    /// Waits until the container of each cgroup is known. The kubelet reports one a moment after it has started.
+    fn await_containers(&self, cgroups: &[&Cgroup], deadline: Instant);
+}
+
+/// In the order of [`Window::threads`].
+pub fn threads_of(window: &Window, labeller: &dyn Labeller) -> impl Iterator<Item = Thread> {
+    window.threads().map(move |thread| labelled(thread, labeller))
+}
+
+fn labelled(thread: &ThreadLabel, labeller: &dyn Labeller) -> Thread {
+    let mut labels = labeller.labels(thread.cgroup.as_ref());
+    labels.insert(label::STATE.into(), thread.state.name().into());
+    if let Access { uid, gid, root_mount, root_inode: root_inode @ 1.. } = thread.access {
+        let access = label::FileAccess { uid, gid, root_mount, root_inode, boot_id: label::boot_id().into() };
+        labels.insert(label::FILE_ACCESS.into(), access.to_string());
+    }
+    labels.extend(thread.gil_waiters.map(|count| (label::GIL_WAITERS.into(), count.to_string())));
+    labels.extend(task_labels(thread.tasks.as_deref().unwrap_or_default()));
+    let name = thread.name.split(|byte| *byte == 0).next().unwrap_or_default();
+    Thread {
+        pid: thread.pid.0,
+        tid: thread.tid.0,
+        process_name: thread.process_name.whole(),
+        comm: thread.process_name.comm().into(),
+        name: String::from_utf8_lossy(name).into_owned(),
+        labels,
+        start_unix_ns: thread.slice.start,
+        end_unix_ns: thread.slice.end,
+    }
+}
+
+/// All the samples of one session's windows. It covers the shortest span that holds them.
+pub fn profile_of(windows: &[Arc<Window>], labeller: &dyn Labeller) -> Profile {
+    let Some(first) = windows.first() else { return Profile::default() };
+    let span = windows.iter().map(|window| window.span.clone()).fold(first.span.clone(), hull);
+    let mut profile = Profile::covering(Coverage {
+        start_unix_ns: span.start,
+        end_unix_ns: span.end,
+        period_ns: first.period_ns,
+        measure: if first.types.has(SampleType::Wait) { WALL.into() } else { String::new() },
+        ..Coverage::default()
+    });
+    // A recording uses nearly all that it has defined.
+    profile.reserve(first.definitions.stack_count(), first.rows().len());
+    profile.add_windows(windows, &Selector::default(), labeller);
+    profile
+}
+
+impl Profile {
+    /// Adds their losses, and the samples of the threads that `selector` accepts. Its span stays as it is.
+    pub fn add_windows(&mut self, windows: &[Arc<Window>], selector: &Selector, labeller: &dyn Labeller) {
+        for windows in windows.chunk_by(|a, b| Arc::ptr_eq(&a.definitions, &b.definitions)) {
+            let mut numbers = Renumbering::default();
+            for window in windows {
+                self.coverage.throttled += window.throttled;
+                for (reason, count) in &window.lost {
+                    *self.coverage.lost.entry((*reason).into()).or_default() += count;
+                }
+                let threads: Vec<_> = threads_of(window, labeller)
+                    .map(|thread| selector.accepts(&thread).then(|| self.add_thread(thread)))
+                    .collect();
+                for row in window.rows() {
+                    let Some(thread) = threads[row.thread_index] else { continue };
+                    let stack = numbers.stack(&window.definitions, row.stack, self);
+                    self.add_samples(thread, stack, row.weight);
+                }
+            }
+        }
+    }
+}
+
+/// The weight of the threads that `selector` accepts.
+pub fn weight_of(window: &Window, selector: &Selector, labeller: &dyn Labeller) -> Weight {
+    let is_accepted: Vec<bool> =
+        threads_of(window, labeller).map(|thread| selector.accepts(&thread)).collect();
+    let mut weight = Weight::default();
+    window.rows().filter(|row| is_accepted[row.thread_index]).for_each(|row| weight += row.weight);
+    weight
+}
+
+impl DefinitionSink for Profile {
+    fn define_function(&mut self, function: &Arc<Function>) -> FunctionId {
+        self.add_function(Function::clone(function))
+    }
+
+    fn define_frame(&mut self, frame: Frame) -> FrameId {
+        self.add_frame(frame)
+    }
+
+    fn define_call(&mut self, caller: StackId, frame: FrameId) -> StackId {
+        self.add_call(caller, frame)
+    }
+}
