@@ -267,6 +267,10 @@ pub(crate) fn explain(status: Status) -> anyhow::Error {
         Code::Unknown | Code::Internal | Code::Cancelled => {
             anyhow!("the daemon went away before it had answered ({})", status.message())
         }
+        // A reset in the middle of a message, which cannot carry a sentence.
+        Code::ResourceExhausted if std::error::Error::source(&status).is_some() => {
+            anyhow!(profiler_proto::TOO_SLOW)
+        }
         Code::Unimplemented => {
             anyhow!("the server does not know this request: it is no profilerd, or an older one")
         }

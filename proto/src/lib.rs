@@ -8,6 +8,8 @@ pub use profiler::v1;
 pub const DEFAULT_SOCKET: &str = "/run/profilerd/profilerd.sock";
 /// The highest sampling frequency that the daemon accepts.
 pub const MAX_FREQUENCY_HZ: u32 = 20_000;
+/// Why the daemon ends an answer that its client has stopped reading.
+pub const TOO_SLOW: &str = "the client was too slow to take the answer";
 /// How far back a question about history goes unless it says.
 pub const DEFAULT_SPAN_NS: i64 = 300_000_000_000;
 /// The API's description, for gRPC reflection.

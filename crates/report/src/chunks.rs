@@ -5,7 +5,8 @@ use prost::Message;
 
 use crate::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 
-const CHUNK_BYTES: usize = 256 * 1024;
+/// Small, since the daemon keeps the rest of a chunk for a client that has stopped.
+const CHUNK_BYTES: usize = 16 * 1024;
 
 /// Builds each chunk only when it is asked for.
 pub fn split(profile: &Profile) -> impl Iterator<Item = ProfileChunk> {

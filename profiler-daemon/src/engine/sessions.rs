@@ -2,6 +2,7 @@
 
 use profiler_common::maps::SessionKey;
 use profiler_common::ration::Ration;
+pub(crate) use profiler_model::Identity;
 use profiler_proto::v1::SessionStatus;
 
 use super::sampling::Sampling;
@@ -14,25 +15,6 @@ use crate::process::Targets;
 const SHARED_HZ: u32 = 997;
 /// What a session gets once the others have taken all of that.
 const LEAST_HZ: u32 = 97;
-
-#[derive(Clone, PartialEq)]
-pub(crate) enum Identity {
-    User(u32),
-    /// All who hold the token are one.
-    Token,
-    /// Its SHA-256 fingerprint.
-    Certificate(String),
-}
-
-impl std::fmt::Display for Identity {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::User(uid) => write!(out, "uid {uid}"),
-            Self::Token => out.write_str("token"),
-            Self::Certificate(fingerprint) => write!(out, "certificate {fingerprint}"),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Caller {

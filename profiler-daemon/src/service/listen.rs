@@ -13,7 +13,7 @@ use tonic::transport::Server;
 
 use super::limited::Limited;
 use super::remote::Guard;
-use super::{Service, monitoring};
+use super::{Service, delivery, monitoring};
 
 pub(crate) struct Listeners {
     pub(crate) socket: UnixListener,
@@ -38,6 +38,7 @@ pub(crate) async fn serve(listeners: Listeners, service: Service, stop: watch::R
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(ProfilerServer::new(service));
+    let routes = delivery::in_slices(routes);
     let stopped = |mut stop: watch::Receiver<()>| async move { drop(stop.changed().await) };
 
     let local = Server::builder().add_routes(routes.clone());

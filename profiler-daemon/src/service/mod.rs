@@ -1,17 +1,18 @@
 //! The gRPC API.
 
+mod admission;
 mod caller;
+mod delivery;
 mod limited;
 mod listen;
 mod monitoring;
 mod probes;
+mod queries;
 mod remote;
 mod socket;
+mod turns;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use profiler_history::Query;
+use profiler_model::budget::{Budget, DEFAULT_BYTES};
 use profiler_proto::MAX_FREQUENCY_HZ;
 use profiler_proto::v1::profiler_server::Profiler;
 use profiler_proto::v1::record_event::Event;
@@ -20,37 +21,30 @@ use profiler_proto::v1::{
     self, Done, GetProfileRequest, GetStatusRequest, GetTableRequest, Mode, ProfileChunk, RecordEvent,
     RecordRequest, StopRecordingRequest, StopRecordingResponse, Table,
 };
-use profiler_report::{DEFAULT_ROWS, Key, Profile, Selector, chunks};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::oneshot;
 use tonic::{Code, Request, Response, Status};
 
+use self::delivery::{Deliveries, Loss, Stream};
 pub(crate) use self::listen::{Listeners, serve};
+use self::queries::Queries;
 pub use self::remote::RemoteAccess;
 pub(crate) use self::socket::Socket;
-use crate::clock;
 use crate::engine::{Inbox, Message, Order, Question, RecordingRequest, Refusal};
 use crate::export::Reports;
 use crate::labels::{Labeller, Pods};
 use crate::process::{RollCall, Targets};
-use crate::store::{Past, Snapshot};
+use crate::store::Snapshot;
 
 const DEFAULT_RECORD_HZ: u32 = 997;
-/// Queries that build a profile at once. More wait their turn.
-const CONCURRENT_QUERIES: usize = 2;
-/// For one query's profile. Its view and its table take as much again.
-const QUERY_BYTES: usize = 256 << 20;
-
-const SLOWEST_CLIENT: std::time::Duration = std::time::Duration::from_secs(30);
-
-type Stream<T> = ReceiverStream<Result<T, Status>>;
 
 #[derive(Clone)]
 pub(crate) struct Service {
     engine: Inbox,
     labeller: Labeller,
     exports: Reports,
-    builders: Arc<Semaphore>,
+    budget: Budget,
+    deliveries: Deliveries,
+    queries: Queries,
     allows_remote_probes: bool,
 }
 
@@ -79,11 +73,14 @@ impl Service {
         exports: Reports,
         allows_remote_probes: bool,
     ) -> Self {
+        let (budget, deliveries) = (Budget::new(DEFAULT_BYTES), Deliveries::default());
         Self {
+            queries: Queries::new(engine.clone(), labeller.clone(), budget.clone(), deliveries.clone()),
             engine,
             labeller,
             exports,
-            builders: Arc::new(Semaphore::new(CONCURRENT_QUERIES)),
+            budget,
+            deliveries,
             allows_remote_probes,
         }
     }
@@ -92,40 +89,6 @@ impl Service {
         let (reply, answer) = oneshot::channel();
         self.engine.send(message(reply));
         answer.await.map_err(stopping)
-    }
-
-    /// A query that is dropped, as when its client goes, stops reading.
-    async fn history<T: Send + 'static>(
-        &self,
-        request: GetProfileRequest,
-        keeps_threads: bool,
-        read: impl FnOnce(Past, Query, &Labeller) -> profiler_history::Result<T> + Send + 'static,
-    ) -> Result<(T, OwnedSemaphorePermit), Status> {
-        let mut filter = request.filter.unwrap_or_default();
-        filter.set_mode(filter.mode().max(Mode::Cpu));
-        let selector = Selector::new(filter).map_err(|error| Status::invalid_argument(error.to_string()))?;
-        let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
-        let since = if request.since_unix_ns == 0 {
-            until.saturating_sub(profiler_proto::DEFAULT_SPAN_NS)
-        } else {
-            request.since_unix_ns
-        };
-        if since >= until {
-            return Err(Status::invalid_argument("the span of time ends before it begins"));
-        }
-        // Before the question, so that queries that wait their turn hold no windows.
-        let turn = self.builders.clone().acquire_owned().await.map_err(stopping)?;
-        let past = self.ask(|reply| Message::Ask(Question::History(since..until, reply))).await?;
-        let past = past
-            .ok_or_else(|| Status::failed_precondition("this daemon only records, and keeps no history"))?;
-        let (cancel, labeller) = (CancelOnDrop::default(), self.labeller.clone());
-        let is_cancelled = cancel.0.clone();
-        let built = tokio::task::spawn_blocking(move || {
-            let (span, selector, is_cancelled) = (since..until, &selector, &is_cancelled);
-            let query = Query { span, selector, keeps_threads, most_bytes: QUERY_BYTES, is_cancelled };
-            read(past, query, &labeller).map(|answer| (answer, turn))
-        });
-        built.await.map_err(stopping)?.map_err(|error| Status::resource_exhausted(error.to_string()))
     }
 
     pub(crate) async fn status(&self) -> Result<v1::Status, Status> {
@@ -141,38 +104,6 @@ impl Service {
             .problems
             .extend(failing.map(|each| format!("history waits for {}: {}", each.name, each.failure)));
         Ok(v1::Status { pods: pods as u32, exporters, ..status })
-    }
-
-    async fn in_turn<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, Status> {
-        let turn = self.builders.clone().acquire_owned().await.map_err(stopping)?;
-        let built = tokio::task::spawn_blocking(move || (work(), turn));
-        Ok(built.await.map_err(stopping)?.0)
-    }
-}
-
-#[derive(Default)]
-struct CancelOnDrop(Arc<AtomicBool>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-async fn send_chunks<T: Send + 'static>(
-    profile: Profile,
-    client: mpsc::Sender<Result<T, Status>>,
-    wrap: fn(ProfileChunk) -> T,
-) {
-    for chunk in chunks::split(&profile) {
-        if client.send_timeout(Ok(wrap(chunk)), SLOWEST_CLIENT).await.is_err() {
-            // Or it would take what it has for the whole.
-            let status = Status::deadline_exceeded("the client was too slow to take the profile");
-            return drop(tokio::spawn(async move { drop(client.send(Err(status)).await) }));
-        }
     }
 }
 
@@ -191,7 +122,7 @@ impl Profiler for Service {
         &self,
         request: Request<v1::ReadCallsRequest>,
     ) -> Result<Response<Self::ReadCallsStream>, Status> {
-        self.calls(request).await.map(Response::new)
+        self.calls(request).await
     }
 
     async fn clear_calls(&self, request: Request<v1::ProbeId>) -> Result<Response<Done>, Status> {
@@ -213,44 +144,18 @@ impl Profiler for Service {
         &self,
         request: Request<GetProfileRequest>,
     ) -> Result<Response<Self::GetProfileStream>, Status> {
-        let (profile, turn) = self.history(request.into_inner(), true, Past::into_profile).await?;
-        let (client, stream) = mpsc::channel(2);
-        // The turn lasts while the profile takes memory.
-        tokio::spawn(async move {
-            send_chunks(profile, client, |chunk| chunk).await;
-            drop(turn);
-        });
-        Ok(Response::new(stream.into()))
+        self.queries.profile(&self.caller(&request)?.identity, request.into_inner()).await
     }
 
     async fn get_table(&self, request: Request<GetTableRequest>) -> Result<Response<Table>, Status> {
-        let request = request.into_inner();
-        let unknown = |error: prost::UnknownEnumValue| Status::invalid_argument(error.to_string());
-        let by = Key { by: request.by.try_into().map_err(unknown)?, label: request.label };
-        let view = request.frames.try_into().map_err(unknown)?;
-        let sort = request.sort.try_into().map_err(unknown)?;
-        let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
-        let keeps_threads = by.is_of_threads();
-        let rank = move |past: Past, query: Query, labeller: &Labeller| {
-            let mut table = profiler_report::table(&past.into_profile(query, labeller)?.view(view), by, sort);
-            profiler_report::keep_first_rows(&mut table, limit);
-            Ok(table)
-        };
-        self.history(request.profile.unwrap_or_default(), keeps_threads, rank)
-            .await
-            .map(|(table, _)| Response::new(table))
+        self.queries.table(&self.caller(&request)?.identity, request.into_inner()).await
     }
 
     async fn get_timeline(
         &self,
         request: Request<v1::GetTimelineRequest>,
     ) -> Result<Response<v1::Timeline>, Status> {
-        let v1::GetTimelineRequest { profile, step_ns } = request.into_inner();
-        let sum =
-            move |past: Past, query: Query, labeller: &Labeller| past.into_timeline(query, labeller, step_ns);
-        self.history(profile.unwrap_or_default(), false, sum)
-            .await
-            .map(|(timeline, _)| Response::new(timeline))
+        self.queries.timeline(&self.caller(&request)?.identity, request.into_inner()).await
     }
 
     async fn record(&self, request: Request<RecordRequest>) -> Result<Response<Self::RecordStream>, Status> {
@@ -274,6 +179,7 @@ impl Profiler for Service {
         };
         let duration_ns = (request.duration_ns != 0).then_some(request.duration_ns);
         let has_waits = request.mode() == Mode::Wall;
+        let reservation = self.budget.reservation(&caller.identity);
         let (finished, result) = oneshot::channel();
         let begin = |started| {
             Message::Record(RecordingRequest {
@@ -294,17 +200,17 @@ impl Profiler for Service {
             _ => None,
         };
 
-        let (client, stream) = mpsc::channel(2);
+        let (client, response) = self.deliveries.stream(Loss::Session);
         let service = self.clone();
         tokio::spawn(async move {
-            let _ = client.send(Ok(RecordEvent { event: Some(Event::Started(id)), frequency_hz })).await;
+            client.send(Ok(RecordEvent { event: Some(Event::Started(id)), frequency_hz })).await;
             let profile = async {
                 let (snapshot, labeller): (Snapshot, _) =
                     (result.await.map_err(stopping)?, service.labeller.clone());
                 if let Some(roll_call) = roll_call {
                     let threads =
                         tokio::task::spawn_blocking(move || roll_call.finish()).await.map_err(stopping)?;
-                    let _ = client
+                    client
                         .send(Ok(RecordEvent { event: Some(Event::Threads(threads)), frequency_hz: 0 }))
                         .await;
                 }
@@ -317,16 +223,17 @@ impl Profiler for Service {
             };
             match profile {
                 Ok(profile) => {
-                    send_chunks(profile, client, |chunk| RecordEvent {
-                        event: Some(Event::Chunk(chunk.into())),
-                        frequency_hz: 0,
-                    })
-                    .await
+                    client
+                        .finish_with_profile(profile, reservation, |chunk| RecordEvent {
+                            event: Some(Event::Chunk(chunk.into())),
+                            frequency_hz: 0,
+                        })
+                        .await
                 }
-                Err(status) => drop(client.send(Err(status)).await),
+                Err(status) => client.send(Err(status)).await,
             }
         });
-        Ok(Response::new(stream.into()))
+        Ok(response)
     }
 
     async fn stop_recording(

@@ -1,11 +1,13 @@
 //! The API's probing sessions.
 
 use profiler_proto::v1::{CallsChunk, ProbeEvent, ProbeRequest, ReadCallsRequest};
-use profiler_report::{Calls, Matcher};
+use profiler_report::{Calls, Matcher, Profile, chunks};
+use prost::Message as _;
 use tokio::sync::{mpsc, oneshot};
-use tonic::{Request, Status};
+use tonic::{Request, Response, Status};
 
-use super::{Service, Stream};
+use super::Service;
+use super::delivery::{Loss, Stream};
 use crate::engine::{Caller, Message, Order, ProbingRequest, Question, Reading, Refusal};
 use crate::probe::Wish;
 use crate::runtime::machine::Doubt;
@@ -69,7 +71,7 @@ impl Service {
     pub(super) async fn calls(
         &self,
         request: Request<ReadCallsRequest>,
-    ) -> Result<Stream<CallsChunk>, Status> {
+    ) -> Result<Response<Stream<CallsChunk>>, Status> {
         let ReadCallsRequest { id, stacks } = *request.get_ref();
         let Reading { hits, time, matches, mut doubts, mut summary } =
             self.order(&request, id, Order::Read).await?;
@@ -88,22 +90,23 @@ impl Service {
             (time.total().ns, rows, stacks.then(|| calls.stacks()))
         };
         let (rows, stacks);
-        (summary.total_ns, rows, stacks) = self.in_turn(account).await?;
+        let caller = self.caller(&request)?.identity;
+        (summary.total_ns, rows, stacks) = self.queries.in_turn(&caller, account).await?;
 
-        let (client, stream) = mpsc::channel(2);
+        let reservation = self.budget.reservation(&caller);
+        let (client, response) = self.deliveries.stream(Loss::Session);
         tokio::spawn(async move {
-            let _ = client.send(Ok(CallsChunk { summary: Some(summary), ..CallsChunk::default() })).await;
-            for rows in rows.chunks(ROWS_IN_CHUNK) {
-                let _ = client.send(Ok(CallsChunk { rows: rows.to_vec(), ..CallsChunk::default() })).await;
-            }
-            if let Some(stacks) = stacks {
-                super::send_chunks(stacks, client, |chunk| CallsChunk {
-                    stacks: Some(chunk),
-                    ..CallsChunk::default()
-                })
-                .await;
-            }
+            // A row takes several times its encoding.
+            let bytes = rows.iter().map(|row| 4 * row.encoded_len()).sum::<usize>()
+                + stacks.as_ref().map_or(0, Profile::bytes);
+            let summary = CallsChunk { summary: Some(summary), ..CallsChunk::default() };
+            let (mut rows, mut stacks) = (rows.chunks(ROWS_IN_CHUNK), stacks.as_ref().map(chunks::split));
+            let rest = std::iter::from_fn(move || match rows.next() {
+                Some(rows) => Some(CallsChunk { rows: rows.to_vec(), ..CallsChunk::default() }),
+                None => Some(CallsChunk { stacks: Some(stacks.as_mut()?.next()?), ..CallsChunk::default() }),
+            });
+            client.finish(std::iter::once(summary).chain(rest), bytes, reservation).await;
         });
-        Ok(stream.into())
+        Ok(response)
     }
 }

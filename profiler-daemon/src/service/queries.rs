@@ -1,0 +1,158 @@
+//! The API's questions about history.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use profiler_history::{Error, Query};
+use profiler_model::Identity;
+use profiler_model::budget::{Budget, Reservation};
+use profiler_proto::v1::{
+    GetProfileRequest, GetTableRequest, GetTimelineRequest, Mode, ProfileChunk, Table, Timeline,
+};
+use profiler_report::{DEFAULT_ROWS, Key, Selector};
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+use tonic::{Response, Status};
+
+use super::admission::Admission;
+use super::delivery::{Deliveries, Loss, Stream};
+use super::stopping;
+use crate::clock;
+use crate::engine::{Inbox, Message, Question};
+use crate::labels::Labeller;
+use crate::store::Past;
+
+#[derive(Clone)]
+pub(super) struct Queries {
+    engine: Inbox,
+    labeller: Labeller,
+    admission: Admission,
+    deliveries: Deliveries,
+}
+
+impl Queries {
+    pub(super) fn new(engine: Inbox, labeller: Labeller, budget: Budget, deliveries: Deliveries) -> Self {
+        Self { engine, labeller, admission: Admission::new(budget, deliveries.clone()), deliveries }
+    }
+
+    /// The windows of a span, on the disk and in memory.
+    async fn past(&self, span: Range<i64>) -> Result<Past, Status> {
+        let (reply, answer) = oneshot::channel();
+        self.engine.send(Message::Ask(Question::History(span, reply)));
+        let past = answer.await.map_err(stopping)?;
+        past.ok_or_else(|| Status::failed_precondition("this daemon only records, and keeps no history"))
+    }
+
+    pub(super) async fn profile(
+        &self,
+        caller: &Identity,
+        request: GetProfileRequest,
+    ) -> Result<Response<Stream<ProfileChunk>>, Status> {
+        let (profile, reservation) = self.answer(caller, request, true, Past::into_profile).await?;
+        let (client, response) = self.deliveries.stream(Loss::Query);
+        tokio::spawn(client.finish_with_profile(profile, reservation, |chunk| chunk));
+        Ok(response)
+    }
+
+    pub(super) async fn table(
+        &self,
+        caller: &Identity,
+        request: GetTableRequest,
+    ) -> Result<Response<Table>, Status> {
+        let unknown = |error: prost::UnknownEnumValue| Status::invalid_argument(error.to_string());
+        let by = Key { by: request.by.try_into().map_err(unknown)?, label: request.label };
+        let view = request.frames.try_into().map_err(unknown)?;
+        let sort = request.sort.try_into().map_err(unknown)?;
+        let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
+        let keeps_threads = by.is_of_threads();
+        let rank = move |past: Past, query: Query, labeller: &Labeller| {
+            let mut table = profiler_report::table(&past.into_profile(query, labeller)?.view(view), by, sort);
+            profiler_report::keep_first_rows(&mut table, limit);
+            Ok(table)
+        };
+        let (table, reservation) =
+            self.answer(caller, request.profile.unwrap_or_default(), keeps_threads, rank).await?;
+        Ok(self.deliveries.unary(table, reservation))
+    }
+
+    pub(super) async fn timeline(
+        &self,
+        caller: &Identity,
+        GetTimelineRequest { profile, step_ns }: GetTimelineRequest,
+    ) -> Result<Response<Timeline>, Status> {
+        let sum =
+            move |past: Past, query: Query, labeller: &Labeller| past.into_timeline(query, labeller, step_ns);
+        let (timeline, reservation) = self.answer(caller, profile.unwrap_or_default(), false, sum).await?;
+        Ok(self.deliveries.unary(timeline, reservation))
+    }
+
+    /// For other heavy work, whose memory is reserved already.
+    pub(super) async fn in_turn<T: Send + 'static>(
+        &self,
+        caller: &Identity,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let turn = self.admission.turn(caller, Instant::now()).await;
+        Ok(tokio::task::spawn_blocking(move || (work(), turn)).await.map_err(stopping)?.0)
+    }
+
+    /// A query that is dropped, as when its client goes, stops reading.
+    async fn answer<T: Send + 'static>(
+        &self,
+        caller: &Identity,
+        request: GetProfileRequest,
+        keeps_threads: bool,
+        read: impl FnOnce(Past, Query, &Labeller) -> profiler_history::Result<T> + Clone + Send + 'static,
+    ) -> Result<(T, Reservation), Status> {
+        let span = span_of(&request)?;
+        let mut filter = request.filter.unwrap_or_default();
+        filter.set_mode(filter.mode().max(Mode::Cpu));
+        let selector = Selector::new(filter).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let (selector, cancel) = (Arc::new(selector), CancelOnDrop::default());
+        let mut permit = self.admission.admit(caller).await;
+        loop {
+            // Only now, so that queries that wait their turn hold no windows.
+            let past = self.past(span.clone()).await?;
+            let (span, selector, is_cancelled) = (span.clone(), selector.clone(), cancel.0.clone());
+            let (read, labeller) = (read.clone(), self.labeller.clone());
+            let built = tokio::task::spawn_blocking(move || {
+                let (selector, is_cancelled, most_bytes) = (&*selector, &*is_cancelled, permit.grant.bytes);
+                (
+                    read(past, Query { span, selector, keeps_threads, most_bytes, is_cancelled }, &labeller),
+                    permit,
+                )
+            });
+            permit = match built.await.map_err(stopping)? {
+                (Ok(answer), permit) => return Ok((answer, permit.into_reservation())),
+                (Err(Error::TooLarge(_)), permit) if !permit.grant.is_final => {
+                    self.admission.admit_again(permit).await
+                }
+                (Err(error), _) => return Err(Status::resource_exhausted(error.to_string())),
+            };
+        }
+    }
+}
+
+fn span_of(request: &GetProfileRequest) -> Result<Range<i64>, Status> {
+    let until = if request.until_unix_ns == 0 { clock::unix_ns() } else { request.until_unix_ns };
+    let since = if request.since_unix_ns == 0 {
+        until.saturating_sub(profiler_proto::DEFAULT_SPAN_NS)
+    } else {
+        request.since_unix_ns
+    };
+    if since < until {
+        Ok(since..until)
+    } else {
+        Err(Status::invalid_argument("the span of time ends before it begins"))
+    }
+}
+
+#[derive(Default)]
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
