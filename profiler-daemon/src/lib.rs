@@ -5,7 +5,6 @@ mod bpf;
 mod clock;
 mod cursor;
 mod engine;
-mod export;
 mod heap;
 mod labels;
 mod probe;
@@ -41,6 +40,7 @@ pub use self::process::Targets;
 pub use self::service::RemoteAccess;
 use self::service::{Listeners, Service, Socket};
 use self::store::Archive;
+use profiler_export as export;
 
 /// How long history gets to be written and exported, and clients to receive their answers, once the daemon is told to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(10);

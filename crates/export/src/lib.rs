@@ -1,24 +1,18 @@
-//! The profiles of many hosts, in ClickHouse.
-//!
-//! A daemon writes to the plain tables of one shard. Each try at writing a window has a random number,
-//! which its samples carry, and which goes into `windows` only once they are all in. A query takes one
-//! such number for each window, so neither half a write nor a second one counts.
+//! Sending history to ClickHouse and to OTLP receivers, and asking ClickHouse about a fleet.
 
-mod client;
-mod definitions;
-mod detail;
-mod encode;
-mod expiry;
-mod holes;
-mod read;
-mod rows;
-mod schema;
-mod settings;
-mod sql;
-mod write;
+mod clickhouse;
+mod digest;
+mod exporter;
+mod options;
+mod otlp;
+mod sink;
+mod sinks;
+#[cfg(test)]
+mod testing;
+mod url;
 
-pub use self::client::{Access, check_url, server_url};
-pub use self::detail::Detail;
-pub use self::encode::{Encoded, digest};
-pub use self::read::Fleet;
-pub use self::write::Writer;
+pub use self::clickhouse::{Access, Detail, Encoded, Fleet, Writer};
+pub use self::exporter::Source;
+pub use self::options::Destinations;
+pub use self::sinks::{Reports, Running, Sinks};
+pub use self::url::server_url;

@@ -162,6 +162,16 @@ impl Archive {
     }
 }
 
+impl profiler_export::Source for Archive {
+    fn view(&self) -> View {
+        self.view()
+    }
+
+    fn note(&self, event: String) {
+        self.note(event);
+    }
+}
+
 struct Writer {
     archive: Archive,
     history: Importer,

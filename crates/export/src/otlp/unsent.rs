@@ -10,6 +10,7 @@ use prost::Message;
 
 use super::refusal::Outcome;
 use super::request::{self, Part, Sample};
+use crate::digest::digest;
 
 /// Pyroscope refuses a profile with more.
 const MOST_SAMPLES: usize = 16_000;
@@ -52,9 +53,9 @@ impl Unsent {
         let (mut keys, mut grouped) = (HashMap::default(), BTreeMap::<_, Vec<Sample>>::new());
         for sample in window.profile.samples() {
             let thread = window.profile.thread(sample.0);
-            let key = keys.entry(sample.0).or_insert_with(|| {
-                (profiler_export::digest(&request::resource(thread).encode_to_vec()), is_waiting(thread))
-            });
+            let key = keys
+                .entry(sample.0)
+                .or_insert_with(|| (digest(&request::resource(thread).encode_to_vec()), is_waiting(thread)));
             grouped.entry(*key).or_default().push(sample);
         }
         let series = grouped.into_values().map(|samples| Series { samples, parts_done: 0 });
@@ -137,6 +138,23 @@ mod tests {
             is_late: false,
             profile,
         }
+    }
+
+    #[test]
+    fn the_windows_of_one_span_share_no_millisecond_and_stay_within_it() {
+        let mut times = HashSet::new();
+        for id in 1..100 {
+            let samples: Vec<_> = (0..10).map(|name| (1, name, 1)).collect();
+            let window =
+                StoredWindow { position: Position { file: 1, id }, is_late: id > 1, ..window(&samples) };
+            let mut unsent = Unsent::of(&window);
+            while let Some(batch) = unsent.next(&window, Limits { bytes: 0, profiles: 1 }) {
+                let profile = &batch.request.resource_profiles[0].scope_profiles[0].profiles[0];
+                times.insert(profile.time_unix_nano / 1_000_000);
+                unsent.settle(&batch.lengths, &[Outcome::Taken]);
+            }
+        }
+        assert_eq!(times.iter().filter(|ms| **ms < 5000).count(), 990);
     }
 
     proptest! {

@@ -8,11 +8,13 @@ use foldhash::HashSet;
 use profiler_history::{Cursor, StoredWindow};
 use profiler_report::WALL;
 
-use crate::client::{Access, Client};
-use crate::encode::{Encoded, bytes_of, define_thread, digest};
-use crate::expiry::expire;
-use crate::rows::Put;
-use crate::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S};
+use super::client::{Access, Client};
+use super::encode::{Encoded, bytes_of, define_thread};
+use super::expiry::expire;
+use super::rows::Put;
+use super::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S};
+use crate::digest::digest;
+use crate::sink::{Refused, Sink};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Daemons that start together each name the new tables, and the first of them may be the last to be heard.
@@ -218,5 +220,24 @@ impl Writer {
         (about, summed.unwrap_or_default(), has_waits, coverage.throttled, reasons, lost)
             .put(&mut batch.windows);
         Ok(())
+    }
+}
+
+impl Sink for Writer {
+    fn mirrors_history(&self) -> bool {
+        true
+    }
+
+    fn at_once(&self) -> usize {
+        usize::MAX
+    }
+
+    fn prepare(&mut self, cursor: &mut Cursor) -> Result<()> {
+        self.prepare(cursor)
+    }
+
+    fn send(&mut self, windows: &[StoredWindow], cursor: &Cursor) -> Result<Refused> {
+        self.write(windows.iter().map(|window| (window, Encoded::of(&window.profile))), cursor)?;
+        Ok(Refused::default())
     }
 }

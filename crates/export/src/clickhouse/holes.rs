@@ -9,9 +9,9 @@ use profiler_history::{DAMAGED, NOT_WRITTEN};
 use profiler_report::text::duration;
 use profiler_report::{Coverage, Covered};
 
-use crate::read::Fleet;
-use crate::schema::SECOND;
-use crate::sql::Span;
+use super::read::Fleet;
+use super::schema::SECOND;
+use super::sql::Span;
 
 #[derive(Default)]
 pub(crate) struct Uptimes {

@@ -3,7 +3,7 @@
 use profiler_proto::v1::Filter;
 use profiler_report::label;
 
-use crate::sql::{list, text};
+use super::sql::{list, text};
 
 /// What an answer must tell apart. ClickHouse sums over all else.
 #[derive(Clone, Default)]

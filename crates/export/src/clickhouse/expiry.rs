@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use crate::client::{Client, Rejection};
-use crate::schema::{Meta, TABLES, day};
+use super::client::{Client, Rejection};
+use super::schema::{Meta, TABLES, day};
 
 /// ClickHouse's guard against mistakes, 50 GB by default. From 23.12 a statement may lift it.
 const SIZE_GUARD: &str = "max_partition_size_to_drop";

@@ -5,7 +5,7 @@ use std::ops::Range;
 use profiler_proto::v1::{Filter, Mode};
 use profiler_report::{SHORTEST_CONTAINER_ID, Selector, State, label};
 
-use crate::schema::{self, HOUR_S, SECOND};
+use super::schema::{self, HOUR_S, SECOND};
 
 /// A statement may have 256 KiB.
 pub(crate) const IDS_AT_ONCE: usize = 10_000;

@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use profiler_proto::read_secret;
-use ureq::http::{HeaderValue, StatusCode, Uri};
+use ureq::http::{HeaderValue, StatusCode};
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
-use crate::rows::{Take, take_all};
-use crate::settings;
+use super::rows::{Take, take_all};
+use super::settings;
+use crate::url::check_url;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
-const SECRET_MARKS: [char; 2] = ['@', '?'];
+
 const MAX_MESSAGE_CHARS: usize = 400;
 /// An error in the middle of an answer must not pass for rows.
 const FIRST_PARAMETER: &str = "wait_end_of_query=1";
@@ -54,25 +55,6 @@ pub(crate) fn cluster_name(text: &str) -> Result<String, &'static str> {
     let is_plain =
         !text.is_empty() && text.chars().all(|each| each.is_ascii_alphanumeric() || "_-".contains(each));
     is_plain.then(|| text.into()).ok_or("write it in letters, digits, _ and -")
-}
-
-/// It may be unfit for other reasons, which [`check_url`] gives without repeating it.
-pub fn server_url(text: &str) -> Result<String, &'static str> {
-    let is_http = text.parse().is_ok_and(|uri: Uri| matches!(uri.scheme_str(), Some("http" | "https")));
-    let url = (is_http || text.contains(SECRET_MARKS)).then(|| text.trim_end_matches('/').into());
-    url.ok_or("write it as http://HOST:PORT or https://HOST:PORT")
-}
-
-pub fn check_url(url: &str, has_certificates: bool, option: &str) -> Result<()> {
-    ensure!(
-        !url.contains(SECRET_MARKS),
-        "{option} may hold no credentials or parameters: they have options of their own"
-    );
-    ensure!(
-        !has_certificates || url.starts_with("https:"),
-        "{option} is given certificates, and so must be https"
-    );
-    Ok(())
 }
 
 impl Access {

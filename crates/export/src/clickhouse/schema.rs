@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::client::{Client, cluster_name};
+use super::client::{Client, cluster_name};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const SECOND: i64 = 1_000_000_000;

@@ -2,16 +2,12 @@
 
 use foldhash::HashMap;
 use profiler_report::{Coverage, FrameId, Kind, Profile, StackId, Thread};
-use siphasher::sip::SipHasher13;
 
-use crate::rows::Put;
+use super::rows::Put;
+use crate::digest::digest;
 
 /// The most stacks in a row, which bounds the server's memory for a block of rows.
 const ROW_STACKS: usize = 256;
-
-pub fn digest(bytes: &[u8]) -> u64 {
-    SipHasher13::new().hash(bytes)
-}
 
 pub(crate) fn bytes_of(row: impl Put) -> Vec<u8> {
     let mut bytes = Vec::new();

@@ -119,14 +119,13 @@ impl Take for String {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     type Row = (u8, String, Vec<u64>, Vec<String>, u32);
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(97), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn a_row_comes_back_and_no_part_of_one_does(mut row: Row, long in ".{0,300}", cut: prop::sample::Index) {

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-const SECOND: i64 = crate::clock::SECOND as i64;
+const SECOND: i64 = profiler_model::time::SECOND as i64;
 const LONGEST_REST: Duration = Duration::from_secs(600);
 /// A profile from a clock that is further ahead than this is given up, since it holds up all later ones.
 const LONGEST_WAIT_FOR_CLOCK_NS: i64 = 30 * 60 * SECOND;

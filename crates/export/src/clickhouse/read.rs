@@ -11,12 +11,12 @@ use profiler_report::{
     Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight,
 };
 
-use crate::client::{Access, Client};
-use crate::definitions::UNDEFINED;
-use crate::detail::{Detail, has_patterns};
-use crate::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
-use crate::settings;
-use crate::sql::{self, IDS_AT_ONCE, Span, list};
+use super::client::{Access, Client};
+use super::definitions::UNDEFINED;
+use super::detail::{Detail, has_patterns};
+use super::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
+use super::settings;
+use super::sql::{self, IDS_AT_ONCE, Span, list};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const WINDOW_S: u32 = (WINDOW_NS / SECOND) as u32;

@@ -7,12 +7,12 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfil
 use opentelemetry_proto::tonic::common::v1::{AnyValue, InstrumentationScope, KeyValue, any_value};
 use opentelemetry_proto::tonic::profiles::v1development as otlp;
 use opentelemetry_proto::tonic::resource::v1::Resource;
-use profiler_export::digest;
 use profiler_history::StoredWindow;
+use profiler_model::time::MILLISECOND;
 use profiler_report::{FrameId, Kind, Profile, StackId, Thread, ThreadId, Weight, is_waiting, label};
 use prost::Message;
 
-use crate::clock::MILLISECOND;
+use crate::digest::digest;
 
 /// The labels that belong to a sample. The others belong to its resource.
 const OF_SAMPLES: [&str; 4] = [label::STATE, label::GIL_WAITERS, label::TASK, label::TASK_CHAIN];
@@ -231,6 +231,14 @@ fn of_resource(resource: Resource, profile: otlp::Profile) -> otlp::ResourceProf
     otlp::ResourceProfiles { resource: Some(resource), scope_profiles: vec![scope], ..Default::default() }
 }
 
+/// How long after its window's start a series' part is dated. Pyroscope's older store keeps only one profile of a
+/// series in each millisecond, so each late window of a span has a lane of milliseconds to itself.
+fn delay_ms(window: &StoredWindow, part: u64) -> u64 {
+    const FIRST_LATE_MS: u64 = 500;
+    const LANES: u64 = 199;
+    if window.is_late { FIRST_LATE_MS + window.position.id as u64 % LANES + part * LANES } else { part }
+}
+
 /// A profile for each part, in their order.
 pub(super) fn build(window: &StoredWindow, parts: &[Part]) -> ExportProfilesServiceRequest {
     let (profile, mut dictionary) = (&window.profile, Dictionary::default());
@@ -241,8 +249,7 @@ pub(super) fn build(window: &StoredWindow, parts: &[Part]) -> ExportProfilesServ
             let key = (&window.origin, window.position.id, thread, stack, samples.len(), half);
             digest(format!("{key:?}").as_bytes()).to_le_bytes()
         });
-        // Pyroscope's older store keeps only one profile of a series in each millisecond.
-        let delay_ns = number * MILLISECOND;
+        let delay_ns = delay_ms(window, *number) * MILLISECOND;
         let duration_ns = coverage.end_unix_ns.abs_diff(coverage.start_unix_ns);
         let part = otlp::Profile {
             samples: samples.iter().map(|sample| dictionary.sample(profile, *sample)).collect(),

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
 use profiler_report::{Frame, FrameId, Function, Profile, StackId, Thread, ThreadId};
 
-use crate::Fleet;
-use crate::rows::Take;
-use crate::sql::{IDS_AT_ONCE, Span, list};
+use super::read::Fleet;
+use super::rows::Take;
+use super::sql::{IDS_AT_ONCE, Span, list};
 
 const LOOK_UPS_AT_ONCE: usize = 4;
 pub(crate) const UNDEFINED: &str =

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 
-use crate::client::Client;
-use crate::sql::list;
+use super::client::Client;
+use super::sql::list;
 
 /// Each with the value that we need. An administrator's limits stay, but fail a query rather than cut it short.
 const NEEDED: [(&str, &str); 25] = [

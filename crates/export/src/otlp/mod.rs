@@ -1,5 +1,6 @@
 //! OTLP over gRPC: one request at a time, until each profile is taken or refused for good.
 
+mod options;
 mod refusal;
 mod request;
 mod unsent;
@@ -12,18 +13,18 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::profiles_ser
 use opentelemetry_proto::tonic::collector::profiles::v1development::{
     ExportProfilesPartialSuccess, ExportProfilesServiceRequest,
 };
-use profiler_history::{Cursor, StoredWindow};
+use profiler_history::{Cursor, StoredWindow, unix_ns};
 use profiler_proto::read_secret;
 use tokio::runtime::Handle;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status};
 
+pub(crate) use self::options::Receiver;
 use self::refusal::{Outcome, Refusal};
 use self::unsent::{Batch, Limits, Unsent};
-use super::options::Receiver;
-use super::{FIRST_RETRY, Refused, Sink, Throttled};
-use crate::clock;
+use crate::sink::{FIRST_RETRY, Refused, Sink, Throttled};
+use crate::url::check_url;
 
 /// By default Pyroscope never takes a profile of over 2 MiB, and gRPC servers no request of over 4 MiB.
 const LIMITS: Limits = Limits { bytes: 3 << 19, profiles: 256 };
@@ -35,7 +36,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 type Connection = (ProfilesServiceClient<Channel>, Option<AsciiMetadataValue>);
 
-pub(super) struct Sender {
+pub(crate) struct Sender {
     url: String,
     options: Receiver,
     runtime: Handle,
@@ -57,7 +58,7 @@ fn describe(status: &Status) -> String {
 }
 
 impl Sender {
-    pub(super) fn new(url: &str, options: &Receiver) -> Result<Self> {
+    pub(crate) fn new(url: &str, options: &Receiver) -> Result<Self> {
         let (url, options, runtime) = (url.into(), options.clone(), Handle::current());
         let sender = Self {
             url,
@@ -75,7 +76,7 @@ impl Sender {
     /// It reads the files, and does not yet reach the receiver.
     fn connect(&self) -> Result<Connection> {
         let Receiver { otlp_authorization_file, otlp_ca, otlp_cert, otlp_key, .. } = &self.options;
-        profiler_export::check_url(&self.url, otlp_ca.is_some() || otlp_cert.is_some(), "--otlp-endpoint")?;
+        check_url(&self.url, otlp_ca.is_some() || otlp_cert.is_some(), "--otlp-endpoint")?;
         let mut tls = match otlp_ca {
             Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_secret(path)?)),
             None => ClientTlsConfig::new().with_native_roots(),
@@ -138,14 +139,14 @@ impl Sender {
             _ if may_be_too_large && batch.bytes > LIMITS.bytes => return Ok((all(Outcome::Refused), why)),
             Refusal::Temporary(rest) => rest,
             // If it refuses this too, as one without support for profiles does, the samples were not at fault.
-            Refusal::Permanent => match self.export(request::probe(clock::unix_ns()))? {
+            Refusal::Permanent => match self.export(request::probe(unix_ns()))? {
                 Ok(_) => return Ok((all(Outcome::Refused), why)),
                 Err(_) => Duration::ZERO,
             },
             Refusal::Itemized(itemized) => {
                 if let Some(oldest) = itemized.oldest_unix_ns {
                     // Its clock may be wrong, so later windows ask again.
-                    self.oldest_unix_ns = oldest.min(clock::unix_ns());
+                    self.oldest_unix_ns = oldest.min(unix_ns());
                 }
                 if itemized.needs_single_profiles {
                     self.limits.profiles = 1;

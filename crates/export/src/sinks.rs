@@ -1,0 +1,79 @@
+//! Starting a thread for each destination, asking how they fare, and stopping them.
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::Result;
+use profiler_proto::v1::ExporterStatus;
+use tokio::sync::oneshot;
+
+use crate::exporter::{Exporter, Progress, Source};
+use crate::options::Destinations;
+use crate::sink::Sink;
+use crate::{clickhouse, otlp};
+
+/// Sinks whose options have been checked.
+pub struct Sinks {
+    by_name: Vec<(&'static str, Box<dyn Sink>)>,
+    interval: Duration,
+}
+
+impl Sinks {
+    /// Call it within a tokio runtime, which OTLP's requests will use.
+    pub fn new(to: &Destinations, node: &str) -> Result<Self> {
+        let mut by_name: Vec<(_, Box<dyn Sink>)> = Vec::new();
+        if !to.clickhouse.is_empty() {
+            let writer = clickhouse::Writer::new(&to.clickhouse, &to.access, to.clickhouse_retention, node)?;
+            by_name.push(("clickhouse", Box::new(writer)));
+        }
+        if let Some(url) = &to.otlp.otlp_endpoint {
+            by_name.push(("otlp", Box::new(otlp::Sender::new(url, &to.otlp)?)));
+        }
+        Ok(Self { by_name, interval: to.export_interval })
+    }
+
+    /// `folder` holds the cursors.
+    pub fn start(
+        self,
+        source: &(impl Source + Clone + 'static),
+        folder: &Path,
+    ) -> Result<(Reports, Running)> {
+        let source: Arc<dyn Source> = Arc::new(source.clone());
+        let (mut reports, mut running) = (Vec::new(), Vec::new());
+        for (name, sink) in self.by_name {
+            let exporter = Exporter::new(name, sink, source.clone(), folder)?;
+            reports.push((source.clone(), exporter.progress.clone()));
+            let ((stop, stopping), (ending, ended)) = (mpsc::channel(), oneshot::channel());
+            std::thread::Builder::new().name(name.into()).spawn(move || {
+                exporter.run(self.interval, &stopping);
+                drop(ending);
+            })?;
+            running.push((stop, ended));
+        }
+        Ok((Reports(reports), Running(running)))
+    }
+}
+
+#[derive(Default)]
+pub struct Running(Vec<(mpsc::Sender<()>, oneshot::Receiver<()>)>);
+
+impl Running {
+    /// Ends once all that is on the disk has been sent, which may be never.
+    pub async fn drain(self) {
+        let (stops, ends): (Vec<_>, Vec<_>) = self.0.into_iter().unzip();
+        drop(stops);
+        for ended in ends {
+            let _ = ended.await;
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Reports(Vec<(Arc<dyn Source>, Progress)>);
+
+impl Reports {
+    pub fn now(&self) -> Vec<ExporterStatus> {
+        self.0.iter().map(|(source, progress)| progress.status(&source.view())).collect()
+    }
+}
