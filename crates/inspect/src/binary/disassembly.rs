@@ -1,0 +1,99 @@
+//! What each function's machine code refers to. It needs no symbols.
+
+use std::ops::Range;
+
+use foldhash::HashSet;
+use object::{Object, ObjectSection};
+
+use super::eh_frame::function_pieces;
+use super::{Elf, bytes_at};
+use crate::arch::{self, Flow, Routine, follow, piece_at};
+
+/// How many instructions [`Disassembly::reachable`] follows.
+const REACH: usize = 200;
+
+pub(crate) struct Disassembly<'a> {
+    pub(crate) routines: Vec<Routine>,
+    /// Sorted, each with the start of the function that it belongs to.
+    pub(crate) pieces: Vec<(Range<u64>, u64)>,
+    text_address: u64,
+    text: &'a [u8],
+}
+
+impl<'a> Disassembly<'a> {
+    pub(crate) fn of(elf: &Elf<'a>) -> Option<Self> {
+        let (text, all) = (elf.section_by_name(".text")?, function_pieces(elf).ok()?);
+        let mut this = Self {
+            routines: Vec::new(),
+            pieces: Vec::new(),
+            text_address: text.address(),
+            text: text.data().ok()?,
+        };
+        for entry in (0..all.len()).filter(|index| all[*index].1) {
+            let (routine, owned) = follow(&all, entry, |range| {
+                this.from(range.start)?.get(..(range.end - range.start) as usize)
+            });
+            this.pieces.extend(owned.into_iter().map(|index| (all[index].0.clone(), routine.start)));
+            this.routines.push(routine);
+        }
+        this.pieces.sort_by_key(|(range, _)| range.start);
+        Some(this)
+    }
+
+    pub(crate) fn routine_at(&self, address: u64) -> Option<&Routine> {
+        let start = self.pieces[piece_at(&self.pieces, address)?].1;
+        self.routines.get(self.routines.binary_search_by_key(&start, |routine| routine.start).ok()?)
+    }
+
+    pub(crate) fn is_in_vector_loop(&self, code: &Range<u64>) -> bool {
+        let mut loops = self.routine_at(code.start).into_iter().flat_map(|routine| &routine.vector_loops);
+        loops.any(|body| body.start < code.end && code.start < body.end)
+    }
+
+    /// All the code of one function, without decoding the others.
+    pub(crate) fn pieces_of(elf: &Elf, function: u64) -> Vec<Range<u64>> {
+        let all = function_pieces(elf).unwrap_or_default();
+        let Some(entry) = piece_at(&all, function) else { return Vec::new() };
+        let (_, owned) = follow(&all, entry, |range| bytes_at(elf, range.start, range.end - range.start));
+        owned.into_iter().map(|index| all[index].0.clone()).collect()
+    }
+
+    /// The pieces that were moved out of any function. One that only a table leads to has no known owner.
+    pub(crate) fn cold_pieces(elf: &Elf) -> Vec<(Range<u64>, bool)> {
+        function_pieces(elf).unwrap_or_default().into_iter().filter(|(_, is_entry)| !is_entry).collect()
+    }
+
+    fn from(&self, address: u64) -> Option<&'a [u8]> {
+        self.text.get(address.checked_sub(self.text_address)? as usize..)
+    }
+
+    /// The instructions that can run soon after the one at `start`, in its function.
+    pub(crate) fn reachable(&self, start: u64) -> HashSet<u64> {
+        let (mut seen, mut pending) = (HashSet::default(), std::collections::VecDeque::from([start]));
+        while let Some(address) = pending.pop_front().filter(|_| seen.len() < REACH) {
+            let Some(step) = self.from(address).and_then(|bytes| arch::steps(bytes, address).next()) else {
+                continue;
+            };
+            if !seen.insert(address) {
+                continue;
+            }
+            match step.flow {
+                Flow::Next => pending.push_back(step.next),
+                Flow::Branch(target) => pending.extend([step.next, target]),
+                Flow::Jump(target) => pending.push_back(target),
+                Flow::Return | Flow::Unknown => {}
+            }
+        }
+        seen
+    }
+
+    /// `main`, as the entry point passes it to the C library.
+    pub(crate) fn main(elf: &Elf) -> Option<u64> {
+        arch::main_of(bytes_at(elf, elf.entry(), 48)?, elf.entry())
+    }
+
+    /// Whether the short function at `function` does nothing but hand over to `target`.
+    pub(crate) fn leads_to(elf: &Elf, function: u64, target: u64) -> bool {
+        arch::first_branch_target(bytes_at(elf, function, 64).unwrap_or_default(), function) == Some(target)
+    }
+}

@@ -1,0 +1,12 @@
+//! ELF files: their segments, unwind tables and machine code.
+
+mod disassembly;
+mod eh_frame;
+mod elf;
+mod gaps;
+mod go;
+
+pub(crate) use self::disassembly::Disassembly;
+pub(crate) use self::eh_frame::{compile_table, function_ranges};
+pub(crate) use self::elf::{Elf, bytes_at, exported, segments, with_elf};
+pub(crate) use self::go::GoTable;

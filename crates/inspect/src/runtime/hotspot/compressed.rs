@@ -1,0 +1,72 @@
+//! HotSpot's compressed streams, which hold line tables and the scopes of compiled code.
+
+/// Bytes below this end a number, and each further byte is worth 64 times the last.
+const FINAL_BYTES: u32 = 192;
+const LONG_STEP: u8 = 0xff;
+
+pub(super) fn unsigned(bytes: &mut impl Iterator<Item = u8>) -> Option<u32> {
+    let mut sum = 0u32;
+    for index in 0..5 {
+        let byte = u32::from(bytes.next()?);
+        sum = sum.wrapping_add(byte << (6 * index));
+        if byte < FINAL_BYTES {
+            break;
+        }
+    }
+    Some(sum)
+}
+
+fn signed(bytes: &mut impl Iterator<Item = u8>) -> Option<i32> {
+    unsigned(bytes).map(|value| (value >> 1) as i32 ^ -((value & 1) as i32))
+}
+
+/// Each bytecode index at which a line begins, and that line. They need not be in order.
+pub(super) fn lines(mut bytes: impl Iterator<Item = u8>) -> impl Iterator<Item = (i32, i32)> {
+    let (mut index, mut line) = (0i32, 0i32);
+    std::iter::from_fn(move || {
+        let steps = match bytes.next()? {
+            0 => return None,
+            LONG_STEP => (signed(&mut bytes)?, signed(&mut bytes)?),
+            both => (i32::from(both >> 3), i32::from(both & 7)),
+        };
+        (index, line) = (index.wrapping_add(steps.0), line.wrapping_add(steps.1));
+        Some((index, line))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn write_signed(value: i32, out: &mut Vec<u8>) {
+        let mut rest = ((value << 1) ^ (value >> 31)) as u32;
+        while rest >= FINAL_BYTES {
+            rest -= FINAL_BYTES;
+            out.push((FINAL_BYTES + rest % 64) as u8);
+            rest /= 64;
+        }
+        out.push(rest as u8);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn reads_back_any_line_table(table in prop::collection::vec(prop_oneof![(0..30, 0..9), (0..65_536, 0..65_536)], 0..20)) {
+            let (mut bytes, mut last) = (Vec::new(), (0, 0));
+            for entry in &table {
+                match (entry.0 - last.0, entry.1 - last.1) {
+                    (index @ 1..31, line @ 0..8) => bytes.push((index << 3 | line) as u8),
+                    (index, line) => {
+                        bytes.push(LONG_STEP);
+                        [index, line].into_iter().for_each(|step| write_signed(step, &mut bytes));
+                    }
+                }
+                last = *entry;
+            }
+            prop_assert_eq!(lines(bytes.into_iter().chain([0, 9])).collect::<Vec<_>>(), table);
+        }
+    }
+}

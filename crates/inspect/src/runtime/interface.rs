@@ -1,0 +1,95 @@
+//! What a runtime does in a worker. What it does in the daemon is [`Runtime`].
+
+use profiler_common::probe::ProbeKind;
+use profiler_common::record::PythonEntry;
+use profiler_common::runtime::VmFrame;
+use profiler_model::Kind;
+use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode};
+use profiler_model::runtime::{Attach, Build, Instance, LoadedBuild, Runtime, Walker};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::binary::Elf;
+use crate::call::Call;
+use crate::memory::ProcessMemory;
+
+pub(super) const DAMAGED: &str = "what was read of its runtime is damaged";
+
+/// An interpreter has [`Self::read_code`] and [`Self::name_code`], and a VM has [`Self::namer`].
+pub(crate) trait Inspector: Runtime {
+    fn language(&self) -> Kind;
+
+    /// What the runtime has to do with a binary. The caller fills in [`Build::runtime`]. If the binary holds a
+    /// runtime that gets native stacks only, `problems` gets the cause, which completes a sentence about the file.
+    fn recognise(&self, elf: &Elf, problems: &mut Vec<String>) -> Option<Build>;
+
+    /// Goes on where [`Runtime::attach`] gave [`Attach::Starting`].
+    fn attach_from_memory(&self, builds: &[LoadedBuild], _memory: &ProcessMemory) -> Attach {
+        self.attach(builds)
+    }
+
+    /// `None` if the instance is damaged.
+    fn namer(&self, _instance: &Instance) -> Option<Box<dyn Namer>> {
+        None
+    }
+
+    /// What each entry's code object is, and the parts of those. `None` if the instance is damaged.
+    fn read_code(
+        &self,
+        _instance: &Instance,
+        _salt: u64,
+        _entries: &[PythonEntry],
+        _memory: &ProcessMemory,
+    ) -> Option<(Vec<ReadCode>, Vec<CodePartBytes>)> {
+        None
+    }
+
+    /// The calls at each instruction.
+    fn name_code(&self, code: &CodeToName) -> Vec<Vec<Call>> {
+        vec![Vec::new(); code.instructions.len()]
+    }
+
+    /// What a launcher runs, from the contents of its `/proc/PID/cmdline`.
+    fn name_script(&self, _command_line: &[u8]) -> Option<String> {
+        None
+    }
+
+    /// The linker's addresses at which a probe sees each function start. The error completes a sentence about the file.
+    fn entry_sites(&self, _elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, String> {
+        Ok(Vec::new())
+    }
+
+    /// Why some calls in a process may pass no probe, and the fix.
+    fn check_counting(&self, _instance: &Instance, _memory: &ProcessMemory) -> Option<&'static str> {
+        None
+    }
+}
+
+/// Names the frames of one process's VM, and may keep what it reads.
+pub(crate) trait Namer {
+    /// Outermost first. `None` if the names cannot be read.
+    fn calls(&mut self, frame: VmFrame, memory: &ProcessMemory) -> Option<Vec<Call>>;
+}
+
+/// For the `details` of a build or an instance.
+pub(super) fn encode(details: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(details).unwrap_or_default()
+}
+
+pub(super) fn decode<T: DeserializeOwned>(details: &[u8]) -> Option<T> {
+    postcard::from_bytes(details).ok()
+}
+
+/// Attaches to the first of a VM's builds, given with its details.
+pub(super) fn with_first<T: DeserializeOwned>(
+    builds: &[LoadedBuild],
+    attach: impl FnOnce(&LoadedBuild, T) -> Attach,
+) -> Attach {
+    let Some(loaded) = builds.first() else { return Attach::Nothing };
+    decode(&loaded.build.details)
+        .map_or_else(|| Attach::Refused(DAMAGED.into()), |details| attach(loaded, details))
+}
+
+pub(super) fn attached(loaded: &LoadedBuild, walker: Walker, details: &impl Serialize) -> Attach {
+    Attach::Done(Box::new(Instance { runtime: loaded.build.runtime, walker, details: encode(details) }))
+}

@@ -1,0 +1,138 @@
+//! CPython: recognising a build, and naming the frames that the kernel's walker finds.
+
+mod build;
+mod command_line;
+mod entries;
+mod layouts;
+mod line_table;
+mod module_name;
+mod names;
+mod remote;
+mod stack;
+mod version;
+
+use profiler_common::probe::ProbeKind;
+use profiler_common::record::PythonEntry;
+use profiler_common::runtime::python::{FrameStyle, Interpreter, Layout};
+use profiler_model::Kind;
+use profiler_model::bytes::pod;
+use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode};
+use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Role, Runtime, Walker};
+use serde::{Deserialize, Serialize};
+
+use self::layouts::Asyncio;
+use super::interface::{DAMAGED, Inspector, attached, decode, encode};
+use crate::binary::{Elf, segments};
+use crate::call::Call;
+use crate::memory::ProcessMemory;
+
+const JIT_IS_ON: &str =
+    "CPython's JIT is on, and the calls that it compiles pass no probe: run with PYTHON_JIT=0";
+
+pub(super) struct CPython;
+
+/// Those of a [`Build`].
+#[derive(Serialize, Deserialize)]
+struct Details {
+    interpreter: Option<Supported>,
+    /// `_asyncio` is mostly a library of its own.
+    asyncio: Option<Asyncio>,
+}
+
+/// An interpreter whose frames can be walked. Addresses are the linker's.
+#[derive(Serialize, Deserialize)]
+struct Supported {
+    runtime: u64,
+    code_type: u64,
+    #[serde(with = "pod")]
+    layout: Layout,
+}
+
+fn interpreter_of(instance: &Instance) -> Option<(&Interpreter, &Layout)> {
+    if let Walker::Interpreter(interpreter, layout) = &instance.walker {
+        Some((interpreter, layout))
+    } else {
+        None
+    }
+}
+
+impl Runtime for CPython {
+    fn attach(&self, builds: &[LoadedBuild]) -> Attach {
+        let details: Option<Vec<Details>> =
+            builds.iter().map(|loaded| decode(&loaded.build.details)).collect();
+        let Some(details) = details else { return Attach::Refused(DAMAGED.into()) };
+        let found = builds
+            .iter()
+            .zip(&details)
+            .find_map(|(loaded, details)| Some((loaded, details.interpreter.as_ref()?)));
+        let Some((loaded, &Supported { runtime, code_type, layout })) = found else { return Attach::Nothing };
+        let [runtime, code_type] = [runtime, code_type].map(|address| address.wrapping_add(loaded.bias));
+        let asyncio = details.iter().find_map(|details| details.asyncio);
+        let layout = asyncio.map_or(layout, |asyncio| asyncio.add_to(layout));
+        attached(loaded, Walker::Interpreter(Interpreter { runtime, code_type }, layout), &())
+    }
+
+    fn open(&self, instance: &Instance) -> Option<Box<dyn Attached>> {
+        let (_, layout) = interpreter_of(instance)?;
+        Some(Box::new(stack::Stacks { has_anchors: layout.frame_style != FrameStyle::PER_CALL }))
+    }
+}
+
+impl Inspector for CPython {
+    fn language(&self) -> Kind {
+        Kind::Python
+    }
+
+    fn recognise(&self, elf: &Elf, problems: &mut Vec<String>) -> Option<Build> {
+        let facts = build::read(elf);
+        let mut details = Details { interpreter: None, asyncio: facts.asyncio };
+        let role = if facts.is_greenlet { Role::StackSwitch } else { Role::Other };
+        let mut build = Build { is_launcher: facts.is_launcher, role, ..Build::default() };
+        match facts.interpreter.map(|found| found.layout().map(|layout| (found, layout))) {
+            Some(Ok((found, layout))) => {
+                details.interpreter =
+                    Some(Supported { runtime: found.runtime, code_type: found.code_type, layout });
+                build = Build {
+                    landmark: found.evaluator,
+                    is_plumbing: true,
+                    role: Role::Interpreter,
+                    per_call_evaluator: found.evaluator_pieces,
+                    evaluator: segments(elf).file_offset(found.evaluator),
+                    ..build
+                };
+            }
+            Some(Err(cause)) => problems.push(cause),
+            None => {}
+        }
+        let matters = build.is_launcher || build.role != Role::Other || details.asyncio.is_some();
+        matters.then(|| Build { details: encode(&details), ..build })
+    }
+
+    fn read_code(
+        &self,
+        instance: &Instance,
+        salt: u64,
+        entries: &[PythonEntry],
+        memory: &ProcessMemory,
+    ) -> Option<(Vec<ReadCode>, Vec<CodePartBytes>)> {
+        Some(remote::read_code(interpreter_of(instance)?, salt, entries, memory))
+    }
+
+    fn name_code(&self, code: &CodeToName) -> Vec<Vec<Call>> {
+        names::of_code(code)
+    }
+
+    fn name_script(&self, command_line: &[u8]) -> Option<String> {
+        command_line::program(command_line)
+    }
+
+    fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, String> {
+        let Some(found) = build::read(elf).interpreter else { return Ok(Vec::new()) };
+        let sites = found.layout().and_then(|_| Ok(found.entry_sites(elf)?));
+        sites.map_err(|cause| format!("its Python functions are not counted: {cause}"))
+    }
+
+    fn check_counting(&self, instance: &Instance, memory: &ProcessMemory) -> Option<&'static str> {
+        remote::is_jit_on(interpreter_of(instance)?, memory).then_some(JIT_IS_ON)
+    }
+}

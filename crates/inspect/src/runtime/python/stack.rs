@@ -1,0 +1,204 @@
+//! A sample's Python frames, among its native ones.
+
+use std::cell::Cell;
+
+use profiler_common::record::PythonEntry;
+use profiler_common::walk::WalkEnd;
+use profiler_model::record::{RawSample, outcome};
+use profiler_model::runtime::{Attached, Place, Role, WalkedFrame};
+use profiler_model::{CodeId, Function, Kind};
+
+use super::names::UNKNOWN_FUNCTION;
+use crate::runtime::merge::{Entry, anchor_each_call, append_frames, coroutine_root, merge, rewrite};
+
+impl Entry for PythonEntry {
+    fn new_anchor(address: u64) -> Self {
+        Self { code: 0, position: address }
+    }
+
+    fn anchor(&self) -> Option<u64> {
+        (self.code == 0).then_some(self.position)
+    }
+
+    fn place(&self) -> Place {
+        Place::Code(CodeId(self.code), Some(self.instruction()))
+    }
+}
+
+pub(super) struct Stacks {
+    /// Up to 3.10 the walker gives no anchors: each frame has an evaluator of its own.
+    pub(super) has_anchors: bool,
+}
+
+impl Attached for Stacks {
+    fn merge(&mut self, sample: &RawSample, frames: &mut Vec<WalkedFrame>, native_end: WalkEnd) -> WalkEnd {
+        let (entries, end) = (sample.interpreted(), outcome(sample.header.python_outcome));
+        // A probe of a program that has only Python functions to count walks no native frames.
+        if frames.is_empty() && native_end == WalkEnd::Root && !entries.is_empty() {
+            if matches!(end, WalkEnd::Root | WalkEnd::Truncated) {
+                append_frames(frames, entries);
+            }
+            return end;
+        }
+        let is_compiled = is_leaf_compiled(frames, entries);
+        let end =
+            rewrite(frames, |native, out| self.merge_entries((native, native_end), (entries, end), out));
+        if is_compiled
+            && let Some(leaf) = frames.iter_mut().find(|frame| matches!(frame.place, Place::Code(..)))
+        {
+            // CPython's JIT does not keep the running frame's position up to date.
+            leaf.place = Place::Code(CodeId(entries[0].code), None);
+        }
+        end
+    }
+
+    fn unknown_function(&self) -> Function {
+        Function::new(UNKNOWN_FUNCTION, "", Kind::Python)
+    }
+}
+
+impl Stacks {
+    fn merge_entries(
+        &self,
+        (mut native, mut native_end): (&[WalkedFrame], WalkEnd),
+        (entries, end): (&[PythonEntry], WalkEnd),
+        out: &mut Vec<WalkedFrame>,
+    ) -> WalkEnd {
+        thread_local!(static ANCHORED: Cell<Vec<PythonEntry>> = const { Cell::new(Vec::new()) });
+        if let Some(root) = coroutine_root(native, entries, self.has_anchors).filter(|_| end == WalkEnd::Root)
+        {
+            (native, native_end) = (&native[..=root], WalkEnd::Root);
+        }
+        if self.has_anchors {
+            return merge((native, native_end), (entries, end), out);
+        }
+        let (mut anchored, both_whole) =
+            (ANCHORED.take(), native_end == WalkEnd::Root && end == WalkEnd::Root);
+        anchored.clear();
+        anchor_each_call(native, entries, both_whole).for_each(|entry| anchored.push(entry));
+        let end = merge((native, native_end), (&anchored, end), out);
+        ANCHORED.set(anchored);
+        end
+    }
+}
+
+/// Whether the innermost Python frame runs generated code.
+fn is_leaf_compiled(native: &[WalkedFrame], entries: &[PythonEntry]) -> bool {
+    let Some(generated) = native.iter().find(|frame| frame.role == Role::Generated) else { return false };
+    let per_call = || native.iter().find(|frame| frame.role == Role::PerCallEvaluator).map(|frame| frame.sp);
+    let evaluator = entries.iter().find_map(Entry::anchor).or_else(per_call);
+    entries.first().is_some_and(|leaf| leaf.anchor().is_none())
+        && evaluator.is_none_or(|evaluator| generated.sp < evaluator)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn role(frame: &str) -> Role {
+        match frame {
+            "CALL" => Role::PerCallEvaluator,
+            "jit" => Role::Generated,
+            "greenlet" => Role::StackSwitch,
+            _ if frame == frame.to_uppercase() => Role::Interpreter,
+            _ => Role::Other,
+        }
+    }
+
+    /// Native frames are 100 bytes each from address 100, and capitals are the interpreter's.
+    /// Among managed entries, numbers are anchors. A frame without a line comes out with a question mark.
+    fn merged(native: &str, native_end: WalkEnd, managed: &str, managed_end: WalkEnd) -> (String, WalkEnd) {
+        let (native, managed): (Vec<_>, Vec<_>) =
+            (native.split_whitespace().collect(), managed.split_whitespace().collect());
+        let mut frames: Vec<_> = (native.iter().zip(0..))
+            .map(|(name, index)| WalkedFrame {
+                place: Place::Native(index),
+                sp: (index + 1) * 100,
+                role: role(name),
+            })
+            .collect();
+        let words = managed
+            .iter()
+            .zip(1..)
+            .flat_map(|(entry, code)| entry.parse().map_or([code, 0], |anchor| [0, anchor]));
+        let mut sample = RawSample { wait: None, header: bytemuck::zeroed(), words: words.collect() };
+        (sample.header.python_end, sample.header.python_outcome) =
+            (sample.words.len() as u32, managed_end as u32);
+        let end = Stacks { has_anchors: !native.contains(&"CALL") }.merge(&sample, &mut frames, native_end);
+        let names = frames.iter().map(|frame| match frame.place {
+            Place::Native(index) | Place::Evaluator(index) => native[index as usize].to_owned(),
+            Place::Code(CodeId(code), line) => {
+                format!("{}{}", managed[code as usize - 1], line.map_or("?", |_| ""))
+            }
+            Place::Vm(_) => unreachable!(),
+        });
+        (names.collect::<Vec<_>>().join(" "), end)
+    }
+
+    use WalkEnd::{InterpreterInTransition, InterpreterNotKnown, NoUnwindInfo, Root, Truncated};
+    const NATIVE: &str = "read EVAL qsort EVAL MAIN start";
+
+    #[test]
+    fn each_run_goes_above_its_evaluator() {
+        let expected = "read key EVAL qsort inner outer EVAL MAIN start";
+        assert_eq!(merged(NATIVE, Root, "key 250 inner outer 400 9999", Root), (expected.into(), Root));
+    }
+
+    #[test]
+    fn python_frames_survive_a_failed_native_walk() {
+        assert_eq!(merged("asm", NoUnwindInfo, "a 250 b 400", Root), ("asm a b".into(), NoUnwindInfo));
+    }
+
+    #[test]
+    fn nothing_lies_below_a_cut() {
+        assert_eq!(
+            merged(NATIVE, Root, "key 250 f f", Truncated),
+            ("read key EVAL qsort f f".into(), Truncated)
+        );
+    }
+
+    #[test]
+    fn missing_python_frames_are_marked_and_charged_to_no_caller() {
+        for end in [InterpreterInTransition, InterpreterNotKnown] {
+            assert_eq!(merged(NATIVE, Root, "garbage", end), ("read EVAL".into(), end));
+        }
+        assert_eq!(
+            merged(NATIVE, Root, "elsewhere 9999", Root),
+            ("read EVAL".into(), InterpreterInTransition)
+        );
+    }
+
+    #[test]
+    fn frames_without_anchors_are_paired_from_the_root() {
+        let expected = "CALL key CALL qsort outer CALL start";
+        assert_eq!(merged("CALL CALL qsort CALL start", Root, "key outer", Root), (expected.into(), Root));
+    }
+
+    #[test]
+    fn a_greenlet_ends_where_it_began() {
+        for (evaluator, managed) in [("EVAL", "run 250"), ("CALL", "run")] {
+            let native = format!("greenlet {evaluator} greenlet {evaluator} start");
+            assert_eq!(
+                merged(&native, Root, managed, Root),
+                (format!("greenlet run {evaluator} greenlet"), Root)
+            );
+        }
+    }
+
+    #[test]
+    fn only_a_leaf_in_compiled_code_loses_its_line() {
+        assert_eq!(merged("jit EVAL start", Root, "a b 250", Root), ("jit a? b EVAL start".into(), Root));
+        assert_eq!(merged("EVAL jit start", Root, "a b 150", Root), ("a b EVAL jit start".into(), Root));
+    }
+
+    #[test]
+    fn a_probe_without_native_frames_has_all_its_python_frames() {
+        assert_eq!(merged("", Root, "a 250 b 400", Root), ("a b".into(), Root));
+        assert_eq!(merged("", Root, "a", InterpreterInTransition), (String::new(), InterpreterInTransition));
+    }
+
+    #[test]
+    fn a_program_without_an_interpreter_is_whole() {
+        assert_eq!(merged("f main", Root, "", InterpreterNotKnown), ("f main".into(), Root));
+    }
+}

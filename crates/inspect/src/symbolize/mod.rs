@@ -1,0 +1,10 @@
+//! Naming addresses in files, in generated code and in VMs.
+
+mod debug_file;
+mod native;
+mod perf_map;
+mod vm;
+
+pub(crate) use self::native::{NativeSymbols, Symbols};
+pub(crate) use self::perf_map::PerfMaps;
+pub(crate) use self::vm::VmNames;

@@ -1,0 +1,224 @@
+//! Names, lines and inlined calls of addresses in a file, from blazesym.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use blazesym::symbolize::source::{Elf, Source};
+use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolized, Symbolizer};
+use object::{Object, ObjectSection};
+use profiler_model::inspection::{Failure, Names, Segments};
+use profiler_model::{BinaryId, FileOffset, Function, Kind, Stage};
+use rustix::fs::MemfdFlags;
+
+use super::debug_file;
+use crate::binary::{GoTable, function_ranges, segments, with_elf};
+use crate::call::{Call, Counting, names};
+use crate::demangle::source_name;
+use crate::files::{Companions, Result, unreadable};
+use crate::runtime::{CompiledModule, compiled_module};
+
+const OPEN_FILES: usize = 32;
+/// The largest file that is copied because only its owner may open it.
+const MAX_COPY_BYTES: u64 = 512 << 20;
+/// For the copies of the files before the last.
+const KEPT_COPY_BYTES: u64 = 32 << 20;
+
+/// The files that were named last, with their parsed symbols.
+#[derive(Default)]
+pub(crate) struct NativeSymbols(VecDeque<(BinaryId, Symbols)>);
+
+impl NativeSymbols {
+    pub(crate) fn name(
+        &mut self,
+        binary: BinaryId,
+        module: &str,
+        file: File,
+        file_offsets: &[FileOffset],
+        companions: &Companions,
+    ) -> Result<Names> {
+        let known = self.0.iter().position(|(id, _)| *id == binary).and_then(|index| self.0.remove(index));
+        let mut symbols =
+            known.map_or_else(|| Symbols::open(file, companions), |(_, symbols)| Ok(symbols))?;
+
+        let names = names(file_offsets.iter().map(|offset| symbols.calls(module, *offset, companions)));
+        // Symbols that lack what could not be read are not kept.
+        companions.errors.check()?;
+        let mut copied_bytes = 0;
+        self.0.retain(|(_, older)| {
+            copied_bytes += older.copied_bytes;
+            older.copied_bytes == 0 || copied_bytes <= KEPT_COPY_BYTES
+        });
+        self.0.push_front((binary, symbols));
+        self.0.truncate(OPEN_FILES);
+        Ok(names)
+    }
+}
+
+pub(crate) struct Symbols {
+    symbolizer: Symbolizer,
+    /// With DWARF, and then without: broken DWARF should not cost the symbol table.
+    sources: Vec<Source<'static>>,
+    pub(crate) segments: Segments,
+    functions: Vec<Range<u64>>,
+    compiled: Option<Box<dyn CompiledModule>>,
+    go: Option<GoTable>,
+    sections: Vec<Range<u64>>,
+    copied_bytes: u64,
+    /// Its debug file if it has one, and then itself.
+    pub(crate) files: Vec<File>,
+}
+
+impl Symbols {
+    pub(crate) fn open(file: File, companions: &Companions) -> Result<Self> {
+        let (segments, functions, compiled, go, sections, debug) = with_elf(&file, |elf| {
+            Ok((
+                segments(elf),
+                function_ranges(elf).unwrap_or_default(),
+                compiled_module(elf),
+                GoTable::of(elf),
+                elf.sections()
+                    .map(|section| section.address()..section.address().saturating_add(section.size()))
+                    .collect(),
+                debug_file::find(elf, companions),
+            ))
+        })?;
+        let file = reopenable(file)?;
+        let files: Vec<File> = debug
+            .and_then(|debug| companions.errors.tolerate(reopenable(debug)))
+            .into_iter()
+            .chain([file])
+            .collect();
+
+        let copies = files.iter().filter(|file| rustix::fs::fcntl_get_seals(file).is_ok());
+        let copied_bytes = copies.filter_map(|copy| Some(copy.metadata().ok()?.len())).sum();
+        let symbolizer = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
+        let stands_alone = |file| {
+            companions.errors.tolerate(with_elf(file, |elf| Ok(debug_file::stands_alone(elf)))) == Some(true)
+        };
+        let sources = (files.iter().flat_map(|file| [(file, true), (file, false)]))
+            .filter(|(file, debug_syms)| !debug_syms || stands_alone(file))
+            .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
+            .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
+            .collect();
+        Ok(Self { sources, symbolizer, segments, functions, compiled, go, sections, copied_bytes, files })
+    }
+
+    fn symbol(&self, address: u64) -> Option<Sym<'_>> {
+        let found = |source| self.symbolizer.symbolize_single(source, Input::VirtOffset(address)).ok();
+        self.sources.iter().find_map(found).and_then(Symbolized::into_sym).filter(|sym| !sym.name.is_empty())
+    }
+
+    /// Outermost first.
+    pub(crate) fn calls(
+        &mut self,
+        module: &str,
+        file_offset: FileOffset,
+        companions: &Companions,
+    ) -> Vec<Call> {
+        let Some(address) = self.segments.address(file_offset) else { return Vec::new() };
+        let mut calls = self.native_calls(module, address, file_offset);
+        if let Some(compiled) = &mut self.compiled {
+            compiled.rename(address, &mut calls, companions);
+        }
+        calls
+    }
+
+    fn native_calls(&self, module: &str, address: u64, file_offset: FileOffset) -> Vec<Call> {
+        let before = &self.functions[..self.functions.partition_point(|function| function.start <= address)];
+        let start = before.last().filter(|function| address < function.end).map(|function| function.start);
+
+        // A symbol without a size would claim all that follows it, other functions included.
+        let covers = |sym: &Sym| {
+            let mut sections =
+                self.sections.iter().filter(|section| section.start != 0 && section.contains(&address));
+            let first = start.or_else(|| sections.next().map(|section| section.start));
+            sym.size.is_some() || sym.code_info.is_some() || first.is_none_or(|first| first <= sym.addr)
+        };
+        let sym = self.symbol(address).filter(covers);
+        // DWARF knows inlined calls too.
+        let go = self.go.as_ref().and_then(|go| go.place(address));
+        let is_go = go.is_some();
+        if let Some(place) = go.filter(|_| sym.as_ref().is_none_or(|sym| sym.code_info.is_none())) {
+            let function =
+                Function { name: place.name, file: place.home, ..Function::unnamed(module, file_offset) };
+            return vec![Call { file: place.file, ..Call::new(function, place.line) }];
+        }
+        let Some(sym) = sym else {
+            let file_offset = start.and_then(|start| self.segments.file_offset(start)).unwrap_or(file_offset);
+            return vec![Call::new(Function::unnamed(module, file_offset), 0)];
+        };
+
+        let (file, line) = file_and_line(sym.code_info.as_deref());
+        // A function's lines may lie in several files. It belongs to the one that it starts in.
+        let entry = start.and_then(|start| self.symbol(start)).filter(|entry| entry.name == sym.name);
+        let first_line = entry.as_ref().map_or(0, |entry| file_and_line(entry.code_info.as_deref()).1);
+        let home = entry.map_or_else(|| file.clone(), |entry| file_and_line(entry.code_info.as_deref()).0);
+        let call = |symbol: &str, home: String, (file, line)| {
+            // Go has no clones, and `main.cold` is a name like any other.
+            let name = if is_go { symbol.trim_end_matches(".abi0").into() } else { source_name(symbol) };
+            let (name, stage) = name
+                .split_once(".part.")
+                .filter(|_| !is_go)
+                .map_or((&*name, Stage::Body), |(name, _)| (name, Stage::Part));
+            let function = Function {
+                name: name.into(),
+                module: module.into(),
+                file: home,
+                kind: Kind::Native.into(),
+                ..Function::default()
+            };
+            Call {
+                doubt: None,
+                function,
+                stage,
+                file,
+                line,
+                counting: Counting { has_dwarf: line != 0, ..Counting::default() },
+            }
+        };
+        let inlined = sym.inlined.iter().filter(|inlined| !inlined.name.is_empty()).map(|inlined| {
+            let place = file_and_line(inlined.code_info.as_ref());
+            call(&inlined.name, place.0.clone(), place)
+        });
+        let mut calls: Vec<Call> =
+            std::iter::once(call(&sym.name, home, (file, line))).chain(inlined).collect();
+        // gcc splits a function, inlines the piece back, and records that as a call from the first line.
+        if let [outer, inner, ..] = &mut calls[..]
+            && outer.function.name == inner.function.name
+            && outer.line <= first_line
+        {
+            inner.stage = Stage::Part;
+        }
+        calls
+    }
+}
+
+fn file_and_line(info: Option<&CodeInfo>) -> (String, u32) {
+    let place = info.map(|info| (info.to_path().to_string_lossy().into_owned(), info.line.unwrap_or(0)));
+    place.filter(|(file, _)| file.len() <= libc::PATH_MAX as usize).unwrap_or_default()
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// blazesym takes only paths, and opening one checks permissions that a worker may not have.
+fn reopenable(file: File) -> Result<File> {
+    if File::open(path_of(&file)).is_ok() {
+        return Ok(file);
+    }
+    let len = file.metadata().map_err(unreadable)?.len();
+    if len > MAX_COPY_BYTES {
+        return Err(Failure::Malformed("the parser cannot read it: file too large".into()));
+    }
+    crate::heap::set_aside(len).map_err(unreadable)?;
+    let copy = File::from(rustix::fs::memfd_create("binary", MemfdFlags::CLOEXEC).map_err(unreadable)?);
+    let mut offset = 0;
+    while offset < len
+        && rustix::fs::sendfile(&copy, &file, Some(&mut offset), 1 << 24).map_err(unreadable)? > 0
+    {}
+    Ok(copy)
+}
