@@ -5,6 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -19,6 +20,7 @@ use profiler_model::record::RawSample;
 use profiler_model::runtime::{Attach, LoadedBuild};
 use profiler_model::{BinaryId, FileOffset};
 use rustix::process::{Pid, Signal, kill_process};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use xtask::shell::run;
 
 const TRY_SANDBOX: &str = "--try-sandbox";
@@ -39,6 +41,7 @@ fn main() {
         a_confined_worker_reads_this_program,
         names_come_with_lines_whoever_may_open_the_file,
         the_sandbox_refuses_sockets_new_files_and_programs,
+        a_worker_goes_on_without_the_layers_that_are_refused,
         only_bad_contents_are_malformed,
         a_stopped_worker_is_stalled_and_replaced,
         a_worker_that_dies_is_given_the_file_once_more,
@@ -135,13 +138,36 @@ fn try_sandbox() {
         Command::new("/bin/true").status().err(),
     ];
     assert_eq!(errors.map(|error| error?.raw_os_error()), [Some(libc::EPERM); 5]);
+    // This is how a worker says that it has run out of memory.
+    std::process::abort();
 }
 
 fn the_sandbox_refuses_sockets_new_files_and_programs() {
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
-    run(Command::new("/proc/self/exe").arg(TRY_SANDBOX).current_dir(&folder)).unwrap();
+    let status = Command::new("/proc/self/exe").arg(TRY_SANDBOX).current_dir(&folder).status().unwrap();
+    assert_eq!(status.signal(), Some(libc::SIGABRT));
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+/// As under the `@system-service` of systemd 252. The filter is one thread's, and its children's.
+fn a_worker_goes_on_without_the_layers_that_are_refused() {
+    let filtered = std::thread::spawn(|| {
+        let refused =
+            [libc::SYS_seccomp, libc::SYS_landlock_create_ruleset, libc::SYS_landlock_restrict_self];
+        let (refuse, arch) =
+            (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
+        let filter = SeccompFilter::new(
+            refused.map(|call| (call, Vec::new())).into(),
+            SeccompAction::Allow,
+            refuse,
+            arch,
+        );
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        a_confined_worker_reads_this_program();
+        the_sandbox_refuses_sockets_new_files_and_programs();
+    });
+    filtered.join().unwrap();
 }
 
 fn only_bad_contents_are_malformed() {
