@@ -249,7 +249,12 @@ fn past(host: usize, hours: [i64; 2], random: &mut impl FnMut() -> u64) -> Vec<P
         window.coverage.measure = if host == 2 { "" } else { WALL }.into();
         window
     });
-    windows.collect()
+    let mut windows: Vec<Profile> = windows.collect();
+    // Late windows: within an old hour, within a recent one, and after the next hour has begun.
+    for (span_of, after) in [(29, 31), (19, 21), (7, 9)] {
+        windows.insert(after + 1, windows[span_of].clone());
+    }
+    windows
 }
 
 /// The options of a query.
