@@ -1,4 +1,4 @@
-//! What the tasks share with the daemon's build script and with the tests: the tools, and the packages.
+//! What the tasks share with the build script of the kernel programs and with the tests: the tools, and the packages.
 
 pub mod dist;
 pub mod ebpf;

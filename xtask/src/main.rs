@@ -2,11 +2,12 @@
 
 mod demo;
 mod lint;
+mod test;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use xtask::shell::{as_root, cargo, is_root, run};
+use xtask::shell::{as_root, cargo, run};
 use xtask::{dist, ebpf, target_dir, tools, workspace};
 
 const USAGE: &str = "\
@@ -21,6 +22,7 @@ usage: cargo xtask TASK
   bench history  measure the store on a simulated busy host
   bench fleet    measure ClickHouse with an hour of 1,000 simulated hosts
   lint           check the format of all code, and lint it
+  check          lint, and run the unit tests and a few quick live tests
   test [FILTER]  lint and run every test, or only run those whose names contain FILTER
   test --slow    run the tests that take minutes each";
 
@@ -53,6 +55,11 @@ fn main() -> ExitCode {
                 .args(parts))
         }),
         ["lint"] => install_all().and_then(|()| lint::all()),
+        ["check"] => install_all()
+            .and_then(|()| lint::all())
+            .and_then(|()| test::unit(&[]))
+            .and_then(|()| build())
+            .and_then(|()| test::quick_live()),
         ["test"] => install_all().and_then(|()| lint::all()).and_then(|()| test(&[])),
         ["test", "--slow", ref filters @ ..] => {
             install_all().and_then(|()| test(&[&["--ignored", "--nocapture"], filters].concat()))
@@ -82,28 +89,8 @@ fn build() -> Result<()> {
     run(cargo().args(["build", "--release", "--locked", "--bins"]))
 }
 
-/// For our own crates alone, so that dependencies and build scripts are not built again.
-const OVERFLOW_CHECKS: [&str; 3] =
-    ["overflow-checks=true", r#"package."*".overflow-checks=false"#, "build-override.overflow-checks=false"];
-
-/// The live tests try what users run. The others have a build of their own, which panics at an overflow.
 fn test(filters: &[&str]) -> Result<()> {
-    let test = |targets: &[&str]| {
-        let mut test = cargo();
-        test.args(["test", "--release", "--locked"]).args(targets).arg("--").args(filters);
-        test
-    };
-    let checked = OVERFLOW_CHECKS.map(|setting| format!("--config=profile.release.{setting}"));
-    run(&mut test(&[&checked.each_ref().map(String::as_str)[..], &["--lib", "--bins"]].concat()))?;
+    test::unit(filters)?;
     build()?;
-
-    // One at a time: they measure CPU time, and the guest needs both of two cores.
-    let mut live = test(&["--test", "live"]);
-    live.arg("--test-threads=1").env("PROFILERD_TOOLS", xtask::cache());
-    if !is_root() {
-        eprintln!("Using sudo to run the live tests, which load BPF programs.");
-        let keep = "PROFILERD_TOOLS,CARGO,CARGO_HOME,CARGO_TARGET_DIR,RUSTUP_HOME,RUSTUP_TOOLCHAIN";
-        live.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", format!("sudo --preserve-env={keep}"));
-    }
-    run(&mut live)
+    test::live(filters)
 }

@@ -1,0 +1,54 @@
+//! Running the tests.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use xtask::shell::{cargo, is_root, output, run};
+
+/// For our own crates alone, so that dependencies and build scripts are not built again.
+const OVERFLOW_CHECKS: [&str; 3] =
+    ["overflow-checks=true", r#"package."*".overflow-checks=false"#, "build-override.overflow-checks=false"];
+
+/// A few seconds each: Python, native code, waits, calls and the API.
+const QUICK_LIVE: [&str; 6] = [
+    "accounting::a_recursive_and_a_flat_part_get_their_true_shares",
+    "native::names_are_demangled_with_lines_and_inlined_calls",
+    "record::follows_threads_forks_and_execs_and_exits_as_the_command_did",
+    "waits::a_holder_that_sleeps_answers_only_for_the_time_that_others_waited",
+    "calls::native_functions_are_counted_when_matched",
+    "api::grpcurl_lists_and_calls_the_api",
+];
+
+fn cargo_test() -> Command {
+    let mut test = cargo();
+    test.args(["test", "--release", "--locked"]);
+    test
+}
+
+/// All that need no privileges. They have a build of their own, which panics at an overflow.
+pub(crate) fn unit(filters: &[&str]) -> Result<()> {
+    let checked = OVERFLOW_CHECKS.map(|setting| format!("--config=profile.release.{setting}"));
+    run(cargo_test().args(checked).args(["--lib", "--bins", "--"]).args(filters))
+}
+
+/// They try what users run, so build that first.
+pub(crate) fn live(filters: &[&str]) -> Result<()> {
+    // One at a time: they measure CPU time, and the guest needs both of two cores.
+    let mut live = cargo_test();
+    live.args(["--test=live", "--", "--test-threads=1"]).args(filters).env("PROFILERD_TOOLS", xtask::cache());
+    if !is_root() {
+        eprintln!("Using sudo to run the live tests, which load BPF programs.");
+        let keep = "PROFILERD_TOOLS,CARGO,CARGO_HOME,CARGO_TARGET_DIR,RUSTUP_HOME,RUSTUP_TOOLCHAIN";
+        live.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", format!("sudo --preserve-env={keep}"));
+    }
+    run(&mut live)
+}
+
+pub(crate) fn quick_live() -> Result<()> {
+    // A filter that matches nothing would pass.
+    let listed = output(cargo_test().args(["--test=live", "--", "--list"]))?;
+    for name in QUICK_LIVE {
+        ensure!(listed.lines().any(|line| line == format!("{name}: test")), "there is no live test {name}");
+    }
+    live(&[&["--exact"], &QUICK_LIVE[..]].concat())
+}
