@@ -44,10 +44,20 @@ fn a_split_in_c_is_measured() {
     assert_shares(&record(&[&scratch.compile("split.c", "split", &[]), "30"]), &["sixty", "thirty", "ten"]);
 }
 
-#[test]
-fn a_split_in_python_is_measured_on_every_build() {
+fn measure_a_split_in_python(builds: fn(&Scratch) -> Vec<Interpreter>) {
     let scratch = Scratch::default();
-    in_pairs(Interpreter::builds(&scratch), |python| {
+    in_pairs(builds(&scratch), |python| {
         assert_shares(&record_prepared(&python.run("split.py", &["12"])), &["sixty", "thirty", "ten"]);
     });
+}
+
+#[test]
+fn a_split_in_python_is_measured_on_every_version() {
+    measure_a_split_in_python(Interpreter::some_builds);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_split_in_python_is_measured_on_every_build() {
+    measure_a_split_in_python(Interpreter::builds);
 }

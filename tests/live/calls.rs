@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use profiler_tests::{
     Background, Built, Counted, Daemon, Interpreter, Scratch, Steal, WITH_DWARF, WITHOUT_DWARF, assert_in,
-    count_calls, failure, in_pairs, profctl, program, stdout, wait_until, workload,
+    count_calls, failure, in_pairs, profctl, program, stdout, wait_until,
 };
 use rustix::process::Signal;
 use xtask::tools::tool;
@@ -16,10 +16,9 @@ fn command(words: &[String]) -> Command {
     command
 }
 
-#[test]
-fn every_cpython_agrees_with_cprofile() {
+fn compare_with_cprofile(builds: fn(&Scratch) -> Vec<Interpreter>) {
     let scratch = Scratch::default();
-    in_pairs(Interpreter::builds(&scratch), |python| {
+    in_pairs(builds(&scratch), |python| {
         let results = Scratch::default();
         let (theirs, ours) = (results.path("theirs"), results.path("ours.pstats"));
         let python = python.with("PYTHONHASHSEED", "0");
@@ -33,14 +32,25 @@ fn every_cpython_agrees_with_cprofile() {
 }
 
 #[test]
+fn every_cpython_agrees_with_cprofile() {
+    compare_with_cprofile(Interpreter::some_builds);
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_build_agrees_with_cprofile() {
+    compare_with_cprofile(Interpreter::builds);
+}
+
+#[test]
 fn counts_are_the_same_while_cprofile_runs_too() {
-    let scratch = Scratch::default();
-    for python in Interpreter::versions() {
+    in_pairs(Interpreter::versions(), |python| {
+        let scratch = Scratch::default();
         let counted =
             count_calls(&["--match=counted.*"], &python.run("counted.py", &[&scratch.path("theirs")]));
         counted.assert_exactly("recurse", 501 + 600, 201);
         counted.assert_exactly("key", 500, 500);
-    }
+    });
 }
 
 #[test]
@@ -302,20 +312,4 @@ fn a_user_may_probe_only_their_own_processes() {
     };
     assert!(failure(&mut calls(roots.0.pid())).contains("is not yours"));
     assert!(stdout(&mut calls(theirs.pid())).contains("until its time was up"));
-}
-
-#[test]
-fn counts_are_exact_on_kernel_6_1_with_preemption() {
-    let scratch = Scratch::default();
-    let script = "uname -r; echo ==\nprofctl calls -fjson --match recurse -- counted 6; echo ==\nprofctl calls -fjson -- python3 -S crowd.py child";
-    let printed = profiler_tests::guest::run(
-        2,
-        script,
-        &[scratch.compile("counted.c", "counted", &["-g"]), workload("crowd.py")],
-    );
-    let [release, c, python] = printed.split("==\n").collect::<Vec<_>>()[..] else { panic!("{printed}") };
-    assert!(release.starts_with("6.1."));
-    let [c, python] = [c, python].map(|json| serde_json::from_str::<Counted>(json).unwrap());
-    c.assert_exactly("recurse", 6000, 1200);
-    python.assert_exactly("called", 3000, 3000);
 }

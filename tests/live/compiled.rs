@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Built, Interpreter, Recorded, Row, Source, WITH_DWARF, WITHOUT_DWARF, assert_in, record_prepared, stdout,
-    workload,
+    Built, Interpreter, Recorded, Row, Source, WITH_DWARF, WITHOUT_DWARF, assert_in, in_pairs,
+    record_prepared, stdout, workload,
 };
 use xtask::tools::python_packages;
 
@@ -56,9 +56,8 @@ fn assert_no_lines(recorded: &Recorded, kind: &str, file: &str) {
 
 #[test]
 fn cython_has_source_names_files_and_lines() {
-    for (packages, binding) in
-        [("wheels", "True"), ("wheels", "False"), ("old-cython", "True"), ("old-cython", "False")]
-    {
+    let cases = [("wheels", "True"), ("wheels", "False"), ("old-cython", "True"), ("old-cython", "False")];
+    in_pairs(cases, |(packages, binding)| {
         let built = Built::cython(WITH_DWARF, packages, &["-X", &format!("binding={binding}")]);
         let recorded = built.record("shapes");
         assert_stacks(&recorded, &CYTHON_STACKS);
@@ -78,7 +77,7 @@ fn cython_has_source_names_files_and_lines() {
 
         let expected = "cython;relay;release;plain_c;call_back;callback;burn";
         recorded.folded(&[]).assert_nearly_all("callback", 300, |stack| stack.join(";").contains(expected));
-    }
+    });
 }
 
 #[test]
@@ -117,7 +116,7 @@ fn cython_without_its_c_file_has_names_and_no_lines() {
 
 #[test]
 fn cython_without_dwarf_or_symbols_still_has_names() {
-    for packages in ["wheels", "old-cython"] {
+    in_pairs(["wheels", "old-cython"], |packages| {
         let built = Built::cython(WITHOUT_DWARF, packages, &["-X", "binding=True"]);
         for option in ["--strip-debug", "--strip-all"] {
             built.strip(option);
@@ -126,7 +125,7 @@ fn cython_without_dwarf_or_symbols_still_has_names() {
             assert_stacks(&recorded, &CYTHON_STACKS[..if option == "--strip-all" { 11 } else { 12 }]);
             assert_no_lines(&recorded, "cython", "shapes.pyx");
         }
-    }
+    });
 }
 
 #[test]

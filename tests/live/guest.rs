@@ -1,6 +1,6 @@
 //! The oldest kernel that a current Debian runs.
 
-use profiler_tests::{Folded, Scratch, Table, guest, workload};
+use profiler_tests::{Counted, Folded, Scratch, Table, assert_in, guest, workload};
 
 use crate::native::depth;
 
@@ -27,6 +27,34 @@ fn profiles_on_kernel_6_1() {
     Folded::parse(python)
         .assert_nearly_all("bottom", 200, |stack| stack[0] == "<module>" && depth(stack) == 200);
     assert!(Folded::parse(kernel).count(|stack| stack.contains(&"vfs_read_[k]".into())) > 10, "{kernel}");
+}
+
+const CALLS_AND_WAITS: &str = "
+uname -r
+echo ==; profctl calls -fjson --match recurse -- counted 6
+echo ==; profctl calls -fjson -- python3 -S crowd.py child
+python3 deadlock.py >/tmp/said & until grep -q stuck /tmp/said; do sleep 1; done; sleep 1
+echo ==; profctl dump --pid $!
+echo ==; profctl record --mode wall -F 97 --format json --by state -- sleep 2
+";
+
+#[test]
+fn calls_and_waits_are_measured_on_kernel_6_1_with_preemption() {
+    let scratch = Scratch::default();
+    let files =
+        [scratch.compile("counted.c", "counted", &["-g"]), workload("crowd.py"), workload("deadlock.py")];
+    let printed = guest::run(2, CALLS_AND_WAITS, &files);
+    let [release, c, python, dump, states] = printed.split("==\n").collect::<Vec<_>>()[..] else {
+        panic!("{printed}")
+    };
+    assert!(release.starts_with("6.1."), "{release}");
+    let [c, python] = [c, python].map(|json| serde_json::from_str::<Counted>(json).unwrap());
+    c.assert_exactly("recurse", 6000, 1200);
+    python.assert_exactly("called", 3000, 3000);
+
+    assert!(["left (", "right (", "lock-wait", "futex"].iter().all(|text| dump.contains(text)), "{dump}");
+    let states: Table = serde_json::from_str(states).unwrap();
+    assert_in("the sleep", states.seconds(states.row("asleep").own), 1.9..2.2);
 }
 
 const CGROUPS: &str = r#"

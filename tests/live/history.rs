@@ -7,8 +7,8 @@ use std::time::Duration;
 use profiler_history::{History, Importer, Limits, Query, Uptime};
 use profiler_report::{Coverage, Frame, Function, Profile, StackId, Thread, Weight};
 use profiler_tests::{
-    Background, Daemon, Page, Scratch, Source, Steal, Table, assert_in, browse, failure, guest, program,
-    stdout, wait_until,
+    Background, Daemon, Page, Scratch, Source, Steal, Table, assert_in, browse, failure, guest, in_pairs,
+    program, stdout, wait_until,
 };
 use rustix::process::Signal;
 use serde_json::Value;
@@ -239,7 +239,7 @@ fn a_folder_that_is_removed_for_good_ends_the_daemon() {
         ),
         ("mount --bind host/data pod", "pod", "still mounted"),
     ];
-    for (mounts, folder, cause) in cases {
+    in_pairs(cases, |(mounts, folder, cause)| {
         let scratch = Scratch::default();
         let script = format!("cd {}; mkdir -p host/data pod; {mounts}; exec \"$@\"", scratch.path(""));
         let mut command = Command::new("unshare");
@@ -252,7 +252,7 @@ fn a_folder_that_is_removed_for_good_ends_the_daemon() {
         let last = log.lines().last().unwrap();
         assert!(last.contains("was removed and cannot be made again") && last.contains(cause), "{log}");
         assert_eq!(daemon.process.0.wait().unwrap().code(), Some(1));
-    }
+    });
 }
 
 #[test]

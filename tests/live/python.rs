@@ -24,13 +24,23 @@ fn a_stack_5000_deep_is_whole() {
     });
 }
 
-#[test]
-fn a_stack_past_the_limit_is_marked() {
-    for python in Interpreter::versions() {
+fn pass_the_limit(versions: Vec<Interpreter>) {
+    for python in versions {
         let stacks =
             record_prepared_at(499, &python.run("deep.py", &["10000", "0.5"])).folded(&["--frames=managed"]);
         stacks.assert_nearly_all("bottom", 100, |stack| stack[0] == "[truncated]" && depth(stack) == 8191);
     }
+}
+
+#[test]
+fn a_stack_past_the_limit_is_marked() {
+    pass_the_limit(Interpreter::some_versions());
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_stack_past_the_limit_is_marked_on_every_version() {
+    pass_the_limit(Interpreter::versions());
 }
 
 #[test]

@@ -21,12 +21,11 @@ fn frames_have_their_module_file_and_current_line() {
     });
 }
 
-#[test]
-fn names_of_any_script_and_length_are_exact() {
+fn check_odd_names(versions: Vec<Interpreter>) {
     let scratch = Scratch::default();
     let (folder, long) = (scratch.path("a b;é"), "long".repeat(20_000));
     let names = ["größe", "функция", "𠀀𠀁", &long];
-    for python in Interpreter::versions() {
+    for python in versions {
         let recorded = record_prepared_at(4999, &python.run("names.py", &[&[&*folder], &names[..]].concat()));
         let (table, stacks) = (recorded.table(&[]), recorded.folded(&["--by=line"]));
         let truths: Vec<f64> = serde_json::from_str(&recorded.printed).unwrap();
@@ -44,9 +43,19 @@ fn names_of_any_script_and_length_are_exact() {
 }
 
 #[test]
-fn lines_are_what_the_interpreter_says() {
+fn names_of_any_script_and_length_are_exact() {
+    check_odd_names(Interpreter::some_versions());
+}
+
+#[test]
+#[ignore = "slow"]
+fn names_of_any_script_and_length_are_exact_on_every_version() {
+    check_odd_names(Interpreter::versions());
+}
+
+fn compare_lines(builds: fn(&Scratch) -> Vec<Interpreter>) {
     let scratch = Scratch::default();
-    in_pairs(Interpreter::builds(&scratch), |python| {
+    in_pairs(builds(&scratch), |python| {
         let recorded = record_prepared_at(4999, &python.run("lines.py", &[]));
         let truth: HashMap<u32, f64> = serde_json::from_str(&recorded.printed).unwrap();
         let table = recorded.table(&["--by=line", "--focus=^burn$"]);
@@ -57,6 +66,17 @@ fn lines_are_what_the_interpreter_says() {
             recorded.steal.assert_seconds(&format!("line {line}"), ours[&line], seconds, 0.95..1.05);
         }
     });
+}
+
+#[test]
+fn lines_are_what_the_interpreter_says() {
+    compare_lines(Interpreter::some_builds);
+}
+
+#[test]
+#[ignore = "slow"]
+fn lines_are_what_every_build_says() {
+    compare_lines(Interpreter::builds);
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Recorded, Saved, Scratch, Source, assert_in, failure, guest, in_pairs,
-    profctl, record, record_prepared_with, start_recording, stdout, wait_until, workload,
+    Background, Daemon, Interpreter, Recorded, Saved, Scratch, Source, assert_in, failure, in_pairs, profctl,
+    record, record_prepared_with, start_recording, stdout, wait_until,
 };
 use serde_json::Value;
 
@@ -261,19 +261,6 @@ fn cpu_and_wall_time_are_never_mixed_up() {
     assert!(failure(wall.query().args(["--input", &cpu.file])).contains("cannot be added to wall time"));
     assert!(failure(profctl().args(["diff", &cpu.file, &wall.file])).contains("wall time"));
     assert!(stdout(profctl().args(["diff", "--by=state", &wall.file, &wall.file])).contains("asleep"));
-}
-
-#[test]
-fn waits_are_measured_on_kernel_6_1_with_preemption() {
-    let script = "
-        python3 deadlock.py >/tmp/said & until grep -q stuck /tmp/said; do sleep 1; done; sleep 1
-        profctl dump --pid $!
-        echo ==; profctl record --mode wall -F 97 --format json --by state -- sleep 2";
-    let printed = guest::run(2, script, &[workload("deadlock.py")]);
-    let (dump, states) = printed.split_once("==\n").unwrap();
-    assert!(["left (", "right (", "lock-wait", "futex"].iter().all(|text| dump.contains(text)), "{dump}");
-    let states: profiler_tests::Table = serde_json::from_str(states).unwrap();
-    assert_in("the sleep", states.seconds(states.row("asleep").own), 1.9..2.2);
 }
 
 #[test]

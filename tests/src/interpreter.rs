@@ -37,14 +37,28 @@ impl Interpreter {
         std::iter::once(Self::debian()).chain(PYTHONS.map(Self::conda)).collect()
     }
 
+    /// Enough for what hardly differs between versions.
+    pub fn some_versions() -> Vec<Self> {
+        vec![Self::conda("3.8"), Self::debian(), Self::conda("3.13"), Self::conda("3.14t")]
+    }
+
     /// Each version also stripped and renamed, and as a shared library in a C program.
     pub fn builds(scratch: &Scratch) -> Vec<Self> {
+        Self::builds_with(scratch, &PYTHONS)
+    }
+
+    /// One build of each version, but only an old and a new one in those other forms.
+    pub fn some_builds(scratch: &Scratch) -> Vec<Self> {
+        Self::builds_with(scratch, &["3.8", "3.14"])
+    }
+
+    fn builds_with(scratch: &Scratch, repackaged: &[&'static str]) -> Vec<Self> {
         let mut builds = Self::versions();
         builds.push(Self::new(
             "3.11",
             scratch.compile("embed.c", "shared-debian", &["-DLAUNCHER", "-lpython3.11"]),
         ));
-        for version in PYTHONS {
+        for &version in repackaged {
             let home = python_home(version).to_str().unwrap().to_owned();
             let stripped = scratch.path(&format!("stripped-{version}"));
             stdout(Command::new("strip").args(["-o", &stripped, &format!("{home}/bin/python")]));
