@@ -29,6 +29,8 @@ mod writing;
 
 pub use profiler_report::{Labeller, profile_of};
 
+pub use profiler_model::NOT_WRITTEN;
+
 pub use self::archive::{Archive, Callbacks, Past, Report, Settings};
 pub use self::clock::{Uptime, unix_ns};
 pub use self::cursor::{Cursor, Position};
@@ -45,8 +47,6 @@ pub const FORMAT_VERSION: u32 = 1;
 pub const MOST_STEPS: u64 = 10_000;
 /// The reason for which the samples of a damaged window count as lost.
 pub const DAMAGED: &str = "damaged_file";
-/// The reason for which the samples of a window that never reached the disk count as lost.
-pub const NOT_WRITTEN: &str = "history_not_written";
 
 /// What a profile of wall time misses.
 pub const NO_WAITS: &str = "the part of the span in which the daemon ran without --off-cpu";

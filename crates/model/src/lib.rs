@@ -28,4 +28,4 @@ pub use self::matcher::{Matcher, WRAPPER};
 pub use self::renumbering::{DefinitionSink, Renumbering};
 pub use self::sample::{SampleType, SampleTypes, Weight};
 pub use self::thread::{Cgroup, ProcessName, State, Task, ThreadLabel};
-pub use self::window::{Row, Window};
+pub use self::window::{NOT_WRITTEN, Row, Window};

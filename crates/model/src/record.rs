@@ -100,6 +100,19 @@ impl RawSample {
         fits(&self.header, self.words.len())
     }
 
+    /// Keeps only so many of the interpreter's entries.
+    pub fn cut_interpreted(&mut self, entries: usize, why: WalkEnd) {
+        let header = &mut self.header;
+        let cut = header.kernel_end + 2 * entries as u32..header.python_end;
+        self.words.drain(cut.start as usize..cut.end as usize);
+        for end in
+            [&mut header.python_end, &mut header.tasks_end, &mut header.machine_end, &mut header.native_end]
+        {
+            *end -= cut.len() as u32;
+        }
+        header.python_outcome = why as u32;
+    }
+
     /// Adds callers to the native frames.
     pub fn extend_native(&mut self, words: &[u64]) {
         let end = self.header.native_end as usize;

@@ -12,6 +12,9 @@ use crate::interner::{Definitions, StackId};
 use crate::sample::{SampleType, SampleTypes, Weight};
 use crate::thread::ThreadLabel;
 
+/// The reason for which the samples of a window that never reached the disk count as lost.
+pub const NOT_WRITTEN: &str = "history_not_written";
+
 /// Here with its index, or later in a profile.
 const ROW_BYTES: usize = 80;
 /// In a profile, where each of its labels is a pair of strings.

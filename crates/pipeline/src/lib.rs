@@ -1,6 +1,22 @@
 //! From the kernel's records to windows of samples. [`Event`]s go in and [`Command`]s come out: there is no I/O here,
 //! no thread and no clock, so no target can stall it, and a test can replay any order of events.
 
+mod binaries;
+mod cgroups;
+mod code;
+mod pipeline;
+mod probes;
+mod processes;
 mod protocol;
+mod retry;
+mod round;
+mod sessions;
+mod sites;
+mod stacks;
+mod store;
+#[cfg(test)]
+mod testing;
+mod waits;
 
+pub use self::pipeline::Pipeline;
 pub use self::protocol::*;

@@ -91,7 +91,7 @@ impl Progress {
         self.idle = if has_run || is_runnable { Duration::ZERO } else { self.idle + TICK };
         self.waited += TICK;
         let (is_late, used) = (self.waited >= self.limit, cpu.saturating_sub(self.first_cpu));
-        if is_late && used > self.limit / 2 {
+        if is_late && used > self.limit / 10 {
             Err(Failure::TooSlow { seconds: self.limit.as_secs(), cpu_ns: used.as_nanos() as u64 })
         } else if is_late || self.idle >= LONGEST_STALL {
             Err(Failure::Stalled)

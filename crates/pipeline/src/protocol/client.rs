@@ -67,6 +67,16 @@ pub enum Targets {
     FutureChildrenOf(Pid),
 }
 
+impl Targets {
+    pub fn pids(&self) -> &[Pid] {
+        match self {
+            Self::Everything => &[],
+            Self::Trees(pids) => pids,
+            Self::FutureChildrenOf(pid) => std::slice::from_ref(pid),
+        }
+    }
+}
+
 pub enum Answer {
     Refused(Refusal),
     Done,

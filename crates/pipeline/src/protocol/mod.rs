@@ -6,11 +6,12 @@ mod event;
 
 use std::path::PathBuf;
 
+use profiler_common::maps::SessionKey;
 use profiler_common::native::Rule;
 use profiler_model::budget::Budget;
 use profiler_model::runtime::Runtime;
 use profiler_model::time::Moment;
-use profiler_model::{BinaryId, FileOffset, Pid, ProgramId, RuntimeId, SessionId};
+use profiler_model::{BinaryId, FileOffset, Pid, ProgramId, RuntimeId};
 
 pub use self::client::*;
 pub use self::command::*;
@@ -43,6 +44,9 @@ pub struct Clock {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TableSlot(pub u32);
 
+/// For code that has no file.
+pub const NO_TABLE_SLOT: TableSlot = TableSlot(0);
+
 /// One process's mappings at one moment. Forks share it. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SpaceId(pub u64);
@@ -69,11 +73,11 @@ pub enum Ticket {
     Facts(BinaryId),
     Table(BinaryId),
     Names(Source),
-    Plan(SessionId, BinaryId),
-    Attach(ProgramId),
-    Script(ProgramId),
+    Plan(SessionKey, BinaryId),
+    Attach(Pid, ProgramId),
+    Script(Pid, ProgramId),
     ReadCode(ProgramId),
     StepThroughVm(ProgramId),
     WalkThreads(Pid),
-    CheckCounting(SessionId, Pid),
+    CheckCounting(SessionKey, Pid),
 }

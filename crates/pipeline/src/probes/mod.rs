@@ -1,0 +1,297 @@
+//! One session's probes, and what their hits add up to. Times come from a timer beside them, since stamps taken in
+//! probes would measure the probes.
+
+mod attachments;
+mod counts;
+mod doubts;
+mod lease;
+mod placing;
+mod trace;
+
+use std::collections::VecDeque;
+
+use profiler_common::maps::SessionKey;
+use profiler_common::probe::{Probe, ProbeControl, ProbeKind};
+use profiler_common::walk::WalkEnd;
+use profiler_model::inspection::{Failure, ProbeSpec, Reply};
+use profiler_model::time::MILLISECOND;
+use profiler_model::{BinaryId, Caller, Pid};
+
+use self::counts::Counts;
+use self::lease::Lease;
+pub(crate) use self::lease::{TIME_UP, reason_for};
+use self::placing::Placer;
+use self::trace::Trace;
+use crate::processes::Processes;
+use crate::protocol::{
+    Answer, AttachOutcome, CallCounts, Command, KernelCommand, Permission, ProbeCommand, RequestId,
+};
+use crate::round::Round;
+use crate::sites::Sites;
+use crate::stacks::{Sample, Stack};
+use crate::store::Store;
+
+/// How often a session's budget is checked and its trace is sent.
+pub(crate) const TICK_NS: u64 = 10 * MILLISECOND;
+
+/// What the kernel's counts are read for.
+#[derive(Clone, Copy)]
+pub(crate) enum Reading {
+    Answer(RequestId),
+    Clear(RequestId),
+    End,
+}
+
+/// What a worker, a lookup or the keeper says.
+pub(crate) enum ProbeEvent {
+    Planned(BinaryId, Result<Reply, Failure>),
+    CountingChecked(Pid, Result<Reply, Failure>),
+    PermissionChecked(Pid, Permission),
+    Attached(Pid, BinaryId, AttachOutcome),
+}
+
+pub(crate) struct Probes {
+    key: SessionKey,
+    placer: Placer,
+    lease: Lease,
+    counts: Counts,
+    /// `Some` if it traces, and then it counts nothing.
+    trace: Option<Trace>,
+    /// How many of the doubts' notes the trace has.
+    notes_traced: usize,
+    /// The keys of each command to read counts that has not been answered.
+    readings: VecDeque<(Vec<u64>, Reading)>,
+    namings: u64,
+}
+
+impl Probes {
+    pub(crate) fn new(
+        (key, caller): (SessionKey, Caller),
+        spec: ProbeSpec,
+        budget_ns: Option<u64>,
+        (period_ns, earlier_ticks): (u64, u64),
+        now_ns: u64,
+    ) -> Self {
+        Self {
+            key,
+            lease: Lease::new(key, spec.held, budget_ns, period_ns, earlier_ticks),
+            counts: Counts::new(),
+            trace: spec.trace.then(|| Trace::new(&spec.matches)),
+            placer: Placer::new(key, caller, spec, now_ns),
+            notes_traced: 0,
+            readings: VecDeque::new(),
+            namings: 0,
+        }
+    }
+
+    pub(crate) fn is_trace(&self) -> bool {
+        self.trace.is_some()
+    }
+
+    fn send(&self, command: ProbeCommand, round: &mut Round) {
+        round.send(Command::Probes(self.key, command));
+    }
+
+    /// The session must have chosen its processes. `client` is the one that holds them, if they are held.
+    pub(crate) fn start_keeper(&self, client: Option<Pid>, processes: &Processes, round: &mut Round) {
+        let pids = processes.chosen_by(self.key).map(|process| process.program.pid).collect();
+        let holder = client.filter(|_| self.placer.spec.held);
+        self.send(ProbeCommand::StartKeeper { lease: self.lease.terms, pids, holder }, round);
+    }
+
+    pub(crate) fn handle(&mut self, event: ProbeEvent, now_ns: u64) {
+        match event {
+            ProbeEvent::Planned(binary, reply) => self.placer.planned(binary, reply, now_ns),
+            ProbeEvent::CountingChecked(pid, reply) => self.placer.counting_checked(pid, reply),
+            ProbeEvent::PermissionChecked(pid, permission) => self.placer.permission_checked(pid, permission),
+            ProbeEvent::Attached(pid, binary, outcome) => {
+                self.placer.attachments.attached(pid, binary, &outcome)
+            }
+        }
+    }
+
+    /// For each round while the probes are on or about to be. `until_ns` is `None` until they count. True once every
+    /// process has its probes.
+    pub(crate) fn advance(
+        &mut self,
+        until_ns: Option<u64>,
+        lost_ticks: u64,
+        (processes, sites): (&Processes, &Sites),
+        round: &mut Round,
+    ) -> bool {
+        round.wake_at(round.now.ns + TICK_NS);
+        if until_ns.is_some() {
+            self.switch_on(round);
+        }
+        let renewal = self.lease.renewal(until_ns.unwrap_or(u64::MAX), lost_ticks);
+        self.send(ProbeCommand::RenewLease(renewal), round);
+        self.placer.advance(until_ns.is_some(), processes, sites, round)
+    }
+
+    pub(crate) fn switch_on(&self, round: &mut Round) {
+        let control = ProbeControl {
+            session: self.key.0,
+            walks_native: self.placer.attachments.has_compiled.into(),
+            sends_every_hit: self.is_trace().into(),
+            is_held: self.placer.spec.held.into(),
+        };
+        self.send(ProbeCommand::SetControl(control), round);
+    }
+
+    pub(crate) fn has_spent_budget(&self, lost_ticks: u64) -> bool {
+        self.lease.left_ns(lost_ticks) == Some(0)
+    }
+
+    pub(crate) fn stop(&mut self, round: &mut Round) {
+        self.send(ProbeCommand::Stop, round);
+        self.placer.attachments.keep_only(|_| false);
+        self.placer.take_holds().for_each(|request| round.answer(request, Answer::Done));
+    }
+
+    /// A binary that ran without its probes casts doubt only once it is known what those would have been.
+    pub(crate) fn finish_planning(&mut self, round: &mut Round) -> bool {
+        self.placer.ask_for_plans(round);
+        !self.placer.attachments.is_planning()
+    }
+
+    pub(crate) fn hold(&mut self, pid: Pid, request: RequestId, now_ns: u64) {
+        self.placer.hold(pid, request, now_ns);
+    }
+
+    pub(crate) fn doubt_all(&mut self, reason: &str) {
+        self.placer.attachments.doubts.add_about_all(reason);
+    }
+
+    /// Takes what the kernel's counters have grown by.
+    pub(crate) fn note_counters(&mut self, lost_hits: u64, missed_holds: u64, now_ns: u64) {
+        self.placer.has_missed_hold |= missed_holds > 0;
+        self.counts.lost += lost_hits;
+        if let Some(trace) = self.trace.as_mut().filter(|_| lost_hits > 0) {
+            trace.add_gap(now_ns, format!("{lost_hits} events were lost"));
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.counts.bytes() + self.trace.as_ref().map_or(0, |trace| trace.bytes)
+    }
+
+    /// It may grow by so much more.
+    pub(crate) fn set_room(&mut self, room_bytes: usize) {
+        self.counts.limit_bytes = self.counts.bytes() + room_bytes;
+        self.trace.iter_mut().for_each(|trace| trace.limit_bytes = trace.bytes + room_bytes);
+    }
+
+    /// Before its stack is assembled.
+    pub(crate) fn prepare(&self, sample: &mut Sample) {
+        let probe = Probe(sample.raw.header.probe);
+        if probe.0 != 0 {
+            sample.leaf =
+                self.placer.attachments.meanings.get(probe.site()).and_then(|meaning| meaning.site.clone());
+        }
+    }
+
+    /// Takes a hit, or judges a timer's sample. True for a sample that is the program's own time, and wanted.
+    pub(crate) fn add(&mut self, sample: &Sample, stack: &Stack, now_ns: u64) -> bool {
+        let (header, attachments) = (&sample.raw.header, &mut self.placer.attachments);
+        let probe = Probe(header.probe);
+        if probe.0 == 0 {
+            let is_in_probe = stack.end == WalkEnd::InProbe
+                || sample.position().is_some_and(|at| attachments.in_probe.contains(&at));
+            self.lease.judge_tick(is_in_probe);
+            return !is_in_probe && self.trace.is_none();
+        }
+        // Without the interpreter's frames, a hit in it could be a call of anything.
+        let is_known = sample.leaf.is_some()
+            || !matches!(stack.end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown)
+                && (probe.is(ProbeKind::Enter) || stack.has_named_code);
+        let is_bare = probe.is(ProbeKind::Operation)
+            || (sample.leaf.is_some() && header.native_end == header.machine_end);
+        let sites = is_known.then_some(if is_bare { sample.leaf.as_slice() } else { stack.sites });
+        match &mut self.trace {
+            None => self.counts.add(header.stack_key, &sample.thread, sites, &mut attachments.doubts, now_ns),
+            Some(trace) => {
+                let operation =
+                    attachments.meanings.get(probe.site()).and_then(|meaning| meaning.operation.clone());
+                trace.add(header.time_ns, (sample.thread.pid, sample.thread.tid), sites, operation);
+            }
+        }
+        false
+    }
+
+    /// `namings` is the sites' count of them.
+    pub(crate) fn take_names(&mut self, namings: u64) {
+        if std::mem::replace(&mut self.namings, namings) != namings {
+            self.counts.take_names(0, &mut self.placer.attachments.doubts);
+        }
+    }
+
+    pub(crate) fn awaits_names(&self, time_ns: u64, now_ns: u64, patience_ns: u64) -> bool {
+        self.counts.awaits_names(time_ns, now_ns, patience_ns)
+            || self.trace.as_ref().is_some_and(|trace| trace.has_any_until(time_ns))
+    }
+
+    /// Sends the trace's events from before `until_ns`, as far as they have names or, unless they `may_wait`, without.
+    pub(crate) fn send_trace(
+        &mut self,
+        request: RequestId,
+        (until_ns, may_wait): (u64, bool),
+        sites: &mut Sites,
+        round: &mut Round,
+    ) {
+        let Some(trace) = &mut self.trace else { return };
+        let notes = &self.placer.attachments.doubts.notes;
+        notes[std::mem::replace(&mut self.notes_traced, notes.len())..]
+            .iter()
+            .for_each(|note| trace.add_gap(round.now.ns, note.clone()));
+        let events = trace.take_events(until_ns, round.now.ns, may_wait);
+        if !events.is_empty() {
+            round.answer(request, Answer::Trace(events));
+        }
+        if trace.has_any_until(u64::MAX) {
+            sites.hurry();
+        }
+    }
+
+    /// Has the kernel's counts read. Stacks from before `time_ns` that still lack names are counted without.
+    pub(crate) fn read_counts(&mut self, reading: Reading, time_ns: u64, round: &mut Round) {
+        self.counts.take_names(time_ns.saturating_add(1), &mut self.placer.attachments.doubts);
+        let (stacks, remove) = (self.counts.keys(), matches!(reading, Reading::End));
+        self.readings.push_back((stacks.clone(), reading));
+        round.kernel(KernelCommand::ReadHits { key: self.key, stacks, remove });
+    }
+
+    /// Gives what they were read for.
+    pub(crate) fn take_counts(&mut self, hits: Vec<u64>) -> Option<Reading> {
+        let (keys, reading) = self.readings.pop_front()?;
+        self.counts.collect(keys.into_iter().zip(hits));
+        Some(reading)
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.counts.clear();
+        self.lease.clear_overhead();
+    }
+
+    /// `time` has the timer's samples.
+    pub(crate) fn results(&mut self, time: &mut Store, ended: Option<&'static str>) -> CallCounts {
+        let mut doubts = self.placer.attachments.doubts.clone();
+        if let lost @ 1.. = self.counts.lost {
+            doubts.add_about_all(&format!(
+                "{lost} calls were lost, of unknown functions: count fewer functions, or for less time"
+            ));
+        }
+        if time.counters.lost() + time.counters.totals.throttled > 0 {
+            doubts.note("some of the timer's samples are missing, so the times are too low");
+        }
+        let time = time.snapshot();
+        let hits = vec![self.counts.snapshot(time[0].span.clone())];
+        CallCounts {
+            hits,
+            time,
+            matches: self.placer.spec.matches.clone(),
+            doubts,
+            ended,
+            overhead_ns: self.lease.overhead_ns(),
+        }
+    }
+}

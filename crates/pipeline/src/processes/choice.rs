@@ -1,0 +1,94 @@
+//! Which sessions sample which processes.
+
+use profiler_common::maps::SessionKey;
+use profiler_model::{Pid, ProgramId};
+
+use super::{Process, Processes};
+use crate::protocol::KernelCommand;
+use crate::round::Round;
+
+impl Processes {
+    /// Before any process is chosen for it.
+    pub(crate) fn open_session(&mut self, key: SessionKey, round: &mut Round) {
+        self.sessions.push(key);
+        if key.samples_everything() {
+            round.kernel(KernelCommand::ChooseEverything(true));
+        }
+    }
+
+    /// With its future children. False if it was chosen already.
+    pub(crate) fn choose(&mut self, pid: Pid, key: SessionKey, round: &mut Round) -> bool {
+        let process = self.adopt(pid, round);
+        let is_new = !key.samples_everything() && !process.chosen_by.contains(&key);
+        if is_new {
+            process.chosen_by.push(key);
+            round.kernel(KernelCommand::Choose { pid, key, children_only: false });
+            self.changed.insert(pid);
+        }
+        is_new
+    }
+
+    pub(crate) fn choose_children(&mut self, pid: Pid, key: SessionKey, round: &mut Round) {
+        round.kernel(KernelCommand::Choose { pid, key, children_only: true });
+        self.adopt(pid, round).children_chosen_by.push(key);
+    }
+
+    pub(crate) fn close_session(&mut self, key: SessionKey, round: &mut Round) {
+        self.sessions.retain(|other| *other != key);
+        for (pid, process) in
+            self.all.iter_mut().filter(|(_, process)| process.sessions().any(|other| other == key))
+        {
+            round.kernel(KernelCommand::Unchoose(*pid, key));
+            process.chosen_by.retain(|other| *other != key);
+            process.children_chosen_by.retain(|other| *other != key);
+        }
+        if !self.follows_everything() {
+            round.kernel(KernelCommand::ChooseEverything(false));
+            self.forget(|process| process.sessions().next().is_none(), round);
+        }
+    }
+
+    pub(super) fn follows_everything(&self) -> bool {
+        self.sessions.iter().any(|key| key.samples_everything())
+    }
+
+    /// Those that sample a process.
+    pub(crate) fn sessions_of(&self, pid: Pid) -> impl Iterator<Item = SessionKey> {
+        let by_choice = self.all.get(&pid).into_iter().flat_map(|process| &process.chosen_by);
+        by_choice.chain(self.sessions.iter().filter(|key| key.samples_everything())).copied()
+    }
+
+    /// The living processes that a session chose.
+    pub(crate) fn chosen_by(&self, key: SessionKey) -> impl Iterator<Item = &Process> {
+        self.all.values().filter(move |process| !process.is_dead() && process.chosen_by.contains(&key))
+    }
+
+    /// Those that a session chose, or whose children it chose.
+    fn of(&self, key: SessionKey) -> impl Iterator<Item = &Process> {
+        self.all.values().filter(move |process| process.sessions().any(|other| other == key))
+    }
+
+    pub(crate) fn any_alive(&self, key: SessionKey) -> bool {
+        key.samples_everything() || self.of(key).any(|process| !process.is_dead())
+    }
+
+    /// Starts loading the tables of what a session chose. True once there is nothing to wait for.
+    pub(crate) fn prepare(&self, key: SessionKey, round: &mut Round) -> bool {
+        let is_unready = |process: &&Process| {
+            let space = process.program.space();
+            space.binaries().for_each(|binary| binary.want_table(round));
+            process.program.is_settling(round.now.ns) || space.binaries().any(|binary| binary.awaits_table())
+        };
+        self.of(key).filter(is_unready).count() == 0
+    }
+
+    /// The newest so far.
+    pub(crate) fn last_program(&self) -> ProgramId {
+        self.last_program
+    }
+
+    /// Whether more can be expected to be known soon of some program up to `newest`.
+    pub(crate) fn is_settling(&self, newest: ProgramId, now_ns: u64) -> bool {
+        self.all.values().any(|process| process.program.id <= newest && process.program.is_settling(now_ns))
+    }
+}

@@ -1,0 +1,231 @@
+//! Following processes through fork, exec, mmap and exit, and through `/proc` where events are missing.
+
+use std::rc::Rc;
+
+use profiler_common::maps::{ALWAYS_ON_SLOT, MAX_PROCESS_MAPPINGS};
+use profiler_model::process::{Life, Mapped, ProcessEvent, Scanned};
+use profiler_model::time::MILLISECOND;
+use profiler_model::{Pid, ProcessName, ProgramId, Tid};
+
+use super::process::{FEW_REGIONS, Liveness};
+use super::space::Region;
+use super::{Process, Processes};
+use crate::binaries::Binaries;
+use crate::protocol::{KernelCommand, Lookup};
+use crate::round::Round;
+
+const CHECK_EXITS_EVERY_NS: u64 = 250 * MILLISECOND;
+/// A recording of a command ends when that has gone.
+const CHECK_RECORDED_EXIT_NS: u64 = 20 * MILLISECOND;
+
+impl Processes {
+    pub(crate) fn apply(
+        &mut self,
+        event: ProcessEvent,
+        time_ns: u64,
+        binaries: &mut Binaries,
+        round: &mut Round,
+    ) {
+        match event {
+            ProcessEvent::Fork { parent, child } => self.fork(parent, child, round),
+            ProcessEvent::Exec { pid, name } if self.all.contains_key(&pid) => self.exec(pid, name),
+            ProcessEvent::Rename { pid, name } => {
+                self.all.entry(pid).and_modify(|process| process.name = process.name.renamed(name));
+            }
+            ProcessEvent::Map { pid, tid, mapped } => self.map((pid, tid), mapped, time_ns, binaries, round),
+            ProcessEvent::ThreadExit { pid, is_leader } => {
+                let Some(process) = self.all.get_mut(&pid) else { return };
+                process.leader_has_exited |= is_leader;
+                self.exiting.insert(pid);
+                if is_leader && process.chosen_by.iter().any(|key| key.slot() != ALWAYS_ON_SLOT) {
+                    self.next_exit_check_ns = self.next_exit_check_ns.min(time_ns + CHECK_RECORDED_EXIT_NS);
+                }
+            }
+            ProcessEvent::Blind => self.is_blind = true,
+            ProcessEvent::Recovered => self.recover(round),
+            ProcessEvent::Exec { .. } | ProcessEvent::Throttled => {}
+        }
+    }
+
+    fn fork(&mut self, parent: Pid, child: Pid, round: &mut Round) {
+        if child.0 == 0 {
+            return;
+        }
+        let program = self.new_program(child);
+        let Some(parent) = self.all.get(&parent) else {
+            if self.all.remove(&child).is_some() {
+                round.kernel(KernelCommand::Withdraw(child));
+            }
+            if self.follows_everything() {
+                self.adopt(child, round);
+            }
+            return;
+        };
+        program.inherit(&parent.program);
+        let needs_scan = parent.program.is_scanning();
+        let name = if needs_scan { ProcessName::default() } else { parent.name.clone() };
+        let process = Process {
+            chosen_by: parent.sessions().collect(),
+            published: parent.published.clone(),
+            ..Process::new(name, program)
+        };
+        // The kernel has done this, but forgetting the pid's last owner may have undone it.
+        for &key in &process.chosen_by {
+            round.kernel(KernelCommand::Choose { pid: child, key, children_only: false });
+        }
+        self.all.insert(child, process);
+        self.changed.insert(child);
+        if needs_scan {
+            self.scan(child, round);
+        }
+    }
+
+    fn exec(&mut self, pid: Pid, name: String) {
+        let program = self.new_program(pid);
+        let Some(process) = self.all.get_mut(&pid) else { return };
+        (process.name, process.program) = (ProcessName::new(name), program);
+        (process.script, process.reopening, process.mapped_during_scan) = Default::default();
+        process.outlives_leader |= process.leader_has_exited;
+        self.changed.insert(pid);
+    }
+
+    fn map(
+        &mut self,
+        (pid, tid): (Pid, Tid),
+        mapped: Mapped,
+        time_ns: u64,
+        binaries: &mut Binaries,
+        round: &mut Round,
+    ) {
+        let Some(process) = self.all.get_mut(&pid) else { return };
+        let (range, file_offset) = (mapped.range.clone(), mapped.file_offset);
+        let region = Region::new(range, file_offset, binaries.open((pid, tid), mapped, time_ns, round));
+        if process.program.is_scanning() && process.mapped_during_scan.len() < MAX_PROCESS_MAPPINGS as usize {
+            process.mapped_during_scan.push((time_ns, region.clone()));
+        }
+        let space = process.program.space().with(region, time_ns);
+        // perf reports no unmapping, so what has gone would pile up, and keep its files open.
+        let is_crowded = space.regions.len() > process.rescan_at_regions;
+        if space.regions.len() <= 2 * process.rescan_at_regions {
+            process.program.set_space(space.into());
+        }
+        self.changed.insert(pid);
+        if is_crowded {
+            self.scan(pid, round);
+        }
+    }
+
+    fn recover(&mut self, round: &mut Round) {
+        tracing::warn!("process events may have been lost; reading /proc again");
+        self.is_blind = false;
+        for pid in self.all.keys().copied().collect::<Vec<_>>() {
+            // It may run another program by now, and a look at `/proc` that is under way may be from before that.
+            let program = self.new_program(pid);
+            let Some(process) = self.all.get_mut(&pid) else { continue };
+            program.inherit(&process.program);
+            (process.program, process.script) = (program, Default::default());
+            self.scan(pid, round);
+        }
+        round.look_up(Lookup::WithdrawUnknown(self.all.keys().copied().collect()));
+    }
+
+    pub(super) fn adopt(&mut self, pid: Pid, round: &mut Round) -> &mut Process {
+        if !self.all.contains_key(&pid) {
+            let program = self.new_program(pid);
+            self.all.insert(pid, Process::new(ProcessName::default(), program));
+            self.scan(pid, round);
+        }
+        self.all.get_mut(&pid).expect("just inserted")
+    }
+
+    pub(super) fn scan(&mut self, pid: Pid, round: &mut Round) {
+        let Some(process) = self.all.get_mut(&pid).filter(|process| !process.program.is_scanning()) else {
+            return;
+        };
+        process.program.scan_ns.set(Some(round.now.ns));
+        process.mapped_during_scan.clear();
+        round.look_up(Lookup::Scan(pid, process.program.id));
+    }
+
+    /// Every event until now must have been applied: after an exec, the answer may be about either program.
+    pub(crate) fn scanned(
+        &mut self,
+        (pid, id): (Pid, ProgramId),
+        scanned: Option<Scanned>,
+        binaries: &mut Binaries,
+        round: &mut Round,
+    ) {
+        self.exiting.insert(pid);
+        let Some(process) = self.all.get_mut(&pid).filter(|process| process.program.id == id) else { return };
+        let (program, since) = (&process.program, std::mem::take(&mut process.mapped_during_scan));
+        let asked_ns = program.scan_ns.take().unwrap_or(round.now.ns);
+        self.changed.insert(pid);
+        let Some(Scanned { name, tid, mappings }) = scanned else { return };
+        // It may have become another program of the same name.
+        if process.name.knows_script() || !process.name.learn_comm(&name) {
+            process.name = ProcessName::new(name);
+        }
+        if process.is_dead() {
+            process.liveness = Liveness::Alive;
+        }
+        if mappings.is_empty() {
+            return;
+        }
+        process.outlives_leader |= tid != pid.leader();
+        let regions = mappings.into_iter().take(MAX_PROCESS_MAPPINGS as usize).map(|mapped| {
+            let (range, file_offset) = (mapped.range.clone(), mapped.file_offset);
+            Region::new(range, file_offset, binaries.open((pid, tid), mapped, asked_ns, round))
+        });
+        let space = program.space().rescanned(regions.collect());
+        let space = since.into_iter().fold(space, |space, (time_ns, region)| space.with(region, time_ns));
+        process.rescan_at_regions = FEW_REGIONS.max(2 * space.regions.len());
+        program.set_space(Rc::new(space));
+    }
+
+    pub(crate) fn note_life(&mut self, (pid, id): (Pid, ProgramId), life: Life, checked_ns: u64) {
+        let Some(process) = self.all.get_mut(&pid).filter(|process| process.liveness == Liveness::Checking)
+        else {
+            return;
+        };
+        process.liveness = Liveness::Alive;
+        if life == Life::Dead && process.program.id == id {
+            process.liveness = Liveness::Dead { since_ns: checked_ns };
+            self.has_dead = true;
+        } else if life != Life::Alive {
+            self.exiting.insert(pid);
+        }
+    }
+
+    /// Looks for deaths, and forgets the dead whose samples are in.
+    pub(super) fn check_exits(&mut self, round: &mut Round) {
+        if round.is_due(&mut self.next_exit_check_ns, CHECK_EXITS_EVERY_NS) {
+            if self.has_dead {
+                let now_ns = round.now.ns;
+                self.forget(
+                    |process| matches!(process.liveness, Liveness::Dead { since_ns } if since_ns < now_ns),
+                    round,
+                );
+                self.has_dead = self.all.values().any(Process::is_dead);
+            }
+            self.exiting.retain(|pid| {
+                let Some(process) = self.all.get_mut(pid) else { return false };
+                let was_checking = process.liveness == Liveness::Checking;
+                if process.liveness == Liveness::Alive {
+                    process.liveness = Liveness::Checking;
+                    round.look_up(Lookup::CheckLife(*pid, process.program.id));
+                }
+                // The check that is under way may be from before this exit.
+                was_checking
+            });
+        }
+        if self.has_dead || !self.exiting.is_empty() {
+            round.wake_at(self.next_exit_check_ns);
+        }
+    }
+
+    pub(super) fn forget(&mut self, is_done: impl Fn(&Process) -> bool, round: &mut Round) {
+        for (pid, _) in self.all.extract_if(|_, process| is_done(process)) {
+            round.kernel(KernelCommand::Withdraw(pid));
+        }
+    }
+}

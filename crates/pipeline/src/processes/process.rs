@@ -1,0 +1,140 @@
+//! One process, and its view in the kernel.
+
+use std::rc::{Rc, Weak};
+
+use profiler_common::maps::{Mapping, SessionKey};
+use profiler_model::ProcessName;
+use profiler_model::inspection::Request;
+
+use super::program::Program;
+use super::space::{AddressSpace, Region};
+use crate::protocol::{KernelCommand, ProcessView, SpaceId, Subject, Ticket};
+use crate::retry::Retry;
+use crate::round::Round;
+
+pub(super) const FEW_REGIONS: usize = 1024;
+
+/// The mappings that were last published. A fork starts with its parent's.
+#[derive(Clone)]
+pub(super) struct Published {
+    space: Weak<AddressSpace>,
+    /// As [`AddressSpace::unsettled`] gave it then.
+    pub(super) unsettled: (usize, usize),
+    id: SpaceId,
+    mappings: Rc<[Mapping]>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Liveness {
+    Alive,
+    Checking,
+    /// It stays until the samples before that time are in.
+    Dead {
+        since_ns: u64,
+    },
+}
+
+pub(crate) struct Process {
+    pub(crate) name: ProcessName,
+    pub(crate) program: Rc<Program>,
+    /// The sessions that sample it by choice, and those that sample only its children.
+    pub(super) chosen_by: Vec<SessionKey>,
+    pub(super) children_chosen_by: Vec<SessionKey>,
+    pub(super) liveness: Liveness,
+    pub(crate) leader_has_exited: bool,
+    /// It runs on without its first thread, which is the one that probes are tied to.
+    pub(crate) outlives_leader: bool,
+    /// What it has mapped while `/proc` was being read, each with its time.
+    pub(super) mapped_during_scan: Vec<(u64, Region)>,
+    pub(super) rescan_at_regions: usize,
+    /// For files that could not be opened.
+    pub(super) reopening: Retry,
+    pub(super) script: Retry,
+    pub(super) published: Option<Published>,
+}
+
+impl Process {
+    pub(super) fn new(name: ProcessName, program: Rc<Program>) -> Self {
+        Self {
+            name,
+            program,
+            chosen_by: Vec::new(),
+            children_chosen_by: Vec::new(),
+            liveness: Liveness::Alive,
+            leader_has_exited: false,
+            outlives_leader: false,
+            mapped_during_scan: Vec::new(),
+            rescan_at_regions: FEW_REGIONS,
+            reopening: Retry::default(),
+            script: Retry::default(),
+            published: None,
+        }
+    }
+
+    pub(super) fn sessions(&self) -> impl Iterator<Item = SessionKey> {
+        self.chosen_by.iter().chain(&self.children_chosen_by).copied()
+    }
+
+    pub(super) fn is_dead(&self) -> bool {
+        matches!(self.liveness, Liveness::Dead { .. })
+    }
+
+    /// Every event until now must have been applied. True if it will need another view, once more is known of its files.
+    pub(super) fn publish(&mut self, last_id: &mut SpaceId, round: &mut Round) -> bool {
+        let (program, space) = (&self.program, self.program.space());
+        let unsettled = space.unsettled();
+        let is_current =
+            |old: &Published| old.space.as_ptr() == Rc::as_ptr(&space) && old.unsettled.0 == unsettled.0;
+        let (id, mappings) = self.published.take().filter(is_current).map_or_else(
+            || {
+                last_id.0 += 1;
+                (*last_id, space.mappings())
+            },
+            |old| (old.id, old.mappings),
+        );
+        let runtimes = program.runtimes();
+        round.kernel(KernelCommand::Publish(ProcessView {
+            pid: program.pid,
+            as_of_ns: round.now.ns,
+            space: id,
+            mappings: mappings.clone(),
+            instances: runtimes.instances().cloned().collect(),
+            is_vm_starting: runtimes.is_starting(),
+        }));
+        drop(runtimes);
+        self.published = Some(Published { space: Rc::downgrade(&space), unsettled, id, mappings });
+        // A chosen process will be sampled soon, so its tables are not left until a sample asks.
+        if !self.chosen_by.is_empty() {
+            space.binaries().for_each(|binary| binary.want_table(round));
+        }
+        self.ask_about_vm(round);
+        self.ask_for_script(round);
+        unsettled != (0, 0)
+    }
+
+    pub(super) fn ask_about_vm(&self, round: &mut Round) {
+        let program = &self.program;
+        if let Some(request) = program.runtimes.borrow_mut().attach_request(round.now.ns) {
+            round.inspect(
+                Ticket::Attach(program.pid, program.id),
+                program.memory(program.pid.leader()),
+                request,
+            );
+        }
+    }
+
+    pub(super) fn ask_for_script(&mut self, round: &mut Round) {
+        if self.name.knows_script() || !self.script.is_due(round.now.ns) {
+            return;
+        }
+        let (program, space) = (&self.program, self.program.space());
+        let launcher = space.binaries().find_map(|binary| {
+            let build = binary.facts.get()?.builds.iter().find(|build| build.is_launcher)?;
+            Some((binary.file.inode, build.runtime))
+        });
+        if let Some((inode, runtime)) = launcher.filter(|_| self.script.begin(round.now.ns)) {
+            let subject = Subject::CommandLine { pid: program.pid, inode };
+            round.inspect(Ticket::Script(program.pid, program.id), subject, Request::NameScript { runtime });
+        }
+    }
+}

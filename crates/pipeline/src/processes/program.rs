@@ -1,0 +1,100 @@
+//! What a process runs, from a fork or an exec to its next exec. Its samples keep it for as long as they need it.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
+
+use profiler_model::process::Handle;
+use profiler_model::time::SECOND;
+use profiler_model::{Pid, ProgramId, Tid};
+
+use super::runtimes::{Registry, Runtimes};
+use super::space::AddressSpace;
+use crate::protocol::Subject;
+
+/// A look at `/proc` that takes longer is taken to hang.
+const SLOWEST_SCAN_NS: u64 = 5 * SECOND;
+
+pub(crate) struct Program {
+    pub(crate) id: ProgramId,
+    pub(crate) pid: Pid,
+    space: RefCell<Rc<AddressSpace>>,
+    /// Since when `/proc` is being read, because `space` may lack something.
+    pub(super) scan_ns: Cell<Option<u64>>,
+    pub(super) runtimes: RefCell<Runtimes>,
+    /// Whether `runtimes` has seen all that will be known of `space`.
+    has_final_runtimes: Cell<bool>,
+    registry: Registry,
+    memory: Handle,
+    perf_map: Handle,
+    /// Whether a name in its generated code has been wanted.
+    pub(crate) has_generated_sites: Cell<bool>,
+}
+
+impl Program {
+    pub(super) fn new(id: ProgramId, pid: Pid, registry: Registry) -> Self {
+        let (space, scan_ns, runtimes, has_final_runtimes, memory, perf_map, has_generated_sites) =
+            Default::default();
+        Self {
+            id,
+            pid,
+            space,
+            scan_ns,
+            runtimes,
+            has_final_runtimes,
+            registry,
+            memory,
+            perf_map,
+            has_generated_sites,
+        }
+    }
+
+    pub(super) fn inherit(&self, parent: &Self) {
+        self.set_space(parent.space());
+        self.runtimes.replace(parent.runtimes.borrow().for_child());
+        self.has_final_runtimes.set(parent.has_final_runtimes.get());
+    }
+
+    pub(crate) fn space(&self) -> Rc<AddressSpace> {
+        self.space.borrow().clone()
+    }
+
+    pub(super) fn set_space(&self, space: Rc<AddressSpace>) {
+        self.space.replace(space);
+        self.has_final_runtimes.set(false);
+    }
+
+    /// As far as its binaries have been inspected.
+    pub(crate) fn runtimes(&self) -> Ref<'_, Runtimes> {
+        if !self.has_final_runtimes.get() {
+            let space = self.space.borrow();
+            self.runtimes.borrow_mut().update(&space, &self.registry);
+            self.has_final_runtimes.set(space.unsettled() == (0, 0));
+        }
+        self.runtimes.borrow()
+    }
+
+    pub(crate) fn is_scanning(&self) -> bool {
+        self.scan_ns.get().is_some()
+    }
+
+    /// Whether its mappings can be expected soon.
+    pub(crate) fn awaits_scan(&self, now_ns: u64) -> bool {
+        self.scan_ns.get().is_some_and(|scan_ns| now_ns < scan_ns + SLOWEST_SCAN_NS)
+    }
+
+    /// Whether more can be expected to be known soon of how to walk it, its tables apart.
+    pub(crate) fn is_settling(&self, now_ns: u64) -> bool {
+        self.awaits_scan(now_ns)
+            || self.space.borrow().awaits_files(now_ns)
+            || self.runtimes().awaits_first_look()
+    }
+
+    /// `tid` is a thread that was lately alive: the leader may have exited.
+    pub(crate) fn memory(&self, tid: Tid) -> Subject {
+        Subject::Memory { pid: self.pid, tid, handle: self.memory.clone() }
+    }
+
+    pub(crate) fn perf_map(&self) -> Subject {
+        Subject::PerfMap { pid: self.pid, handle: self.perf_map.clone() }
+    }
+}

@@ -1,0 +1,176 @@
+//! A process's executable memory at one moment.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use profiler_common::maps::{MAX_PROCESS_MAPPINGS, Mapping};
+use profiler_model::FileOffset;
+
+use crate::binaries::{Binary, MappedFile};
+use crate::protocol::NO_TABLE_SLOT;
+
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub(crate) range: Range<u64>,
+    file_offset: u64,
+    /// `None` for generated code.
+    pub(crate) file: Option<Rc<MappedFile>>,
+    /// When it took the place of other code, or zero.
+    replaced_ns: u64,
+    /// The same inode lay here before. It is the same binary too, unless that was overwritten.
+    previous: Option<Rc<Binary>>,
+}
+
+impl Region {
+    pub(super) fn new(range: Range<u64>, file_offset: u64, file: Option<Rc<MappedFile>>) -> Self {
+        Self { range, file_offset, file, replaced_ns: 0, previous: None }
+    }
+
+    pub(crate) fn offset_of(&self, address: u64) -> FileOffset {
+        FileOffset(address.wrapping_sub(self.range.start).wrapping_add(self.file_offset))
+    }
+
+    /// `None` also while its file is being opened, and if that has failed.
+    pub(crate) fn binary(&self) -> Option<&Rc<Binary>> {
+        self.file.as_ref()?.binary()
+    }
+
+    pub(crate) fn is_opening(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.is_opening())
+    }
+
+    /// What the kernel is told of. A wrong guess is caught by [`Self::has_changed_since`].
+    pub(super) fn likely_binary(&self) -> Option<&Rc<Binary>> {
+        self.binary().or(self.previous.as_ref().filter(|_| self.is_opening()))
+    }
+
+    /// Whether a view of that time may have shown other code here.
+    pub(crate) fn has_changed_since(&self, view_ns: u64) -> bool {
+        let is_overwritten = |previous: &Rc<Binary>| {
+            let opened = self.binary().zip(self.file.as_ref());
+            opened.is_some_and(|(binary, file)| binary.id() != previous.id() && file.opened_ns() > view_ns)
+        };
+        self.replaced_ns > view_ns || self.previous.as_ref().is_some_and(is_overwritten)
+    }
+
+    /// What the loader added to the linker's addresses, if it holds that one.
+    pub(super) fn bias(&self, linked: u64) -> Option<u64> {
+        let FileOffset(offset) = self.likely_binary()?.facts.get()?.segments.file_offset(linked)?;
+        let address = offset.wrapping_sub(self.file_offset).wrapping_add(self.range.start);
+        self.range.contains(&address).then(|| address.wrapping_sub(linked))
+    }
+
+    /// Whether an address would mean the same in both.
+    fn agrees_with(&self, other: &Self) -> bool {
+        match (&self.file, &other.file) {
+            (None, None) => true,
+            (Some(ours), Some(theirs)) => {
+                ours.identity == theirs.identity && self.offset_of(0) == other.offset_of(0)
+            }
+            _ => false,
+        }
+    }
+
+    fn continue_from(&mut self, old: &Self) {
+        self.replaced_ns = self.replaced_ns.max(old.replaced_ns);
+        self.previous = old.likely_binary().cloned();
+    }
+
+    fn part(&self, range: Range<u64>) -> Self {
+        Self { file_offset: self.offset_of(range.start).0, range, ..self.clone() }
+    }
+}
+
+/// Immutable, so that forks share one and a waiting sample keeps the one that it was taken in.
+#[derive(Default)]
+pub(crate) struct AddressSpace {
+    /// Sorted and disjoint.
+    pub(crate) regions: Vec<Region>,
+}
+
+impl AddressSpace {
+    /// As `/proc` shows it. `regions` are sorted and disjoint.
+    pub(super) fn rescanned(&self, mut regions: Vec<Region>) -> Self {
+        regions.dedup_by(|next, last| {
+            let continues = last.range.end == next.range.start && last.agrees_with(next);
+            last.range.end = if continues { next.range.end } else { last.range.end };
+            continues
+        });
+        for region in &mut regions {
+            if let Some(old) = self.find(region.range.start).filter(|old| old.agrees_with(region)) {
+                region.continue_from(old);
+            }
+        }
+        Self { regions }
+    }
+
+    pub(crate) fn find(&self, address: u64) -> Option<&Region> {
+        let index = self.regions.partition_point(|region| region.range.end <= address);
+        self.regions.get(index).filter(|region| region.range.start <= address)
+    }
+
+    pub(crate) fn binaries(&self) -> impl Iterator<Item = &Rc<Binary>> {
+        self.regions.iter().filter_map(Region::binary)
+    }
+
+    fn files(&self) -> impl Iterator<Item = &Rc<MappedFile>> {
+        self.regions.iter().filter_map(|region| region.file.as_ref())
+    }
+
+    /// How many of its files are being opened, and how many have yet to be inspected.
+    pub(super) fn unsettled(&self) -> (usize, usize) {
+        let uninspected = self.binaries().filter(|binary| binary.facts.get().is_none());
+        (self.files().filter(|file| file.is_opening()).count(), uninspected.count())
+    }
+
+    pub(super) fn has_unopened(&self) -> bool {
+        self.files().any(|file| !file.is_opening() && file.binary().is_none())
+    }
+
+    /// Whether more can be expected to be known of its files soon.
+    pub(super) fn awaits_files(&self, now_ns: u64) -> bool {
+        self.files()
+            .any(|file| file.awaits_open(now_ns) || file.binary().is_some_and(|binary| binary.awaits_facts()))
+    }
+
+    /// For the kernel. Where a file is not open yet it finds none, and sends a copy of the stack.
+    pub(super) fn mappings(&self) -> Rc<[Mapping]> {
+        let known = self.regions.iter().filter(|region| !region.is_opening() || region.previous.is_some());
+        let mappings = known.take(MAX_PROCESS_MAPPINGS as usize).map(|region| Mapping {
+            start: region.range.start,
+            end: region.range.end,
+            file_offset: region.file_offset,
+            table: region.likely_binary().map_or(NO_TABLE_SLOT, |binary| binary.slot).0.into(),
+        });
+        mappings.collect()
+    }
+
+    /// perf reports no unmapping, so a region lasts until another is mapped over it.
+    pub(super) fn with(&self, mut new: Region, time_ns: u64) -> Self {
+        let first = self.regions.partition_point(|old| old.range.end < new.range.start);
+        let end = self.regions.partition_point(|old| old.range.start <= new.range.end);
+        let mapped = new.range.clone();
+        let (mut before, mut after) = (None, None);
+        for old in &self.regions[first..end] {
+            // Joining neighbours keeps a JIT's thousands of small mappings to a few regions.
+            if old.agrees_with(&new) {
+                new = new.part(old.range.start.min(new.range.start)..old.range.end.max(new.range.end));
+                new.continue_from(old);
+                continue;
+            }
+            if old.range.start < mapped.end && mapped.start < old.range.end {
+                new.replaced_ns = time_ns;
+            }
+            if old.range.start < mapped.start {
+                before = Some(old.part(old.range.start..mapped.start));
+            }
+            if mapped.end < old.range.end {
+                after = Some(old.part(mapped.end..old.range.end));
+            }
+        }
+        let middle = before.into_iter().chain([new]).chain(after);
+        let regions =
+            self.regions[..first].iter().cloned().chain(middle).chain(self.regions[end..].iter().cloned());
+        Self { regions: regions.collect() }
+    }
+}

@@ -1,0 +1,163 @@
+//! The samples that wait for something, grouped by what that is. No process can crowd out another's.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, SessionKey};
+use profiler_model::budget::fair_room;
+use profiler_model::inspection::{Failure, Reply};
+use profiler_model::time::{MILLISECOND, SECOND};
+use profiler_model::{Pid, ProgramId};
+
+use super::blocker::{Blocker, BlockerKey, Read};
+use super::reads::Reader;
+use super::sample::Sample;
+use crate::code::CodeCatalog;
+use crate::round::Round;
+
+/// Past this, a sample is stored with the frames that it has.
+const LONGEST_WAIT_NS: u64 = 10 * SECOND;
+/// Queries of history wait for these, so one slow file must not hold them for long.
+const LONGEST_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
+const CHECK_AGES_EVERY_NS: u64 = 200 * MILLISECOND;
+/// A wait's stack may be for any session, so those are listed after the slots.
+const WAITS: usize = SESSION_SLOTS as usize;
+
+#[derive(Default)]
+struct Tally {
+    bytes: usize,
+    bytes_by_process: HashMap<Pid, usize>,
+    /// How many samples wait from each moment.
+    times: [BTreeMap<u64, u32>; WAITS + 1],
+}
+
+impl Tally {
+    fn times_of(&mut self, sample: &Sample) -> &mut BTreeMap<u64, u32> {
+        &mut self.times[if sample.wait.is_some() { WAITS } else { sample.session().slot() as usize }]
+    }
+
+    fn add(&mut self, sample: &Sample) {
+        self.bytes += sample.raw.bytes();
+        *self.bytes_by_process.entry(sample.thread.pid).or_default() += sample.raw.bytes();
+        *self.times_of(sample).entry(sample.time_ns()).or_default() += 1;
+    }
+
+    fn remove(&mut self, sample: &Sample) {
+        let (pid, bytes) = (sample.thread.pid, sample.raw.bytes());
+        self.bytes -= bytes;
+        match self.bytes_by_process.get_mut(&pid) {
+            Some(held) if *held > bytes => *held -= bytes,
+            _ => drop(self.bytes_by_process.remove(&pid)),
+        }
+        let times = self.times_of(sample);
+        match times.get_mut(&sample.time_ns()) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(times.remove(&sample.time_ns())),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Backlog {
+    groups: HashMap<BlockerKey, (Blocker, Vec<Sample>)>,
+    readers: HashMap<(Read, ProgramId), Reader>,
+    /// Those that a read has released.
+    ready: Vec<Sample>,
+    tally: Tally,
+    budget_bytes: usize,
+    next_check_ns: u64,
+}
+
+fn is_overdue(sample: &Sample, now_ns: u64) -> bool {
+    let is_always_on = sample.session().slot() == ALWAYS_ON_SLOT;
+    sample.received_ns + if is_always_on { LONGEST_ALWAYS_ON_WAIT_NS } else { LONGEST_WAIT_NS } < now_ns
+}
+
+impl Backlog {
+    pub(crate) fn new(budget_bytes: usize) -> Self {
+        Self { budget_bytes, ..Self::default() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    pub(crate) fn is_half_full(&self) -> bool {
+        self.tally.bytes > self.budget_bytes / 2
+    }
+
+    pub(crate) fn has_room_for(&self, sample: &Sample, now_ns: u64) -> bool {
+        let own = self.tally.bytes_by_process.get(&sample.thread.pid).copied().unwrap_or(0);
+        !is_overdue(sample, now_ns)
+            && sample.raw.bytes() <= fair_room(own, self.budget_bytes.saturating_sub(self.tally.bytes))
+    }
+
+    /// Gives the sample back if reading its process's memory has been failing. A read is still tried for it now and then.
+    pub(crate) fn add(&mut self, sample: Sample, blocker: Blocker, round: &mut Round) -> Option<Sample> {
+        if let Blocker::Read(read, program) = &blocker {
+            let reader = self
+                .readers
+                .entry((*read, program.id))
+                .or_insert_with(|| Reader::new(*read, program.clone()));
+            if reader.retry.is_failing() {
+                reader.ask(std::slice::from_ref(&sample), round);
+                return Some(sample);
+            }
+        }
+        self.tally.add(&sample);
+        self.groups.entry(blocker.key()).or_insert((blocker, Vec::new())).1.push(sample);
+        None
+    }
+
+    /// Asks for the reads that samples wait for.
+    pub(crate) fn ask(&mut self, round: &mut Round) {
+        self.readers.retain(|(read, program), reader| {
+            let group = self.groups.get(&BlockerKey::Read(*read, *program));
+            group.inspect(|(_, samples)| reader.ask(samples, round)).is_some()
+                || !reader.is_idle(round.now.ns)
+        });
+    }
+
+    pub(crate) fn read(
+        &mut self,
+        (read, program): (Read, ProgramId),
+        reply: Result<Reply, Failure>,
+        codes: &mut CodeCatalog,
+        round: &mut Round,
+    ) {
+        let Some(reader) = self.readers.get_mut(&(read, program)) else { return };
+        let (_, mut samples) = self.groups.remove(&BlockerKey::Read(read, program)).unzip();
+        let samples = samples.get_or_insert_default();
+        samples.iter().for_each(|sample| self.tally.remove(sample));
+        reader.take_reply(reply, samples, codes, round);
+        self.ready.append(samples);
+    }
+
+    /// Takes out the samples that need wait no longer, or may not.
+    pub(crate) fn take_ready(&mut self, round: &mut Round) -> Vec<Sample> {
+        let (now_ns, mut ready) = (round.now.ns, std::mem::take(&mut self.ready));
+        let (already, checks_ages) =
+            (ready.len(), round.is_due(&mut self.next_check_ns, CHECK_AGES_EVERY_NS));
+        self.groups.retain(|_, (blocker, samples)| {
+            if !blocker.is_expected(now_ns) {
+                ready.append(samples);
+            } else if checks_ages {
+                ready.extend(samples.extract_if(.., |sample| is_overdue(sample, now_ns)));
+            }
+            !samples.is_empty()
+        });
+        ready[already..].iter().for_each(|sample| self.tally.remove(sample));
+        ready
+    }
+
+    /// The time of the oldest sample that a session waits for, or the greatest number.
+    pub(crate) fn oldest_ns(&self, key: SessionKey, with_waits: bool) -> u64 {
+        let lists = [key.slot() as usize].into_iter().chain(with_waits.then_some(WAITS));
+        lists.filter_map(|list| self.tally.times[list].keys().next().copied()).min().unwrap_or(u64::MAX)
+    }
+
+    /// Whether no sample at all waits that was taken until then.
+    pub(crate) fn is_clear_until(&self, time_ns: u64) -> bool {
+        self.tally.times.iter().all(|times| times.range(..=time_ns).next().is_none())
+    }
+}

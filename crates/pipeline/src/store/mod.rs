@@ -1,0 +1,215 @@
+//! One session's samples in memory: an interner, the open windows, and the samples that wait for names.
+
+mod counters;
+mod late_names;
+mod shares;
+mod tree;
+mod unnamed;
+mod windows;
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use profiler_common::walk::WalkEnd;
+use profiler_model::budget::fair_room;
+use profiler_model::{Kind, Pid, SampleType, SampleTypes, StackId, Task, ThreadLabel, Tid, Weight};
+
+pub(crate) use self::counters::RING_FULL;
+use self::counters::{Counters, STORE_FULL};
+use self::shares::{Detail, Shares};
+pub(crate) use self::tree::{Growth, Path, StackTree};
+use self::unnamed::{Position, Row, RowKey, Unnamed};
+use self::windows::Windows;
+use crate::sites::{Site, marker_frame};
+use crate::stacks::LAST_STACKS;
+
+/// The name of the one thread that stands for all of a process's, once there is no room for more.
+const FOLDED_THREADS: [u8; 16] = *b"[other threads]\0";
+
+/// Some ticks of one thread on one stack.
+pub(crate) struct Entry<'a> {
+    pub(crate) unix_ns: i64,
+    pub(crate) thread: ThreadLabel,
+    /// From the root.
+    pub(crate) sites: &'a [Rc<Site>],
+    pub(crate) end: WalkEnd,
+    pub(crate) sample_type: SampleType,
+    pub(crate) ticks: u64,
+}
+
+pub(crate) struct Store {
+    pub(crate) windows: Windows,
+    pub(crate) counters: Counters,
+    tree: StackTree,
+    unnamed: Unnamed,
+    /// Past its fair part of this, a process's samples are stored without the names that they lack.
+    most_unnamed_bytes: usize,
+    /// The sites' count of namings when `unnamed` was last looked through.
+    namings: u64,
+    shares: Shares,
+    /// By thread id: the last stack from its root, with where each site led.
+    last: [Vec<(Rc<Site>, Position)>; LAST_STACKS],
+    folded: Rc<Site>,
+}
+
+impl Store {
+    pub(crate) fn history(period_ns: u64, types: SampleTypes, budget_bytes: usize) -> Self {
+        let mut store = Self {
+            shares: Shares::paced(budget_bytes),
+            most_unnamed_bytes: budget_bytes / 6,
+            ..Self::recording(period_ns, types)
+        };
+        store.windows.is_history = true;
+        store
+    }
+
+    /// It takes nothing until it is given a limit.
+    pub(crate) fn recording(period_ns: u64, types: SampleTypes) -> Self {
+        let tree = StackTree::new();
+        Self {
+            windows: Windows::new(false, period_ns, types, tree.definitions().clone()),
+            counters: Counters::new(),
+            tree,
+            unnamed: Unnamed::default(),
+            most_unnamed_bytes: usize::MAX / 4,
+            namings: 0,
+            shares: Shares::bounded(),
+            last: Default::default(),
+            folded: Site::named(vec![marker_frame(WalkEnd::TooManyStacks)]),
+        }
+    }
+
+    pub(crate) fn has_waits(&self) -> bool {
+        self.windows.types.has(SampleType::Wait)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.tree.bytes() + self.windows.bytes() + self.unnamed.bytes
+    }
+
+    /// A recording may grow by so much more.
+    pub(crate) fn set_room(&mut self, room_bytes: usize) {
+        let bytes = self.bytes();
+        if let Shares::Bounded { limit_bytes, .. } = &mut self.shares {
+            // Without room, what it has taken beyond its limit stays an overdraft.
+            *limit_bytes = if room_bytes == 0 { bytes.min(*limit_bytes) } else { bytes + room_bytes };
+        }
+    }
+
+    pub(crate) fn lose(&mut self, span: Range<i64>, reason: &'static str, samples: u64) {
+        *self.counters.totals.lost.entry(reason).or_default() += samples;
+        self.windows.lose(span, reason, samples);
+    }
+
+    fn detail(&self, pid: Pid) -> Detail {
+        self.shares.detail(pid, self.unnamed.bytes_of(pid), self.bytes())
+    }
+
+    pub(crate) fn add(
+        &mut self,
+        Entry { unix_ns, mut thread, sites, mut end, sample_type, ticks }: Entry,
+        now_ns: u64,
+    ) {
+        let (pid, detail) = (thread.pid, self.detail(thread.pid));
+        if detail == Detail::None {
+            return self.lose(unix_ns..unix_ns, STORE_FULL, ticks);
+        }
+        self.label(&mut thread, unix_ns, detail);
+        let (before, weight) =
+            (self.tree.bytes() + self.windows.bytes(), Weight::of_ticks(ticks, self.windows.period_ns));
+        let position = (detail < Detail::Bare).then(|| self.descend(&thread, sites, detail)).flatten();
+        if position.is_none() {
+            end = WalkEnd::TooManyStacks;
+        }
+        self.counters.totals.stored += ticks;
+        if end != WalkEnd::Root {
+            self.counters.note_incomplete(&thread, end, ticks);
+        }
+        match position {
+            Some(Position::Unnamed(node)) => {
+                let (window_ns, is_whole) = (self.windows.start_of(unix_ns), end == WalkEnd::Root);
+                self.unnamed.add(
+                    RowKey { thread, window_ns, sample_type, is_whole, node },
+                    Row { weight, since_ns: now_ns },
+                );
+            }
+            Some(Position::Named(path)) => {
+                self.windows.at(unix_ns).add(&thread, path.stack, sample_type, weight)
+            }
+            None => {
+                let stack = self.fold(sites.last().filter(|_| detail < Detail::Bare));
+                self.windows.at(unix_ns).add(&thread, stack, sample_type, weight);
+            }
+        }
+        self.shares.charge(pid, self.tree.bytes() + self.windows.bytes() - before, 1);
+    }
+
+    fn label(&self, thread: &mut ThreadLabel, unix_ns: i64, detail: Detail) {
+        thread.slice = self.windows.slice(unix_ns, 4 * detail as u32);
+        thread.gil_waiters = thread.gil_waiters.filter(|_| self.has_waits());
+        if self.windows.is_history || detail > Detail::Full {
+            forget_task_numbers(thread);
+        }
+        if detail >= Detail::Bare {
+            (thread.tid, thread.name, thread.tasks, thread.gil_waiters) =
+                (Tid(0), FOLDED_THREADS, None, None);
+        }
+    }
+
+    /// `None` if the stack is new, and there is no room for it.
+    fn descend(&mut self, thread: &ThreadLabel, sites: &[Rc<Site>], detail: Detail) -> Option<Position> {
+        let growth = if detail < Detail::Folded { Growth::Allowed } else { Growth::Refused };
+        let last = &mut self.last[thread.tid.0 as usize % LAST_STACKS];
+        last.truncate(last.iter().zip(sites).take_while(|((old, _), new)| Rc::ptr_eq(old, new)).count());
+        let mut position = last.last().map_or(Position::Named(Path::ROOT), |(_, position)| *position);
+        let mut may_wait = None;
+        for site in &sites[last.len()..] {
+            position = match position {
+                Position::Named(path) if site.frames().is_some() => {
+                    Position::Named(self.tree.call(path, site, growth)?)
+                }
+                _ if growth == Growth::Refused => Position::Unnamed(self.unnamed.find(position, site)?),
+                Position::Named(path)
+                    if !*may_wait.get_or_insert_with(|| {
+                        fair_room(
+                            self.unnamed.bytes_of(thread.pid),
+                            self.most_unnamed_bytes.saturating_sub(self.unnamed.bytes),
+                        ) > 0
+                    }) =>
+                {
+                    Position::Named(self.tree.call_or_stand_in(path, site))
+                }
+                _ => Position::Unnamed(self.unnamed.call(position, site, thread.pid)),
+            };
+            last.push((site.clone(), position));
+        }
+        // A stand-in must not outlast the name's coming, nor a crowded tree take more rows.
+        let is_crowded =
+            matches!(position, Position::Unnamed(_)) && self.unnamed.bytes > self.most_unnamed_bytes;
+        if may_wait == Some(false) || is_crowded {
+            last.clear();
+        }
+        Some(position)
+    }
+
+    /// The marker, with the leaf if that needs no new function, so that self time stays right.
+    fn fold(&mut self, leaf: Option<&Rc<Site>>) -> StackId {
+        let marker = self.tree.call_or_stand_in(Path::ROOT, &self.folded);
+        let is_marker = |leaf: &Site| {
+            leaf.frames().unwrap_or_default().iter().any(|frame| frame.function.kind() == Kind::Marker)
+        };
+        let leaf = leaf.filter(|leaf| self.tree.knows(leaf) && !is_marker(leaf));
+        leaf.map_or(marker, |leaf| self.tree.call_or_stand_in(marker, leaf)).stack
+    }
+}
+
+/// A server makes a task for each request, and history would have a thread for each.
+fn forget_task_numbers(thread: &mut ThreadLabel) {
+    let is_numbered =
+        |task: &Task| task.name.strip_prefix("Task-").is_some_and(|number| number.parse::<u64>().is_ok());
+    let plain = |task: &Task| Task {
+        name: if is_numbered(task) { "Task-N".into() } else { task.name.clone() },
+        ..task.clone()
+    };
+    thread.tasks = thread.tasks.take().map(|tasks| tasks.iter().map(plain).collect());
+}
