@@ -10,9 +10,9 @@ pub mod maps;
 pub mod memory;
 pub mod native;
 pub mod probe;
-
 pub mod ration;
 pub mod record;
+pub mod ring;
 pub mod runtime;
 #[cfg(test)]
 mod testing;

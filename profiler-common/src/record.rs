@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::memory::{PAGE_BYTES, PAGE_WORDS, Snapshot};
 use crate::native::{RED_ZONE_BYTES, Registers};
-use crate::walk::MAX_FRAMES;
+use crate::walk::{MAX_FRAMES, WalkEnd};
 
 pub const SAMPLE_TAG: u32 = 1;
 pub const CODE_PART_TAG: u32 = 2;
@@ -58,6 +58,26 @@ pub struct SampleHeader {
     /// Where the native walk stopped.
     pub registers: Registers,
     pub thread_name: [u8; 16],
+}
+
+impl SampleHeader {
+    /// Drops the user stack but for its native leaf. An interpreter's leaf would seem to have called that one.
+    #[inline(always)]
+    pub fn keep_leaf_only(&mut self, words: &mut Words) {
+        let start = self.kernel_end;
+        words.len = start.into();
+        if self.native_end > self.machine_end {
+            // Read just before its check, since 6.1 forgets the bound of a value that was put on the stack.
+            let leaf = core::hint::black_box(self.machine_end) as usize;
+            if leaf < SAMPLE_WORDS - 1 {
+                words.push([words.words[leaf], words.words[leaf + 1]]);
+            }
+        }
+        (self.python_end, self.tasks_end, self.machine_end) = (start, start, start);
+        (self.native_end, self.code_salt) = (words.len as u32, 0);
+        self.python_outcome = WalkEnd::Root as u32;
+        (self.machine_outcome, self.native_outcome) = (WalkEnd::TooCostly as u32, WalkEnd::TooCostly as u32);
+    }
 }
 
 /// What decides which files a thread can read. All zero if unknown.
@@ -209,4 +229,32 @@ pub struct CgroupHeader {
     /// Zero if it lies too deep for the names to reach the root.
     pub is_whole: u32,
     pub id: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_record_has_its_kernel_frames_and_native_leaf() {
+        for (native_end, kept) in [(9, &[0, 5, 6][..]), (5, &[0])] {
+            let mut words = bytemuck::zeroed_box::<Words>();
+            (0..5).for_each(|pair| words.push([2 * pair, 2 * pair + 1]));
+            let mut header = SampleHeader {
+                kernel_end: 1,
+                python_end: 3,
+                tasks_end: 3,
+                machine_end: 5,
+                native_end,
+                ..bytemuck::zeroed()
+            };
+            header.keep_leaf_only(&mut words);
+            assert_eq!(words.as_slice(), kept);
+            let ends = [header.python_end, header.tasks_end, header.machine_end, header.native_end];
+            assert_eq!(
+                (ends, header.native_outcome),
+                ([1, 1, 1, kept.len() as u32], WalkEnd::TooCostly as u32)
+            );
+        }
+    }
 }

@@ -125,7 +125,7 @@ impl ThreadWait {
 
     pub const UNTOLD: u64 = 0;
     pub const TOLD: u64 = 1;
-    /// With a stack from a process so new that the daemon may not have known its runtime.
+    /// With a stack that the census is to take again: it was shortened, or the daemon may not have known its runtime yet.
     pub const TOLD_TOO_SOON: u64 = 2;
 }
 

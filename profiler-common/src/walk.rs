@@ -36,7 +36,7 @@ pub enum WalkEnd {
     EventsLost,
     /// A wait among very many, which was timed and no more.
     StackNotTaken,
-    /// Walks had used up their [`crate::ration`].
+    /// Walks had used up their ration of time, or the sample was over its share of the ring buffer.
     TooCostly,
     /// The process made more distinct stacks than its share of memory holds. Its time is kept.
     TooManyStacks,

@@ -5,8 +5,9 @@ use aya_ebpf::helpers::generated as bpf;
 use profiler_common::maps::{CGROUP_IGNORED, KNOWN_CGROUP_SLOTS};
 use profiler_common::record::{CGROUP_TAG, CgroupHeader};
 
-use crate::helpers::{LoopBody, entry_mut, kernel_field, repeat, send};
+use crate::helpers::{LoopBody, entry_mut, kernel_field, repeat};
 use crate::maps::KNOWN_CGROUPS;
+use crate::ring;
 use crate::task::{Task, offset};
 
 const DEEPEST: u32 = 64;
@@ -53,7 +54,7 @@ pub(crate) fn identify(task: Task, description: &mut Description) -> u64 {
     repeat::<TakeName, _>(DEEPEST, description);
     let len = size_of::<CgroupHeader>() as u64 + description.len.min(PATH_BYTES as u64);
     // SAFETY: the names follow their header.
-    if unsafe { send((&raw const *description).cast(), len, false) } {
+    if unsafe { ring::send((&raw const *description).cast(), len) } {
         *known = id;
     }
     id

@@ -1,15 +1,13 @@
 //! Safe forms of the kernel's helpers.
 
 use core::ffi::c_void;
-use core::ptr;
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE};
 use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::maps::{Array, HashMap};
 use bytemuck::Pod;
 use profiler_common::memory::Memory;
 
-use crate::maps::{RECORDS, Scratch};
+use crate::maps::Scratch;
 
 /// The memory of the interrupted process.
 pub(crate) struct UserMemory;
@@ -67,22 +65,4 @@ pub(crate) fn repeat<Body: LoopBody<State>, State>(most: u32, mut state: &mut St
     }
     // SAFETY: `round` has the signature that the helper calls, and gets the context passed here.
     unsafe { bpf::bpf_loop(most, round::<Body, State> as *mut c_void, (&raw mut state).cast(), 0) };
-}
-
-/// How full the ring buffer is, in eighths.
-#[inline(always)]
-pub(crate) fn ring_eighths() -> u64 {
-    RECORDS.query(BPF_RB_AVAIL_DATA.into()) * 8 / (RECORDS.query(BPF_RB_RING_SIZE.into()) | 1)
-}
-
-/// Sends a record. The daemon comes by on a timer, so it is woken only when that is too late.
-///
-/// # Safety
-/// `record` must point at `bytes` bytes.
-#[inline(always)]
-pub(crate) unsafe fn send(record: *const u8, bytes: u64, urgent: bool) -> bool {
-    let flags = if urgent || ring_eighths() > 0 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
-    let ring = ptr::from_ref(&RECORDS).cast_mut().cast();
-    // SAFETY: `ring` is a ring buffer, and the caller vouches for the record.
-    unsafe { bpf::bpf_ringbuf_output(ring, record.cast_mut().cast(), bytes, flags.into()) == 0 }
 }

@@ -20,6 +20,7 @@ mod native;
 mod probe;
 mod python;
 mod ration;
+mod ring;
 mod sampler;
 mod stack;
 mod task;

@@ -40,6 +40,10 @@ pub(crate) struct Scratch {
     pub(crate) is_urgent: u64,
     /// Whether it is the first hit to leave the reading of some code object to the daemon.
     pub(crate) has_unread_code: u64,
+    /// How much the sample has put in the ring buffer ahead of its record.
+    pub(crate) sent_bytes: u64,
+    /// Whether it is to go without its stack, for want of room in the ring buffer.
+    pub(crate) is_over_share: u64,
     /// A wait's record begins here.
     pub(crate) wait: WaitHeader,
     /// The sample's record: this header and the words after it.

@@ -7,13 +7,13 @@ use profiler_common::record::{CopySpan, SAMPLE_WORDS};
 use profiler_common::runtime::{Memories, Vm};
 use profiler_common::walk::{MAX_FRAMES, Step, WalkEnd};
 
-use crate::helpers::{LoopBody, UserMemory, repeat, ring_eighths};
-use crate::machine;
+use crate::helpers::{LoopBody, UserMemory, repeat};
 use crate::maps::{MAPPINGS, ROWS, Scratch, TABLES};
 use crate::task::Task;
+use crate::{machine, ring};
 
-/// What is copied when the ring buffer is half full: better a short stack than a lost sample.
-const FEWEST_COPIED_PAGES: u64 = 2;
+/// A probe's hit must have its caller, however full the ring buffer is.
+const FEWEST_PAGES_OF_A_HIT: u64 = 2;
 
 #[inline(always)]
 pub(crate) fn walk(scratch: &mut Scratch) {
@@ -74,10 +74,8 @@ pub(crate) fn copy_stack(scratch: &mut Scratch) {
     let top = if descriptor.wrapping_sub(sp) < first_sp.wrapping_sub(sp) { descriptor } else { first_sp };
     let pages;
     (scratch.header.copy, pages) = CopySpan::new(sp, top);
-    repeat::<CopyPage, _>(
-        if ring_eighths() < 4 { pages } else { pages.min(FEWEST_COPIED_PAGES) } as u32,
-        scratch,
-    );
+    let fewest = if scratch.header.probe == 0 { 0 } else { pages.min(FEWEST_PAGES_OF_A_HIT) };
+    repeat::<CopyPage, _>(ring::fill().allowed_pages(pages).max(fewest) as u32, scratch);
 }
 
 struct CopyPage;

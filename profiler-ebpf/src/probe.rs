@@ -13,13 +13,13 @@ use profiler_common::maps::{SESSION_SLOTS, choice_key};
 use profiler_common::probe::{HOLD_SIGNAL, Probe, ProbeControl, ProbeCounters, ProbeKind, StopCause};
 use profiler_common::record::mix;
 
-use crate::helpers::{entry_mut, kernel_field, lookup, now_ns, ring_eighths};
+use crate::helpers::{entry_mut, kernel_field, lookup, now_ns};
 use crate::maps::{
     CHOSEN, ENTERED, ENTERED_SLOTS, HITS, PROBE_CONTROL, PROBE_COUNTERS, PROBE_LEASES, PROBE_SCRATCH,
     PROBE_STOPS, PROBES_AT_ONCE, Scratch,
 };
-use crate::stack;
 use crate::task::{Task, offset};
+use crate::{ring, stack};
 
 const MOST_SCRATCH: u32 = 32;
 /// With the ring buffer this full, a held process waits for the daemon.
@@ -88,7 +88,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
         scratch.header.probe = probe.0;
         let is_accounted_for = count(scratch, probe, control, entering);
         // Unread code may be freed the moment that this call returns. A trace would rather have a gap than wait.
-        let is_far_behind = || control.sends_every_hit == 0 && ring_eighths() >= HOLD_EIGHTHS;
+        let is_far_behind = || control.sends_every_hit == 0 && ring::fill().reaches(HOLD_EIGHTHS);
         if control.is_held != 0 && (scratch.has_unread_code != 0 || is_far_behind()) {
             hold();
         }
@@ -160,7 +160,7 @@ fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: 
         scratch.header.stack_key = key;
     }
     scratch.header.tid = Task::current().id();
-    let is_sent = stack::send_record(scratch);
+    let is_sent = stack::send_record(scratch, ring::fill());
     if is_sent && is_countable {
         let _ = HITS.insert(key, 0, BPF_NOEXIST.into());
     }

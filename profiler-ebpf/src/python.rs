@@ -6,8 +6,9 @@ use profiler_common::record::{CodePart, CodePartHeader, MAX_CODE_PART_BYTES};
 use profiler_common::runtime::python::{MAX_STEPS, MAX_TASKS};
 use profiler_common::walk::{Step, WalkEnd};
 
-use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat, send};
+use crate::helpers::{LoopBody, UserMemory, entry_mut, repeat};
 use crate::maps::{KNOWN_CODE, LAYOUTS, Scratch};
+use crate::ring;
 use crate::task::Task;
 
 /// A term is a second. The daemon may forget a code object's names, and gives two seconds' notice.
@@ -89,12 +90,13 @@ fn introduce(scratch: &mut Scratch, code: u64) {
         }
     } else {
         scratch.python.code.keep_for_this_walk(code);
+        scratch.is_over_share = 1;
     }
 }
 
 const SENT: u32 = 0;
 const UNREADABLE: u32 = 1;
-const RING_FULL: u32 = 2;
+const NO_ROOM: u32 = 2;
 
 #[inline(never)]
 fn send_part(scratch: &mut Scratch, part: CodePart) -> u32 {
@@ -102,11 +104,19 @@ fn send_part(scratch: &mut Scratch, part: CodePart) -> u32 {
     let Some(text) = python.code.locate(&python.layout, &UserMemory, part) else { return UNREADABLE };
     scratch.part_header = python.code.header(&python.layout, part, &text);
     let bytes = text.bytes as usize;
-    if bytes > MAX_CODE_PART_BYTES || !UserMemory.read(text.address, &mut scratch.part[..bytes]) {
+    if bytes > MAX_CODE_PART_BYTES {
         return UNREADABLE;
     }
+    scratch.sent_bytes += (size_of::<CodePartHeader>() + bytes) as u64;
+    if scratch.header.probe == 0 && !ring::fill().allows(scratch.sent_bytes) {
+        return NO_ROOM;
+    }
     // Bounded again, since 6.1 forgets the bound of a value that was put on the stack before its check.
-    let len = (size_of::<CodePartHeader>() + core::hint::black_box(bytes).min(MAX_CODE_PART_BYTES)) as u64;
+    let bounded = || core::hint::black_box(bytes).min(MAX_CODE_PART_BYTES);
+    if !UserMemory.read(text.address, &mut scratch.part[..bounded()]) {
+        return UNREADABLE;
+    }
+    let len = (size_of::<CodePartHeader>() + bounded()) as u64;
     // SAFETY: the part follows its header in `Scratch`.
-    if unsafe { send((&raw const scratch.part_header).cast(), len, false) } { SENT } else { RING_FULL }
+    if unsafe { ring::send((&raw const scratch.part_header).cast(), len) } { SENT } else { NO_ROOM }
 }

@@ -8,13 +8,10 @@ use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::debug;
 use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, SessionKey, choice_key};
 
-use crate::helpers::{entry_mut, lookup, ring_eighths};
+use crate::helpers::{entry_mut, lookup};
 use crate::maps::{CHOSEN, COUNTERS, SCRATCH};
 use crate::task::Task;
-use crate::{cgroup, stack};
-
-/// The rest of the ring buffer is kept for calls, since one lost call makes every count inexact.
-const TIMER_EIGHTHS: u64 = 7;
+use crate::{cgroup, ring, stack};
 
 #[perf_event]
 pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
@@ -51,7 +48,9 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     let is_in_kernel = (unsafe { (*context.as_ptr().cast::<pt_regs>()).rip } as i64) < 0;
     stack::take_kernel(context.as_ptr(), scratch, is_in_kernel);
     stack::walk(scratch, 0, true);
-    if ring_eighths() >= TIMER_EIGHTHS || !stack::send_record(scratch) {
+    let fill = ring::fill();
+    stack::fit_to_share(scratch, fill);
+    if !(fill.has_room_for_samples() && stack::send_record(scratch, fill)) {
         counters.ring_full += 1;
     }
     if scratch.has_sampled == 0 {

@@ -2,13 +2,14 @@
 
 use aya_ebpf::helpers::generated as bpf;
 use profiler_common::record::{MAX_KERNEL_FRAMES, SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
+use profiler_common::ring::Fill;
 use profiler_common::walk::WalkEnd;
 
-use crate::helpers::{now_ns, send};
+use crate::helpers::now_ns;
 use crate::lifecycle::{current_view, start_ns};
 use crate::maps::Scratch;
 use crate::task::{Task, UserMode, user_mode};
-use crate::{machine, native, python, ration};
+use crate::{machine, native, python, ration, ring};
 
 /// Starts a record with no frames.
 #[inline(always)]
@@ -24,6 +25,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     header.time_ns = now_ns();
     (scratch.words.len, scratch.words.digest) = (0, 0);
     (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
+    (scratch.sent_bytes, scratch.is_over_share) = (0, 0);
 }
 
 /// The thread's name, and its kernel frames if it has any.
@@ -90,10 +92,22 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     ration::charge(&scratch.header);
 }
 
+/// Shortens a record that is over its share of the ring buffer. The copy of its stack has been held to a share already.
+#[inline(always)]
+pub(crate) fn fit_to_share(scratch: &mut Scratch, fill: Fill) {
+    let header = &mut scratch.header;
+    let bytes = scratch.sent_bytes + size_of::<SampleHeader>() as u64 + u64::from(header.native_end) * 8;
+    if header.first_sp != 0 && (scratch.is_over_share != 0 || !fill.allows(bytes)) {
+        header.keep_leaf_only(&mut scratch.words);
+        scratch.is_over_share = 1;
+    }
+}
+
 /// False if the ring buffer is full.
 #[inline(always)]
-pub(crate) fn send_record(scratch: &Scratch) -> bool {
+pub(crate) fn send_record(scratch: &Scratch, fill: Fill) -> bool {
+    let wakes = scratch.is_urgent != 0 || ring::is_piling_up(fill);
     let bytes = size_of::<SampleHeader>() as u64 + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;
     // SAFETY: the words follow the header in `Scratch`.
-    unsafe { send((&raw const scratch.header).cast(), bytes, scratch.is_urgent != 0) }
+    unsafe { ring::output((&raw const scratch.header).cast(), bytes, wakes) }
 }

@@ -71,6 +71,7 @@ fn by_default_unwind_tables_larger_than_pytorchs_fit_and_cost_an_idle_host_nothi
 }
 
 /// Pauses the daemon beside a deep stack, and a stream of new programs that overflows perf's rings.
+/// Samples are lost only once thousands of shortened ones have filled the ring buffer.
 fn pause(seconds: f64, frequency: &str) {
     let scratch = Scratch::default();
     let (deep, brief) =
@@ -110,14 +111,35 @@ fn pause(seconds: f64, frequency: &str) {
 }
 
 #[test]
+fn a_short_pause_costs_a_deep_stack_its_callers_and_no_one_their_time() {
+    let scratch = Scratch::default();
+    let program = scratch.compile("deep.c", "deep", &[]);
+    let [deep, shallow] =
+        ["8000", "5"].map(|depth| Background::spawn(Command::new(&program).args([depth, "600"])));
+    let daemon = Daemon::on(&deep.pid(), &["--pid", &shallow.pid(), "--frequency=997"]);
+    let stacks = |target: &Background| daemon.folded(&["--pid", &target.pid()]);
+    wait_until("the tables are loaded", || daemon.status()["stored"].as_u64() > Some(200));
+    daemon.process.signal(Signal::STOP);
+    // 64 MB of samples.
+    let start = deep.cpu_seconds();
+    wait_until("the pause is over", || deep.cpu_seconds() > start + 0.5);
+    [&deep, &shallow].iter().for_each(|process| process.signal(Signal::STOP));
+    daemon.process.signal(Signal::CONT);
+
+    assert_eq!(daemon.table(&[]).lost, 0);
+    assert!(stacks(&deep).count(|stack| stack == ["[stack too costly]", "bottom"]) > 0);
+    assert_eq!(stacks(&shallow).count(|stack| stack[0] == "[stack too costly]"), 0);
+}
+
+#[test]
 fn a_paused_daemon_reports_what_it_lost() {
-    pause(3.0, "--frequency=997");
+    pause(3.0, "--frequency=4999");
 }
 
 #[test]
 #[ignore = "slow"]
 fn a_pause_of_30_seconds_is_reported_where_it_happened() {
-    pause(30.0, "--frequency=97");
+    pause(30.0, "--frequency=997");
 }
 
 #[test]

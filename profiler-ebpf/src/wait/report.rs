@@ -14,13 +14,11 @@ use profiler_common::walk::WalkEnd;
 use super::STACK_EIGHTHS;
 use super::switch::catch_up;
 use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
-use crate::cgroup;
-use crate::helpers::{entry_mut, kernel_field, now_ns, ring_eighths, send};
+use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::maps::{BRIEF_SCRATCH, WAIT_CONTROL};
 use crate::task::{Task, UserMode, offset, user_mode};
+use crate::{cgroup, ring};
 
-/// Totals are small, and may fill the ring buffer further than stacks.
-const TOTALS_EIGHTHS: u64 = 7;
 const TASK_NEW: u32 = 0x800;
 
 /// The first of `BRIEF_SCRATCH` is the census's, and each other a CPU's.
@@ -56,12 +54,13 @@ impl Brief {
         (header.machine_end, header.native_end) = (frames, frames);
         let bytes = core::mem::offset_of!(Self, kernel) as u64 + u64::from(frames) * 8;
         // SAFETY: the frames follow the headers.
-        unsafe { send((&raw const *self).cast(), bytes, false) }.then(|| mark_sent(thread))
+        unsafe { ring::send((&raw const *self).cast(), bytes) }.then(|| mark_sent(thread))
     }
 
     #[inline(always)]
     fn send_totals(&mut self, kind: u32, task: Task, thread: &mut ThreadWait, now: u64) {
-        if ring_eighths() < TOTALS_EIGHTHS {
+        // Totals are small, and may fill the ring buffer further than stacks.
+        if ring::fill().has_room_for_samples() {
             self.describe(kind, task, thread, now);
             self.send(thread, 0);
         }
@@ -110,7 +109,7 @@ pub(crate) extern "C" fn on_census(visit: &Visit) -> u32 {
     if visit.task.is_null() {
         return 0;
     }
-    if ring_eighths() >= STACK_EIGHTHS {
+    if ring::fill().reaches(STACK_EIGHTHS) {
         // The daemon is to drain the ring buffer, and go on from this task.
         return core::hint::black_box(1) & 1;
     }

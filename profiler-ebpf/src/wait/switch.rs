@@ -13,11 +13,11 @@ use profiler_common::wait::{
 
 use super::STACK_EIGHTHS;
 use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
-use crate::helpers::{entry_mut, kernel_field, now_ns, ring_eighths, send};
+use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle::start_ns;
 use crate::maps::{LOST_WAIT_ENDS, PACES, SCRATCH, WAIT_CONTROL, WAIT_PLACES};
 use crate::task::{Task, offset};
-use crate::{cgroup, stack};
+use crate::{cgroup, ring, stack};
 
 /// For so long after its start, the daemon may not know what a process runs.
 const YOUNG_NS: u64 = 3_000_000_000;
@@ -93,7 +93,7 @@ fn send_end(task: Task, [start_ns, woken_ns, end_ns]: [u64; 3]) {
     let record = WaitEnd { tag: WAIT_END_TAG, unused: 0, task: task.0, start_ns, woken_ns, end_ns };
     // SAFETY: the record is whole. Any change of the counter will do, so it need not be atomic.
     unsafe {
-        if !send((&raw const record).cast(), size_of::<WaitEnd>() as u64, false)
+        if !ring::send((&raw const record).cast(), size_of::<WaitEnd>() as u64)
             && let Some(lost) = entry_mut(&LOST_WAIT_ENDS, 0)
         {
             *lost += 1;
@@ -139,7 +139,7 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
 
 #[inline(always)]
 fn take_stack(context: &RawTracePointContext, task: Task, thread: &mut ThreadWait) -> Option<()> {
-    if ring_eighths() >= STACK_EIGHTHS {
+    if ring::fill().reaches(STACK_EIGHTHS) {
         return None;
     }
     // SAFETY: it is this CPU's, and with interrupts off no timer can use it.
@@ -152,16 +152,20 @@ fn take_stack(context: &RawTracePointContext, task: Task, thread: &mut ThreadWai
     stack::begin(scratch, thread.session, task.leader().id(), task.id());
     stack::take_kernel(context.as_ptr(), scratch, true);
     stack::walk(scratch, 0, true);
+    let fill = ring::fill();
+    stack::fit_to_share(scratch, fill);
+    let wakes = scratch.is_urgent != 0 || ring::is_piling_up(fill);
     scratch.wait.walk_ns = now_ns().saturating_sub(thread.start_ns);
     thread.gil = scratch.header.thread.gil;
     let bytes = (size_of::<WaitHeader>() + size_of::<SampleHeader>()) as u64
         + scratch.words.len.min(SAMPLE_WORDS as u64) * 8;
     // SAFETY: the headers and the words follow each other in `Scratch`.
-    unsafe { send((&raw const scratch.wait).cast(), bytes, scratch.is_urgent != 0) }.then_some(())?;
+    unsafe { ring::output((&raw const scratch.wait).cast(), bytes, wakes) }.then_some(())?;
     mark_sent(thread);
     let is_young =
         scratch.header.view_ns == 0 || thread.start_ns.wrapping_sub(start_ns(scratch.header.pid)) < YOUNG_NS;
-    thread.told = if is_young { ThreadWait::TOLD_TOO_SOON } else { ThreadWait::TOLD };
+    let wants_census = is_young || scratch.is_over_share != 0;
+    thread.told = if wants_census { ThreadWait::TOLD_TOO_SOON } else { ThreadWait::TOLD };
     Some(())
 }
 
