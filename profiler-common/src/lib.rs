@@ -4,6 +4,7 @@
 //! That shape is for the verifier: state in map memory is opaque to it, so it checks one step once.
 
 #![cfg_attr(not(test), no_std)]
+#![expect(unexpected_cfgs, reason = "in a build for BPF, `bpf_target_arch` names the processor")]
 
 pub mod arch;
 pub mod maps;
@@ -14,6 +15,8 @@ pub mod ration;
 pub mod record;
 pub mod ring;
 pub mod runtime;
+mod search;
+pub mod stack;
 #[cfg(test)]
 mod testing;
 pub mod wait;

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::runtime::python::Interpreter;
+use crate::search::last_at_most;
 
 /// Timers that can run at once: the always-on one and the recordings.
 pub const SESSION_SLOTS: u32 = 8;
@@ -88,6 +89,28 @@ pub struct View {
     pub machine: u64,
 }
 
+impl View {
+    /// `mapping` reads the shared array.
+    #[inline(always)]
+    pub fn find_mapping<'a>(
+        &self,
+        address: u64,
+        mapping: impl Fn(u32) -> Option<&'a Mapping>,
+    ) -> Option<&'a Mapping> {
+        if self.mapping_count == 0 {
+            return None;
+        }
+        let start = |index: u32| mapping(index).map(|mapping| mapping.start);
+        let index = last_at_most::<{ MAX_PROCESS_MAPPINGS.ilog2() }>(
+            self.first_mapping,
+            self.mapping_count,
+            address,
+            start,
+        );
+        mapping(index).filter(|mapping| mapping.start <= address && address < mapping.end)
+    }
+}
+
 /// Executable memory. A process's mappings lie sorted and side by side in one shared array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -115,6 +138,7 @@ pub struct KernelLayout {
     /// The same, when it last came to a CPU.
     pub task_earlier_runtime: u32,
     pub task_on_cpu: u32,
+    /// Where the thread pointer is saved.
     pub task_fsbase: u32,
     pub task_cred: u32,
     pub cred_uid: u32,
@@ -142,4 +166,24 @@ pub struct KernelLayout {
     pub upid_size: u32,
     pub upid_ns: u32,
     pub pid_namespace_inode: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn the_search_for_a_mapping_agrees_with_a_scan(starts in prop::collection::btree_set(0..500u64, 1..70), first in 0..5u32, target in 0..5010u64) {
+            let mapping = |start: u64| Mapping { start, end: start + 5, file_offset: 0, table: 0 };
+            let mappings: Vec<Mapping> = starts.iter().map(|start| mapping(start * 10)).collect();
+            let view = View { first_mapping: first, mapping_count: mappings.len() as u32, ..bytemuck::zeroed() };
+            let found = view.find_mapping(target, |index| Some(&mappings[(index - first) as usize]));
+            prop_assert_eq!(found, mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&target)));
+        }
+    }
 }

@@ -26,7 +26,7 @@ pub enum ProbeKind {
     Operation,
     /// The loader has mapped a library: stop the thread for its tracer.
     Hold,
-    /// A virtual machine enters a function: the leaf of its own stack.
+    /// A VM enters a function: the leaf of its own stack.
     Enter,
 }
 
@@ -137,24 +137,6 @@ pub struct ProbeCounters {
     pub lost_hits: u64,
     /// Libraries loaded by a thread that blocks [`HOLD_SIGNAL`], and so ran on.
     pub missed_holds: u64,
-}
-
-/// The last Python frame that a thread entered. From 3.12, `RESUME` runs a second time after it
-/// has instrumented its code, or given its thread a copy of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Entered {
-    pub frame: u64,
-    pub code: u64,
-    /// Changes with either of those.
-    pub preparation: u64,
-}
-
-impl Entered {
-    #[inline(always)]
-    pub fn repeats(&self, last: &Self) -> bool {
-        self.frame == last.frame && self.code == last.code && self.preparation != last.preparation
-    }
 }
 
 #[cfg(test)]

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::arch::{RED_ZONE_BYTES, Registers};
 use crate::memory::{PAGE_BYTES, PAGE_WORDS, Snapshot};
-use crate::native::{RED_ZONE_BYTES, Registers};
 use crate::walk::{MAX_FRAMES, WalkEnd};
 
 pub const SAMPLE_TAG: u32 = 1;
@@ -17,7 +17,7 @@ pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
 /// The longest name, path or line table that the kernel copies. The daemon reads longer ones.
 pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
 
-/// Followed by words: kernel addresses, Python entries, asyncio tasks, a virtual machine's own stack, native frames, then copied stack pages.
+/// Followed by words: kernel addresses, Python entries, asyncio tasks, a VM's own stack, native frames, then copied stack pages.
 /// Each `*_end` is the index at which its part ends, and stacks run from the leaf to the root.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -35,10 +35,10 @@ pub struct SampleHeader {
     pub native_outcome: u32,
     pub machine_outcome: u32,
     pub unused: u32,
-    pub thread: crate::runtime::python::ThreadFacts,
-    /// The [`crate::maps::SessionKey`] whose timer fired.
+    pub thread: ThreadFacts,
+    /// The `SessionKey` whose timer fired.
     pub session: u64,
-    /// The [`crate::probe::Probe`] that was hit, or zero if a timer fired.
+    /// The `Probe` that was hit, or zero if a timer fired.
     pub probe: u64,
     /// The key under which the kernel counts further hits with this stack, or zero.
     pub stack_key: u64,
@@ -50,8 +50,9 @@ pub struct SampleHeader {
     pub first_sp: u64,
     /// The id of the thread's cgroup, or zero.
     pub cgroup: u64,
-    /// Zero unless a Python entry may have an address for its code, and not an id. Then it is the salt of
-    /// the process's ids, with which the daemon gives that code the id that the kernel would.
+    /// Zero unless a Python entry may have an address for its code, and not an id. Then it is the
+    /// [`ProcessKey`], with which the daemon gives that code the id that the kernel would.
+    /// The census always sets it for a blocked thread, whose walk is the daemon's.
     pub code_salt: u64,
     pub access: Access,
     pub copy: CopySpan,
@@ -77,6 +78,37 @@ impl SampleHeader {
         (self.native_end, self.code_salt) = (words.len as u32, 0);
         self.python_outcome = WalkEnd::Root as u32;
         (self.machine_outcome, self.native_outcome) = (WalkEnd::TooCostly as u32, WalkEnd::TooCostly as u32);
+    }
+}
+
+/// All zero for a thread that Python does not know.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct ThreadFacts {
+    /// The address of its interpreter's GIL, unless that is disabled.
+    pub gil: u64,
+    pub(crate) flags: u64,
+}
+
+impl ThreadFacts {
+    pub const HOLDS_GIL: u64 = 1;
+    pub const COLLECTS: u64 = 2;
+
+    pub fn has(self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// Tells the code of one program from any other's: a process gets a new key when it calls exec.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct ProcessKey(pub u64);
+
+impl ProcessKey {
+    /// `start_ns` is when its program began, or zero if that was before the daemon.
+    #[inline(always)]
+    pub fn new(pid: u32, start_ns: u64) -> Self {
+        Self(start_ns.rotate_left(32) ^ u64::from(pid) << 47)
     }
 }
 

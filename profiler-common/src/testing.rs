@@ -37,3 +37,7 @@ impl Memory for Ram {
         Snapshot { address: BASE, bytes: &self.bytes }.read(address, into)
     }
 }
+
+pub(crate) fn pairs(words: &[u64]) -> Vec<[u64; 2]> {
+    bytemuck::cast_slice(words).to_vec()
+}

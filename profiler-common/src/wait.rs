@@ -142,6 +142,7 @@ pub struct WaitHeader {
     pub weight: u64,
     /// How much of it went into taking its stack.
     pub walk_ns: u64,
+    /// For the daemon to walk a blocked thread with.
     pub thread_pointer: u64,
     pub cause: Cause,
     pub totals: Totals,

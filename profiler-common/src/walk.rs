@@ -5,6 +5,12 @@ use bytemuck::Contiguous;
 /// The most frames that one walker takes in one sample.
 pub const MAX_FRAMES: u32 = 8192;
 
+/// One round of a loop. It is a type and not a closure, since the kernel calls it with nothing but `state`.
+pub trait LoopBody<State> {
+    /// True to go on.
+    fn run(state: &mut State) -> bool;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Continue,

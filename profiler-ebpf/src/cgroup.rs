@@ -4,11 +4,12 @@
 use aya_ebpf::helpers::generated as bpf;
 use profiler_common::maps::{CGROUP_IGNORED, KNOWN_CGROUP_SLOTS};
 use profiler_common::record::{CGROUP_TAG, CgroupHeader};
+use profiler_common::walk::LoopBody;
 
-use crate::helpers::{LoopBody, entry_mut, kernel_field, repeat};
-use crate::maps::KNOWN_CGROUPS;
+use crate::helpers::{entry_mut, kernel_field, repeat};
+use crate::maps::{KNOWN_CGROUPS, offset};
 use crate::ring;
-use crate::task::{Task, offset};
+use crate::task::Task;
 
 const DEEPEST: u32 = 64;
 const NAME_BYTES: usize = 256;

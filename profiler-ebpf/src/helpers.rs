@@ -6,8 +6,7 @@ use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::maps::{Array, HashMap};
 use bytemuck::Pod;
 use profiler_common::memory::Memory;
-
-use crate::maps::Scratch;
+use profiler_common::walk::LoopBody;
 
 /// The memory of the interrupted process.
 pub(crate) struct UserMemory;
@@ -49,11 +48,6 @@ pub(crate) fn lookup<K, V>(map: &'static HashMap<K, V>, key: K) -> Option<&'stat
 pub(crate) unsafe fn entry_mut<T>(array: &'static Array<T>, index: u32) -> Option<&'static mut T> {
     // SAFETY: an array's entries live as long as the program; the caller vouches for the rest.
     array.get_ptr_mut(index).map(|entry| unsafe { &mut *entry })
-}
-
-/// A step of a loop: true to go on.
-pub(crate) trait LoopBody<State = Scratch> {
-    fn run(state: &mut State) -> bool;
 }
 
 /// Loops through `bpf_loop`, whose body the verifier checks once rather than once for each round.

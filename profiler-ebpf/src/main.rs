@@ -9,12 +9,13 @@
     reason = "this target has atomic instructions, and `core` offers only their intrinsics"
 )]
 #![expect(unsafe_code, reason = "BPF helpers and map values are raw pointers")]
+#![expect(unexpected_cfgs, reason = "`bpf_target_arch` names the processor")]
 
+mod arch;
 mod cgroup;
 mod helpers;
 mod kernel_code;
 mod lifecycle;
-mod machine;
 mod maps;
 mod native;
 mod probe;
@@ -22,8 +23,10 @@ mod python;
 mod ration;
 mod ring;
 mod sampler;
+mod scratch;
 mod stack;
 mod task;
+mod vm;
 mod wait;
 
 #[panic_handler]

@@ -1,4 +1,4 @@
-//! The maps and globals. The daemon sets the sizes that are 1 here.
+//! The maps and globals, but for scratch memory. The daemon sets the sizes that are 1 here.
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
@@ -9,54 +9,28 @@ use profiler_common::maps::{
     CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_MACHINES, MAX_PROCESSES,
     MAX_ROW_CHUNKS, MAX_TABLES, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
-use profiler_common::memory::PageCache;
-use profiler_common::native::{NativeWalk, Row, RuleCache, Table};
-use profiler_common::probe::{Entered, ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
+use profiler_common::native::{Row, Table};
+use profiler_common::probe::{ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
 use profiler_common::ration::{ACCOUNTS_OF_EACH_KIND, Account, Ration};
-use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
-use profiler_common::runtime::python::{Layout, PythonWalk};
-use profiler_common::runtime::{Vm, VmWalk};
+use profiler_common::runtime::Vm;
+use profiler_common::runtime::python::{Entered, Layout};
 use profiler_common::wait::{
-    MAX_WAITING_THREADS, PLACES, Pace, Place, THREAD_SLOTS, ThreadWait, WaitControl, WaitHeader,
+    MAX_WAITING_THREADS, PLACES, Pace, Place, THREAD_SLOTS, ThreadWait, WaitControl,
 };
-
-/// One CPU's working memory. The stack has only 512 bytes.
-#[repr(C)]
-pub(crate) struct Scratch {
-    pub(crate) view: View,
-    pub(crate) native: NativeWalk,
-    pub(crate) python: PythonWalk,
-    pub(crate) machine: VmWalk,
-    /// Tells the code of the sampled program from any other's.
-    pub(crate) process: u64,
-    pub(crate) pages: PageCache,
-    pub(crate) rules: RuleCache,
-    /// The index of the layout that `python` has, plus one.
-    pub(crate) layout_number: u64,
-    pub(crate) has_sampled: u64,
-    /// Set while a probe uses it.
-    pub(crate) claimed: u64,
-    /// Whether the daemon must act on this sample at once.
-    pub(crate) is_urgent: u64,
-    /// Whether it is the first hit to leave the reading of some code object to the daemon.
-    pub(crate) has_unread_code: u64,
-    /// How much the sample has put in the ring buffer ahead of its record.
-    pub(crate) sent_bytes: u64,
-    /// Whether it is to go without its stack, for want of room in the ring buffer.
-    pub(crate) is_over_share: u64,
-    /// A wait's record begins here.
-    pub(crate) wait: WaitHeader,
-    /// The sample's record: this header and the words after it.
-    pub(crate) header: SampleHeader,
-    pub(crate) words: Words,
-    /// A code part's record: this header and the bytes after it.
-    pub(crate) part_header: CodePartHeader,
-    pub(crate) part: [u8; MAX_CODE_PART_BYTES],
-    pub(crate) cgroup: crate::cgroup::Description,
-}
 
 #[unsafe(no_mangle)]
 pub(crate) static KERNEL_LAYOUT: Global<KernelLayout> = Global::new(bytemuck::zeroed());
+
+/// One field of `KERNEL_LAYOUT`, without a copy of them all on the stack.
+macro_rules! offset {
+    ($field:ident) => {{
+        let layout = (&raw const $crate::maps::KERNEL_LAYOUT).cast::<profiler_common::maps::KernelLayout>();
+        // SAFETY: a `Global` is transparent, and the loader has filled it.
+        unsafe { (&raw const (*layout).$field).read_volatile() }
+    }};
+}
+pub(crate) use offset;
+
 /// The inode of the daemon's PID namespace.
 #[unsafe(no_mangle)]
 pub(crate) static PID_NAMESPACE: Global<u32> = Global::new(0);
@@ -67,11 +41,6 @@ pub(crate) static PROBES_AT_ONCE: Global<u32> = Global::new(0);
 
 #[map]
 pub(crate) static RECORDS: RingBuf = RingBuf::with_byte_size(1, 0);
-/// One for each CPU's timer. A per-CPU map's values cannot exceed 32 KiB.
-#[map]
-pub(crate) static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
-#[map]
-pub(crate) static PROBE_SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
 #[map]
 pub(crate) static COUNTERS: Array<Counters> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
@@ -140,5 +109,3 @@ pub(crate) static WAITS: HashMap<u64, ThreadWait> =
 pub(crate) static WAIT_PLACES: Array<Place> = Array::with_max_entries(PLACES, 0);
 #[map]
 pub(crate) static PACES: PerCpuArray<Pace> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-pub(crate) static BRIEF_SCRATCH: Array<crate::wait::Brief> = Array::with_max_entries(1, 0);

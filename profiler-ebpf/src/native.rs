@@ -1,16 +1,18 @@
 //! The native walk, and the copy of the stack that stands in for it until tables are loaded.
 
+use profiler_common::arch::pthread_self;
 use profiler_common::maps::CHUNK_ROWS;
 use profiler_common::memory::{Memory, PAGE_WORDS};
-use profiler_common::native::{Rule, Table, find_mapping};
+use profiler_common::native::{Rule, Table};
 use profiler_common::record::{CopySpan, SAMPLE_WORDS};
-use profiler_common::runtime::{Memories, Vm};
-use profiler_common::walk::{MAX_FRAMES, Step, WalkEnd};
+use profiler_common::runtime::{Memories, Vm, Walker};
+use profiler_common::walk::{LoopBody, MAX_FRAMES, Step, WalkEnd};
 
-use crate::helpers::{LoopBody, UserMemory, repeat};
-use crate::maps::{MAPPINGS, ROWS, Scratch, TABLES};
+use crate::helpers::{UserMemory, repeat};
+use crate::maps::{MAPPINGS, ROWS, TABLES};
+use crate::scratch::Scratch;
 use crate::task::Task;
-use crate::{machine, ring};
+use crate::{ring, vm};
 
 /// A probe's hit must have its caller, however full the ring buffer is.
 const FEWEST_PAGES_OF_A_HIT: u64 = 2;
@@ -25,12 +27,12 @@ pub(crate) fn walk(scratch: &mut Scratch) {
 
 struct TakeFrame;
 
-impl LoopBody for TakeFrame {
+impl LoopBody<Scratch> for TakeFrame {
     #[inline(always)]
     fn run(scratch: &mut Scratch) -> bool {
         let (view, address) = (&scratch.view, scratch.native.address());
         let rule = scratch.rules.get_or_find(view.serial, address, || {
-            let Some(mapping) = find_mapping(view, address, |index| MAPPINGS.get(index)) else {
+            let Some(mapping) = view.find_mapping(address, |index| MAPPINGS.get(index)) else {
                 return Rule::NEEDS_TABLE;
             };
             let file_offset = address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
@@ -42,9 +44,9 @@ impl LoopBody for TakeFrame {
                 ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32)).copied()
             })
         });
-        let step = match machine::of(scratch) {
+        let step = match vm::of(scratch) {
             None => scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words),
-            Some(machine) => step_in_machine(scratch, machine, rule),
+            Some(layout) => step_in_vm(scratch, layout, rule),
         };
         match step {
             Step::Continue => true,
@@ -57,11 +59,10 @@ impl LoopBody for TakeFrame {
 }
 
 #[inline(always)]
-fn step_in_machine(scratch: &mut Scratch, machine: &Vm, rule: Rule) -> Step {
+fn step_in_vm(scratch: &mut Scratch, layout: &Vm, rule: Rule) -> Step {
     let memories = Memories { stack: &UserMemory, pages: &mut scratch.pages, rest: &UserMemory };
-    let step =
-        scratch.machine.step_native(machine, (&mut scratch.native, rule), memories, &mut scratch.words);
-    machine::announce(scratch);
+    let step = scratch.vm.step_native(layout, (&mut scratch.native, rule), memories, &mut scratch.words);
+    vm::announce(scratch, scratch.vm.just_met());
     step
 }
 
@@ -69,8 +70,11 @@ fn step_in_machine(scratch: &mut Scratch, machine: &Vm, rule: Rule) -> Step {
 #[inline(always)]
 pub(crate) fn copy_stack(scratch: &mut Scratch) {
     // The first thread's stack ends where the process began; another's, at its thread descriptor.
-    let (sp, first_sp, descriptor) =
-        (scratch.native.registers.sp, scratch.header.first_sp, Task::current().thread_pointer());
+    let (sp, first_sp, descriptor) = (
+        scratch.native.registers.sp,
+        scratch.header.first_sp,
+        pthread_self(Task::current().thread_pointer()),
+    );
     let top = if descriptor.wrapping_sub(sp) < first_sp.wrapping_sub(sp) { descriptor } else { first_sp };
     let pages;
     (scratch.header.copy, pages) = CopySpan::new(sp, top);
@@ -80,7 +84,7 @@ pub(crate) fn copy_stack(scratch: &mut Scratch) {
 
 struct CopyPage;
 
-impl LoopBody for CopyPage {
+impl LoopBody<Scratch> for CopyPage {
     #[inline(always)]
     fn run(scratch: &mut Scratch) -> bool {
         let len = scratch.words.len as usize;

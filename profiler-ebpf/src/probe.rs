@@ -15,11 +15,12 @@ use profiler_common::record::mix;
 
 use crate::helpers::{entry_mut, kernel_field, lookup, now_ns};
 use crate::maps::{
-    CHOSEN, ENTERED, ENTERED_SLOTS, HITS, PROBE_CONTROL, PROBE_COUNTERS, PROBE_LEASES, PROBE_SCRATCH,
-    PROBE_STOPS, PROBES_AT_ONCE, Scratch,
+    CHOSEN, ENTERED, ENTERED_SLOTS, HITS, PROBE_CONTROL, PROBE_COUNTERS, PROBE_LEASES, PROBE_STOPS,
+    PROBES_AT_ONCE, offset,
 };
-use crate::task::{Task, offset};
-use crate::{ring, stack};
+use crate::scratch::{PROBE_SCRATCH, Scratch};
+use crate::task::Task;
+use crate::{arch, ring, stack};
 
 const MOST_SCRATCH: u32 = 32;
 /// With the ring buffer this full, a held process waits for the daemon.
@@ -63,10 +64,10 @@ pub(crate) fn on_probe(context: ProbeContext) -> u32 {
 
 #[inline(always)]
 fn hit(context: &ProbeContext) -> Option<()> {
-    // SAFETY: these only read the program's own context, which is the probed thread's registers.
-    let (probe, registers) = unsafe { (Probe(bpf::bpf_get_attach_cookie(context.as_ptr())), &*context.regs) };
-    let (first, second, third) = (registers.rdi, registers.rsi, registers.rdx as u32);
-    if probe.is(ProbeKind::Throw) && third == 0 {
+    // SAFETY: the helper only reads the program's own context.
+    let probe = Probe(unsafe { bpf::bpf_get_attach_cookie(context.as_ptr()) });
+    let [first, second, third] = arch::probed_arguments(context);
+    if probe.is(ProbeKind::Throw) && third as u32 == 0 {
         return None;
     }
     let control = PROBE_CONTROL.get(probe.slot())?;
@@ -76,7 +77,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
     }
     if probe.is(ProbeKind::Hold) {
         if !hold() {
-            increment(mishap(probe, offset_of!(ProbeCounters, missed_holds))?);
+            increment(counter_of(probe, offset_of!(ProbeCounters, missed_holds))?);
         }
         return None;
     }
@@ -97,7 +98,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
         is_accounted_for
     });
     if !is_accounted_for {
-        increment(mishap(probe, offset_of!(ProbeCounters, lost_hits))?);
+        increment(counter_of(probe, offset_of!(ProbeCounters, lost_hits))?);
     }
     Some(())
 }
@@ -128,7 +129,7 @@ fn claim_scratch() -> Option<&'static mut Scratch> {
 }
 
 #[inline(always)]
-fn mishap(probe: Probe, field: usize) -> Option<*mut u64> {
+fn counter_of(probe: Probe, field: usize) -> Option<*mut u64> {
     Some(PROBE_COUNTERS.get_ptr_mut(probe.slot())?.wrapping_byte_add(field).cast())
 }
 

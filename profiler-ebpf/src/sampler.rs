@@ -1,17 +1,18 @@
 //! The timer program: one whole stack for each tick that finds a chosen process running.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::debug;
+use profiler_common::arch::is_kernel_address;
 use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, SessionKey, choice_key};
 
 use crate::helpers::{entry_mut, lookup};
-use crate::maps::{CHOSEN, COUNTERS, SCRATCH};
+use crate::maps::{CHOSEN, COUNTERS};
+use crate::scratch::SCRATCH;
 use crate::task::Task;
-use crate::{cgroup, ring, stack};
+use crate::{arch, cgroup, ring, stack};
 
 #[perf_event]
 pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
@@ -44,9 +45,7 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     scratch.header.cgroup = cgroup & !CGROUP_IGNORED;
     counters.taken += 1;
     stack::begin(scratch, session.0, pid, if task == leader { pid } else { task.id() });
-    // SAFETY: the context begins with the registers that the timer interrupted.
-    let is_in_kernel = (unsafe { (*context.as_ptr().cast::<pt_regs>()).rip } as i64) < 0;
-    stack::take_kernel(context.as_ptr(), scratch, is_in_kernel);
+    stack::take_kernel(context.as_ptr(), scratch, is_kernel_address(arch::interrupted_pc(context)));
     stack::walk(scratch, 0, true);
     let fill = ring::fill();
     stack::fit_to_share(scratch, fill);

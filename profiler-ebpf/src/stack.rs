@@ -1,15 +1,18 @@
 //! One whole user stack, for a timer's tick or a probe's hit.
 
 use aya_ebpf::helpers::generated as bpf;
-use profiler_common::record::{MAX_KERNEL_FRAMES, SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
+use profiler_common::record::{MAX_KERNEL_FRAMES, ProcessKey, SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
 use profiler_common::ring::Fill;
-use profiler_common::walk::WalkEnd;
+use profiler_common::runtime::Vm;
+use profiler_common::runtime::python::Interpreter;
+use profiler_common::stack::{Host, State};
+use profiler_common::walk::{LoopBody, WalkEnd};
 
-use crate::helpers::now_ns;
+use crate::helpers::{UserMemory, now_ns, repeat};
 use crate::lifecycle::{current_view, start_ns};
-use crate::maps::Scratch;
-use crate::task::{Task, UserMode, user_mode};
-use crate::{machine, native, python, ration, ring};
+use crate::scratch::Scratch;
+use crate::task::{Task, UserMode, current_typed, user_mode};
+use crate::{arch, native, python, ration, ring, vm};
 
 /// Starts a record with no frames.
 #[inline(always)]
@@ -50,8 +53,7 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     let header = &mut scratch.header;
     (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
     (header.tasks_end, header.machine_end) = (header.kernel_end, header.kernel_end);
-    // SAFETY: the helper takes no arguments.
-    let typed = unsafe { bpf::bpf_get_current_task_btf() };
+    let typed = current_typed();
     let first_sp = match user_mode(Task::current(), typed, &mut scratch.native.registers) {
         UserMode::Running { first_sp } => first_sp,
         UserMode::None => return,
@@ -71,25 +73,60 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
         None => scratch.view = bytemuck::zeroed(),
     }
     header.view_ns = scratch.view.as_of_ns;
-    scratch.pages.clear();
     scratch.words.digest = start_ns;
-
-    scratch.process = start_ns.rotate_left(32) ^ u64::from(scratch.header.pid) << 47;
-    python::walk(scratch, entering);
-    scratch.header.python_end = scratch.words.len as u32;
-    python::take_tasks(scratch);
-    scratch.header.tasks_end = scratch.words.len as u32;
-    machine::walk(scratch);
-    scratch.header.machine_end = scratch.words.len as u32;
-    if with_native {
-        native::walk(scratch);
-    }
-    scratch.header.native_end = scratch.words.len as u32;
+    scratch.thread.begin(header, &scratch.native.registers, ProcessKey::new(header.pid, start_ns));
+    scratch.thread.entering = entering;
+    profiler_common::stack::walk(scratch, |scratch| {
+        if with_native {
+            native::walk(scratch);
+        }
+    });
     if scratch.header.native_outcome == WalkEnd::NeedsTable as u32 {
         native::copy_stack(scratch);
         scratch.is_urgent = 1;
     }
     ration::charge(&scratch.header);
+}
+
+impl Host for Scratch {
+    type Memory = UserMemory;
+    type Vm = &'static Vm;
+
+    #[inline(always)]
+    fn state(&mut self) -> State<'_, UserMemory> {
+        let Self { thread, python, vm, pages, header, words, .. } = self;
+        State { memory: &UserMemory, thread, python, vm, pages, header, words }
+    }
+
+    #[inline(always)]
+    fn prepare_python(&mut self) -> Option<Interpreter> {
+        python::load_layout(self)?;
+        self.thread.pointer = Task::current().thread_pointer();
+        Some(self.view.python)
+    }
+
+    #[inline(always)]
+    fn prepare_vm(&mut self) -> Option<&'static Vm> {
+        let vm = vm::of(self)?;
+        self.thread.pointer = Task::current().thread_pointer();
+        arch::read_preserved(&mut self.thread.preserved);
+        Some(vm)
+    }
+
+    #[inline(always)]
+    fn met_python_code(&mut self, id: u64) {
+        python::introduce(self, id);
+    }
+
+    #[inline(always)]
+    fn met_vm_code(&mut self, code: u64) {
+        vm::announce(self, code);
+    }
+
+    #[inline(always)]
+    fn repeat<Body: LoopBody<Self>>(&mut self, most: u32) {
+        repeat::<Body, _>(most, self);
+    }
 }
 
 /// Shortens a record that is over its share of the ring buffer. The copy of its stack has been held to a share already.

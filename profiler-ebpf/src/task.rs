@@ -1,28 +1,16 @@
 //! What is read from the kernel's `task_struct`.
 
-use aya_ebpf::bindings::{pt_regs, task_struct};
+use aya_ebpf::bindings::task_struct;
 use aya_ebpf::helpers::generated as bpf;
-use profiler_common::native::Registers;
+use profiler_common::arch::Registers;
 use profiler_common::record::Access;
 
+use crate::arch::{self, UserRegisters};
 use crate::helpers::kernel_field;
-use crate::maps::PID_NAMESPACE;
+use crate::maps::{PID_NAMESPACE, offset};
 
 /// `MAX_PID_NS_LEVEL`
 const DEEPEST_NAMESPACE: u32 = 32;
-const TRAP_FLAG: u64 = 1 << 8;
-/// `__USER_CS`
-const CODE_SEGMENT_64: u64 = 0x33;
-
-/// One field of `KERNEL_LAYOUT`, without a copy of them all on the stack.
-macro_rules! offset {
-    ($field:ident) => {{
-        let layout = (&raw const $crate::maps::KERNEL_LAYOUT).cast::<profiler_common::maps::KernelLayout>();
-        // SAFETY: a `Global` is transparent, and the loader has filled it.
-        unsafe { (&raw const (*layout).$field).read_volatile() }
-    }};
-}
-pub(crate) use offset;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Task(pub(crate) u64);
@@ -90,8 +78,15 @@ impl Task {
 
     #[inline(always)]
     pub(crate) fn thread_pointer(self) -> u64 {
-        kernel_field(self.0, offset!(task_fsbase))
+        arch::thread_pointer(self.0)
     }
+}
+
+/// The current task, as a pointer that the verifier knows.
+#[inline(always)]
+pub(crate) fn current_typed() -> *mut task_struct {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf::bpf_get_current_task_btf() }
 }
 
 /// Reads the registers with which a task left user mode. `typed` is the same task, as the verifier knows it.
@@ -102,37 +97,17 @@ pub(crate) fn user_mode(task: Task, typed: *mut task_struct, registers: &mut Reg
     if mm == 0 || kernel_field::<u64>(mm, offset!(mm_end_code)) == 0 {
         return UserMode::None;
     }
-    // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
-    let saved = unsafe { &*(bpf::bpf_task_pt_regs(typed) as *const pt_regs) };
-    *registers = Registers {
-        pc: saved.rip,
-        sp: saved.rsp,
-        bp: saved.rbp,
-        bx: saved.rbx,
-        di: saved.rdi,
-        ax: saved.rax,
-        returning: 0,
-    };
+    let saved = UserRegisters::of(typed);
+    *registers = saved.for_walk();
     if registers.pc == 0 {
         // A worker that the kernel runs on the process's behalf, as for io_uring.
         return UserMode::None;
     }
-    // SAFETY: as above. Newer kernels split this word, so only its selector is read.
-    if u64::from(unsafe { (&raw const saved.cs).cast::<u16>().read_volatile() }) != CODE_SEGMENT_64 {
+    if !saved.is_64_bit() {
         return UserMode::Not64Bit;
     }
-    if saved.eflags & TRAP_FLAG != 0 {
+    if saved.is_single_stepping() {
         return UserMode::InProbe;
     }
     UserMode::Running { first_sp: kernel_field(mm, offset!(mm_start_stack)) }
-}
-
-/// Fills `into` with the first of the current task's.
-#[inline(always)]
-pub(crate) fn read_preserved(into: &mut [u64]) {
-    // SAFETY: the helper writes only `into`.
-    unsafe {
-        let saved = bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf());
-        bpf::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size_of_val(into) as u32, saved as _);
-    }
 }

@@ -3,13 +3,12 @@
 mod table;
 #[cfg(test)]
 mod tests;
-mod x86_64;
 
 use bytemuck::{Pod, Zeroable};
 
-pub(crate) use self::table::last_at_most;
-pub use self::table::{Row, RuleCache, Table, find_mapping};
-pub use self::x86_64::{Cfa, RED_ZONE_BYTES, Registers, Rule, Saved};
+pub use self::table::{Row, RuleCache, Table};
+use crate::arch::ENTRY_STACK_BYTES;
+pub use crate::arch::{Cfa, Registers, Rule, Saved};
 use crate::memory::{Memory, PageCache};
 use crate::record::Words;
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
@@ -49,7 +48,7 @@ impl NativeWalk {
         let address = if rule == Rule::SIGNAL { self.registers.pc } else { self.address() };
         out.push([address, self.registers.sp]);
         self.frames += 1;
-        if rule == Rule::NO_INFO && self.first_sp.wrapping_sub(self.registers.sp) <= 16 {
+        if rule == Rule::NO_INFO && self.first_sp.wrapping_sub(self.registers.sp) <= ENTRY_STACK_BYTES {
             return Step::End(WalkEnd::Root);
         }
         match rule.apply(&mut self.registers, memory, pages) {

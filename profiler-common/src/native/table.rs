@@ -1,9 +1,9 @@
-//! From an address to its rule: a process's mappings, a file's rows, and a cache before both.
+//! From an address to its rule: a file's rows, and a cache before them.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::Rule;
-use crate::maps::{MAX_PROCESS_MAPPINGS, Mapping, View};
+use crate::search::last_at_most;
 
 const CACHED_RULES: usize = 2048;
 
@@ -49,47 +49,6 @@ impl Table {
             _ => Rule::NO_INFO,
         }
     }
-}
-
-#[inline(always)]
-pub fn find_mapping<'a>(
-    view: &View,
-    address: u64,
-    mapping: impl Fn(u32) -> Option<&'a Mapping>,
-) -> Option<&'a Mapping> {
-    if view.mapping_count == 0 {
-        return None;
-    }
-    let start = |index: u32| mapping(index).map(|mapping| mapping.start);
-    let index = last_at_most::<{ MAX_PROCESS_MAPPINGS.ilog2() }>(
-        view.first_mapping,
-        view.mapping_count,
-        address,
-        start,
-    );
-    mapping(index).filter(|mapping| mapping.start <= address && address < mapping.end)
-}
-
-/// The last of `count` sorted entries from `first` whose key is at most `target`, or else `first`.
-#[inline(always)]
-pub(crate) fn last_at_most<const HALVINGS: u32>(
-    mut first: u32,
-    mut count: u32,
-    target: u64,
-    key: impl Fn(u32) -> Option<u64>,
-) -> u32 {
-    for _ in 0..HALVINGS {
-        let half = count / 2;
-        if half == 0 {
-            break;
-        }
-        let Some(key) = key(first.wrapping_add(half)) else { break };
-        // All ones if the key is too great. A branch here would double the verifier's paths each round.
-        let beyond = (target.wrapping_sub(key) as i64 >> 63) as u32;
-        first = first.wrapping_add(half & !core::hint::black_box(beyond));
-        count -= half;
-    }
-    first
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

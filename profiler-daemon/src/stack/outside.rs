@@ -5,10 +5,11 @@ use std::os::unix::fs::FileExt;
 
 use foldhash::HashSet;
 use profiler_common::memory::{Memory, PAGE_BYTES, PageCache};
-use profiler_common::record::{CopySpan, Words};
-use profiler_common::runtime::python::{Interpreter, Layout, MAX_STEPS, MAX_TASKS, PythonWalk};
-use profiler_common::runtime::{Vm, VmWalk};
-use profiler_common::walk::{Step, WalkEnd};
+use profiler_common::record::{CopySpan, ProcessKey, SampleHeader, Words};
+use profiler_common::runtime::python::{Interpreter, Layout, PythonWalk};
+use profiler_common::runtime::{Thread, Vm, VmWalk};
+use profiler_common::stack::{self, Host, State};
+use profiler_common::walk::WalkEnd;
 
 use super::RawSample;
 use crate::process::{PageCopies, Process, ProcessMemory, read_with_patience};
@@ -19,15 +20,6 @@ const MOST_STACK_BYTES: u64 = 8 << 20;
 const MOST_BYTES: usize = 96 << 20;
 /// For a stack whose end is unknown, such as a goroutine's.
 const STRAY_STACK_BYTES: u64 = 256 << 10;
-
-struct Walker {
-    python: Option<Box<PythonWalk>>,
-    machine: (Vm, Box<VmWalk>),
-    pages: Box<PageCache>,
-    words: Box<Words>,
-    known_code: HashSet<u64>,
-    parts: Vec<Part>,
-}
 
 /// Gives each thread of one process its user stack. `None` if its memory cannot be read in time.
 #[expect(clippy::vec_box, reason = "samples live in boxes")]
@@ -45,11 +37,11 @@ pub(crate) fn walk(
         .file;
     let (python, machine) = (process.space.python_with_asyncio(), *process.machine.layout());
     let (samples, parts) = read_with_patience(first.pid, move || {
-        let (mut walker, mut copies, mut bytes) = (Walker::new(python, machine), PageCopies::default(), 0);
-        let memory = copies.over(&file);
+        let (mut copies, mut bytes) = (PageCopies::default(), 0);
+        let mut walker = Walker::new(copies.over(&file), python, &machine);
         for sample in &mut samples {
             if bytes < MOST_BYTES {
-                walker.walk(sample, &memory);
+                walker.walk(sample);
                 copy_stack(sample, &file);
             }
             bytes += sample.bytes();
@@ -60,59 +52,73 @@ pub(crate) fn walk(
     Some(samples)
 }
 
-impl Walker {
-    fn new(python: Option<(Interpreter, Layout)>, machine: Vm) -> Self {
-        let python = python.map(|(interpreter, layout)| {
-            let mut walk = bytemuck::zeroed_box::<PythonWalk>();
-            (walk.interpreter, walk.layout) = (interpreter, layout);
-            walk
-        });
-        let (pages, words) = (bytemuck::zeroed_box(), bytemuck::zeroed_box());
-        Self {
-            python,
-            machine: (machine, bytemuck::zeroed_box()),
-            pages,
-            words,
+struct Walker<'a, M> {
+    memory: M,
+    interpreter: Option<Interpreter>,
+    vm_layout: &'a Vm,
+    thread: Thread,
+    python: Box<PythonWalk>,
+    vm: Box<VmWalk>,
+    pages: Box<PageCache>,
+    header: SampleHeader,
+    words: Box<Words>,
+    known_code: HashSet<u64>,
+    parts: Vec<Part>,
+}
+
+impl<'a, M: Memory> Walker<'a, M> {
+    fn new(memory: M, python: Option<(Interpreter, Layout)>, vm_layout: &'a Vm) -> Self {
+        let mut walker = Self {
+            memory,
+            interpreter: None,
+            vm_layout,
+            thread: Thread::default(),
+            python: bytemuck::zeroed_box(),
+            vm: bytemuck::zeroed_box(),
+            pages: bytemuck::zeroed_box(),
+            header: bytemuck::zeroed(),
+            words: bytemuck::zeroed_box(),
             known_code: HashSet::default(),
             parts: Vec::new(),
+        };
+        if let Some((interpreter, layout)) = python {
+            (walker.interpreter, walker.python.layout) = (Some(interpreter), layout);
         }
+        walker
     }
 
-    fn walk(&mut self, sample: &mut RawSample, memory: &impl Memory) {
-        let (Self { python, pages, words, machine: (machine, own), known_code, parts }, header) =
-            (self, &mut sample.header);
-        let (thread_pointer, kernel_end) =
-            (sample.wait.map_or(0, |wait| wait.thread_pointer), header.kernel_end);
-        let end = |words: &Words| kernel_end + words.len as u32;
-        pages.clear();
-        words.len = 0;
-        (header.python_outcome, header.thread) = (WalkEnd::InterpreterNotKnown as u32, Default::default());
-        if let Some(python) = python {
-            python.start(thread_pointer, header.first_sp ^ u64::from(header.pid) << 47);
-            python.read_thread_too(1);
-            let outcome = (0..MAX_STEPS).find_map(|_| {
-                let step = python.step(memory, pages, words);
-                if python.code.just_read().is_some_and(|code| known_code.insert(code)) {
-                    parts.extend(read_parts(&mut python.code, &python.layout, memory));
-                }
-                if let Step::End(end) = step { Some(end) } else { None }
-            });
-            header.python_outcome = outcome.unwrap_or(WalkEnd::InterpreterInTransition) as u32;
-            (header.thread, header.code_salt) = (python.thread, python.code_salt());
-        }
-        header.python_end = end(words);
-        if let Some(python) = python {
-            (0..MAX_TASKS).take_while(|_| python.step_task(memory, words)).count();
-        }
-        header.tasks_end = end(words);
+    fn walk(&mut self, sample: &mut RawSample) {
+        let (wait, start) = (sample.wait.unwrap_or_default(), sample.header.kernel_end as usize);
+        self.header = SampleHeader { thread: Default::default(), code_salt: 0, ..sample.header };
+        self.thread.begin(&self.header, &self.header.registers, ProcessKey(sample.header.code_salt));
+        (self.thread.pointer, self.words.len) = (wait.thread_pointer, start as u64);
+        stack::walk(self, |_| {});
+        sample.header = self.header;
+        sample.words.extend(&self.words.as_slice()[start..]);
+    }
+}
 
-        let mut step = own.start_own(machine, (&header.registers, thread_pointer), 0, memory, words);
-        while step == Step::Continue {
-            step = own.step_own(memory, pages, words);
+impl<'a, M: Memory> Host for Walker<'a, M> {
+    type Memory = M;
+    type Vm = &'a Vm;
+
+    fn state(&mut self) -> State<'_, M> {
+        let Self { memory, thread, python, vm, pages, header, words, .. } = self;
+        State { memory, thread, python, vm, pages, header, words }
+    }
+
+    fn prepare_python(&mut self) -> Option<Interpreter> {
+        self.interpreter
+    }
+
+    fn prepare_vm(&mut self) -> Option<&'a Vm> {
+        Some(self.vm_layout)
+    }
+
+    fn met_python_code(&mut self, id: u64) {
+        if self.known_code.insert(id) {
+            self.parts.extend(read_parts(&mut self.python.code, &self.python.layout, &self.memory));
         }
-        header.machine_outcome = if let Step::End(end) = step { end as u32 } else { WalkEnd::Root as u32 };
-        (header.machine_end, header.native_end) = (end(words), end(words));
-        sample.words.extend(words.as_slice());
     }
 }
 

@@ -2,28 +2,34 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_xchg};
 
-use aya_ebpf::bindings::{pt_regs, task_struct};
+use aya_ebpf::bindings::task_struct;
 use aya_ebpf::helpers::generated as bpf;
-use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::maps::CGROUP_IGNORED;
-use profiler_common::record::{MAX_KERNEL_FRAMES, SAMPLE_TAG, SampleHeader};
+use profiler_common::record::{MAX_KERNEL_FRAMES, ProcessKey, SAMPLE_TAG, SampleHeader};
 use profiler_common::wait::{ThreadWait, WaitHeader};
 use profiler_common::walk::WalkEnd;
 
 use super::STACK_EIGHTHS;
 use super::switch::catch_up;
 use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
+use crate::arch::UserRegisters;
 use crate::helpers::{entry_mut, kernel_field, now_ns};
-use crate::maps::{BRIEF_SCRATCH, WAIT_CONTROL};
-use crate::task::{Task, UserMode, offset, user_mode};
+use crate::lifecycle;
+use crate::maps::{WAIT_CONTROL, offset};
+use crate::task::{Task, UserMode, user_mode};
 use crate::{cgroup, ring};
 
 const TASK_NEW: u32 = 0x800;
 
-/// The first of `BRIEF_SCRATCH` is the census's, and each other a CPU's.
+/// The first is the census's, and each other a CPU's. The daemon sets the size.
+#[map]
+static BRIEF_SCRATCH: Array<Brief> = Array::with_max_entries(1, 0);
+
 #[repr(C)]
-pub(crate) struct Brief {
+struct Brief {
     wait: WaitHeader,
     header: SampleHeader,
     kernel: [u64; MAX_KERNEL_FRAMES],
@@ -40,6 +46,7 @@ impl Brief {
         (header.tag, header.session, header.pid, header.tid) =
             (SAMPLE_TAG, thread.session, task.leader().id(), task.id());
         (header.time_ns, header.first_sp, header.thread.gil) = (now, 0, thread.gil);
+        header.code_salt = 0;
         (header.python_outcome, header.native_outcome) =
             (WalkEnd::Root as u32, WalkEnd::StackNotTaken as u32);
         task.read_access(&mut header.access);
@@ -163,12 +170,12 @@ fn tell_blocked(
     thread: &mut ThreadWait,
     now: u64,
 ) -> Option<()> {
-    // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
-    note_cause(thread, unsafe { &*(bpf::bpf_task_pt_regs(typed) as *const pt_regs) });
+    note_cause(thread, UserRegisters::of(typed));
     thread.cause.task_state = kernel_field::<u32>(task.0, offset!(task_state)).into();
     brief.describe(WaitHeader::BLOCKED, task, thread, now);
     brief.wait.thread_pointer = task.thread_pointer();
     let header = &mut brief.header;
+    header.code_salt = ProcessKey::new(header.pid, lifecycle::start_ns(header.pid)).0;
     match user_mode(task, typed, &mut header.registers) {
         UserMode::Running { first_sp } => header.first_sp = first_sp,
         UserMode::None => header.native_outcome = WalkEnd::Root as u32,

@@ -1,7 +1,6 @@
 //! What happens at each switch and each waking.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated as bpf;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -13,10 +12,12 @@ use profiler_common::wait::{
 
 use super::STACK_EIGHTHS;
 use super::threads::{choose, describe, known, mark_sent, meet, note_cause, thread_of};
+use crate::arch::UserRegisters;
 use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle::start_ns;
-use crate::maps::{LOST_WAIT_ENDS, PACES, SCRATCH, WAIT_CONTROL, WAIT_PLACES};
-use crate::task::{Task, offset};
+use crate::maps::{LOST_WAIT_ENDS, PACES, WAIT_CONTROL, WAIT_PLACES, offset};
+use crate::scratch::SCRATCH;
+use crate::task::{Task, current_typed};
 use crate::{cgroup, ring, stack};
 
 /// For so long after its start, the daemon may not know what a process runs.
@@ -119,12 +120,11 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
     if thread.arrived_ns != 0 {
         thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
     }
-    // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
-    let saved = unsafe { &*(bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf()) as *const pt_regs) };
+    let saved = UserRegisters::of(current_typed());
     note_cause(thread, saved);
     // A thread can be preempted anywhere.
     let key =
-        mix(task.0, if saved.orig_rax == u64::MAX { 0 } else { mix(saved.rsp, saved.orig_rax << 3 | 1) });
+        mix(task.0, if saved.syscall() == u64::MAX { 0 } else { mix(saved.sp(), saved.syscall() << 3 | 1) });
     thread.place = u64::from(key as u32 % PLACES);
     // SAFETY: threads that share a place only blur each other's rates. The pace is this CPU's, and interrupts are off.
     let (place, pace) =

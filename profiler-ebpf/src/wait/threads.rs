@@ -2,7 +2,7 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_cxchg};
 
-use aya_ebpf::bindings::{BPF_NOEXIST, pt_regs};
+use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::maps::{SESSION_SLOTS, SessionKey, choice_key};
@@ -10,9 +10,10 @@ use profiler_common::wait::{
     KERNEL_THREAD_FLAGS, ThreadWait, WAIT_TAG, WaitControl, WaitHeader, thread_slot,
 };
 
+use crate::arch::UserRegisters;
 use crate::helpers::{kernel_field, lookup, now_ns};
-use crate::maps::{CHOSEN, WAIT_SLOTS, WAITS};
-use crate::task::{Task, offset};
+use crate::maps::{CHOSEN, WAIT_SLOTS, WAITS, offset};
+use crate::task::Task;
 
 const PF_EXITING: u32 = 0x4;
 
@@ -95,8 +96,8 @@ pub(super) fn choose(task: Task, thread: &mut ThreadWait, control: &WaitControl)
 }
 
 #[inline(always)]
-pub(super) fn note_cause(thread: &mut ThreadWait, saved: &pt_regs) {
-    (thread.cause.syscall, thread.cause.arguments) = (saved.orig_rax, [saved.rdi, saved.rsi]);
+pub(super) fn note_cause(thread: &mut ThreadWait, saved: UserRegisters) {
+    (thread.cause.syscall, thread.cause.arguments) = (saved.syscall(), saved.syscall_arguments());
 }
 
 /// Fills in a record's part about the thread and its present wait.

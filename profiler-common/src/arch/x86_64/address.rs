@@ -7,3 +7,8 @@ const MODULES_START: u64 = 0xffff_ffff_c000_0000;
 pub fn is_loaded_kernel_code(address: u64) -> bool {
     address >= MODULES_START
 }
+
+#[inline(always)]
+pub fn is_kernel_address(address: u64) -> bool {
+    (address as i64) < 0
+}

@@ -1,7 +1,14 @@
 //! x86-64.
 
 mod address;
+mod registers;
+mod rule;
 mod syscall;
+mod thread;
 
-pub use self::address::is_loaded_kernel_code;
+pub use self::address::{is_kernel_address, is_loaded_kernel_code};
+pub use self::registers::{Preserved, Registers};
+pub use self::rule::{Cfa, Rule, Saved};
 pub use self::syscall::Syscall;
+pub(crate) use self::thread::{ENTRY_STACK_BYTES, glibc_key_values, glibc_tls_vector};
+pub use self::thread::{RED_ZONE_BYTES, pthread_self};

@@ -12,15 +12,15 @@ use bytemuck::{Pod, Zeroable};
 pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
 pub use self::tasks::{MAX_TASKS, Name};
-pub use self::thread::ThreadFacts;
 use self::thread::{Found, ThreadSearch};
+use super::{Thread, Walker};
 use crate::memory::{Memory, PAGE_BYTES, PageCache};
-use crate::probe::Entered;
+pub use crate::record::ThreadFacts;
 use crate::record::{PythonEntry, SAMPLE_WORDS, Words, mix};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
 /// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
-pub const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
+const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
 
 /// How many frames one step may take. The verifier checks each.
 const PLAIN_FRAMES: u64 = 8;
@@ -66,11 +66,68 @@ pub struct PythonWalk {
     pub leaf_makes_generator: u64,
 }
 
+/// The last Python frame that a thread entered. From 3.12, `RESUME` runs a second time after it
+/// has instrumented its code, or given its thread a copy of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Entered {
+    pub frame: u64,
+    pub code: u64,
+    /// Changes with either of those.
+    pub preparation: u64,
+}
+
+impl Entered {
+    #[inline(always)]
+    pub fn repeats(&self, last: &Self) -> bool {
+        self.frame == last.frame && self.code == last.code && self.preparation != last.preparation
+    }
+}
+
+/// Its frames have a part of the record to themselves, since a process may run a VM as well. The offsets in
+/// `layout` are set beforehand, and kept from walk to walk: copying them takes as long as several frames.
+impl Walker for PythonWalk {
+    type Layout = Interpreter;
+
+    const MAX_STEPS: u32 = MAX_STEPS;
+
+    #[inline(always)]
+    fn is_present(interpreter: &Interpreter) -> bool {
+        interpreter.runtime != 0
+    }
+
+    /// A code object's id.
+    #[inline(always)]
+    fn just_met(&self) -> u64 {
+        self.code.just_read().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    fn start_own(
+        &mut self,
+        interpreter: &Interpreter,
+        thread: &Thread,
+        _: &impl Memory,
+        _: &mut Words,
+    ) -> Step {
+        self.interpreter = *interpreter;
+        self.start(thread.pointer, thread.process.0);
+        self.read_thread_too(thread.term());
+        self.entering = [thread.entering, thread.sp];
+        Step::Continue
+    }
+
+    #[inline(always)]
+    fn step_own(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
+        self.step(memory, pages, out)
+    }
+}
+
 impl PythonWalk {
     /// Begins a walk, once `layout` and `interpreter` are set. `process` tells apart the code of
     /// different programs.
     #[inline(always)]
-    pub fn start(&mut self, thread_pointer: u64, process: u64) {
+    fn start(&mut self, thread_pointer: u64, process: u64) {
         self.search.start(thread_pointer);
         self.code.start(process);
         (self.thread, self.task) = bytemuck::zeroed::<(ThreadFacts, u64)>();
@@ -86,14 +143,8 @@ impl PythonWalk {
     /// After `start`, for a sample: has it read `thread` and `task`, and lets it skip the code objects that earlier walks with this `term` have read, if the
     /// interpreter has freed none since. Then `leaf` and `leaf_makes_generator` mean nothing.
     #[inline(always)]
-    pub fn read_thread_too(&mut self, term: u64) {
+    fn read_thread_too(&mut self, term: u64) {
         self.term = term;
-    }
-
-    /// After `start`: puts a frame above the thread's, as the evaluator at `sp` is about to.
-    #[inline(always)]
-    pub fn enter(&mut self, frame: u64, sp: u64) {
-        self.entering = [frame, sp];
     }
 
     #[inline(always)]
@@ -117,7 +168,7 @@ impl PythonWalk {
 
     /// Takes a frame or several. Afterwards `code.just_read()` tells whether it met a code object.
     #[inline(always)]
-    pub fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
+    fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
         self.code.forget_last();
         let step = if self.entering[0] != 0 {
             self.take_entering(memory, pages, out)
@@ -136,7 +187,7 @@ impl PythonWalk {
 
     /// After the frames: takes an asyncio task. False once there is none.
     #[inline(always)]
-    pub fn step_task(&mut self, memory: &impl Memory, out: &mut Words) -> bool {
+    pub(crate) fn step_task(&mut self, memory: &impl Memory, out: &mut Words) -> bool {
         tasks::step(&self.layout, &mut self.task, memory, out)
     }
 

@@ -3,10 +3,11 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Layout, at};
+use crate::arch::{glibc_key_values, pthread_self};
 use crate::memory::Memory;
+use crate::record::ThreadFacts;
 
-/// `struct pthread` in glibc on x86-64 holds the first 32 keys' values here, each after a counter.
-const GLIBC_KEY_VALUES: u64 = 0x310 + 8;
+/// How many keys' values glibc keeps in the thread's descriptor.
 const GLIBC_INLINE_KEYS: u64 = 32;
 
 pub(super) enum Found {
@@ -18,7 +19,6 @@ pub(super) enum Found {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct ThreadSearch {
-    /// What `pthread_self` returns, and so the thread state's `thread_id`.
     thread_pointer: u64,
     next_interpreter: u64,
     next_thread: u64,
@@ -59,8 +59,8 @@ impl ThreadSearch {
         } else {
             return Some(Found::NoThreadState);
         };
-        let is_ours =
-            candidate != 0 && memory.word(at(candidate, layout.thread_id)) == Some(self.thread_pointer);
+        let is_ours = candidate != 0
+            && memory.word(at(candidate, layout.thread_id)) == Some(pthread_self(self.thread_pointer));
         Some(if is_ours { Found::ThreadState(candidate) } else { Found::NotYet })
     }
 
@@ -74,28 +74,13 @@ impl ThreadSearch {
         if key >= GLIBC_INLINE_KEYS {
             return None;
         }
-        memory.word(self.thread_pointer.wrapping_add(GLIBC_KEY_VALUES + key * 16))
+        memory.word(glibc_key_values(self.thread_pointer).wrapping_add(key * 16))
     }
-}
-
-/// All zero for a thread that Python does not know.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct ThreadFacts {
-    /// The address of its interpreter's GIL, unless that is disabled.
-    pub gil: u64,
-    flags: u64,
 }
 
 impl ThreadFacts {
-    pub const HOLDS_GIL: u64 = 1;
-    pub const COLLECTS: u64 = 2;
     /// In `_status`.
     const ATTACHED: u64 = 1 << 4;
-
-    pub fn has(self, flag: u64) -> bool {
-        self.flags & flag != 0
-    }
 
     #[inline(always)]
     pub(super) fn read(

@@ -2,56 +2,15 @@ use bytemuck::Contiguous;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::hotspot::Phase;
-use super::*;
-use crate::testing::{BASE, Ram, seeded};
+use crate::arch::{Preserved, Registers, Rule};
+use crate::native::NativeWalk;
+use crate::record::Words;
+use crate::runtime::hotspot::{self, Phase};
+use crate::runtime::{Memories, Span, Vm, VmFrame, VmWalk};
+use crate::testing::{BASE, Ram, pairs, seeded};
 
-const THREAD_POINTER: u64 = BASE;
-const THREAD: u64 = BASE + 0x200;
-const BYTECODE: u64 = BASE + 0x1000;
 const CODE: u64 = BASE + 0x2000;
 const TOP: u64 = BASE + 0x8000;
-
-fn pairs(words: &Words) -> Vec<[u64; 2]> {
-    bytemuck::cast_slice(words.as_slice()).to_vec()
-}
-
-/// Procedures are 256 bytes each. Each frame is a procedure, a word in it, and a number of locals.
-fn guile_stack(frames: &[(u64, u64, u64)]) -> (Ram, Vm) {
-    let mut ram = Ram::new(0x9000);
-    ram.put(THREAD_POINTER + 8, &[BASE + 0x100, 1]);
-    ram.put(BASE + 0x110, &[BASE + 0x180]);
-    ram.put(BASE + 0x180, &[THREAD]);
-    ram.put(THREAD + 416, &[THREAD_POINTER]);
-    ram.put(THREAD + 96, &[TOP]);
-    for procedure in (0..4).map(|index| BYTECODE + index * 256) {
-        ram.put(procedure, &[1 | 56 << 32]);
-        ram.put_bytes(procedure + 224 + 12, &(-224i32).to_ne_bytes());
-    }
-    let mut frame = TOP;
-    for (procedure, word, locals) in frames.iter().rev() {
-        frame -= (3 + locals) * 8;
-        ram.put(frame, &[0, BYTECODE + procedure * 256 + word * 4, 3 + locals]);
-    }
-    ram.put(THREAD + 8, &[BYTECODE, frame, frame]);
-    let mut machine = Vm::NONE;
-    machine.guile.tls_module = THREAD_POINTER + 16;
-    (ram, machine)
-}
-
-fn walk_own(ram: &Ram, machine: &Vm, process: u64) -> (Vec<[u64; 2]>, WalkEnd) {
-    let (mut walk, mut out) = (bytemuck::zeroed_box::<VmWalk>(), bytemuck::zeroed_box::<Words>());
-    let mut pages = bytemuck::zeroed_box::<PageCache>();
-    let mut step = walk.start_own(machine, (&Registers::default(), THREAD_POINTER), process, ram, &mut out);
-    for _ in 0..MAX_STEPS {
-        if let Step::End(end) = step {
-            return (pairs(&out), end);
-        }
-        step = walk.step_own(ram, &mut pages, &mut out);
-    }
-    panic!("the walk does not end");
-}
-
 const INTERPRETER: u64 = CODE + 0x1000;
 
 /// One method, compiled with a frame of 4 words, whose code begins with `bytes`. The interpreter
@@ -91,22 +50,17 @@ fn hotspot_with(bytes: &[u8]) -> (Ram, Vm) {
     (ram, Vm { hotspot, ..Vm::NONE })
 }
 
-fn step_native(ram: &Ram, machine: &Vm, registers: Registers) -> (Vec<[u64; 2]>, Registers) {
-    step_with(ram, machine, registers, [0; 2])
+fn step_native(ram: &Ram, vm: &Vm, registers: Registers) -> (Vec<[u64; 2]>, Registers) {
+    step_with(ram, vm, registers, [0; 2])
 }
 
-fn step_with(
-    ram: &Ram,
-    machine: &Vm,
-    registers: Registers,
-    [r11, r13]: [u64; 2],
-) -> (Vec<[u64; 2]>, Registers) {
+fn step_with(ram: &Ram, vm: &Vm, registers: Registers, [r11, r13]: [u64; 2]) -> (Vec<[u64; 2]>, Registers) {
     let (mut walk, mut out) = (bytemuck::zeroed_box::<VmWalk>(), bytemuck::zeroed_box::<Words>());
     walk.preserved = Preserved([0, 0, r13, 0, 0, 0, r11, 0]);
     let mut native = NativeWalk { registers, first_sp: 0, frames: 0 };
     let memories = Memories { stack: ram, pages: &mut bytemuck::zeroed_box(), rest: ram };
-    walk.step_native(machine, (&mut native, Rule::FRAME_POINTER), memories, &mut out);
-    (pairs(&out), native.registers)
+    walk.step_native(vm, (&mut native, Rule::FRAME_POINTER), memories, &mut out);
+    (pairs(out.as_slice()), native.registers)
 }
 
 #[test]
@@ -123,14 +77,14 @@ fn a_compiled_method_finds_its_caller_at_every_instruction() {
         (&[0x0f, 0x87, 1, 0, 0, 0], 0),
         (&[0xc3], 0),
     ];
-    let (mut ram, machine) = hotspot_with(&instructions.map(|(bytes, _)| bytes).concat());
+    let (mut ram, vm) = hotspot_with(&instructions.map(|(bytes, _)| bytes).concat());
     ram.put(TOP - 16, &[0xb9, INTERPRETER]);
     let mut offset = 0;
     for (bytes, words) in instructions {
         let bp = if words == 0 { 0xb9 } else { 0 };
         let leaf =
             Registers { pc: CODE + 0x100 + offset, sp: TOP - 8 - 8 * words, bp, ..Registers::default() };
-        let (frames, caller) = step_native(&ram, &machine, leaf);
+        let (frames, caller) = step_native(&ram, &vm, leaf);
         assert_eq!(frames, [VmFrame::new(hotspot::COMPILED, CODE + 16, 77 << 32 | offset).0]);
         assert_eq!((caller.pc, caller.sp, caller.bp), (INTERPRETER, TOP, 0xb9), "at {offset}");
         offset += bytes.len() as u64;
@@ -139,12 +93,12 @@ fn a_compiled_method_finds_its_caller_at_every_instruction() {
 
 #[test]
 fn an_interpreted_frame_counts_only_once_it_is_whole() {
-    let ((mut ram, machine), bp) = (hotspot_with(&[]), TOP - 64);
+    let ((mut ram, vm), bp) = (hotspot_with(&[]), TOP - 64);
     ram.put(bp - 64, &[0xbc, 0, 0, 0, 0, 0x3e7, 0, TOP, 0xb9, CODE + 0x200]);
     let leaf = Registers { pc: INTERPRETER, sp: bp - 80, bp, ..Registers::default() };
-    assert!(step_native(&ram, &machine, leaf).0.is_empty());
+    assert!(step_native(&ram, &vm, leaf).0.is_empty());
     ram.put(bp - 72, &[bp - 72]);
-    let (frames, caller) = step_native(&ram, &machine, leaf);
+    let (frames, caller) = step_native(&ram, &vm, leaf);
     assert_eq!(frames, [VmFrame::new(hotspot::INTERPRETED, 0x3e7, 0xbc).0]);
     assert_eq!((caller.pc, caller.sp, caller.bp), (CODE + 0x200, TOP, 0xb9));
 }
@@ -154,7 +108,7 @@ fn an_interpreted_method_finds_a_compiled_caller_on_its_way_in_and_out() {
     const RETURN: u64 = CODE + 0x200;
     const METHOD: u64 = 0x3e7;
     const CALLER_BP: u64 = 0xb9;
-    let ((mut ram, machine), frame) = (hotspot_with(&[]), TOP - 64);
+    let ((mut ram, vm), frame) = (hotspot_with(&[]), TOP - 64);
     ram.put(frame - 8, &[TOP, CALLER_BP, RETURN]);
     // The phase, and sp, bp, bx, ax, di, r11 and r13.
     let entering = [
@@ -176,7 +130,7 @@ fn an_interpreted_method_finds_a_compiled_caller_on_its_way_in_and_out() {
     {
         for (phase, [sp, bp, bx, ax, di, r11, r13]) in states {
             let leaf = Registers { pc: INTERPRETER + phase as u64, sp, bp, bx, ax, di, returning: 0 };
-            let (frames, caller) = step_with(&ram, &machine, leaf, [r11, r13]);
+            let (frames, caller) = step_with(&ram, &vm, leaf, [r11, r13]);
             assert_eq!(frames, [VmFrame::new(tag, address, 0).0], "{phase:?}");
             assert_eq!((caller.pc, caller.sp, caller.bp), (RETURN, TOP, CALLER_BP), "{phase:?}");
         }
@@ -185,12 +139,12 @@ fn an_interpreted_method_finds_a_compiled_caller_on_its_way_in_and_out() {
 
 #[test]
 fn code_without_a_frame_never_skips_a_compiled_caller() {
-    let ((mut ram, machine), bp) = (hotspot_with(&[]), TOP - 64);
+    let ((mut ram, vm), bp) = (hotspot_with(&[]), TOP - 64);
     let last_sp = bp - 80;
     ram.put(bp - 72, &[bp - 72, 0xbc, 0, 0, 0, 0, 0x3e7, last_sp, TOP, 0xb9, CODE + 0x200]);
     let frames_at = |sp| {
         let leaf = Registers { pc: INTERPRETER + Phase::Frameless as u64, sp, bp, ..Registers::default() };
-        step_native(&ram, &machine, leaf).0
+        step_native(&ram, &vm, leaf).0
     };
     assert_eq!(frames_at(last_sp - 8), [VmFrame::new(hotspot::INTERPRETED, 0x3e7, 0xbc).0]);
     assert!(frames_at(last_sp - 8 - 32).is_empty());
@@ -200,26 +154,11 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn every_scheme_frame_is_found_with_its_procedure(frames in vec((0..4u64, 2..50u64, 0..9u64), 0..200)) {
-        let (ram, machine) = guile_stack(&frames);
-        let callers = frames.iter().map(|(procedure, word, _)| [0, word * 4].map(|offset| BYTECODE + procedure * 256 + offset));
-        let expected: Vec<_> = std::iter::once([BYTECODE | guile::SAVED, 0]).chain(callers).collect();
-        prop_assert_eq!(walk_own(&ram, &machine, 1 << 60), (expected, WalkEnd::Root));
-    }
-
-    #[test]
-    fn a_damaged_scheme_stack_ends(frames in vec((0..4u64, 2..50u64, 0..9u64), 1..20), damage in vec((1..60u64, any::<u64>()), 1..5)) {
-        let (mut ram, machine) = guile_stack(&frames);
-        damage.iter().for_each(|(word, value)| ram.put(TOP - word * 8, &[value >> (value % 64)]));
-        prop_assert!(walk_own(&ram, &machine, 0).0.len() <= 80);
-    }
-
-    #[test]
     fn a_step_through_any_java_code_goes_rootward_or_stops(bytes in vec(any::<u8>(), 64), stack in vec(CODE..TOP, 32), offset in prop_oneof![0..0x2000u64, 0x1000..0x1010u64]) {
-        let (mut ram, machine) = hotspot_with(&bytes);
+        let (mut ram, vm) = hotspot_with(&bytes);
         ram.put(TOP - 256, &stack);
         let leaf = Registers { pc: CODE + offset, sp: TOP - 256, bp: stack[0] & !7, ..Registers::default() };
-        let (frames, caller) = step_native(&ram, &machine, leaf);
+        let (frames, caller) = step_native(&ram, &vm, leaf);
         let is_sound = caller == leaf || (frames.len() == 1 && caller.sp >= leaf.sp && caller.returning == 1);
         prop_assert!(is_sound);
     }

@@ -3,11 +3,15 @@
 //! Its first pair is the leaf: `[position, saved position]` in an engine, whose register has it, and elsewhere
 //! `[saved position | SAVED, code of the procedure in slot 0]`. Each caller is `[procedure or position, position]`.
 
+mod arch;
+#[cfg(test)]
+mod tests;
+
 use bytemuck::{Pod, Zeroable};
 
-use super::{Preserved, Span};
+use super::{Span, Thread, Walker};
+use crate::arch::{Rule, glibc_tls_vector, pthread_self};
 use crate::memory::{Memory, PageCache};
-use crate::native::Rule;
 use crate::record::{SAMPLE_WORDS, Words};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
@@ -43,21 +47,8 @@ pub struct Layout {
 pub struct Engine {
     /// From its first dispatch.
     pub code: Span,
-    /// Which of [`Preserved`] holds its position.
+    /// Which of [`crate::arch::Preserved`] holds its position.
     pub register: u64,
-}
-
-impl Layout {
-    /// The JIT's code runs in the frame of the trampoline that entered it, and at times has pushed a word.
-    #[inline(always)]
-    pub(super) fn rule_for_generated(&self, sp: u64, memory: &impl Memory, pages: &mut PageCache) -> Rule {
-        for offset in [0, 24, 32] {
-            if pages.word(memory, sp.wrapping_add(offset)).is_some_and(|word| self.text.holds(word)) {
-                return Rule::above_sp(offset + 8);
-            }
-        }
-        Rule::FRAME_POINTER
-    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -66,9 +57,10 @@ pub(super) struct Walk {
     frame: u64,
     top: u64,
     frames: u64,
+    /// Nonzero if callers are to be given by their procedures.
     process: u64,
-    /// The last frame's.
-    pub(super) position: u64,
+    /// The last frame's, or at first the thread's `pc`.
+    position: u64,
     /// How far back the search for that frame's procedure has got, or zero.
     cursor: u64,
     /// Positions, mixed with their process, and their procedures. Guile never unloads code.
@@ -81,37 +73,73 @@ fn caller_of(frame: u64, memory: &impl Memory) -> Option<u64> {
     Some(frame.wrapping_add(memory.word(frame.wrapping_add(16))?.wrapping_mul(8)))
 }
 
+impl Walker for Walk {
+    type Layout = Layout;
+
+    const MAX_STEPS: u32 = 1 << 20;
+
+    #[inline(always)]
+    fn is_present(layout: &Layout) -> bool {
+        layout.tls_module != 0
+    }
+
+    /// A page of code.
+    #[inline(always)]
+    fn just_met(&self) -> u64 {
+        self.position >> 12
+    }
+
+    #[inline(always)]
+    fn start_own(&mut self, layout: &Layout, thread: &Thread, memory: &impl Memory, out: &mut Words) -> Step {
+        self.position = thread.pc;
+        self.start(layout, thread, memory, out).unwrap_or(Step::End(WalkEnd::Root))
+    }
+
+    #[inline(always)]
+    fn step_own(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
+        self.step(memory, pages, out).unwrap_or(Step::End(WalkEnd::InterpreterInTransition))
+    }
+
+    #[inline(always)]
+    fn rule_for_generated(layout: &Layout, sp: u64, stack: &impl Memory, pages: &mut PageCache) -> Rule {
+        arch::rule_for_generated(&layout.text, sp, stack, pages)
+    }
+}
+
 impl Walk {
     /// `None` if the thread has never run Scheme.
     #[inline(always)]
-    pub(super) fn start(
+    fn start(
         &mut self,
         layout: &Layout,
-        (pc, preserved, thread_pointer): (u64, &Preserved, u64),
-        process: u64,
+        thread: &Thread,
         memory: &impl Memory,
         out: &mut Words,
     ) -> Option<Step> {
+        let (pc, process) = (thread.pc, if thread.is_probed() { thread.process.0 | 1 << 62 } else { 0 });
         // glibc's vector of blocks has two words for each, and libguile's block is the thread's address.
-        let blocks = memory.word(thread_pointer.wrapping_add(8))?;
+        let blocks = memory.word(glibc_tls_vector(thread.pointer))?;
         let block = memory.word(blocks.wrapping_add(memory.word(layout.tls_module)?.wrapping_mul(16)))?;
-        let thread = memory.word(block)?;
-        let mut machine = [0u64; 3];
-        if memory.word(thread.wrapping_add(THREAD_PTHREAD))? != thread_pointer
-            || !memory.read(thread.wrapping_add(THREAD_POSITION), bytemuck::bytes_of_mut(&mut machine))
+        let scm_thread = memory.word(block)?;
+        let mut registers = [0u64; 3];
+        if memory.word(scm_thread.wrapping_add(THREAD_PTHREAD))? != pthread_self(thread.pointer)
+            || !memory.read(scm_thread.wrapping_add(THREAD_POSITION), bytemuck::bytes_of_mut(&mut registers))
         {
             return None;
         }
-        let [saved, sp, frame] = machine;
-        self.top = memory.word(thread.wrapping_add(THREAD_STACK_TOP))?;
+        let [saved, sp, frame] = registers;
+        self.top = memory.word(scm_thread.wrapping_add(THREAD_STACK_TOP))?;
         (self.frame, self.frames, self.process, self.cursor) = (frame, 1, process, 0);
 
         // A procedure pops its frame a few instructions before it leaves, and the frame is still whole.
         let mut popped = 0;
         let [regular, debugging] = &layout.engines;
         if regular.code.holds(pc) || debugging.code.holds(pc) {
-            let position =
-                preserved.get(if regular.code.holds(pc) { regular.register } else { debugging.register });
+            let position = thread.preserved.get(if regular.code.holds(pc) {
+                regular.register
+            } else {
+                debugging.register
+            });
             if memory.word(position).is_some_and(|word| word & 0xff == RETURN_VALUES)
                 && frame.wrapping_sub(sp) >= 32
             {
@@ -119,12 +147,7 @@ impl Walk {
             }
             out.push([position, saved]);
         } else {
-            if preserved.get(Preserved::BX) == thread
-                && !layout.text.holds(pc)
-                && is_returning(memory.word(pc))
-            {
-                popped = preserved.get(Preserved::R12);
-            }
+            popped = arch::popped_frame(&layout.text, thread, scm_thread, memory);
             let mut callee = [0u64; 2];
             memory.read(memory.word(frame.wrapping_sub(8)).unwrap_or(0), bytemuck::bytes_of_mut(&mut callee));
             out.push([saved | SAVED, if callee[0] & 0x7f == PROGRAM_TAG { callee[1] } else { 0 }]);
@@ -137,12 +160,7 @@ impl Walk {
 
     /// `None` if the stack is being moved or replaced.
     #[inline(always)]
-    pub(super) fn step(
-        &mut self,
-        memory: &impl Memory,
-        pages: &mut PageCache,
-        out: &mut Words,
-    ) -> Option<Step> {
+    fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Option<Step> {
         if self.cursor != 0 {
             self.seek_procedure(memory, out);
             return Some(Step::Continue);
@@ -200,13 +218,4 @@ impl Walk {
         (*self.known(), self.cursor) = ([tag, procedure], 0);
         out.push([procedure, position]);
     }
-}
-
-/// Whether the JIT's `mov r11, [r12]; push r11; ret` has begun, by the bytes at the leaf.
-#[inline(always)]
-fn is_returning(bytes: Option<u64>) -> bool {
-    let bytes = bytes.unwrap_or(0);
-    bytes & 0xff == 0xc3
-        || bytes & 0xff_fff7 == 0xc3_5341
-        || bytes & 0xff_fff7_ffff_ffff == 0xc3_5341_241c_8b4d
 }

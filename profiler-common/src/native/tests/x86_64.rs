@@ -1,8 +1,7 @@
-use proptest::collection::{btree_set, vec};
+use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::*;
-use crate::maps::{Mapping, View};
+use crate::native::*;
 use crate::testing::{BASE, Ram, seeded};
 
 /// The addresses on the stack, and how the walk ended.
@@ -99,19 +98,5 @@ proptest! {
         let rule = |address: u64| bytemuck::cast(rules[address as usize % 8] & 0x1_ffff);
         let (frames, _) = walk(&ram, Registers { bp: words[0], bx: words[1], ..at_base(0) }, rule);
         prop_assert!(frames.len() <= MAX_FRAMES as usize);
-    }
-
-    #[test]
-    fn searches_agree_with_a_scan(starts in btree_set(0..500u32, 1..70), first in 0..5u32, target in 0..5010u64) {
-        let rows: Vec<Row> = starts.iter().map(|start| Row { file_offset: start * 10, rule: by_sp(u64::from(*start) * 8) }).collect();
-        let found = Table::new(first, rows.len() as u32).rule(target, |index| Some(rows[(index - first) as usize]));
-        let scanned = rows.iter().rfind(|row| u64::from(row.file_offset) <= target);
-        prop_assert_eq!(found, scanned.map_or(Rule::NO_INFO, |row| row.rule));
-
-        let mapping = |start: u64| Mapping { start, end: start + 5, file_offset: 0, table: 0 };
-        let mappings: Vec<Mapping> = rows.iter().map(|row| mapping(row.file_offset.into())).collect();
-        let view = View { first_mapping: first, mapping_count: mappings.len() as u32, ..bytemuck::zeroed() };
-        let found = find_mapping(&view, target, |index| Some(&mappings[(index - first) as usize]));
-        prop_assert_eq!(found, mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&target)));
     }
 }

@@ -3,9 +3,11 @@
 
 use bytemuck::{Contiguous, Pod, Zeroable};
 
-use super::{Caller, INTERPRETED, STUB};
-use crate::native::{Registers, last_at_most};
-use crate::runtime::{Preserved, Span, VmFrame};
+use super::Caller;
+use crate::arch::{Preserved, Registers};
+use crate::runtime::hotspot::{INTERPRETED, STUB};
+use crate::runtime::{Span, VmFrame};
+use crate::search::last_at_most;
 
 const MAX_PHASES: usize = 128;
 const PHASE_BITS: u32 = 8;
@@ -84,7 +86,7 @@ impl Interpreter {
 
     /// `preserved` is the leaf's registers, or zeros for any other frame.
     #[inline(always)]
-    pub(super) fn step(
+    pub(in crate::runtime::hotspot) fn step(
         &self,
         &Registers { pc, sp, bp, bx, di, ax, returning }: &Registers,
         preserved: impl Fn(u64) -> u64,

@@ -1,37 +1,13 @@
-//! The registers and unwind rules of x86-64.
+//! Unwind rules.
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Registers;
 use crate::memory::{Memory, PageCache};
 use crate::walk::WalkEnd;
 
-/// A leaf function, or an epilogue, may keep saved registers this far below the stack pointer.
-pub const RED_ZONE_BYTES: u64 = 128;
 /// Stands for a register whose value is unknown. No read through it succeeds.
 const LOST: u64 = 1 << 63;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Registers {
-    pub pc: u64,
-    pub sp: u64,
-    pub bp: u64,
-    /// The loader's lazy binding keeps its frame in `rbx`.
-    pub bx: u64,
-    /// `vfork` keeps its return address in `rdi`.
-    pub di: u64,
-    /// After `clone`, it tells the parent from the child.
-    pub ax: u64,
-    /// One if `pc` is a return address, zero if it is an interrupted instruction.
-    pub returning: u64,
-}
-
-impl Registers {
-    #[inline(always)]
-    pub(super) fn address(&self) -> u64 {
-        self.pc.wrapping_sub(self.returning)
-    }
-}
 
 /// How to find the canonical frame address: the caller's stack pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,7 +87,7 @@ impl Rule {
     }
 
     #[inline(always)]
-    pub(super) fn apply(
+    pub(crate) fn apply(
         self,
         registers: &mut Registers,
         memory: &impl Memory,

@@ -1,0 +1,7 @@
+//! The code of Guile's JIT.
+
+#[cfg(any(target_arch = "x86_64", bpf_target_arch = "x86_64"))]
+mod x86_64;
+
+#[cfg(any(target_arch = "x86_64", bpf_target_arch = "x86_64"))]
+pub(super) use self::x86_64::*;

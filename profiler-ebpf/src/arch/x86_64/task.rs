@@ -1,0 +1,82 @@
+//! The registers that the kernel has saved for a task.
+
+use aya_ebpf::bindings::{pt_regs, task_struct};
+use aya_ebpf::helpers::generated as bpf;
+use profiler_common::arch::{Preserved, Registers};
+
+use crate::helpers::kernel_field;
+use crate::maps::offset;
+
+const TRAP_FLAG: u64 = 1 << 8;
+/// `__USER_CS`
+const CODE_SEGMENT_64: u64 = 0x33;
+
+/// Those with which it left user mode.
+#[derive(Clone, Copy)]
+pub(crate) struct UserRegisters(&'static pt_regs);
+
+impl UserRegisters {
+    /// `task` must be a pointer that the verifier knows as a task's.
+    #[inline(always)]
+    pub(crate) fn of(task: *mut task_struct) -> Self {
+        // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
+        Self(unsafe { &*(bpf::bpf_task_pt_regs(task) as *const pt_regs) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn for_walk(self) -> Registers {
+        let Self(saved) = self;
+        Registers {
+            pc: saved.rip,
+            sp: saved.rsp,
+            bp: saved.rbp,
+            bx: saved.rbx,
+            di: saved.rdi,
+            ax: saved.rax,
+            returning: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn sp(self) -> u64 {
+        self.0.rsp
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_64_bit(self) -> bool {
+        // SAFETY: a valid reference. Newer kernels split this word, so only its selector is read.
+        u64::from(unsafe { (&raw const self.0.cs).cast::<u16>().read_volatile() }) == CODE_SEGMENT_64
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_single_stepping(self) -> bool {
+        self.0.eflags & TRAP_FLAG != 0
+    }
+
+    /// All ones outside a system call.
+    #[inline(always)]
+    pub(crate) fn syscall(self) -> u64 {
+        self.0.orig_rax
+    }
+
+    /// The first two.
+    #[inline(always)]
+    pub(crate) fn syscall_arguments(self) -> [u64; 2] {
+        [self.0.rdi, self.0.rsi]
+    }
+}
+
+/// The current task's, with which its `pt_regs` begin.
+#[inline(always)]
+pub(crate) fn read_preserved(into: &mut Preserved) {
+    // SAFETY: the helper writes only `into`.
+    unsafe {
+        let saved = bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf());
+        bpf::bpf_probe_read_kernel(into.0.as_mut_ptr().cast(), Preserved::COUNT as u32 * 8, saved as _);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn thread_pointer(task: u64) -> u64 {
+    kernel_field(task, offset!(task_fsbase))
+}
