@@ -1,47 +1,53 @@
-//! The daemon: loads the kernel programs, follows processes, and stores and serves their stacks.
+//! The daemon: it feeds the pipeline from the kernel, carries out its commands, and serves the API.
 
-mod binary;
-mod bpf;
-mod clock;
-mod cursor;
-mod engine;
-mod heap;
+mod binaries;
+mod clients;
+mod driver;
+mod executor;
+mod held;
+mod inbox;
+pub mod keepers;
+mod kernel_names;
 mod labels;
-mod probe;
-mod process;
-mod runtime;
+mod lookups;
+mod maps;
+mod pool;
 mod service;
-mod stack;
-mod store;
-mod symbolize;
 #[cfg(test)]
 mod testing;
-pub mod worker;
+mod vitals;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use profiler_export::{Destinations, Sinks};
+use profiler_history::{Archive, Callbacks};
+use profiler_inspect::worker::{give_back_heap, memory_limit_bytes};
+use profiler_model::budget::Budget;
+use profiler_model::time::SECOND;
+use profiler_model::{Caller, Identity, SampleTypes};
+use profiler_pipeline::{Event, Purpose, Request, SessionSpec, Targets};
 use profiler_report::label::NODE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 
-use self::engine::{Engine, Inbox, Message};
-pub use self::export::Destinations;
-use self::export::Sinks;
+use self::binaries::Debuginfod;
+use self::clients::Requests;
+use self::inbox::Inbox;
 use self::labels::Labeller;
 pub use self::labels::Pods;
-pub use self::probe::keeper;
-pub use self::process::Targets;
 pub use self::service::RemoteAccess;
-use self::service::{Listeners, Service, Socket};
-use self::store::Archive;
-use profiler_export as export;
+use self::service::{Listeners, Service, Socket, Sources};
 
+/// No budget is smaller, whatever the cgroup's limit.
+pub const LEAST_MEMORY_BYTES: u64 = 64 << 20;
 /// How long history gets to be written and exported, and clients to receive their answers, once the daemon is told to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
 
@@ -64,8 +70,44 @@ pub struct Config {
     pub labels: BTreeMap<String, String>,
     pub kubernetes_node: Option<String>,
     pub debuginfod: Vec<String>,
+    pub memory_bytes: u64,
     pub unwind_bytes: u64,
     pub allows_unsafe_kernel: bool,
+}
+
+impl Config {
+    fn history_types(&self) -> SampleTypes {
+        if self.off_cpu { SampleTypes::WALL } else { SampleTypes::CPU }
+    }
+
+    fn history_spec(&self) -> Option<SessionSpec> {
+        let identity = Identity::User(rustix::process::geteuid().as_raw());
+        Some(SessionSpec {
+            owner: Caller { identity, pid: None, is_trusted: true },
+            targets: self.always_on.clone()?,
+            frequency_hz: self.frequency_hz,
+            types: self.history_types(),
+            duration_ns: None,
+            purpose: Purpose::History,
+        })
+    }
+
+    fn driver_settings(&self, budget: Budget, archive: Option<Archive>) -> driver::Settings {
+        let downloads = if archive.is_some() { self.data_dir.clone() } else { std::env::temp_dir() };
+        driver::Settings {
+            budget,
+            cgroups: self.cgroups.clone(),
+            unwind_bytes: self.unwind_bytes,
+            allows_unsafe_kernel: self.allows_unsafe_kernel,
+            debuginfod: Debuginfod::new(&self.debuginfod, downloads),
+            archive,
+        }
+    }
+}
+
+/// The other half of the cgroup's limit is for the workers and the kernel's maps.
+fn budget_bytes(wanted_bytes: u64, limit_bytes: Option<u64>) -> usize {
+    limit_bytes.map_or(wanted_bytes, |limit| wanted_bytes.min(limit / 2)).max(LEAST_MEMORY_BYTES) as usize
 }
 
 /// Runs until `shutdown` completes, or the folder of history is gone for good. The socket appears once sampling has begun.
@@ -81,23 +123,36 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
-    let labeller = labeller(&config).await?;
+    let labeller = Arc::new(labeller(&config).await?);
     let sinks = Sinks::new(&config.destinations, &labeller.fixed[NODE])?;
-    let (report_gone, gone) = oneshot::channel();
-    let archive = config
-        .always_on
-        .as_ref()
-        .map(|_| Archive::open(&config, labeller.clone(), report_gone))
-        .transpose()?;
-    let engine = start_engine(config.clone(), archive.clone().unwrap_or_default()).await?;
-    let exporting = archive.map(|archive| sinks.start(&archive, &config.data_dir));
+    let budget = Budget::new(budget_bytes(config.memory_bytes, memory_limit_bytes()));
+    let ((inbox, messages), (report_gone, gone)) = (Inbox::new()?, oneshot::channel());
+    let open = || open_archive(&config, budget.clone(), labeller.clone(), inbox.clone(), report_gone);
+    let archive = config.always_on.is_some().then(open).transpose()?;
+    let requests = Requests::new(inbox.clone());
+    let vitals =
+        driver::start(config.driver_settings(budget.clone(), archive.clone()), inbox, messages).await?;
+    let started_unix_ns = profiler_kernel::clock::unix_ns();
+    let _always_on = match config.history_spec() {
+        Some(spec) => Some(requests.begin(spec).await?),
+        None => None,
+    };
+    let exporting = archive.as_ref().map(|archive| sinks.start(archive, &config.data_dir));
     let (exports, exporters) = exporting.transpose()?.unwrap_or_default();
     let (_socket, listener) = Socket::bind(&config.socket, config.socket_group.as_deref())?;
     tracing::info!("listening on {}", config.socket.display());
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 
     let (stop, stopped) = watch::channel(());
-    let service = Service::new(engine.clone(), labeller, exports, config.remote.allow_remote_probes);
+    let sources = Sources {
+        requests: requests.clone(),
+        archive: archive.clone(),
+        labeller,
+        exports,
+        vitals,
+        started_unix_ns,
+    };
+    let service = Service::new(sources, budget, config.remote.allow_remote_probes);
     let listeners = Listeners { socket: listener.try_into()?, remote, metrics };
     let mut server = std::pin::pin!(service::serve(listeners, service, stopped));
     let failure = tokio::select! {
@@ -108,10 +163,13 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     };
     drop(stop);
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    let (writing, written) = oneshot::channel();
-    engine.send(Message::Stop(writing));
     let exported = async {
-        let _ = written.await;
+        let _ = requests.order(Request::Shutdown).await;
+        if let Some(archive) = archive {
+            let (writing, written) = oneshot::channel::<()>();
+            archive.close(|| drop(writing));
+            let _ = written.await;
+        }
         if failure.is_none() {
             exporters.drain().await;
         }
@@ -138,17 +196,38 @@ async fn labeller(config: &Config) -> Result<Labeller> {
     Ok(Labeller { fixed, pods })
 }
 
-async fn start_engine(config: Config, archive: Archive) -> Result<Inbox> {
-    let (inbox, messages) = Inbox::new()?;
-    let (report, started) = oneshot::channel();
-    std::thread::Builder::new().name("engine".into()).spawn(move || {
-        match Engine::start(&config, archive, inbox.clone(), messages) {
-            Ok(engine) => {
-                let _ = report.send(Ok(inbox));
-                engine.run()
-            }
-            Err(error) => drop(report.send(Err(error))),
-        }
-    })?;
-    started.await.context("the engine did not start")?
+fn open_archive(
+    config: &Config,
+    budget: Budget,
+    labeller: Arc<Labeller>,
+    inbox: Inbox,
+    gone: oneshot::Sender<profiler_history::Error>,
+) -> Result<Archive> {
+    let settings = profiler_history::Settings {
+        folder: config.data_dir.clone(),
+        limits: config.limits,
+        period_ns: SECOND / u64::from(config.frequency_hz),
+        types: config.history_types(),
+        budget,
+    };
+    let callbacks = Callbacks {
+        file_full: Box::new(move || inbox.send(Event::HistoryFileFull)),
+        gone: Box::new(|error| drop(gone.send(error))),
+        trim_heap: give_back_heap,
+    };
+    Archive::open(settings, labeller, callbacks)
+        .with_context(|| format!("cannot keep history in {}", config.data_dir.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_budget_follows_the_cgroups_limit_down_to_its_least() {
+        let limits = [None, Some(4096), Some(600), Some(100)];
+        let budgets =
+            limits.map(|limit: Option<u64>| budget_bytes(512 << 20, limit.map(|mib| mib << 20)) >> 20);
+        assert_eq!(budgets, [512, 512, 300, 64]);
+    }
 }

@@ -1,15 +1,18 @@
 //! Who sent a request.
 
+use profiler_model::{Caller, Identity, Pid};
 use ring::digest::{SHA256, digest};
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Status};
 
-use super::Service;
-use crate::engine::{Caller, Identity};
+#[derive(Clone, Copy)]
+pub(super) struct Callers {
+    pub(super) allows_remote_probes: bool,
+}
 
-impl Service {
+impl Callers {
     /// A remote request has been admitted by now, so one without a certificate has the token.
-    pub(super) fn caller<T>(&self, request: &Request<T>) -> Result<Caller, Status> {
+    pub(super) fn of<T>(self, request: &Request<T>) -> Result<Caller, Status> {
         let Some(connection) = request.extensions().get::<UdsConnectInfo>() else {
             let fingerprint =
                 request.peer_certs().and_then(|chain| Some(hex::encode(digest(&SHA256, chain.first()?))));
@@ -20,8 +23,19 @@ impl Service {
             .ok_or_else(|| Status::permission_denied("a session needs a connection whose user is known"))?;
         Ok(Caller {
             identity: Identity::User(peer.uid()),
-            pid: peer.pid().map(|pid| pid as u32),
+            pid: peer.pid().map(|pid| Pid(pid as u32)),
             is_trusted: [0, rustix::process::geteuid().as_raw()].contains(&peer.uid()),
         })
+    }
+
+    /// A remote client that may probe at all may probe any process.
+    pub(super) fn prober<T>(self, request: &Request<T>) -> Result<Caller, Status> {
+        Some(self.of(request)?).filter(|caller| caller.uid().is_some() || caller.is_trusted).ok_or_else(
+            || {
+                Status::permission_denied(
+                    "this daemon starts no probes over TCP: that needs its --allow-remote-probes",
+                )
+            },
+        )
     }
 }

@@ -25,9 +25,9 @@ pub(crate) struct Listeners {
 pub(crate) async fn serve(listeners: Listeners, service: Service, stop: watch::Receiver<()>) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     health.set_serving::<ProfilerServer<Service>>().await;
-    tokio::spawn(monitoring::report_health(service.engine.clone(), health));
+    tokio::spawn(monitoring::report_health(service.sources.vitals.clone(), health));
     if let Some(listener) = listeners.metrics {
-        tokio::spawn(monitoring::serve(listener, service.clone()));
+        tokio::spawn(monitoring::serve(listener, service.sources.clone()));
     }
     let reflection = || {
         tonic_reflection::server::Builder::configure()

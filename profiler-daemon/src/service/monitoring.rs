@@ -1,6 +1,7 @@
 //! Prometheus metrics, and health for gRPC, for HTTP and for systemd's watchdog.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
@@ -17,17 +18,17 @@ use tokio::net::TcpListener;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use super::Service;
 use super::limited::Limited;
-use crate::engine::Inbox;
+use super::status::Sources;
+use crate::vitals::Vitals;
 
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(100);
 const STALLED: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "sampling has stalled\n");
 
-pub(super) async fn report_health(engine: Inbox, health: HealthReporter) {
+pub(super) async fn report_health(vitals: Arc<Vitals>, health: HealthReporter) {
     let mut was_stalled = false;
     loop {
-        let is_stalled = engine.has_stalled();
+        let is_stalled = vitals.has_stalled();
         if is_stalled != std::mem::replace(&mut was_stalled, is_stalled) {
             tracing::warn!("sampling has {}", if is_stalled { "stalled" } else { "resumed" });
             for service in ["", SERVICE_NAME] {
@@ -47,13 +48,13 @@ pub(super) async fn report_health(engine: Inbox, health: HealthReporter) {
 }
 
 /// It shows no name of any process or function, so it asks for no credentials.
-pub(super) async fn serve(listener: TcpListener, service: Service) {
-    let health = async |State(service): State<Service>| {
-        if service.engine.has_stalled() { STALLED } else { (StatusCode::OK, "ok\n") }
+pub(super) async fn serve(listener: TcpListener, sources: Sources) {
+    let health = async |State(sources): State<Sources>| {
+        if sources.vitals.has_stalled() { STALLED } else { (StatusCode::OK, "ok\n") }
     };
-    let metrics = async |State(service): State<Service>| match tokio::time::timeout(
+    let metrics = async |State(sources): State<Sources>| match tokio::time::timeout(
         Duration::from_secs(8),
-        service.status(),
+        sources.status(),
     )
     .await
     {
@@ -65,7 +66,7 @@ pub(super) async fn serve(listener: TcpListener, service: Service) {
         _ => STALLED.into_response(),
     };
     let routes = axum::Router::new().route("/healthz", get(health)).route("/metrics", get(metrics));
-    let _ = axum::serve(Limited::new(listener, CONNECTION_LIFETIME), routes.with_state(service)).await;
+    let _ = axum::serve(Limited::new(listener, CONNECTION_LIFETIME), routes.with_state(sources)).await;
 }
 
 fn encode(status: &Status) -> String {
@@ -135,7 +136,7 @@ fn register_exporters(registry: &mut Registry, exporters: &[ExporterStatus]) {
 
 /// These have left `stored` again, and a counter must not fall.
 fn not_written(status: &Status) -> u64 {
-    status.lost.get(crate::store::NOT_WRITTEN).copied().unwrap_or(0)
+    status.lost.get(profiler_history::NOT_WRITTEN).copied().unwrap_or(0)
 }
 
 fn own_cost() -> procfs::ProcResult<(f64, u64)> {

@@ -1,99 +1,91 @@
 //! The API's probing sessions.
 
-use profiler_proto::v1::{CallsChunk, ProbeEvent, ProbeRequest, ReadCallsRequest};
-use profiler_report::{Calls, Matcher, Profile, chunks};
-use prost::Message as _;
-use tokio::sync::{mpsc, oneshot};
-use tonic::{Request, Response, Status};
+use std::sync::Arc;
 
-use super::Service;
-use super::delivery::{Loss, Stream};
-use crate::engine::{Caller, Message, Order, ProbingRequest, Question, Reading, Refusal};
-use crate::probe::Wish;
-use crate::runtime::machine::Doubt;
+use profiler_model::budget::Budget;
+use profiler_model::inspection::ProbeSpec;
+use profiler_model::{Caller, Matcher, Pid, SampleTypes, SessionId};
+use profiler_pipeline::{Answer, CallCounts, ProbeOrder, Purpose, Request, SessionSpec, Targets, TraceEvent};
+use profiler_proto::v1::probe_event::Event;
+use profiler_proto::v1::{
+    self, CallRow, CallsChunk, CallsSummary, ProbeEvent, ProbeId, ProbeRequest, ReadCallsRequest, Trace,
+};
+use profiler_report::{Calls, Labeller, Profile, chunks, profile_of};
+use prost::Message as _;
+use tokio::sync::mpsc;
+use tonic::{Response, Status};
+
+use super::delivery::{Deliveries, Loss, Stream};
+use super::queries::Queries;
+use crate::clients::{Requests, Session};
 
 const MAX_GLOBS: usize = 256;
 const MAX_GLOB_BYTES: usize = 1024;
-/// Messages of a trace that may wait for a slow client.
-const BACKLOG: usize = 1024;
+/// Of the timer beside the probes, from which the times come.
+const TIMER_HZ: u32 = 1999;
 const ROWS_IN_CHUNK: usize = 64;
 
-impl Service {
-    /// A remote client that may probe at all may probe any process.
-    fn prober<T>(&self, request: &Request<T>) -> Result<Caller, Status> {
-        Some(self.caller(request)?).filter(|caller| caller.uid().is_some() || caller.is_trusted).ok_or_else(
-            || {
-                Status::permission_denied(
-                    "this daemon starts no probes over TCP: that needs its --allow-remote-probes",
-                )
-            },
-        )
-    }
+#[derive(Clone)]
+pub(super) struct Probes {
+    pub(super) requests: Requests,
+    pub(super) labeller: Arc<dyn Labeller>,
+    pub(super) budget: Budget,
+    pub(super) queries: Queries,
+    pub(super) deliveries: Deliveries,
+}
 
-    pub(super) async fn start_probing(
+impl Probes {
+    /// The session can be read for as long as its client keeps the stream.
+    pub(super) async fn start(
         &self,
-        request: Request<ProbeRequest>,
+        owner: Caller,
+        request: ProbeRequest,
     ) -> Result<Stream<ProbeEvent>, Status> {
-        let caller = self.prober(&request)?;
-        let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns } = request.into_inner();
-        if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
-            return Err(Status::invalid_argument(format!(
-                "there may be {MAX_GLOBS} globs at most, of {MAX_GLOB_BYTES} bytes each"
-            )));
-        }
-        let [duration_ns, budget_ns] = [duration_ns, budget_ns].map(|ns| (ns != 0).then_some(ns));
-        let (wish, (events, stream)) = (Wish { matches, trace, held }, mpsc::channel(BACKLOG));
-        self.ask(|started| {
-            Message::Probe(ProbingRequest {
-                pid,
-                wish,
-                caller,
-                duration_ns,
-                budget_ns,
-                started: Some(started),
-                events,
-            })
-        })
-        .await??;
+        let Session { id, mut answers, .. } = self.requests.begin(spec_of(owner, request)?).await?;
+        let (client, stream) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let mut next = Ok(Event::Started(ProbeId { id: id.0 }));
+            loop {
+                let has_failed = next.is_err();
+                if client.send(next.map(|event| ProbeEvent { event: Some(event) })).await.is_err()
+                    || has_failed
+                {
+                    return;
+                }
+                next = tokio::select! {
+                    event = answers.next(event_of) => event.map_err(Status::from),
+                    () = client.closed() => return,
+                };
+            }
+        });
         Ok(stream.into())
     }
 
-    pub(super) async fn order<R, T>(
+    pub(super) async fn order(
         &self,
-        request: &Request<R>,
+        caller: Caller,
         id: u32,
-        order: impl FnOnce(oneshot::Sender<Result<T, Refusal>>) -> Order,
-    ) -> Result<T, Status> {
-        let caller = self.prober(request)?;
-        Ok(self.ask(|reply| Message::Ask(Question::Probing(id, caller, order(reply)))).await??)
+        order: ProbeOrder,
+    ) -> Result<Response<v1::Done>, Status> {
+        self.requests.order(Request::Probing(SessionId(id), caller, order)).await?;
+        Ok(Response::new(v1::Done {}))
     }
 
     pub(super) async fn calls(
         &self,
-        request: Request<ReadCallsRequest>,
+        caller: Caller,
+        request: ReadCallsRequest,
     ) -> Result<Response<Stream<CallsChunk>>, Status> {
-        let ReadCallsRequest { id, stacks } = *request.get_ref();
-        let Reading { hits, time, matches, mut doubts, mut summary } =
-            self.order(&request, id, Order::Read).await?;
-        let labeller = self.labeller.clone();
-        let account = move || {
-            hits.doubts(|function, doubt| doubts.add_about(function, doubt.reason()));
-            let (hits, time) = (hits.into_profile(&labeller), time.into_profile(&labeller));
-            let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
-            let mut rows = calls.rows(|function| doubts.about(function));
-            for row in rows
-                .iter_mut()
-                .filter(|row| row.counts.is_some_and(|counts| counts.primitive < counts.ncalls))
-            {
-                row.inexact.retain(|reason| reason != Doubt::Small.reason());
-            }
-            (time.total().ns, rows, stacks.then(|| calls.stacks()))
-        };
-        let (rows, stacks);
-        let caller = self.caller(&request)?.identity;
-        (summary.total_ns, rows, stacks) = self.queries.in_turn(&caller, account).await?;
+        let (identity, labeller) = (caller.identity.clone(), self.labeller.clone());
+        let read = Request::Probing(SessionId(request.id), caller, ProbeOrder::Read);
+        let counts = self
+            .requests
+            .ask(read, |answer| if let Answer::Calls(counts) = answer { Some(*counts) } else { None })
+            .await?;
+        let account = move || account(counts, &*labeller, request.stacks);
+        let (summary, rows, stacks) = self.queries.in_turn(&identity, account).await?;
 
-        let reservation = self.budget.reservation(&caller);
+        let reservation = self.budget.reservation(&identity);
         let (client, response) = self.deliveries.stream(Loss::Session);
         tokio::spawn(async move {
             // A row takes several times its encoding.
@@ -109,4 +101,80 @@ impl Service {
         });
         Ok(response)
     }
+}
+
+fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> {
+    let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns } = request;
+    if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
+        return Err(Status::invalid_argument(format!(
+            "there may be {MAX_GLOBS} globs at most, of {MAX_GLOB_BYTES} bytes each"
+        )));
+    }
+    let [duration_ns, budget_ns] = [duration_ns, budget_ns].map(|ns| (ns != 0).then_some(ns));
+    Ok(SessionSpec {
+        owner,
+        targets: Targets::Trees(vec![Pid(pid)]),
+        frequency_hz: TIMER_HZ,
+        types: SampleTypes::CPU,
+        duration_ns,
+        purpose: Purpose::Probing { spec: ProbeSpec { matches, trace, held }, budget_ns },
+    })
+}
+
+fn event_of(answer: Answer) -> Option<Event> {
+    match answer {
+        Answer::Trace(events) => {
+            Some(Event::Trace(Trace { events: events.into_iter().map(trace_event).collect() }))
+        }
+        Answer::ProbesEnded(reason) => Some(Event::Ended(reason.into())),
+        _ => None,
+    }
+}
+
+fn trace_event(event: TraceEvent) -> v1::TraceEvent {
+    match event {
+        TraceEvent::Step { pid, tid, function, line, operation, detail } => {
+            let (module, function) =
+                function.map(|function| (function.module.clone(), function.name.clone())).unwrap_or_default();
+            v1::TraceEvent {
+                pid: pid.0,
+                tid: tid.0,
+                module,
+                function,
+                line,
+                operation,
+                detail,
+                gap: String::new(),
+            }
+        }
+        TraceEvent::Gap(gap) => v1::TraceEvent { gap, ..v1::TraceEvent::default() },
+    }
+}
+
+fn account(
+    counts: CallCounts,
+    labeller: &dyn Labeller,
+    wants_stacks: bool,
+) -> (CallsSummary, Vec<CallRow>, Option<Profile>) {
+    let CallCounts { hits, time, matches, doubts, ended, overhead_ns } = counts;
+    let [hits, time] = [hits, time].map(|windows| profile_of(&windows, labeller));
+    let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
+    let mut rows = calls.rows(|function| doubts.about(function, false));
+    for row in rows.iter_mut().filter(|row| row.counts.is_some_and(|counts| counts.primitive < counts.ncalls))
+    {
+        // Only the rows tell which functions recur, and some doubts do not hold for those.
+        let Some(function) = &row.function else { continue };
+        let [all, standing] = [false, true].map(|is_recursive| doubts.about(function, is_recursive));
+        row.inexact.retain(|reason| standing.contains(reason) || !all.contains(reason));
+    }
+    let summary = CallsSummary {
+        start_unix_ns: time.coverage.start_unix_ns,
+        end_unix_ns: time.coverage.end_unix_ns,
+        ended: ended.unwrap_or_default().into(),
+        period_ns: time.coverage.period_ns,
+        total_ns: time.total().ns,
+        overhead_ns,
+        notes: doubts.notes,
+    };
+    (summary, rows, wants_stacks.then(|| calls.stacks()))
 }

@@ -4,43 +4,58 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use profiler_history::{Error, Query};
+use profiler_history::{Archive, Error, Past, Query};
+use profiler_kernel::clock;
 use profiler_model::Identity;
 use profiler_model::budget::{Budget, Reservation};
+use profiler_pipeline::{Answer, Request};
 use profiler_proto::v1::{
     GetProfileRequest, GetTableRequest, GetTimelineRequest, Mode, ProfileChunk, Table, Timeline,
 };
-use profiler_report::{DEFAULT_ROWS, Key, Selector};
-use tokio::sync::oneshot;
+use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector};
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
 use super::admission::Admission;
 use super::delivery::{Deliveries, Loss, Stream};
-use super::stopping;
-use crate::clock;
-use crate::engine::{Inbox, Message, Question};
-use crate::labels::Labeller;
-use crate::store::Past;
+use super::errors::stopping;
+use crate::clients::Requests;
 
 #[derive(Clone)]
 pub(super) struct Queries {
-    engine: Inbox,
-    labeller: Labeller,
+    requests: Requests,
+    archive: Option<Archive>,
+    labeller: Arc<dyn Labeller>,
     admission: Admission,
     deliveries: Deliveries,
 }
 
 impl Queries {
-    pub(super) fn new(engine: Inbox, labeller: Labeller, budget: Budget, deliveries: Deliveries) -> Self {
-        Self { engine, labeller, admission: Admission::new(budget, deliveries.clone()), deliveries }
+    pub(super) fn new(
+        requests: Requests,
+        archive: Option<Archive>,
+        labeller: Arc<dyn Labeller>,
+        budget: Budget,
+        deliveries: Deliveries,
+    ) -> Self {
+        Self {
+            requests,
+            archive,
+            labeller,
+            admission: Admission::new(budget, deliveries.clone()),
+            deliveries,
+        }
     }
 
     /// The windows of a span, on the disk and in memory.
     async fn past(&self, span: Range<i64>) -> Result<Past, Status> {
-        let (reply, answer) = oneshot::channel();
-        self.engine.send(Message::Ask(Question::History(span, reply)));
-        let past = answer.await.map_err(stopping)?;
+        let archive = self.archive.clone();
+        // On the driver's thread, so that no window goes from the pipeline to the archive in between.
+        let gather = move |answer| {
+            let Answer::OpenWindows(open) = answer else { return None };
+            Some(archive.zip(open).map(|(archive, open)| archive.past(span, open, clock::unix_ns())))
+        };
+        let past = self.requests.ask(Request::OpenWindows, gather).await?;
         past.ok_or_else(|| Status::failed_precondition("this daemon only records, and keeps no history"))
     }
 
@@ -66,7 +81,7 @@ impl Queries {
         let sort = request.sort.try_into().map_err(unknown)?;
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
         let keeps_threads = by.is_of_threads();
-        let rank = move |past: Past, query: Query, labeller: &Labeller| {
+        let rank = move |past: Past, query: Query, labeller: &dyn Labeller| {
             let mut table = profiler_report::table(&past.into_profile(query, labeller)?.view(view), by, sort);
             profiler_report::keep_first_rows(&mut table, limit);
             Ok(table)
@@ -81,8 +96,9 @@ impl Queries {
         caller: &Identity,
         GetTimelineRequest { profile, step_ns }: GetTimelineRequest,
     ) -> Result<Response<Timeline>, Status> {
-        let sum =
-            move |past: Past, query: Query, labeller: &Labeller| past.into_timeline(query, labeller, step_ns);
+        let sum = move |past: Past, query: Query, labeller: &dyn Labeller| {
+            past.into_timeline(query, labeller, step_ns)
+        };
         let (timeline, reservation) = self.answer(caller, profile.unwrap_or_default(), false, sum).await?;
         Ok(self.deliveries.unary(timeline, reservation))
     }
@@ -103,7 +119,7 @@ impl Queries {
         caller: &Identity,
         request: GetProfileRequest,
         keeps_threads: bool,
-        read: impl FnOnce(Past, Query, &Labeller) -> profiler_history::Result<T> + Clone + Send + 'static,
+        read: impl FnOnce(Past, Query, &dyn Labeller) -> profiler_history::Result<T> + Clone + Send + 'static,
     ) -> Result<(T, Reservation), Status> {
         let span = span_of(&request)?;
         let mut filter = request.filter.unwrap_or_default();
@@ -119,7 +135,7 @@ impl Queries {
             let built = tokio::task::spawn_blocking(move || {
                 let (selector, is_cancelled, most_bytes) = (&*selector, &*is_cancelled, permit.grant.bytes);
                 (
-                    read(past, Query { span, selector, keeps_threads, most_bytes, is_cancelled }, &labeller),
+                    read(past, Query { span, selector, keeps_threads, most_bytes, is_cancelled }, &*labeller),
                     permit,
                 )
             });

@@ -6,8 +6,11 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Parser;
-use profiler_daemon::{Config, Destinations, RemoteAccess, Targets};
+use profiler_daemon::{Config, LEAST_MEMORY_BYTES, RemoteAccess};
+use profiler_export::Destinations;
 use profiler_history::Limits;
+use profiler_model::Pid;
+use profiler_pipeline::Targets;
 use profiler_proto::{DEFAULT_SOCKET, MAX_FREQUENCY_HZ};
 use profiler_report::label;
 
@@ -70,6 +73,9 @@ pub(crate) struct Arguments {
     #[arg(long, env = "PROFILERD_METRICS_LISTEN", value_name = "ADDR")]
     metrics_listen: Option<SocketAddr>,
 
+    /// The daemon's budget of memory, or half of its cgroup's limit if that is less
+    #[arg(long, env = "PROFILERD_MAX_MEMORY", value_name = "SIZE", default_value = "512MiB", value_parser = budget_size)]
+    max_memory: u64,
     /// Memory for the stacks of one file of history; past it another file begins
     #[arg(long, env = "PROFILERD_HISTORY_MEMORY", value_name = "SIZE", default_value = "128MiB", value_parser = memory_size)]
     history_memory: u64,
@@ -117,6 +123,11 @@ fn memory_size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "it is not between 1MiB and 2GiB".into())
 }
 
+fn budget_size(text: &str) -> Result<u64, &'static str> {
+    let bytes = text.parse::<ByteSize>().map_err(|_| "it is not a size such as 512MiB")?.as_u64();
+    (LEAST_MEMORY_BYTES..=1 << 40).contains(&bytes).then_some(bytes).ok_or("it is not between 64MiB and 1TiB")
+}
+
 fn disk_size(text: &str) -> Result<u64, &'static str> {
     let bytes = text.parse::<ByteSize>().map_err(|_| "it is not a size such as 1GiB")?.as_u64();
     Some(bytes).filter(|bytes| *bytes >= 1 << 20).ok_or("it is less than 1MiB")
@@ -152,8 +163,11 @@ impl From<Arguments> for Config {
             (arguments.metrics_listen, arguments.kubernetes_node) = (None, None);
             arguments.cgroups.clear();
         }
-        let targets =
-            if arguments.pids.is_empty() { Targets::Everything } else { Targets::Trees(arguments.pids) };
+        let targets = if arguments.pids.is_empty() {
+            Targets::Everything
+        } else {
+            Targets::Trees(arguments.pids.into_iter().map(Pid).collect())
+        };
         Self {
             socket: arguments.socket,
             socket_group: arguments.socket_group,
@@ -173,6 +187,7 @@ impl From<Arguments> for Config {
             labels: arguments.labels.into_iter().collect(),
             kubernetes_node: arguments.kubernetes_node,
             debuginfod: arguments.debuginfod,
+            memory_bytes: arguments.max_memory,
             unwind_bytes: arguments.unwind_memory,
             allows_unsafe_kernel: arguments.allow_unsafe_kernel,
         }

@@ -127,6 +127,7 @@ mod tests {
             ("frequency = [1]", "line 2, frequency: it takes one value"),
             ("retention = 7d", "line 2, retention: "),
             ("retention = 7", "line 2, retention: it is not a length of time"),
+            ("max-memory = '63MiB'", "line 2, max-memory: it is not between 64MiB and"),
             ("log-format = 'xml'", "line 2, log-format: it must be one of: text, json, journal"),
             ("allow-remote-probes = 'no'", "line 2, allow-remote-probes: it must be one of: true, false"),
             ("label = { pod = 'x' }", "line 2, label: that key has a meaning"),
@@ -144,8 +145,8 @@ mod tests {
             config(example, &[]).unwrap(),
         );
         assert_eq!(
-            (all.frequency_hz, all.limits.disk_bytes, all.limits.retention_ns),
-            (none.frequency_hz, none.limits.disk_bytes, none.limits.retention_ns)
+            (all.frequency_hz, all.memory_bytes, all.limits.disk_bytes, all.limits.retention_ns),
+            (none.frequency_hz, none.memory_bytes, none.limits.disk_bytes, none.limits.retention_ns)
         );
     }
 }

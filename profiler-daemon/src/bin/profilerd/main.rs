@@ -8,7 +8,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
-use profiler_daemon::{keeper, worker};
+use profiler_daemon::keepers;
+use profiler_inspect::worker;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::arguments::Arguments;
@@ -16,7 +17,7 @@ use self::arguments::Arguments;
 fn main() -> ExitCode {
     let result = match std::env::args_os().nth(1).as_ref().and_then(|argument| argument.to_str()) {
         Some(worker::ARGUMENT) => worker::serve().map_err(Into::into),
-        Some(keeper::ARGUMENT) => keeper::serve(),
+        Some(keepers::ARGUMENT) => keepers::serve(),
         _ => run(),
     };
     result.map_or_else(

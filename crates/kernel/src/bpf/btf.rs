@@ -1,0 +1,181 @@
+//! Offsets in the kernel's structures, from its BTF. Programs written in Rust have no CO-RE.
+
+use profiler_common::maps::KernelLayout;
+use profiler_model::bytes::Cursor;
+
+use super::error::{Error, Result};
+use crate::arch::THREAD_POINTER;
+
+const MAGIC: u16 = 0xeb9f;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+const ENUM: u32 = 6;
+const MEMBER_BYTES: usize = 12;
+/// How deeply anonymous members may nest.
+const MAX_NESTING: u32 = 8;
+
+/// `controller` is one that is mounted as cgroup v1.
+pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<KernelLayout> {
+    let types = Types::parse(btf).ok_or(Error::MalformedBtf)?;
+    let offset = |structure: &str, member: &str| {
+        let offset = types.structure(structure).and_then(|found| types.offset(found, member, MAX_NESTING));
+        offset.ok_or_else(|| Error::NotInBtf(format!("{structure}.{member}")))
+    };
+    let controller = controller.and_then(|name| types.constant(&format!("{name}_cgrp_id")));
+    let subsystems = offset("css_set", "subsys")?;
+    Ok(KernelLayout {
+        task_cgroups: offset("task_struct", "cgroups")?,
+        css_set_unified: offset("css_set", "dfl_cgrp")?,
+        // Never zero: the first controller is cpuset.
+        css_set_controller: controller.map_or(0, |index| subsystems + index * 8),
+        css_cgroup: offset("cgroup_subsys_state", "cgroup")?,
+        cgroup_parent: offset("cgroup_subsys_state", "parent")?,
+        cgroup_serial: offset("cgroup_subsys_state", "serial_nr")?,
+        cgroup_node: offset("cgroup", "kn")?,
+        node_name: offset("kernfs_node", "name")?,
+        task_cred: offset("task_struct", "real_cred")?,
+        cred_uid: offset("cred", "uid")?,
+        cred_gid: offset("cred", "gid")?,
+        task_fs: offset("task_struct", "fs")?,
+        fs_root_mount: offset("fs_struct", "root")? + offset("path", "mnt")?,
+        fs_root_dentry: offset("fs_struct", "root")? + offset("path", "dentry")?,
+        vfsmount_id: offset("mount", "mnt_id")?.wrapping_sub(offset("mount", "mnt")?),
+        dentry_inode: offset("dentry", "d_inode")?,
+        inode_number: offset("inode", "i_ino")?,
+        task_group_leader: offset("task_struct", "group_leader")?,
+        task_thread_pid: offset("task_struct", "thread_pid")?,
+        task_mm: offset("task_struct", "mm")?,
+        task_blocked: offset("task_struct", "blocked")?,
+        task_comm: offset("task_struct", "comm")?,
+        task_state: offset("task_struct", "__state")?,
+        task_flags: offset("task_struct", "flags")?,
+        task_start_time: offset("task_struct", "start_time")?,
+        task_runtime: offset("task_struct", "se")? + offset("sched_entity", "sum_exec_runtime")?,
+        task_earlier_runtime: offset("task_struct", "se")? + offset("sched_entity", "prev_sum_exec_runtime")?,
+        task_on_cpu: offset("task_struct", "on_cpu")?,
+        task_fsbase: offset("task_struct", "thread")? + offset(THREAD_POINTER[0], THREAD_POINTER[1])?,
+        mm_end_code: offset("mm_struct", "end_code")?,
+        mm_start_stack: offset("mm_struct", "start_stack")?,
+        pid_level: offset("pid", "level")?,
+        pid_numbers: offset("pid", "numbers")?,
+        upid_size: types.structure("upid").ok_or_else(|| Error::NotInBtf("upid".into()))?.size,
+        upid_ns: offset("upid", "ns")?,
+        pid_namespace_inode: offset("pid_namespace", "ns")? + offset("ns_common", "inum")?,
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Composite<'a> {
+    name: u32,
+    size: u32,
+    members: &'a [u8],
+}
+
+struct Types<'a> {
+    /// By type id; `None` for what is neither a struct nor a union.
+    composites: Vec<Option<Composite<'a>>>,
+    /// The name and value of each member of an enum.
+    constants: Vec<[u32; 2]>,
+    strings: &'a [u8],
+}
+
+impl<'a> Types<'a> {
+    fn parse(btf: &'a [u8]) -> Option<Self> {
+        let mut header = Cursor(btf);
+        let [magic, _version] = header.read::<[u16; 2]>()?;
+        let [header_len, types_at, types_len, strings_at, strings_len] =
+            header.read::<[u32; 5]>()?.map(|n| n as usize);
+        let body = btf.get(header_len..).filter(|_| magic == MAGIC)?;
+        let mut types = Cursor(body.get(types_at..types_at + types_len)?);
+        let (mut composites, mut constants) = (vec![None], Vec::new());
+        while let Some([name, info, size]) = types.read::<[u32; 3]>() {
+            let (kind, count) = (info >> 24 & 0x1f, (info & 0xffff) as usize);
+            // What follows each kind of type, as in <linux/btf.h>.
+            let members = types.take(match kind {
+                2 | 7..=12 | 16 | 18 => 0,
+                1 | 14 | 17 => 4,
+                3 => 12,
+                ENUM | 13 => 8 * count,
+                STRUCT | UNION | 15 | 19 => MEMBER_BYTES * count,
+                // A kind newer than this reader. What we need comes early, and is reported if missing.
+                _ => break,
+            })?;
+            if kind == ENUM {
+                constants.extend(members.chunks(8).filter_map(|member| Cursor(member).read::<[u32; 2]>()));
+            }
+            composites.push(matches!(kind, STRUCT | UNION).then_some(Composite { name, size, members }));
+        }
+        Some(Self { composites, constants, strings: body.get(strings_at..strings_at + strings_len)? })
+    }
+
+    fn is_named(&self, string: u32, name: &str) -> bool {
+        let rest = self.strings.get(string as usize..).and_then(|text| text.strip_prefix(name.as_bytes()));
+        rest.is_some_and(|rest| rest.starts_with(b"\0"))
+    }
+
+    fn constant(&self, name: &str) -> Option<u32> {
+        self.constants.iter().find(|[string, _]| self.is_named(*string, name)).map(|[_, value]| *value)
+    }
+
+    fn structure(&self, name: &str) -> Option<Composite<'a>> {
+        self.composites.iter().flatten().find(|composite| self.is_named(composite.name, name)).copied()
+    }
+
+    fn offset(&self, composite: Composite, member: &str, nesting: u32) -> Option<u32> {
+        composite.members.chunks(MEMBER_BYTES).find_map(|bytes| {
+            let [name, type_id, bits] = Cursor(bytes).read::<[u32; 3]>()?;
+            // The top byte holds a bit field's width.
+            let offset = (bits & 0xff_ffff) / 8;
+            if name != 0 {
+                return self.is_named(name, member).then_some(offset);
+            }
+            let anonymous = (*self.composites.get(type_id as usize)?)?;
+            Some(offset + self.offset(anonymous, member, nesting.checked_sub(1)?)?)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{damaged, seeded};
+
+    /// `struct s { int a; union { int b; }; }`, with the union at `offset`.
+    fn btf(offset: u32) -> Vec<u8> {
+        let int = [0, 1 << 24, 4, 32];
+        let union = [0, UNION << 24 | 1, 4, 5, 1, 0];
+        let outer = [1, STRUCT << 24 | 2, offset + 4, 3, 1, 0, 0, 2, offset * 8];
+        let types = [&int[..], &union, &outer].concat();
+        let len = types.len() as u32 * 4;
+        let words = [&[u32::from(MAGIC) | 1 << 16, 24, 0, len, len, 7][..], &types].concat();
+        [bytemuck::cast_slice(&words), &b"\0s\0a\0b\0"[..]].concat()
+    }
+
+    fn offset_of_b(btf: &[u8]) -> Option<u32> {
+        let types = Types::parse(btf)?;
+        types.offset(types.structure("s")?, "b", MAX_NESTING)
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn finds_a_member_of_an_anonymous_union(offset in 4..100_000u32) {
+            prop_assert_eq!(offset_of_b(&btf(offset)), Some(offset));
+        }
+
+        #[test]
+        fn damage_gives_a_bounded_offset_or_none(bytes in damaged(btf(8))) {
+            prop_assert!(offset_of_b(&bytes).is_none_or(|offset| offset < 1 << 25));
+        }
+    }
+
+    #[test]
+    fn reads_the_running_kernel() {
+        let layout = kernel_layout(&std::fs::read(crate::host::BTF_PATH).unwrap(), Some("pids")).unwrap();
+        assert_eq!((layout.upid_size, layout.upid_ns), (16, 8));
+        assert!(layout.task_fsbase > layout.task_mm);
+    }
+}

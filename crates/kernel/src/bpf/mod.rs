@@ -1,0 +1,154 @@
+//! The kernel side: loading the programs, their maps, and the perf events that drive them.
+
+#![expect(unsafe_code, reason = "raw system calls and memory shared with the kernel")]
+
+mod btf;
+mod error;
+mod hash_map;
+mod known;
+mod lease;
+mod lock_up;
+mod object;
+mod perf;
+mod probes;
+mod programs;
+mod rings;
+mod scheduler;
+mod shared;
+mod side_band;
+mod tables;
+mod timers;
+mod uprobe;
+mod views;
+
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+
+use aya::EbpfLoader;
+use aya::maps::Map;
+use aya::programs::PerfEvent;
+use aya_log::EbpfLogger;
+use profiler_common::maps::SESSION_SLOTS;
+
+pub use self::error::Error;
+use self::error::Result;
+use self::hash_map::{KernelMap, Plain};
+pub use self::known::KnownIds;
+pub use self::lease::{KeeperFiles, LeaseMaps};
+use self::object::PROGRAMS;
+pub use self::perf::disable_timer_event;
+pub use self::probes::{ProbeMaps, TracerWatch};
+use self::programs::Programs;
+pub use self::rings::Rings;
+pub use self::scheduler::Scheduler;
+use self::shared::{Arena, SharedArray};
+pub use self::tables::{TableLoad, TableReader, Tables};
+pub use self::timers::Timers;
+pub use self::uprobe::{Attached, UprobeProgram};
+use self::views::ViewMaps;
+pub use self::views::{NewView, Publication, Views};
+use crate::host::{BTF_PATH, Kernel};
+
+const RING_BYTES_PER_CPU: u32 = 2 << 20;
+const RING_BYTES: std::ops::RangeInclusive<u32> = 8 << 20..=64 << 20;
+/// How many threads can be inside a probe at once.
+const PROBES_AT_ONCE: std::ops::RangeInclusive<u32> = 8..=32;
+const PID_NAMESPACE: &str = "/proc/self/ns/pid";
+const MAPPING_ENTRIES: u32 = 128 * 1024;
+
+/// The parts of the kernel side. Each keeps loaded and attached what it needs.
+pub struct Loaded {
+    pub rings: Rings,
+    pub timers: Timers,
+    pub views: Views,
+    pub tables: Tables,
+    pub known: KnownIds,
+    pub scheduler: Scheduler,
+    pub probes: ProbeMaps,
+}
+
+pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
+    // aya reads the same large file meanwhile.
+    let layout = std::thread::spawn(|| {
+        let btf = std::fs::read(BTF_PATH).map_err(|error| Error::Unreadable(BTF_PATH, error))?;
+        btf::kernel_layout(&btf, crate::proc::v1_controller())
+    });
+    let namespace = std::fs::metadata(PID_NAMESPACE)
+        .map_err(|error| Error::Unreadable(PID_NAMESPACE, error))?
+        .ino() as u32;
+    let possible_cpus = aya::util::nr_cpus().map_err(|(path, error)| Error::Unreadable(path, error))? as u32;
+    let online_cpus = aya::util::online_cpus().map_err(|(path, error)| Error::Unreadable(path, error))?;
+    let ring_bytes = (online_cpus.len() as u32).min(1024).next_power_of_two() * RING_BYTES_PER_CPU;
+
+    let probes_at_once = (2 * possible_cpus).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
+
+    let running = Kernel::running();
+    let preallocated =
+        (!running.version.allocates_in_tracepoints()).then(|| object::preallocating("WAITS")).transpose()?;
+    let mut loader = EbpfLoader::new();
+    let layout = Plain(layout.join().expect("a panic ends the daemon")?);
+    let object = loader
+        .override_global("KERNEL_LAYOUT", &layout, true)
+        .override_global("PID_NAMESPACE", &namespace, true)
+        .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
+        .override_global("PROBES_AT_ONCE", &probes_at_once, true)
+        .map_max_entries("SCRATCH", possible_cpus)
+        .map_max_entries("BRIEF_SCRATCH", possible_cpus + 1)
+        .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
+        .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
+        .load(preallocated.as_deref().map_or(PROGRAMS, bytemuck::cast_slice))
+        .map_err(|error| Error::MapsRefused(error.into()))?;
+    let programs = Programs::new(object);
+    if !allows_unsafe_kernel {
+        lock_up::refuse_if_unpatched(&running, &programs)?;
+    }
+
+    let links = [
+        programs.attach("on_fork", "sched_process_fork")?,
+        programs.attach("on_exec", "sched_process_exec")?,
+    ];
+    let on_tick = {
+        let mut on_tick = programs.get("on_tick")?;
+        let on_tick: &mut PerfEvent = (&mut *on_tick).try_into()?;
+        on_tick.load().map_err(|error| Error::refused("the sampler", &error.to_string()))?;
+        on_tick.fd()?.try_clone()?
+    };
+    let descriptor = |(name, map): (&str, &Map)| match map {
+        Map::Array(data)
+        | Map::PerCpuArray(data)
+        | Map::HashMap(data)
+        | Map::RingBuf(data)
+        | Map::ArrayOfMaps(data) => Ok((name.to_owned(), data.fd().as_fd().try_clone_to_owned()?)),
+        _ => Err(Error::Object(format!("the map {name} is of an unexpected kind"))),
+    };
+    let all = programs.object().maps().map(descriptor).collect::<Result<_>>()?;
+    let log = EbpfLogger::init(&mut programs.object())?;
+
+    let take = |name: &str| programs.object().take_map(name).ok_or_else(|| Error::missing(name));
+    let view_maps = ViewMaps {
+        chosen: KernelMap::new(take("CHOSEN")?)?,
+        views: KernelMap::new(take("VIEWS")?)?,
+        starts: KernelMap::new(take("STARTS")?)?,
+        mappings: Arena::new(SharedArray::new(take("MAPPINGS")?)?),
+        layouts: SharedArray::new(take("LAYOUTS")?)?,
+        vms: Arena::new(SharedArray::new(take("MACHINES")?)?),
+        _links: links,
+    };
+    let rows = Arena::new(SharedArray::growing(take("ROWS")?, "ROWS", unwind_rows)?);
+    Ok(Loaded {
+        rings: Rings::open(take("RECORDS")?.try_into()?, log, online_cpus)?,
+        timers: Timers::new(
+            on_tick,
+            SharedArray::new(take("COUNTERS")?)?,
+            SharedArray::new(take("RATIONS")?)?,
+        ),
+        views: Views::new(view_maps),
+        tables: Tables::new(SharedArray::new(take("TABLES")?)?, rows),
+        known: KnownIds {
+            code: SharedArray::new(take("KNOWN_CODE")?)?,
+            cgroups: SharedArray::new(take("KNOWN_CGROUPS")?)?,
+        },
+        scheduler: Scheduler::new(programs.clone(), take)?,
+        probes: ProbeMaps::new(programs.clone(), take, all, probes_at_once)?,
+    })
+}

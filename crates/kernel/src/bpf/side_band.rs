@@ -1,0 +1,80 @@
+//! perf's side-band records.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use perf_event_open_sys::bindings as sys;
+use profiler_model::bytes::{Cursor, text_until_nul, until_nul};
+use profiler_model::process::{Mapped, ProcessEvent};
+use profiler_model::{Pid, Tid};
+
+/// The event and its time, unless it is of no interest.
+pub(super) fn parse(record: &[u8]) -> Option<(u64, ProcessEvent)> {
+    let (body, time) = record.split_last_chunk()?;
+    let mut body = Cursor(body);
+    let (kind, [misc, _size]) = (body.read::<u32>()?, body.read::<[u16; 2]>()?);
+    let event = match kind {
+        sys::PERF_RECORD_FORK => {
+            let [child, parent, tid] = body.read()?;
+            (child == tid).then_some(ProcessEvent::Fork { parent: Pid(parent), child: Pid(child) })?
+        }
+        sys::PERF_RECORD_EXIT => {
+            let [pid, _parent, tid] = body.read()?;
+            ProcessEvent::ThreadExit { pid: Pid(pid), is_leader: pid == tid }
+        }
+        sys::PERF_RECORD_COMM => {
+            let [pid, tid] = body.read()?;
+            let name = text_until_nul(body.0);
+            if u32::from(misc) & sys::PERF_RECORD_MISC_COMM_EXEC != 0 {
+                ProcessEvent::Exec { pid: Pid(pid), name }
+            } else {
+                (pid == tid).then_some(ProcessEvent::Rename { pid: Pid(pid), name })?
+            }
+        }
+        sys::PERF_RECORD_MMAP2 => {
+            let [pid, tid] = body.read()?;
+            let [start, len, file_offset, device, inode, _generation, _protection] =
+                body.read::<[u64; 7]>()?;
+            let path = OsStr::from_bytes(until_nul(body.0)).into();
+            ProcessEvent::Map {
+                pid: Pid(pid),
+                tid: Tid(tid),
+                mapped: Mapped { range: start..start.checked_add(len)?, file_offset, device, inode, path },
+            }
+        }
+        sys::PERF_RECORD_THROTTLE => ProcessEvent::Throttled,
+        _ => return None,
+    };
+    Some((u64::from_ne_bytes(*time), event))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{damaged, seeded};
+
+    fn mmap(start: u64, len: u64, path: &str, time: u64) -> Vec<u8> {
+        let head = [sys::PERF_RECORD_MMAP2.into(), 7 | 8 << 32, start, len, 0x2000, 0, 99, 0, 5];
+        [bytemuck::cast_slice::<u64, u8>(&head), path.as_bytes(), b"\0\0", &time.to_ne_bytes()].concat()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn reads_a_mapping(start in 0..1u64 << 47, len in 1..1u64 << 30, path in "/\\PC{0,40}", time: u64) {
+            let mapped = Mapped { range: start..start + len, file_offset: 0x2000, device: 0, inode: 99, path: path.clone().into() };
+            let event = ProcessEvent::Map { pid: Pid(7), tid: Tid(8), mapped };
+            prop_assert_eq!(parse(&mmap(start, len, &path, time)), Some((time, event)));
+        }
+
+        #[test]
+        fn damage_gives_no_backward_range(record in damaged(mmap(1 << 40, 4096, "/lib/x.so", 1))) {
+            if let Some((_, ProcessEvent::Map { mapped, .. })) = parse(&record) {
+                prop_assert!(mapped.range.start <= mapped.range.end);
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Holding a file without having it open.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+pub(super) const ANOTHER_FILE: &str = "another file lies at its path";
+
+/// An `O_PATH` descriptor. Closing an ordinary one waits for a FUSE server, and each child closes them all at its exec.
+pub struct PathHandle(File);
+
+impl PathHandle {
+    pub(super) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self::new(rustix::fs::open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?))
+    }
+
+    pub(super) fn of(file: &File) -> io::Result<Self> {
+        Self::open(link_to(file))
+    }
+
+    fn new(descriptor: OwnedFd) -> Self {
+        Self(descriptor.into())
+    }
+
+    /// What lies at `path`, which cannot lead out of this folder.
+    pub(super) fn resolve(&self, path: &Path, links: ResolveFlags) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        Ok(Self::new(rustix::fs::openat2(
+            &self.0,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT | links,
+        )?))
+    }
+
+    /// The descriptor itself, which cannot be read.
+    pub fn as_file(&self) -> &File {
+        &self.0
+    }
+
+    pub fn metadata(&self) -> io::Result<Metadata> {
+        self.0.metadata()
+    }
+
+    /// Fails unless it is a regular file. Opening a FIFO blocks, and opening a device may act on it.
+    pub(super) fn check(&self, is_the_one: impl Fn(&Metadata) -> bool) -> io::Result<Metadata> {
+        let stat = self.metadata()?;
+        if stat.is_file() && is_the_one(&stat) { Ok(stat) } else { Err(io::Error::other(ANOTHER_FILE)) }
+    }
+
+    /// Opens a regular file for reading.
+    pub fn reopen(&self) -> io::Result<File> {
+        // Its owner could hold us up for 45 seconds with a lease.
+        File::options().read(true).custom_flags(libc::O_NONBLOCK).open(link_to(&self.0))
+    }
+
+    /// Whether no other file can get its inode number while it is held. A server may reuse one.
+    pub fn pins_inode(&self) -> bool {
+        self.is_on(&[
+            libc::EXT4_SUPER_MAGIC,
+            libc::XFS_SUPER_MAGIC,
+            libc::TMPFS_MAGIC,
+            libc::OVERLAYFS_SUPER_MAGIC,
+        ])
+    }
+
+    pub(super) fn is_on(&self, file_systems: &[libc::c_long]) -> bool {
+        rustix::fs::fstatfs(&self.0).is_ok_and(|system| file_systems.contains(&system.f_type))
+    }
+}
+
+fn link_to(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}

@@ -1,0 +1,11 @@
+//! Opening the files of targets. Every call here may wait for ever on a target's file system.
+
+mod handle;
+mod mapped;
+mod origin;
+mod perf_map;
+
+pub use self::handle::PathHandle;
+pub use self::mapped::{in_memory, mapped_file, vdso};
+pub use self::origin::Origin;
+pub use self::perf_map::PerfMap;

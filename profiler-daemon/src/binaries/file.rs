@@ -1,0 +1,116 @@
+//! A mapped file, as the workers and the keepers are given it.
+
+use std::ffi::OsStr;
+use std::fs::{File, Metadata};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use profiler_inspect::worker::Companion;
+use profiler_kernel::files::{Origin, PathHandle};
+use profiler_model::BinaryId;
+use profiler_model::inspection::Failure;
+use profiler_model::process::{Handle, OpenedFile};
+
+use super::debuginfod::Debuginfod;
+use crate::held::Held;
+
+/// Tells one file from another, and from what it was before it was written to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct FileKey {
+    pub(super) device: u64,
+    pub(super) inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl FileKey {
+    pub(super) fn of(stat: &Metadata) -> Self {
+        Self {
+            device: stat.dev(),
+            inode: stat.ino(),
+            size: stat.len(),
+            changed: (stat.ctime(), stat.ctime_nsec()),
+        }
+    }
+}
+
+/// Not the change time, which deleting the file alters too.
+fn contents(stat: &Metadata) -> (u64, i64, i64) {
+    (stat.size(), stat.mtime(), stat.mtime_nsec())
+}
+
+struct Descriptors {
+    binary: PathHandle,
+    origin: Option<Origin>,
+    downloaded: OnceLock<Option<Arc<File>>>,
+}
+
+pub(crate) struct BinaryFile {
+    pub(crate) id: BinaryId,
+    pub(super) key: FileKey,
+    /// As the first process to map it saw it.
+    path: PathBuf,
+    contents: (u64, i64, i64),
+    pub(super) pins_inode: bool,
+    descriptors: Held<Descriptors>,
+    debuginfod: Arc<Debuginfod>,
+}
+
+impl BinaryFile {
+    pub(super) fn new(
+        id: BinaryId,
+        (binary, stat): (PathHandle, Metadata),
+        path: &Path,
+        origin: Option<Origin>,
+        debuginfod: Arc<Debuginfod>,
+    ) -> Self {
+        let path = path.as_os_str().as_bytes();
+        Self {
+            id,
+            key: FileKey::of(&stat),
+            path: OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into(),
+            contents: contents(&stat),
+            pins_inode: binary.pins_inode(),
+            descriptors: Held::new(Descriptors { binary, origin, downloaded: OnceLock::new() }),
+            debuginfod,
+        }
+    }
+
+    pub(super) fn opened(self: Arc<Self>) -> OpenedFile {
+        OpenedFile { id: self.id, path: self.path.clone(), inode: self.key.inode, handle: Handle::new(self) }
+    }
+
+    /// The file in an [`OpenedFile`]'s handle.
+    pub(crate) fn of(handle: &Handle) -> Arc<Self> {
+        handle.get::<Arc<Self>>().expect("the handle came from the opener").clone()
+    }
+
+    pub(crate) fn device(&self) -> u64 {
+        self.key.device
+    }
+
+    pub(crate) fn handle(&self) -> &PathHandle {
+        &self.descriptors.binary
+    }
+
+    /// `cp` writes into the same inode, and an answer would then be about a program that never ran.
+    pub(crate) fn require_intact(&self) -> Result<(), Failure> {
+        match self.handle().metadata() {
+            Ok(stat) if contents(&stat) == self.contents => Ok(()),
+            Ok(_) => Err(Failure::Malformed("it was overwritten after it had run".into())),
+            Err(error) => Err(super::unavailable(error)),
+        }
+    }
+
+    pub(crate) fn open_companion(&self, companion: Companion) -> Option<File> {
+        let Descriptors { origin, downloaded, .. } = &*self.descriptors;
+        match companion {
+            Companion::Path(path) => origin.as_ref()?.open(&self.path.parent()?.join(path)).ok(),
+            Companion::BuildId(id) => {
+                downloaded.get_or_init(|| self.debuginfod.fetch(&id)).as_ref()?.try_clone().ok()
+            }
+        }
+    }
+}

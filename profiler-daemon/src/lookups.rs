@@ -1,0 +1,114 @@
+//! Looking up processes and opening their files, on threads that a target can hold up without harm to the others.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use profiler_kernel::bpf::Views;
+use profiler_kernel::{clock, proc};
+use profiler_model::{Caller, Pid};
+use profiler_pipeline::{Event, Lookup, Permission, Refusal};
+
+use crate::binaries::Opener;
+use crate::inbox::{Inbox, Message};
+use crate::pool::{Claims, Pool, Priority, Settings};
+
+const LOOKING_UP: Settings = Settings {
+    name: "lookup",
+    priority: Priority::Urgent,
+    patience: Duration::from_millis(20),
+    most_threads: 256,
+    most_in_group: 16,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Files(Pid),
+    /// Apart from its files, so that a process is seen to end although an open of one hangs.
+    State(Pid),
+}
+
+pub(crate) struct Lookups {
+    pool: Pool<Key, ()>,
+    opener: Arc<Opener>,
+    inbox: Inbox,
+}
+
+impl Lookups {
+    pub(crate) fn new(opener: Opener, inbox: Inbox) -> io::Result<Self> {
+        let bell = inbox.clone();
+        Ok(Self { pool: Pool::announcing(LOOKING_UP, move || bell.ring())?, opener: opener.into(), inbox })
+    }
+
+    /// It may wait until [`Self::start`].
+    pub(crate) fn queue(&self, lookup: Lookup, views: &Views) {
+        match lookup {
+            Lookup::FindTargets { key, pids, prober } => self.give(Claims::NONE, move || {
+                Event::TargetsFound(key, pids.iter().map(|pid| find_target(*pid, prober.as_ref())).collect())
+            }),
+            Lookup::ListProcesses { key, parents } => self.give(Claims::NONE, move || {
+                let is_wanted = |pid: &Pid| {
+                    parents.as_ref().is_none_or(|parents| {
+                        proc::parent(*pid).is_some_and(|parent| parents.contains(&parent))
+                    })
+                };
+                Event::ProcessesListed(key, proc::pids().filter(is_wanted).collect())
+            }),
+            Lookup::Scan(pid, program) => {
+                self.give(Claims::key(Key::State(pid)), move || {
+                    Event::Scanned(pid, program, proc::scan(pid))
+                });
+            }
+            Lookup::CheckLife(pid, program) => self.give(Claims::key(Key::State(pid)), move || {
+                let life = proc::life(pid);
+                Event::Life { pid, program, life, checked_ns: clock::monotonic_ns() }
+            }),
+            Lookup::Open { id, pid, tid, mapped, mapped_unix_ns } => {
+                let opener = self.opener.clone();
+                self.give(Claims::key(Key::Files(pid)).in_group(mapped.device), move || {
+                    Event::Opened(
+                        id,
+                        opener.open(tid, &mapped, mapped_unix_ns).map_err(|error| error.to_string()),
+                    )
+                });
+            }
+            Lookup::CheckPermission(key, pid, caller) => self.give(Claims::key(Key::State(pid)), move || {
+                Event::PermissionChecked(key, pid, permission(&caller, pid))
+            }),
+            Lookup::WithdrawUnknown(known) => {
+                let (since_ns, mut pids) = (clock::monotonic_ns(), views.started_pids());
+                self.give(Claims::NONE, move || {
+                    pids.retain(|pid| !known.contains(pid) && proc::is_dead(*pid));
+                    Message::Dead { pids, since_ns }
+                });
+            }
+        }
+    }
+
+    /// Wakes a thread for all that were queued.
+    pub(crate) fn start(&self) {
+        self.pool.start();
+    }
+
+    fn give<M: Into<Message>>(&self, claims: Claims<Key>, look_up: impl FnOnce() -> M + Send + 'static) {
+        let inbox = self.inbox.clone();
+        self.pool.queue(claims, move |()| inbox.send_quietly(look_up()));
+    }
+}
+
+/// `id` may be any thread's. No process can hold this up.
+fn find_target(id: Pid, prober: Option<&Caller>) -> Result<Pid, Refusal> {
+    let pid =
+        proc::leader(id.leader()).filter(|pid| !proc::is_dead(*pid)).ok_or(Refusal::NoSuchProcess(id))?;
+    if prober.is_none_or(|caller| proc::may_probe(caller, id)) { Ok(pid) } else { Err(Refusal::NotYours(id)) }
+}
+
+fn permission(caller: &Caller, pid: Pid) -> Permission {
+    if proc::may_probe(caller, pid) {
+        Permission::Allowed
+    } else if proc::exists(pid) {
+        Permission::Denied
+    } else {
+        Permission::Gone
+    }
+}

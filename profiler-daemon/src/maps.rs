@@ -1,0 +1,115 @@
+//! Carrying out the commands for the kernel's maps, timers and programs. No target can make one slow.
+
+use profiler_common::native::Rule;
+use profiler_kernel::bpf::{Loaded, NewView, Publication, TableLoad, TableReader};
+use profiler_kernel::clock;
+use profiler_model::FileOffset;
+use profiler_pipeline::{
+    Event, KernelCommand, KernelCounters, ProcessView, SlotCounters, TableSlot, UnwindRules,
+};
+
+/// What commands have given at once. The pipeline takes it after its round, the records first.
+#[derive(Default)]
+pub(crate) struct Given {
+    pub(crate) records: Vec<Vec<u8>>,
+    pub(crate) events: Vec<Event>,
+}
+
+pub(crate) struct Rules(pub(crate) TableReader);
+
+impl UnwindRules for Rules {
+    fn rule(&self, slot: TableSlot, offset: FileOffset) -> Rule {
+        self.0.rule(slot.0, offset)
+    }
+}
+
+pub(crate) fn counters(kernel: &Loaded) -> KernelCounters {
+    let of_slot = |slot| SlotCounters {
+        timer: kernel.timers.counters(slot),
+        probes: kernel.probes.counters(slot),
+        stop: kernel.probes.leases.last_stop(slot),
+    };
+    KernelCounters {
+        slots: std::array::from_fn(|slot| of_slot(slot as u32)),
+        lost_wait_ends: kernel.scheduler.lost_ends(),
+    }
+}
+
+pub(crate) fn execute(command: KernelCommand, kernel: &mut Loaded, Given { records, events }: &mut Given) {
+    let Loaded { rings, timers, views, tables, known, scheduler, probes } = kernel;
+    match command {
+        KernelCommand::Choose { pid, key, children_only } => views.choose(pid, key, children_only),
+        KernelCommand::Unchoose(pid, key) => views.unchoose(pid, key),
+        KernelCommand::ChooseEverything(is_chosen) => views.choose_everything(is_chosen),
+        KernelCommand::Publish(ProcessView { pid, as_of_ns, space, mappings, instances, is_vm_starting }) => {
+            let view = NewView {
+                pid,
+                as_of_ns,
+                space: space.0,
+                mappings: &mappings,
+                instances: &instances,
+                is_vm_starting,
+            };
+            let Publication { is_ignored, lacks_room_for_vm } = views.publish(view);
+            events.extend(is_ignored.then_some(Event::ViewIgnored(pid)));
+            events.extend(lacks_room_for_vm.then_some(Event::NoRoomForVm(pid)));
+        }
+        KernelCommand::Withdraw(pid) => views.withdraw(pid),
+
+        KernelCommand::LoadTable { slot, rows, evictable } => {
+            let TableLoad { fits, evicted } = tables.load(slot.0, &rows, evictable.iter().map(|slot| slot.0));
+            events.push(Event::TableLoaded {
+                slot,
+                fits,
+                evicted: evicted.into_iter().map(TableSlot).collect(),
+            });
+        }
+        KernelCommand::ClearTable(slot, table) => tables.clear(slot.0, table),
+
+        KernelCommand::KnowCode(code) => known.know_code(code),
+        KernelCommand::ForgetCode(code) => known.forget_code(code),
+        KernelCommand::IgnoreCgroup(cgroup) => known.ignore_cgroup(cgroup),
+        KernelCommand::ForgetCgroup(cgroup) => known.forget_cgroup(cgroup),
+
+        KernelCommand::SetRation(key, ration) => timers.set_ration(key, ration),
+        KernelCommand::StartTimer { key, period_ns } => {
+            events.push(Event::TimerStarted(
+                key,
+                timers.start(rings, key, period_ns).map_err(|error| error.describe()),
+            ));
+        }
+        KernelCommand::StopTimer(key) => events.push(Event::TimerStopped(key, timers.stop(key))),
+
+        KernelCommand::FollowWaits(control) => {
+            events.extend(
+                scheduler
+                    .follow(control)
+                    .map_err(|error| error.describe())
+                    .transpose()
+                    .map(Event::WaitsAttached),
+            );
+        }
+        KernelCommand::StopFollowingWaits => scheduler.detach(),
+        KernelCommand::TakeCensus => {
+            let began_ns = clock::monotonic_ns();
+            if let Err(error) =
+                scheduler.take_census(|| rings.drain_records(|record| records.push(record.into())))
+            {
+                tracing::error!("cannot list the threads that wait: {}", error.describe());
+            }
+            events.push(Event::CensusTaken { began_ns, ended_ns: clock::monotonic_ns() });
+        }
+        KernelCommand::CheckWaits(tasks) => {
+            events.push(Event::WaitsChecked(
+                tasks.into_iter().map(|task| (task, scheduler.thread(task))).collect(),
+            ));
+        }
+
+        KernelCommand::ReadHits { key, stacks, remove } => {
+            events.push(Event::Hits(key, stacks.iter().map(|stack| probes.hits(*stack)).collect()));
+            if remove {
+                stacks.into_iter().for_each(|stack| probes.forget_hits(stack));
+            }
+        }
+    }
+}

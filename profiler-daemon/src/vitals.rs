@@ -1,0 +1,23 @@
+//! What the driver shows to other threads without being asked.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use profiler_kernel::clock;
+use profiler_model::time::SECOND;
+
+const STALL_NS: u64 = 10 * SECOND;
+
+#[derive(Default)]
+pub(crate) struct Vitals {
+    /// When the driver last made a round with the always-on timer running, or with none wanted.
+    pub(crate) beat_ns: AtomicU64,
+    pub(crate) cpus: AtomicU32,
+    pub(crate) unwind_table_bytes: AtomicU64,
+}
+
+impl Vitals {
+    pub(crate) fn has_stalled(&self) -> bool {
+        self.beat_ns.load(Relaxed) + STALL_NS < clock::monotonic_ns()
+    }
+}
