@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use profiler_common::maps::ALWAYS_ON_SLOT;
-use profiler_common::native::Row;
+use profiler_common::native::{Row, Table};
 use profiler_history::Archive;
 use profiler_kernel::{bpf, clock};
 use profiler_model::budget::Budget;
 use profiler_model::process::ProcessEvent;
 use profiler_model::time::SECOND;
-use profiler_pipeline::{Clock, Event, Pipeline};
+use profiler_pipeline::{Clock, Event, NO_TABLE_SLOT, Pipeline};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::oneshot;
 
@@ -78,7 +78,8 @@ impl Driver {
         let Settings { budget, cgroups, unwind_bytes, allows_unsafe_kernel, debuginfod, archive } = settings;
         // First, so that it reads the kernel's symbols while the verifier works.
         let kernel_names = KernelNames::new(inbox.clone())?;
-        let kernel = bpf::load((unwind_bytes / size_of::<Row>() as u64) as u32, allows_unsafe_kernel)?;
+        let mut kernel = bpf::load((unwind_bytes / size_of::<Row>() as u64) as u32, allows_unsafe_kernel)?;
+        kernel.tables.clear(NO_TABLE_SLOT.0, Table::NONE);
         let (runtimes, rules) = (profiler_inspect::runtimes(), Box::new(Rules(kernel.tables.reader())));
         let executor = Executor {
             kernel,
