@@ -9,6 +9,7 @@ mod compiled;
 mod daemon;
 mod diff;
 mod dump;
+mod faults;
 mod files;
 mod fleet;
 mod formats;

@@ -26,7 +26,7 @@ pub(crate) fn as_user(scratch: &Scratch, uid: u32, name: &str) -> Command {
     command
 }
 
-fn profctl_as(scratch: &Scratch, uid: u32, daemon: &Daemon) -> Command {
+pub(crate) fn profctl_as(scratch: &Scratch, uid: u32, daemon: &Daemon) -> Command {
     let mut command = as_user(scratch, uid, "profctl");
     command.arg(format!("--server=unix:{}", daemon.socket));
     command
