@@ -8,6 +8,8 @@ mod pipeline;
 mod probes;
 mod processes;
 mod protocol;
+#[cfg(test)]
+mod replay;
 mod retry;
 mod round;
 mod sessions;

@@ -83,8 +83,8 @@ impl Processes {
     fn exec(&mut self, pid: Pid, name: String) {
         let program = self.new_program(pid);
         let Some(process) = self.all.get_mut(&pid) else { return };
-        (process.name, process.program) = (ProcessName::new(name), program);
-        (process.script, process.reopening, process.mapped_during_scan) = Default::default();
+        process.name = ProcessName::new(name);
+        process.replace_program(program);
         process.outlives_leader |= process.leader_has_exited;
         self.changed.insert(pid);
     }
@@ -123,7 +123,7 @@ impl Processes {
             let program = self.new_program(pid);
             let Some(process) = self.all.get_mut(&pid) else { continue };
             program.inherit(&process.program);
-            (process.program, process.script) = (program, Default::default());
+            process.replace_program(program);
             self.scan(pid, round);
         }
         round.look_up(Lookup::WithdrawUnknown(self.all.keys().copied().collect()));
@@ -143,6 +143,7 @@ impl Processes {
             return;
         };
         process.program.scan_ns.set(Some(round.now.ns));
+        process.program.lacks_scan.set(true);
         process.mapped_during_scan.clear();
         round.look_up(Lookup::Scan(pid, process.program.id));
     }
@@ -180,6 +181,7 @@ impl Processes {
         let space = since.into_iter().fold(space, |space, (time_ns, region)| space.with(region, time_ns));
         process.rescan_at_regions = FEW_REGIONS.max(2 * space.regions.len());
         program.set_space(Rc::new(space));
+        program.lacks_scan.set(false);
     }
 
     pub(crate) fn note_life(&mut self, (pid, id): (Pid, ProgramId), life: Life, checked_ns: u64) {

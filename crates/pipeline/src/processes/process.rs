@@ -71,6 +71,12 @@ impl Process {
         }
     }
 
+    /// What was asked about the last one is never answered.
+    pub(super) fn replace_program(&mut self, program: Rc<Program>) {
+        std::mem::replace(&mut self.program, program).scan_ns.take();
+        (self.script, self.reopening, self.mapped_during_scan) = Default::default();
+    }
+
     pub(super) fn sessions(&self) -> impl Iterator<Item = SessionKey> {
         self.chosen_by.iter().chain(&self.children_chosen_by).copied()
     }

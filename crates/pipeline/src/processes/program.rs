@@ -20,6 +20,8 @@ pub(crate) struct Program {
     space: RefCell<Rc<AddressSpace>>,
     /// Since when `/proc` is being read, because `space` may lack something.
     pub(super) scan_ns: Cell<Option<u64>>,
+    /// It does, until that has succeeded.
+    pub(crate) lacks_scan: Cell<bool>,
     pub(super) runtimes: RefCell<Runtimes>,
     /// Whether `runtimes` has seen all that will be known of `space`.
     has_final_runtimes: Cell<bool>,
@@ -32,13 +34,14 @@ pub(crate) struct Program {
 
 impl Program {
     pub(super) fn new(id: ProgramId, pid: Pid, registry: Registry) -> Self {
-        let (space, scan_ns, runtimes, has_final_runtimes, memory, perf_map, has_generated_sites) =
+        let (space, scan_ns, lacks_scan, runtimes, has_final_runtimes, memory, perf_map, has_generated_sites) =
             Default::default();
         Self {
             id,
             pid,
             space,
             scan_ns,
+            lacks_scan,
             runtimes,
             has_final_runtimes,
             registry,

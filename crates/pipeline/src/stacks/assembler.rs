@@ -64,6 +64,7 @@ impl Assembler {
         let patience = Patience { may_wait, now_ns: round.now.ns };
         if sample.needs_scan() {
             patience.wait_for(Blocker::Scan(sample.program.clone()))?;
+            sample.raw.drop_user_stack(WalkEnd::EventsLost);
         }
         let (vm, interpreter) = {
             let runtimes = sample.program.runtimes();

@@ -68,9 +68,7 @@ impl Unwinder {
         self.pages.clear();
         self.vm_walk.start();
         loop {
-            let Some(region) = space.find(walk.address()) else {
-                return Ok(if program.is_scanning() { WalkEnd::NeedsTable } else { WalkEnd::UnknownCode });
-            };
+            let Some(region) = space.find(walk.address()) else { return Ok(WalkEnd::UnknownCode) };
             if vm.is_some_and(|vm| vm.needs_memory_at(walk.registers.pc)) {
                 return patience
                     .wait_for(Blocker::Read(Read::VmFrames, program.clone()))

@@ -60,12 +60,12 @@ impl Sample {
             gil_waiters: None,
             tasks: (!raw.tasks().is_empty()).then(|| state::tasks(&raw).into()),
         };
-        let space = (has_view || !program.is_scanning()).then(|| program.space());
+        let space = (has_view || !program.lacks_scan.get()).then(|| program.space());
         Self { raw, thread, ticks: 1, received_ns: round.now.ns, program, space, leaf: None, wait: None }
     }
 
     pub(super) fn needs_scan(&self) -> bool {
-        self.space.is_none() && self.program.is_scanning()
+        self.space.is_none() && self.program.lacks_scan.get()
     }
 
     pub(super) fn space(&self) -> Rc<AddressSpace> {
