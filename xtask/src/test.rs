@@ -28,7 +28,7 @@ fn cargo_test() -> Command {
 /// All that need no privileges. They have a build of their own, which panics at an overflow.
 pub(crate) fn unit(filters: &[&str]) -> Result<()> {
     let checked = OVERFLOW_CHECKS.map(|setting| format!("--config=profile.release.{setting}"));
-    run(cargo_test().args(checked).args(["--lib", "--bins", "--"]).args(filters))
+    run(cargo_test().args(checked).args(["--lib", "--bins", "--test=architecture", "--"]).args(filters))
 }
 
 /// They try what users run, so build that first.
