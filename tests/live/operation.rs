@@ -81,7 +81,7 @@ fn metrics_follow_the_books_and_health_fails_while_sampling_has_stalled() {
         .unwrap()
         .map(|entry| entry.unwrap());
     let mut engines =
-        threads.filter(|thread| std::fs::read_to_string(thread.path().join("comm")).unwrap() == "engine\n");
+        threads.filter(|thread| std::fs::read_to_string(thread.path().join("comm")).unwrap() == "driver\n");
     let engine =
         nix::unistd::Pid::from_raw(engines.next().unwrap().file_name().to_str().unwrap().parse().unwrap());
     ptrace::seize(engine, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(engine)).unwrap();

@@ -249,6 +249,7 @@ impl Probes {
         }
         if trace.has_any_until(u64::MAX) {
             sites.hurry();
+            round.wake_at(round.now.ns + TICK_NS);
         }
     }
 

@@ -13,6 +13,8 @@ use crate::sites::{Site, SiteFrame};
 const KEPT_SITES: usize = 48;
 /// For the hits that wait for names.
 const MOST_BYTES: usize = 64 << 20;
+/// For one round, so that hits which have waited do not reach the client as one burst.
+const MOST_EVENTS: usize = 8192;
 /// How long a stalled worker is given to name them.
 const PATIENCE_NS: u64 = 30 * SECOND;
 
@@ -101,7 +103,8 @@ impl Trace {
                 |step: &Step| may_wait && step.sites.iter().any(|site| site.awaits_name(now_ns, PATIENCE_NS));
             *time_ns < until_ns && !matches!(hit, Hit::Step(step) if awaits_names(step))
         });
-        let (ready, mut events, mut dropped) = (ready.count(), Vec::new(), 0);
+        let (ready, mut events, mut dropped) =
+            (ready.take(if may_wait { MOST_EVENTS } else { usize::MAX }).count(), Vec::new(), 0);
         let gap = |dropped: &mut u64| {
             (*dropped > 0).then(|| {
                 TraceEvent::Gap(format!(

@@ -103,8 +103,16 @@ fn a_trace_whose_names_are_late_keeps_what_fits_and_says_how_much_did_not() {
     while let Answer::Trace(more) = world.await_answer(request) {
         events.extend(more);
     }
-    let Some(TraceEvent::Gap(gap)) = events.pop() else { panic!("no gap") };
-    assert_eq!(gap, format!("{} events were lost: their names came too late", HITS - events.len()));
+    let count = |gap: TraceEvent| match gap {
+        TraceEvent::Gap(gap) => {
+            gap.strip_suffix(" events were lost: their names came too late")?.parse::<usize>().ok()
+        }
+        TraceEvent::Step { .. } => None,
+    };
+    let missing: Option<usize> =
+        events.extract_if(.., |event| matches!(event, TraceEvent::Gap(_))).map(count).sum();
+    assert!(events.len() < HITS);
+    assert_eq!(missing, Some(HITS - events.len()));
     let is_call = |event: &TraceEvent| matches!(event, TraceEvent::Step { function: Some(caller), detail, .. } if (&*caller.name, &**detail) == ("init2", "probed"));
     assert!(!events.is_empty() && events.iter().all(is_call));
 }
