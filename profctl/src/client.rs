@@ -19,7 +19,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
-use crate::Usage;
+use crate::usage::Usage;
 
 /// A daemon that takes this long to accept a connection, or to answer a ping, is not there.
 const PATIENCE: Duration = Duration::from_secs(10);

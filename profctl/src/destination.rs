@@ -50,7 +50,7 @@ impl Destination {
 
     pub(crate) fn write(&self, render: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         match self {
-            Self::Stdout => crate::print(render),
+            Self::Stdout => crate::stdout::print(render),
             Self::Stream(file, path) => fill(file, render).with_context(cannot_write(path)),
             Self::File(path) => {
                 let written = draft_for(path).and_then(|draft| {

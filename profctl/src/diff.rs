@@ -19,9 +19,10 @@ use crate::destination::Destination;
 use crate::filters::{self, Filters};
 use crate::grouping::Grouping;
 use crate::output::Format;
+use crate::progress;
 use crate::source::{Source, Sources};
 use crate::time::{Span, now_unix_ns, unix_ns};
-use crate::{Usage, progress};
+use crate::usage::Usage;
 
 /// What hosts have not sent yet would look like a fall.
 const FLEET_LAG_NS: i64 = 40_000_000_000;

@@ -33,7 +33,7 @@ pub(crate) async fn run(server: Server) -> Result<ExitCode> {
     checks.push(from_result("daemon", describe_daemon(&server).await, false));
 
     let can_record = !checks.iter().any(is_fatal);
-    crate::print(|out| {
+    crate::stdout::print(|out| {
         for Check { name, outcome } in &checks {
             match outcome {
                 Ok(found) => writeln!(out, "ok    {name:<15} {found}"),

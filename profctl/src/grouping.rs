@@ -5,7 +5,7 @@ use profiler_export::Detail;
 use profiler_report::{FrameView, GroupBy, Key, Profile, SortBy, label};
 use serde::Deserialize;
 
-use crate::Usage;
+use crate::usage::Usage;
 
 fn key(name: &str) -> Result<Key, &'static str> {
     match GroupBy::from_str_name(&format!("GROUP_BY_{}", name.to_uppercase())) {

@@ -12,6 +12,7 @@ mod filters;
 mod graalpy;
 mod grouping;
 mod hold;
+mod notes;
 mod output;
 mod private;
 mod probing;
@@ -22,17 +23,19 @@ mod signals;
 mod source;
 mod source_text;
 mod status;
+mod stdout;
 mod time;
 mod top;
 mod trace;
 mod ui;
+mod usage;
 
-use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::client::Access;
+use self::usage::Usage;
 
 /// Asks profilerd where the time goes.
 #[derive(Parser)]
@@ -76,11 +79,6 @@ enum Command {
     Manuals { folder: std::path::PathBuf },
 }
 
-/// A mistake in the command line that shows only later.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Usage(String);
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     run(Arguments::parse()).await.unwrap_or_else(|error| {
@@ -105,21 +103,10 @@ async fn run(Arguments { command, access }: Arguments) -> anyhow::Result<ExitCod
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "profctl", &mut script);
-            print(|out| out.write_all(&script)).map(|()| ExitCode::SUCCESS)
+            stdout::print(|out| out.write_all(&script)).map(|()| ExitCode::SUCCESS)
         }
         Command::Manuals { folder } => {
             Ok(clap_mangen::generate_to(Arguments::command(), folder).map(|()| ExitCode::SUCCESS)?)
         }
-    }
-}
-
-/// Writes to standard output. A reader that stops early, such as `head`, is not an error.
-fn print(write: impl FnOnce(&mut dyn std::io::Write) -> std::io::Result<()>) -> anyhow::Result<()> {
-    let mut out = std::io::BufWriter::new(std::io::stdout().lock());
-    match write(&mut out).and_then(|()| std::io::Write::flush(&mut out)) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            anyhow::bail!("cannot write the output: {error}")
-        }
-        _ => Ok(()),
     }
 }

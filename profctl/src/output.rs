@@ -13,12 +13,14 @@ use profiler_report::format::{
 };
 use profiler_report::{
     DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, SortBy, State, Subject, Table, label,
+    summary,
 };
 
-use crate::Usage;
 use crate::destination::Destination;
 use crate::grouping::Grouping;
+use crate::notes;
 use crate::source_text::SourceText;
+use crate::usage::Usage;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Format {
@@ -246,6 +248,7 @@ impl Output {
         if table.rows_left_out == 0 && matches!(&table.rows[..], [row] if row.name == label::NONE) {
             self.refuse_unknown_labels()?;
         }
+        notes::print(&table);
         self.write_listing(&Listing::of(table, &self.options.grouping.by), self.limit())
     }
 
@@ -306,6 +309,9 @@ impl Output {
         if profile.total().samples > 0 {
             grouping.refuse_unknown_label(&[profile])?;
         }
+        if !grouping.by.is_of_threads() {
+            notes::print(&summary(profile));
+        }
         let (profile, by, limit) =
             (&self.reshape(profile.view(grouping.view(default_view))), grouping.frame_key(), self.limit());
         if let Some(name) = self.options.subject() {
@@ -325,8 +331,7 @@ impl Output {
             };
             return self.write_listing(&listing, limit);
         }
-        let (measure, total, with_lines) =
-            (Measure::of(&profile.coverage), profile.total(), by == GroupBy::Line);
+        let (measure, with_lines) = (Measure::of(&profile.coverage), by == GroupBy::Line);
         let to = &self.destination;
         match self.format {
             _ if *tree => self.write_listing(&Listing::tree(profile, by, grouping.limit), usize::MAX),
@@ -349,14 +354,7 @@ impl Output {
                 to.write(|mut out| tachyon::write(&mut out, profile, by, grouping.sort.into(), limit))
             }
             Format::Flamegraph => {
-                let (coverage, incomplete) = (Some(profile.coverage.clone()), profile.incomplete());
-                let whole = Table {
-                    coverage,
-                    samples: total.samples,
-                    total_ns: total.ns,
-                    incomplete,
-                    ..Table::default()
-                };
+                let whole = summary(profile);
                 to.write(|mut out| {
                     flamegraph::write(&mut out, &Flame::of(profile, by), &table::summary(&whole).join("; "))
                 })

@@ -12,7 +12,7 @@ use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{GetStatusRequest, RecordEvent, RecordRequest, StopRecordingRequest};
 use profiler_report::chunks::Joiner;
 use profiler_report::text::{printable, total};
-use profiler_report::{FrameView, Profile};
+use profiler_report::{FrameView, Profile, WalkEnd, marker};
 use tonic::Streaming;
 
 use crate::client::{Client, Server, explain};
@@ -22,8 +22,6 @@ use crate::output::{Format, Options, Output};
 use crate::private::connect_or_start;
 use crate::progress;
 use crate::signals::Signals;
-
-const TOO_COSTLY: &str = "[stack too costly]";
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").required(true))]
@@ -148,12 +146,10 @@ fn note_limits(profile: &Profile, wanted_hz: u32, frequency_hz: u32) {
             "Note: this was sampled at {frequency_hz} Hz, not {wanted_hz}: a timer slows every process, so only root may have more."
         );
     }
-    let is_too_costly =
-        |stack| profile.leaf_to_root(stack).any(|frame| profile.function_of(frame).name == TOO_COSTLY);
-    let unwalked = profile.samples().filter(|(_, stack, _)| is_too_costly(*stack));
-    if let count @ 1.. = unwalked.map(|(.., weight)| weight.samples).sum::<u64>() {
+    if let count @ 1.. = profile.samples_ending(WalkEnd::TooCostly) {
+        let too_costly = marker(WalkEnd::TooCostly).name;
         eprintln!(
-            "Note: {count} samples are only {TOO_COSTLY}, to spare another user's process: lower --frequency, or use sudo."
+            "Note: {count} samples are only {too_costly}, to spare another user's process: lower --frequency, or use sudo."
         );
     }
 }

@@ -24,7 +24,7 @@ enum Format {
 
 pub(crate) async fn run(server: Server, arguments: Arguments) -> Result<ExitCode> {
     let status = server.connect().await?.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
-    crate::print(|out| match arguments.format {
+    crate::stdout::print(|out| match arguments.format {
         Format::Table => write_table(out, &status),
         Format::Json => writeln!(out, "{}", serde_json::to_string(&status)?),
     })?;

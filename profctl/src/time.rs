@@ -6,7 +6,7 @@ use jiff::fmt::temporal::Pieces;
 use jiff::{Timestamp, ZonedDateTime, civil};
 use profiler_report::text::local_time;
 
-use crate::Usage;
+use crate::usage::Usage;
 
 /// Unix times. A daemon's default is the 5 minutes up to now, and a file's is all of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::Args)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::process::Command;
 use std::time::Duration;
 
-use profiler_history::{History, Importer, Limits, Query, Uptime};
+use profiler_history::{History, Importer, Limit, Limits, Query, Shape, Uptime};
 use profiler_report::{Coverage, Frame, Function, Profile, StackId, Thread, Weight};
 use profiler_tests::{
     Background, Daemon, Page, Scratch, Source, Steal, Table, assert_in, browse, failure, guest, in_pairs,
@@ -318,8 +318,8 @@ fn read_windows(history: &History) -> Vec<u64> {
     let query = Query {
         span: 0..i64::MAX,
         selector: &selector,
-        keeps_threads: true,
-        most_bytes: 1 << 30,
+        shape: &Shape::Profile,
+        limit: Limit::NONE,
         is_cancelled: &false.into(),
     };
     history.view().read(&query, &mut profile).unwrap();

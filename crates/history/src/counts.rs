@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use profiler_model::Weight;
 use serde::{Deserialize, Serialize};
 
 use crate::{DAMAGED, NOT_WRITTEN};
@@ -18,6 +19,11 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
+    /// The memory that it takes while it is read.
+    pub(crate) fn bytes(&self) -> usize {
+        self.threads.iter().map(|thread| 128 + 15 * thread.steps.len()).sum()
+    }
+
     /// Whether all of its samples are gone, which makes its span a hole.
     pub(crate) fn is_hole(&self) -> bool {
         let has_lost = |reason: &&str| self.lost.get(*reason).is_some_and(|count| *count > 0);
@@ -57,6 +63,10 @@ impl ThreadCounts {
             Some(*stack)
         });
         stacks.zip(self.counts.iter().copied())
+    }
+
+    pub(crate) fn weights(&self, period_ns: u64) -> impl Iterator<Item = (u32, Weight)> {
+        self.stacks().map(move |(stack, samples)| (stack, Weight::of_ticks(samples, period_ns)))
     }
 }
 

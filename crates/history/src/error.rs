@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use profiler_report::collector::{Refusal, Undefined};
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("another daemon keeps its history in {0}: stop it, or choose another --data-dir")]
@@ -12,8 +14,9 @@ pub enum Error {
     Newer(PathBuf, u32),
     #[error("{0} was removed and cannot be made again ({1}): start the daemon anew, with a folder there")]
     Gone(PathBuf, String),
-    #[error("the answer would take over {} MiB: ask about less time or fewer processes", .0 >> 20)]
-    TooLarge(usize),
+    /// Only for a query that may not fold.
+    #[error("the whole answer does not fit in the query's memory")]
+    TooLarge,
     #[error("the query was cancelled")]
     Cancelled,
     #[error("the file is damaged")]
@@ -36,6 +39,21 @@ impl From<rusqlite::Error> for Error {
             _ if is_unreadable => Self::Damaged,
             None | Some(DatabaseCorrupt | NotADatabase | Unknown) => Self::Damaged,
             Some(_) => Self::Sqlite(error),
+        }
+    }
+}
+
+impl From<Undefined> for Error {
+    fn from(_: Undefined) -> Self {
+        Self::Damaged
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::TooLarge => Self::TooLarge,
+            Refusal::Undefined => Self::Damaged,
         }
     }
 }

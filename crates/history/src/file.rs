@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use rusqlite::{Connection, OpenFlags, Row, params};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::error::unless_damaged;
 use crate::{Error, FORMAT_VERSION, Result};
@@ -192,16 +192,21 @@ impl HistoryFile {
     }
 
     pub(crate) fn counts<T: DeserializeOwned>(&self, id: i64) -> Result<T> {
-        unpack(
+        decode(&unpack(
             &self
                 .0
                 .prepare_cached("SELECT data FROM counts WHERE id = ?")?
                 .query_row([id], |row| row.get::<_, Vec<u8>>(0))?,
-        )
+        )?)
     }
 
     /// `None` past the last.
     pub(crate) fn definitions<T: DeserializeOwned>(&self, id: i64) -> Result<Option<T>> {
+        self.encoded_definitions(id)?.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    /// The same, to [`decode`] without copying its text.
+    pub(crate) fn encoded_definitions(&self, id: i64) -> Result<Option<Vec<u8>>> {
         use rusqlite::OptionalExtension;
         let mut statement = self.0.prepare_cached("SELECT data FROM definitions WHERE id = ?")?;
         statement
@@ -228,9 +233,12 @@ fn pack(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok(compressor.compress(&postcard::to_stdvec(value).map_err(std::io::Error::other)?)?)
 }
 
-fn unpack<T: DeserializeOwned>(blob: &[u8]) -> Result<T> {
+fn unpack(blob: &[u8]) -> Result<Vec<u8>> {
     let len =
         zstd::zstd_safe::get_frame_content_size(blob).ok().flatten().filter(|len| *len <= MAX_BLOB_BYTES);
-    let bytes = len.and_then(|len| zstd::bulk::decompress(blob, len as usize).ok());
-    bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()).ok_or(Error::Damaged)
+    len.and_then(|len| zstd::bulk::decompress(blob, len as usize).ok()).ok_or(Error::Damaged)
+}
+
+pub(crate) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|_| Error::Damaged)
 }

@@ -16,7 +16,7 @@ mod file;
 mod folder;
 mod growing;
 mod importer;
-mod known;
+mod loading;
 mod reading;
 mod salvage;
 mod sampled;
@@ -27,6 +27,7 @@ mod tail;
 mod tests;
 mod writing;
 
+pub use profiler_report::collector::{Limit, Shape};
 pub use profiler_report::{Labeller, profile_of};
 
 pub use profiler_model::NOT_WRITTEN;

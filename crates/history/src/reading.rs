@@ -1,30 +1,39 @@
 //! Queries.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 use profiler_model::time::hull;
-use profiler_report::{Covered, Profile, Selector, Steps, Thread, ThreadId, Weight};
+use profiler_report::collector::{Collector, Limit, Shape};
+use profiler_report::{Coverage, Covered, GroupBy, Profile, Selector, Steps};
 
 use crate::counts::{Counts, add_losses};
 use crate::error::unless_damaged;
 use crate::file::{HistoryFile, Window};
-use crate::known::Known;
+use crate::loading::Loader;
 use crate::salvage::lost;
 use crate::{Error, NO_WAITS, Result, Sampled, stretches, sums};
+
+/// SQLite's cache of an open file, and zstd's context.
+const FILE_BYTES: usize = 5 << 18;
 
 pub struct Query<'a> {
     /// Unix time. It is widened to whole windows.
     pub span: Range<i64>,
-    /// Only its choice of threads applies here.
     pub selector: &'a Selector,
-    /// If not, all samples go to one blank thread, which is much quicker.
-    pub keeps_threads: bool,
-    pub most_bytes: usize,
+    pub shape: &'a Shape,
+    /// For the profile, the table if it is for one, and the reading.
+    pub limit: Limit,
     pub is_cancelled: &'a AtomicBool,
+}
+
+impl<'a> Query<'a> {
+    pub(crate) fn collector(&self, coverage: Coverage) -> Collector<'a> {
+        Collector::new(coverage, self.selector, self.shape.clone(), self.limit)
+    }
 }
 
 /// What queries and the writer tell each other.
@@ -107,14 +116,20 @@ impl View {
         gaps
     }
 
-    /// Adds to `profile`, whose span grows where only an hour's sum is left.
+    /// Fills a profile that has only its coverage. Its span grows where only an hour's sum is left.
     pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<Sampled> {
-        self.read_into(query, profile, None)
+        let mut collector = query.collector(profile.coverage.clone());
+        let sampled = self.read_into(query, &mut collector, None)?;
+        *profile = collector.finish();
+        Ok(sampled)
     }
 
-    /// Adds only the time of each window.
+    /// Adds only the time of each window. The query's shape and its patterns do not apply.
     pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<Sampled> {
-        self.read_into(query, &mut Profile::default(), Some(steps))
+        // The one that keeps least of threads, and nothing of stacks.
+        let shape = &Shape::Table { key: GroupBy::Label.into(), view: Default::default(), rows: 0 };
+        let query = Query { span: query.span.clone(), shape, ..*query };
+        self.read_into(&query, &mut query.collector(Coverage::default()), Some(steps))
     }
 
     /// Widens a span until it cuts through no sum whose parts are gone. Late windows make sums overlap, so the span
@@ -136,10 +151,10 @@ impl View {
         span
     }
 
-    fn read_into(
+    pub(crate) fn read_into(
         &self,
         query: &Query,
-        profile: &mut Profile,
+        collector: &mut Collector,
         mut steps: Option<&mut Steps>,
     ) -> Result<Sampled> {
         let _reading = self.shared.reading.read();
@@ -147,17 +162,17 @@ impl View {
         let query = &Query { span, ..*query };
         let mut sampled = Sampled { maybe_idle: self.maybe_idle(), ..Sampled::default() };
         for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
-            let problem = match read_file(listed, query, profile, steps.as_deref_mut(), &mut sampled) {
+            let problem = match read_file(listed, query, collector, steps.as_deref_mut(), &mut sampled) {
                 Ok(true) => continue,
-                Err(error @ (Error::Cancelled | Error::TooLarge(_))) => return Err(error),
+                Err(error @ (Error::Cancelled | Error::TooLarge)) => return Err(error),
                 Ok(false) | Err(Error::Damaged) => {
                     self.shared.report_damage(listed.number);
                     Error::Damaged
                 }
                 Err(error) => error,
             };
-            profile
-                .coverage
+            collector
+                .coverage()
                 .missing
                 .push(format!("some of {} cannot be read: {problem}", listed.path.display()));
         }
@@ -169,7 +184,7 @@ impl View {
 fn read_file(
     listed: &Listed,
     query: &Query,
-    profile: &mut Profile,
+    collector: &mut Collector,
     steps: Option<&mut Steps>,
     sampled: &mut Sampled,
 ) -> Result<bool> {
@@ -178,43 +193,59 @@ fn read_file(
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
     // A late window does not tell that its time was idle but for its own samples.
     let holes = Vec::from_iter(listed.stores_idle.then(|| i64::MIN..sums::file_start(&windows)));
+    let mut left = windows_to_read(&windows, &query.span, steps.as_deref());
     let mut reader = Reader {
         file: &file,
         query,
-        profile,
+        loader: Loader::new(collector.new_catalog()),
+        collector,
         steps,
         is_whole,
         covered: stretches::of(&windows),
         holes,
         lacks_waits: false,
-        known: Known::default(),
-        threads: Vec::new(),
-        weights: Vec::new(),
+        is_selective: false,
+        counts_bytes: 0,
+        file_bytes: FILE_BYTES + size_of_val(&windows[..]),
     };
+    while let Some(&window) = left.front() {
+        let mut parts = sums::parts(&windows, window).peekable();
+        let is_added = reader.add(window, parts.peek().is_some(), &left)?;
+        left.pop_front();
+        if !is_added {
+            left.extend(parts);
+        }
+    }
+    Ok(reader.finish(sampled))
+}
 
-    let mut is_summed = vec![false; windows.len()];
-    for sum in windows.iter().filter(|window| window.summed.is_some() && overlap(&window.span, &query.span)) {
-        let parts = sums::parts(&windows, sum);
-        let has_parts = parts.clone().next().is_some();
-        let fits_a_step = reader.steps.as_ref().is_none_or(|steps| steps.holds(&sum.span));
-        if (!has_parts || fits_a_step && parts.clone().all(|part| overlap(&part.span, &query.span)))
-            && reader.add(sum, has_parts)?
+/// Those that overlap the span, with sums in place of their parts where that gives the same.
+fn windows_to_read<'a>(
+    windows: &'a [Window],
+    span: &Range<i64>,
+    steps: Option<&Steps>,
+) -> VecDeque<&'a Window> {
+    let (mut chosen, mut is_summed) = (VecDeque::new(), vec![false; windows.len()]);
+    for sum in windows.iter().filter(|window| window.summed.is_some() && overlap(&window.span, span)) {
+        let parts = sums::parts(windows, sum);
+        let fits_a_step = steps.is_none_or(|steps| steps.holds(&sum.span));
+        if parts.clone().next().is_none()
+            || fits_a_step && parts.clone().all(|part| overlap(&part.span, span))
         {
+            chosen.push_back(sum);
             parts.for_each(|part| is_summed[windows.partition_point(|window| window.id < part.id)] = true);
         }
     }
-    for (window, is_summed) in windows.iter().zip(is_summed) {
-        if !is_summed && window.summed.is_none() && overlap(&window.span, &query.span) {
-            reader.add(window, false)?;
-        }
-    }
-    reader.finish(sampled)
+    let rest =
+        windows.iter().zip(is_summed).filter(|(window, is_summed)| !is_summed && window.summed.is_none());
+    chosen.extend(rest.map(|(window, _)| window).filter(|window| overlap(&window.span, span)));
+    chosen
 }
 
-struct Reader<'a> {
+struct Reader<'a, 'b> {
     file: &'a HistoryFile,
     query: &'a Query<'a>,
-    profile: &'a mut Profile,
+    collector: &'a mut Collector<'b>,
     /// If set, it gets the samples' time, and the profile gets no samples.
     steps: Option<&'a mut Steps>,
     is_whole: bool,
@@ -223,45 +254,60 @@ struct Reader<'a> {
     holes: Vec<Range<i64>>,
     /// The query wants them. All of a file is from one run of the daemon.
     lacks_waits: bool,
-    known: Known,
-    /// `None` for those that are not wanted.
-    threads: Vec<Option<ThreadId>>,
-    /// By stack, when threads are not kept.
-    weights: Vec<Weight>,
+    loader: Loader,
+    /// The file's definitions are too many to hold, so the catalog has only those that the span uses.
+    is_selective: bool,
+    /// For the open file and its list of windows.
+    file_bytes: usize,
+    /// Of the largest window so far, so that there is room for the next.
+    counts_bytes: usize,
 }
 
-impl Reader<'_> {
-    fn check(&self) -> Result<()> {
-        if self.query.is_cancelled.load(Ordering::Relaxed) {
-            return Err(Error::Cancelled);
-        }
-        if self.profile.bytes() > self.query.most_bytes {
-            Err(Error::TooLarge(self.query.most_bytes))
-        } else {
-            Ok(())
-        }
+impl Reader<'_, '_> {
+    fn check_cancelled(&self) -> Result<()> {
+        if self.query.is_cancelled.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 
-    /// False if they are damaged.
-    fn define_up_to(&mut self, row: i64) -> Result<bool> {
-        let Query { selector, keeps_threads, .. } = *self.query;
-        while self.known.lacks(row) {
-            self.check()?;
-            for thread in self.known.read_row(self.file)? {
-                let wanted = Some(thread).filter(|thread| selector.accepts(thread));
-                let kept = wanted.map(|thread| if keeps_threads { thread } else { Thread::default() });
-                self.threads.push(kept.map(|thread| self.profile.add_thread(thread)));
+    fn make_room(&mut self) -> Result<()> {
+        let buffer_bytes = self.file_bytes + self.counts_bytes + self.loader.row_bytes;
+        Ok(self.collector.make_room(&mut self.loader.catalog, buffer_bytes)?)
+    }
+
+    /// False if they are damaged. `left` has the windows that are still to be added.
+    fn define_up_to(&mut self, row: i64, left: &VecDeque<&Window>) -> Result<bool> {
+        let Query { selector, limit, is_cancelled, .. } = *self.query;
+        let share = Limit { bytes: limit.bytes / 2, ..limit };
+        let was_selective = self.is_selective;
+        // A selection is made once, for all the windows, so it needs the whole file.
+        while self.loader.lacks(if self.is_selective { i64::MAX } else { row }) {
+            self.check_cancelled()?;
+            self.loader.read_row(self.file, selector)?;
+            if self.loader.catalog.held_bytes() > share.bytes {
+                self.loader.catalog.hold_none();
+                self.is_selective = true;
             }
+            self.make_room()?;
         }
-        self.weights.resize(if keeps_threads { 0 } else { self.known.stack_count() }, Weight::default());
-        Ok(self.known.has(row))
+        if self.is_selective && !was_selective {
+            // The profile has made room for that much already.
+            self.loader.select(self.file, selector, share, |take| {
+                for window in left {
+                    if is_cancelled.load(Ordering::Relaxed) {
+                        return Err(Error::Cancelled);
+                    }
+                    unless_damaged(self.file.counts(window.id))?.iter().for_each(&mut *take);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(self.loader.has(row))
     }
 
     /// If it is damaged, its samples count as lost, unless it `has_parts` to read instead: then this is false.
-    fn add(&mut self, window: &Window, has_parts: bool) -> Result<bool> {
-        self.check()?;
+    fn add(&mut self, window: &Window, has_parts: bool, left: &VecDeque<&Window>) -> Result<bool> {
+        self.check_cancelled()?;
         let counts = match unless_damaged(self.file.counts::<Counts>(window.id))? {
-            Some(counts) if self.define_up_to(counts.definitions)? => counts,
+            Some(counts) if self.define_up_to(counts.definitions, left)? => counts,
             _ => {
                 self.is_whole = false;
                 if has_parts {
@@ -270,7 +316,9 @@ impl Reader<'_> {
                 lost(window)
             }
         };
-        let (coverage, period_ns) = (&mut self.profile.coverage, window.period_ns as u64);
+        self.counts_bytes = self.counts_bytes.max(counts.bytes());
+        self.make_room()?;
+        let (coverage, period_ns) = (self.collector.coverage(), window.period_ns as u64);
         if counts.is_hole() {
             self.holes.push(window.span.clone());
         } else if has_parts {
@@ -294,39 +342,26 @@ impl Reader<'_> {
         coverage.throttled = coverage.throttled.saturating_add(counts.throttled);
         add_losses(&mut coverage.lost, counts.lost);
         for counts in &counts.threads {
-            let Some(thread) = *self.threads.get(counts.thread as usize).ok_or(Error::Damaged)? else {
-                continue;
-            };
-            if let Some(steps) = &mut self.steps {
-                let samples = counts.stacks().fold(0u64, |sum, (_, samples)| sum.saturating_add(samples));
-                steps.add(window.span.clone(), samples.saturating_mul(period_ns));
-                continue;
-            }
-            for (stack, samples) in counts.stacks() {
-                let weight = Weight { samples, ns: samples.saturating_mul(period_ns) };
-                if self.query.keeps_threads {
-                    let stack = self.known.stack(stack, self.profile).ok_or(Error::Damaged)?;
-                    self.profile.add_samples(thread, stack, weight);
-                } else {
-                    *self.weights.get_mut(stack as usize).ok_or(Error::Damaged)? += weight;
+            let (catalog, weights) = (&mut self.loader.catalog, counts.weights(period_ns));
+            match &mut self.steps {
+                None => self.collector.add(catalog, counts.thread, weights)?,
+                Some(steps) if catalog.pid(counts.thread)?.is_some() => {
+                    steps.add(
+                        window.span.clone(),
+                        weights.fold(0, |ns, (_, weight)| ns.saturating_add(weight.ns)),
+                    );
                 }
+                Some(_) => {}
             }
         }
         Ok(true)
     }
 
-    fn finish(mut self, sampled: &mut Sampled) -> Result<bool> {
-        let weights = std::mem::take(&mut self.weights).into_iter().zip(0..);
-        if let Some(thread) = self.threads.iter().flatten().next().copied() {
-            for (weight, stack) in weights.filter(|(weight, _)| weight.samples > 0) {
-                let stack = self.known.stack(stack, self.profile).ok_or(Error::Damaged)?;
-                self.profile.add_samples(thread, stack, weight);
-                self.check()?;
-            }
-        }
+    /// False if it met damage.
+    fn finish(mut self, sampled: &mut Sampled) -> bool {
         self.holes.drain(..).for_each(|hole| self.covered.remove(hole));
         let times = if self.lacks_waits { &mut sampled.without_waits } else { &mut sampled.covered };
         times.add_all(&self.covered);
-        self.check().map(|()| self.is_whole)
+        self.is_whole
     }
 }

@@ -1,18 +1,19 @@
 //! Reading windows in the order in which they were written, for exporters.
 
 use profiler_model::time::{WINDOW_NS, window_start};
-use profiler_report::{Coverage, Profile, Thread, WALL, Weight};
+use profiler_report::collector::{Collector, Limit, Shape};
+use profiler_report::{Coverage, Profile, Selector, WALL};
 
 use crate::counts::Counts;
 use crate::error::unless_damaged;
 use crate::file::{HistoryFile, Window};
-use crate::known::Known;
+use crate::loading::Loader;
 use crate::reading::Listed;
 use crate::salvage::lost;
 use crate::{Error, Position, Result, View, sums};
 
 /// A batch ends once it has passed this.
-const BATCH_BYTES: usize = 16 << 20;
+const BATCH_BYTES: usize = 8 << 20;
 const BATCH_WINDOWS: usize = 720;
 
 pub struct StoredWindow {
@@ -38,8 +39,7 @@ pub struct Sum {
 #[derive(Default)]
 pub struct Tail {
     file: u64,
-    known: Known,
-    threads: Vec<Thread>,
+    loader: Option<Loader>,
 }
 
 impl View {
@@ -143,21 +143,17 @@ impl Tail {
 
     fn profile(&mut self, file: &HistoryFile, window: &Window) -> Result<Profile> {
         let counts: Counts = file.counts(window.id)?;
-        while self.known.lacks(counts.definitions) {
-            self.threads.extend(self.known.read_row(file)?);
+        let selector = Selector::default();
+        let mut collector = Collector::new(coverage(window, &counts), &selector, Shape::Profile, Limit::NONE);
+        let loader = self.loader.get_or_insert_with(|| Loader::new(collector.new_catalog()));
+        while loader.lacks(counts.definitions) {
+            loader.read_row(file, &selector)?;
         }
-        self.known.forget_profile();
-        let mut profile = Profile::covering(coverage(window, &counts));
+        loader.catalog.forget_copies();
         for counts in &counts.threads {
-            let thread = self.threads.get(counts.thread as usize).ok_or(Error::Damaged)?;
-            let thread = profile.add_thread(thread.clone());
-            for (stack, samples) in counts.stacks() {
-                let stack = self.known.stack(stack, &mut profile).ok_or(Error::Damaged)?;
-                let ns = samples.saturating_mul(window.period_ns as u64);
-                profile.add_samples(thread, stack, Weight { samples, ns });
-            }
+            collector.add(&mut loader.catalog, counts.thread, counts.weights(window.period_ns as u64))?;
         }
-        Ok(profile)
+        Ok(collector.finish())
     }
 }
 

@@ -1,5 +1,6 @@
 mod archive;
 mod files;
+mod folding;
 mod late;
 
 use std::collections::BTreeMap;
@@ -7,17 +8,24 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use profiler_report::{Coverage, Covered, Frame, Function, Profile, Selector, StackId, Thread, Weight};
+use profiler_report::{
+    Coverage, Covered, Frame, FrameView, Function, GroupBy, Key, Profile, Selector, StackId, Thread, Weight,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
-use crate::{Cursor, DAMAGED, Error, History, Importer, Limits, NOT_WRITTEN, Query, Tail, Uptime, View};
+use crate::{
+    Cursor, DAMAGED, Error, History, Importer, Limit, Limits, NOT_WRITTEN, Query, Shape, Tail, Uptime, View,
+};
 
 const SECOND: i64 = 1_000_000_000;
 const DAY: i64 = 86_400;
 const LIMITS: Limits =
     Limits { retention_ns: (7 * DAY * SECOND) as u64, disk_bytes: 1 << 30, definition_bytes: 1 << 26 };
+
+static BY_FUNCTION: Shape =
+    Shape::Table { key: Key { by: GroupBy::Function, label: String::new() }, view: FrameView::All, rows: 25 };
 
 /// By pid and by the names of the stack, one letter each: samples and their time.
 type Flat = BTreeMap<(u32, String), (u64, u64)>;
@@ -64,8 +72,8 @@ fn a_timeline_adds_up_whether_it_reads_windows_or_sums() {
     let query = Query {
         span: 0..DAY * SECOND,
         selector: &selector,
-        keeps_threads: false,
-        most_bytes: 1 << 20,
+        shape: &Shape::Profile,
+        limit: Limit::NONE,
         is_cancelled: &false.into(),
     };
     let timeline = |step: i64| {
@@ -96,7 +104,9 @@ fn flatten(profiles: &[&Profile], keeps_threads: bool) -> Flat {
     let mut flat = Flat::new();
     for profile in profiles {
         for (thread, stack, weight) in profile.samples() {
-            let names = profile.leaf_to_root(stack).map(|frame| &*profile.function_of(frame).name).collect();
+            let names = profile.leaf_to_root(stack).map(|frame| &*profile.function_of(frame).name);
+            // A table gives the empty stack a name.
+            let names = names.filter(|name| *name != "[no frames]").collect();
             let sum = flat.entry((profile.thread(thread).pid * u32::from(keeps_threads), names)).or_default();
             *sum = (sum.0 + weight.samples, sum.1 + weight.ns);
         }
@@ -116,8 +126,8 @@ fn ask(view: &View, seconds: Range<i64>, change: impl FnOnce(&mut Query)) -> cra
     let mut query = Query {
         span,
         selector: &selector,
-        keeps_threads: true,
-        most_bytes: 1 << 30,
+        shape: &Shape::Profile,
+        limit: Limit::NONE,
         is_cancelled: &is_cancelled,
     };
     change(&mut query);
@@ -182,7 +192,7 @@ proptest! {
 
         let mut ends = ends.map(|end| end.get(&written).coverage.start_unix_ns / SECOND);
         ends.sort_unstable();
-        let read = ask(&view, ends[0]..ends[1] + 5, |query| query.keeps_threads = keeps_threads).unwrap();
+        let read = ask(&view, ends[0]..ends[1] + 5, |query| if !keeps_threads { query.shape = &BY_FUNCTION }).unwrap();
         let within = |span: Range<i64>| written.iter().filter(|window| span.contains(&window.coverage.start_unix_ns)).collect::<Vec<_>>();
         let covered = read.coverage.start_unix_ns..read.coverage.end_unix_ns;
         prop_assert!(read.coverage.missing.is_empty());
@@ -358,7 +368,7 @@ fn each_hole_is_given_its_own_cause() {
         let filter = profiler_proto::v1::Filter { mode: mode.into(), ..Default::default() };
         let (selector, is_cancelled) = (&Selector::new(filter).unwrap(), &false.into());
         let query =
-            Query { span: span.clone(), selector, keeps_threads: false, most_bytes: 1 << 20, is_cancelled };
+            Query { span: span.clone(), selector, shape: &Shape::Profile, limit: Limit::NONE, is_cancelled };
         let sampled = view.read(&query, &mut Profile::default()).unwrap();
         assert_eq!(sampled.covered.holes_ns(span.clone()), holes_s * SECOND as u64);
         let [down, unknown] = &sampled.describe_holes(span.clone())[..] else { panic!("{mode:?}") };
@@ -426,7 +436,7 @@ fn a_query_can_be_cancelled_and_is_bounded() {
     history.import(&one(0, "abcdefgh"), 0).unwrap();
     let cancel = |query: &mut Query| query.is_cancelled.store(true, std::sync::atomic::Ordering::Relaxed);
     assert!(matches!(ask(&history.view(), 0..5, cancel), Err(Error::Cancelled)));
-    assert!(matches!(ask(&history.view(), 0..5, |query| query.most_bytes = 2000), Err(Error::TooLarge(_))));
+    assert!(matches!(ask(&history.view(), 0..5, |query| query.limit.bytes = 2000), Err(Error::TooLarge)));
 }
 
 proptest! {

@@ -1,10 +1,12 @@
 //! Choosing samples by their thread and by the functions on their stacks.
 
+use profiler_common::walk::WalkEnd;
 use profiler_proto::v1::{Filter, Mode, Thread};
 use regex::Regex;
 
 use crate::label;
-use crate::profile::{Map, Profile, Weight};
+use crate::measure::Measure;
+use crate::profile::{Map, Profile, StackId, Weight};
 
 /// Shorter, and a container's name such as `db` would match ids too.
 pub const SHORTEST_CONTAINER_ID: usize = 6;
@@ -14,6 +16,13 @@ pub const SHORTEST_CONTAINER_ID: usize = 6;
 pub struct BadFilter {
     field: &'static str,
     pub cause: String,
+}
+
+/// Which of a filter's patterns a function matches, or some function on a stack.
+#[derive(Clone, Copy)]
+pub(crate) struct Matches {
+    pub(crate) focus: bool,
+    pub(crate) ignore: bool,
 }
 
 /// A [`Filter`] that has been checked.
@@ -65,6 +74,21 @@ impl Selector {
                 || threads.contains(&thread.tid.to_string()))
     }
 
+    pub(crate) fn matches(&self, name: &str) -> Matches {
+        let [focus, ignore] =
+            [&self.focus, &self.ignore].map(|regex| regex.as_ref().is_some_and(|regex| regex.is_match(name)));
+        Matches { focus, ignore }
+    }
+
+    pub(crate) fn keeps(&self, stack: Matches) -> bool {
+        (stack.focus || self.focus.is_none()) && !stack.ignore
+    }
+
+    /// Whether frames that a stack has lost could have changed what it [`Self::keeps`].
+    pub(crate) fn depends_on_callers(&self, stack: Matches) -> bool {
+        !stack.ignore && (self.ignore.is_some() || !self.keeps(stack))
+    }
+
     /// Each key, with the values that will do.
     pub fn labels(&self) -> impl Iterator<Item = (&String, &Vec<String>)> {
         self.labels.iter()
@@ -93,27 +117,45 @@ impl Selector {
     fn select_among(&self, profile: &Profile, accepted: &[bool]) -> Profile {
         let matching = |regex: &Regex| profile.stacks_holding(|function| regex.is_match(&function.name));
         let (focused, ignored) = (self.focus.as_ref().map(matching), self.ignore.as_ref().map(matching));
+        let matches = |stack: StackId| {
+            let [focus, ignore] =
+                [&focused, &ignored].map(|holds| holds.as_ref().is_some_and(|holds| holds[stack.index()]));
+            Matches { focus, ignore }
+        };
         let mut selected = Profile::covering(profile.coverage.clone());
         if self.filter.mode() == Mode::Cpu {
             selected.coverage.measure.clear();
         }
         selected.copy_from(
             profile,
-            |thread, stack| {
-                accepted[thread.0 as usize]
-                    && focused.as_ref().is_none_or(|focused| focused[stack.index()])
-                    && ignored.as_ref().is_none_or(|ignored| !ignored[stack.index()])
-            },
+            |thread, stack| accepted[thread.0 as usize] && self.keeps(matches(stack)),
             |_| true,
         );
-        let mut before = Weight::default();
-        profile
-            .samples()
-            .filter(|(thread, ..)| accepted[thread.0 as usize])
-            .for_each(|(.., each)| before += each);
+        let (mut before, mut undecided) = (Weight::default(), Weight::default());
+        let is_folded = profile.stacks_ending(WalkEnd::TooManyStacks);
+        for (_, stack, weight) in profile.samples().filter(|(thread, ..)| accepted[thread.0 as usize]) {
+            before += weight;
+            if is_folded[stack.index()] && self.depends_on_callers(matches(stack)) {
+                undecided += weight;
+            }
+        }
+        selected.note_undecided(undecided.ns);
         let left_out_ns = before.ns.saturating_sub(selected.total().ns);
         selected.coverage.unfocused_ns = selected.coverage.unfocused_ns.saturating_add(left_out_ns);
         selected
+    }
+}
+
+impl Profile {
+    /// Says that a filter saw no more than the leaves of samples of this weight.
+    pub(crate) fn note_undecided(&mut self, ns: u64) {
+        if ns > 0 {
+            let amount = Measure::of(&self.coverage).amount(ns);
+            self.coverage.missing.push(format!(
+                "the callers of {amount} under [{}], so --focus and --ignore may have judged those samples wrongly",
+                WalkEnd::TooManyStacks.reason()
+            ));
+        }
     }
 }
 

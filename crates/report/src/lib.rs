@@ -1,7 +1,9 @@
 //! The profile model, the accounting and the formats. Nothing here opens a file or a socket.
 
 mod accounting;
+mod calls;
 pub mod chunks;
+pub mod collector;
 pub mod diff;
 mod filter;
 pub mod flame;
@@ -9,6 +11,7 @@ pub mod format;
 mod holes;
 pub mod input;
 pub mod label;
+mod markers;
 mod measure;
 mod profile;
 mod rewrite;
@@ -20,6 +23,7 @@ mod timeline;
 mod view;
 mod windows;
 
+pub use profiler_common::walk::WalkEnd;
 pub use profiler_model::{Matcher, State, Task};
 pub use profiler_proto::v1::{
     Coverage, FrameView, Function, GroupBy, Hole, Kind, Row, SortBy, Table, Thread, Unit,
@@ -27,9 +31,10 @@ pub use profiler_proto::v1::{
 
 pub use self::accounting::calls::{Calls, sampled_rows};
 pub use self::accounting::listing::{Listing, Subject};
-pub use self::accounting::{DEFAULT_ROWS, Key, keep_first_rows, table};
+pub use self::accounting::{DEFAULT_ROWS, Key, first_rows, summary, table};
 pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
 pub use self::holes::Covered;
+pub use self::markers::{NAMES_NOT_READ, marker};
 pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{WALL, is_waiting, task_chain, task_labels};

@@ -4,10 +4,30 @@ use foldhash::fast::RandomState;
 pub use profiler_model::{Frame, FrameId, FunctionId, StackId, Weight};
 use profiler_proto::v1::{Coverage, Function, Kind, Thread};
 
-use crate::Covered;
+use crate::calls::Calls;
+use crate::holes::Covered;
 
 pub(crate) type Set<T> = indexmap::IndexSet<T, RandomState>;
 pub(crate) type Map<K, V> = indexmap::IndexMap<K, V, RandomState>;
+
+/// Each with its hash and its place in an index.
+pub(crate) const SAMPLE_BYTES: usize = 56;
+pub(crate) const FRAME_BYTES: usize = 64;
+/// The least that the allocator takes for a string, beyond its text.
+const STRING_BYTES: usize = 24;
+
+pub(crate) fn function_bytes(function: &Function) -> usize {
+    function.bytes() + 32
+}
+
+pub(crate) fn thread_bytes(thread: &Thread) -> usize {
+    let labels = thread.labels.iter().flat_map(|(key, value)| [key, value]);
+    let texts =
+        labels.chain([&thread.process_name, &thread.comm, &thread.name]).filter(|text| !text.is_empty());
+    // A node of the labels' tree has room for eleven, and is split into three.
+    let nodes = thread.labels.len().min(1) + thread.labels.len() / 12 * 2;
+    size_of::<Thread>() + 24 + 560 * nodes + texts.map(|text| STRING_BYTES + text.len()).sum::<usize>()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ThreadId(pub(crate) u32);
@@ -23,9 +43,16 @@ pub struct Profile {
     pub(crate) functions: Set<Function>,
     pub(crate) frames: Set<Frame>,
     pub(crate) threads: Set<Thread>,
-    /// The caller and the frame of each stack but the empty one.
-    pub(crate) calls: Set<(StackId, FrameId)>,
+    pub(crate) calls: Calls,
     pub(crate) samples: Map<(ThreadId, StackId), Weight>,
+    /// What its functions, frames and threads take.
+    pub(crate) named_bytes: usize,
+}
+
+fn insert<T: std::hash::Hash + Eq>(set: &mut Set<T>, item: T, bytes: usize, total_bytes: &mut usize) -> u32 {
+    let (index, is_new) = set.insert_full(item);
+    *total_bytes += if is_new { bytes } else { 0 };
+    index as u32
 }
 
 impl Profile {
@@ -39,23 +66,33 @@ impl Profile {
     }
 
     pub fn add_function(&mut self, function: Function) -> FunctionId {
-        FunctionId(self.functions.insert_full(function).0 as u32)
+        let bytes = function_bytes(&function);
+        FunctionId(insert(&mut self.functions, function, bytes, &mut self.named_bytes))
     }
 
     pub fn add_frame(&mut self, mut frame: Frame) -> FrameId {
         if frame.file == self.function(frame.function).file {
             frame.file.clear();
         }
-        FrameId(self.frames.insert_full(frame).0 as u32)
+        let bytes = FRAME_BYTES + frame.file.len();
+        FrameId(insert(&mut self.frames, frame, bytes, &mut self.named_bytes))
     }
 
     pub fn add_thread(&mut self, thread: Thread) -> ThreadId {
-        ThreadId(self.threads.insert_full(thread).0 as u32)
+        let bytes = thread_bytes(&thread);
+        ThreadId(insert(&mut self.threads, thread, bytes, &mut self.named_bytes))
     }
 
     /// The stack in which `caller` has called `frame`.
     pub fn add_call(&mut self, caller: StackId, frame: FrameId) -> StackId {
-        StackId(self.calls.insert_full((caller, frame)).0 as u32 + 1)
+        self.calls.insert(caller, frame)
+    }
+
+    /// The stack that has only this function.
+    pub(crate) fn add_root(&mut self, function: Function) -> StackId {
+        let function = self.add_function(function);
+        let frame = self.add_frame(Frame { function, file: String::new(), line: 0 });
+        self.add_call(StackId::EMPTY, frame)
     }
 
     pub fn add_samples(&mut self, thread: ThreadId, stack: StackId, weight: Weight) {
@@ -70,7 +107,11 @@ impl Profile {
 
     /// How many samples' walks stopped before the root.
     pub fn incomplete(&self) -> u64 {
-        let marked = self.stacks_holding(|function| function.kind() == Kind::Marker);
+        self.samples_on(&self.stacks_holding(|function| function.kind() == Kind::Marker))
+    }
+
+    /// How many samples the `marked` stacks have.
+    pub(crate) fn samples_on(&self, marked: &[bool]) -> u64 {
         let counts = self.samples.iter().filter(|((_, stack), _)| marked[stack.index()]);
         counts.fold(0, |sum, (_, weight)| sum.saturating_add(weight.samples))
     }
@@ -85,8 +126,14 @@ impl Profile {
 
     /// Roughly the memory that it takes.
     pub fn bytes(&self) -> usize {
-        let small = self.calls.len() + self.samples.len() + 2 * self.frames.len();
-        40 * small + 300 * self.functions.len() + 1000 * self.threads.len()
+        self.named_bytes + self.calls.bytes() + SAMPLE_BYTES * self.samples.len()
+    }
+
+    /// After some functions, frames or threads were removed.
+    pub(crate) fn recount_bytes(&mut self) {
+        let frames = self.frames.iter().map(|frame| FRAME_BYTES + frame.file.len());
+        let functions = self.functions.iter().map(function_bytes);
+        self.named_bytes = functions.chain(frames).chain(self.threads().map(thread_bytes)).sum();
     }
 
     /// Adds another profile's samples, span and losses to this one's. Both must have one [`crate::Measure`].
@@ -119,12 +166,7 @@ impl Profile {
         keep_function: impl Fn(&Function) -> bool,
     ) {
         let kept = || source.samples.iter().filter(|((thread, stack), _)| keep_sample(*thread, *stack));
-        let mut needed = vec![false; source.stack_count()];
-        kept().for_each(|((_, stack), _)| needed[stack.index()] = true);
-        for (stack, caller, _) in source.stacks().rev() {
-            needed[caller.index()] |= needed[stack.index()];
-        }
-
+        let needed = source.stacks_needed_by(kept().map(|((_, stack), _)| *stack));
         let mut frames: Vec<Option<Option<FrameId>>> = vec![None; source.frames.len()];
         let mut stacks = vec![StackId::EMPTY; source.stack_count()];
         for (stack, caller, id) in source.stacks().filter(|(stack, ..)| needed[stack.index()]) {
@@ -145,6 +187,16 @@ impl Profile {
                 .get_or_insert_with(|| self.add_thread(source.thread(*thread).clone()));
             self.add_samples(thread, stacks[stack.index()], *weight);
         }
+    }
+
+    /// For each stack, whether it is one of these or a caller of one.
+    pub(crate) fn stacks_needed_by(&self, stacks: impl Iterator<Item = StackId>) -> Vec<bool> {
+        let mut needed = vec![false; self.stack_count()];
+        stacks.for_each(|stack| needed[stack.index()] = true);
+        for (stack, caller, _) in self.stacks().rev() {
+            needed[caller.index()] |= needed[stack.index()];
+        }
+        needed
     }
 
     pub fn function(&self, id: FunctionId) -> &Function {

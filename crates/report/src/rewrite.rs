@@ -33,6 +33,7 @@ impl Profile {
             functions: self.functions.clone(),
             frames: self.frames.clone(),
             threads: self.threads.clone(),
+            named_bytes: self.named_bytes,
             ..Self::default()
         };
         new.calls.reserve(self.calls.len());

@@ -2,42 +2,39 @@
 
 use profiler_proto::v1::{FrameView, Function, Kind};
 
-use crate::profile::{Frame, Profile, StackId};
+use crate::profile::{Profile, StackId};
+
+pub(crate) fn shows(view: FrameView, kind: Kind, is_plumbing: bool) -> bool {
+    match view {
+        FrameView::All => true,
+        FrameView::Mixed => !is_plumbing,
+        FrameView::Managed => !is_plumbing && !matches!(kind, Kind::Native | Kind::Java | Kind::Kernel),
+    }
+}
+
+/// Every sample needs a leaf, or self times would not add up to the total.
+pub(crate) fn empty_stack(view: FrameView) -> Function {
+    let name = match view {
+        FrameView::All => "[no frames]",
+        FrameView::Mixed => "[runtime]",
+        FrameView::Managed => "[no managed frames]",
+    };
+    Function::new(name, "", Kind::Native)
+}
 
 impl Profile {
     pub fn view(&self, view: FrameView) -> Self {
         let mut shown = Self::covering(self.coverage.clone());
-        shown.copy_from(
-            self,
-            |_, _| true,
-            |function| match view {
-                FrameView::All => true,
-                FrameView::Mixed => !function.plumbing,
-                FrameView::Managed => {
-                    !function.plumbing && !matches!(function.kind(), Kind::Native | Kind::Java | Kind::Kernel)
-                }
-            },
-        );
-        shown.name_empty_stacks(match view {
-            FrameView::All => "[no frames]",
-            FrameView::Mixed => "[runtime]",
-            FrameView::Managed => "[no managed frames]",
-        });
+        shown.copy_from(self, |_, _| true, |function| shows(view, function.kind(), function.plumbing));
+        shown.name_empty_stacks(view);
         shown
     }
 
-    /// Every sample needs a leaf, or self times would not add up to the total.
-    fn name_empty_stacks(&mut self, name: &str) {
+    fn name_empty_stacks(&mut self, view: FrameView) {
         if self.samples.keys().all(|(_, stack)| *stack != StackId::EMPTY) {
             return;
         }
-        let function = self.add_function(Function {
-            name: name.into(),
-            kind: Kind::Native.into(),
-            ..Function::default()
-        });
-        let frame = self.add_frame(Frame { function, file: String::new(), line: 0 });
-        let named = self.add_call(StackId::EMPTY, frame);
+        let named = self.add_root(empty_stack(view));
         for ((thread, stack), weight) in std::mem::take(&mut self.samples) {
             self.add_samples(thread, if stack == StackId::EMPTY { named } else { stack }, weight);
         }

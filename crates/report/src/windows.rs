@@ -63,29 +63,26 @@ pub fn profile_of(windows: &[Arc<Window>], labeller: &dyn Labeller) -> Profile {
     });
     // A recording uses nearly all that it has defined.
     profile.reserve(first.definitions.stack_count(), first.rows().len());
-    profile.add_windows(windows, &Selector::default(), labeller);
+    for windows in windows.chunk_by(|a, b| Arc::ptr_eq(&a.definitions, &b.definitions)) {
+        let mut numbers = Renumbering::default();
+        for window in windows {
+            profile.add_losses_of(window);
+            let threads: Vec<_> =
+                threads_of(window, labeller).map(|thread| profile.add_thread(thread)).collect();
+            for row in window.rows() {
+                let stack = numbers.stack(&window.definitions, row.stack, &mut profile);
+                profile.add_samples(threads[row.thread_index], stack, row.weight);
+            }
+        }
+    }
     profile
 }
 
 impl Profile {
-    /// Adds their losses, and the samples of the threads that `selector` accepts. Its span stays as it is.
-    pub fn add_windows(&mut self, windows: &[Arc<Window>], selector: &Selector, labeller: &dyn Labeller) {
-        for windows in windows.chunk_by(|a, b| Arc::ptr_eq(&a.definitions, &b.definitions)) {
-            let mut numbers = Renumbering::default();
-            for window in windows {
-                self.coverage.throttled += window.throttled;
-                for (reason, count) in &window.lost {
-                    *self.coverage.lost.entry((*reason).into()).or_default() += count;
-                }
-                let threads: Vec<_> = threads_of(window, labeller)
-                    .map(|thread| selector.accepts(&thread).then(|| self.add_thread(thread)))
-                    .collect();
-                for row in window.rows() {
-                    let Some(thread) = threads[row.thread_index] else { continue };
-                    let stack = numbers.stack(&window.definitions, row.stack, self);
-                    self.add_samples(thread, stack, row.weight);
-                }
-            }
+    pub(crate) fn add_losses_of(&mut self, window: &Window) {
+        self.coverage.throttled += window.throttled;
+        for (reason, count) in &window.lost {
+            *self.coverage.lost.entry((*reason).into()).or_default() += count;
         }
     }
 }

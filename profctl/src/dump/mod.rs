@@ -100,7 +100,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     }
     let process = entries.iter().find_map(|entry| entry.sighting);
     let process = process.map_or(&entries[0].listed.name, |sighting| &sighting.thread.process_name);
-    crate::print(|out| {
+    crate::stdout::print(|out| {
         if arguments.format == Format::Json {
             let threads: Vec<_> = entries.iter().map(Entry::as_json).collect();
             return writeln!(out, "{}", json!({"pid": pid, "name": process, "threads": threads}));

@@ -17,7 +17,6 @@ use ratatui::crossterm::event::{self, Event};
 use tokio::sync::mpsc;
 
 use self::browser::Browser;
-use crate::Usage;
 use crate::client::Server;
 use crate::filters::Filters;
 use crate::grouping::Frames;
@@ -26,6 +25,7 @@ use crate::signals::Signals;
 use crate::source::Source;
 use crate::source_text::SourceText;
 use crate::time::{Span, now_unix_ns};
+use crate::usage::Usage;
 
 const REFRESH: Duration = Duration::from_secs(1);
 

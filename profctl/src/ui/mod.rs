@@ -86,7 +86,7 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
         .layer(middleware::from_fn_with_state(token.clone(), guard))
         .with_state(Arc::new(Viewer::new(source)));
     let address = listener.local_addr()?;
-    crate::print(|out| writeln!(out, "http://{address}/{token}/"))?;
+    crate::stdout::print(|out| writeln!(out, "http://{address}/{token}/"))?;
     eprintln!("Open that address. Ctrl-C stops.");
     axum::serve(listener, routes).await?;
     Ok(ExitCode::SUCCESS)

@@ -12,7 +12,8 @@ use profiler_pipeline::{Answer, Request};
 use profiler_proto::v1::{
     GetProfileRequest, GetTableRequest, GetTimelineRequest, Mode, ProfileChunk, Table, Timeline,
 };
-use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector};
+use profiler_report::collector::{Limit, Shape};
+use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector, first_rows};
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
@@ -64,7 +65,7 @@ impl Queries {
         caller: &Identity,
         request: GetProfileRequest,
     ) -> Result<Response<Stream<ProfileChunk>>, Status> {
-        let (profile, reservation) = self.answer(caller, request, true, Past::into_profile).await?;
+        let (profile, reservation) = self.answer(caller, request, Shape::Profile, Past::into_profile).await?;
         let (client, response) = self.deliveries.stream(Loss::Query);
         tokio::spawn(client.finish_with_profile(profile, reservation, |chunk| chunk));
         Ok(response)
@@ -80,14 +81,12 @@ impl Queries {
         let view = request.frames.try_into().map_err(unknown)?;
         let sort = request.sort.try_into().map_err(unknown)?;
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
-        let keeps_threads = by.is_of_threads();
+        let shape = Shape::Table { key: by.clone(), view, rows: limit };
         let rank = move |past: Past, query: Query, labeller: &dyn Labeller| {
-            let mut table = profiler_report::table(&past.into_profile(query, labeller)?.view(view), by, sort);
-            profiler_report::keep_first_rows(&mut table, limit);
-            Ok(table)
+            Ok(first_rows(&past.into_profile(query, labeller)?, &by, sort, limit))
         };
         let (table, reservation) =
-            self.answer(caller, request.profile.unwrap_or_default(), keeps_threads, rank).await?;
+            self.answer(caller, request.profile.unwrap_or_default(), shape, rank).await?;
         Ok(self.deliveries.unary(table, reservation))
     }
 
@@ -99,7 +98,8 @@ impl Queries {
         let sum = move |past: Past, query: Query, labeller: &dyn Labeller| {
             past.into_timeline(query, labeller, step_ns)
         };
-        let (timeline, reservation) = self.answer(caller, profile.unwrap_or_default(), false, sum).await?;
+        let (timeline, reservation) =
+            self.answer(caller, profile.unwrap_or_default(), Shape::Profile, sum).await?;
         Ok(self.deliveries.unary(timeline, reservation))
     }
 
@@ -118,7 +118,7 @@ impl Queries {
         &self,
         caller: &Identity,
         request: GetProfileRequest,
-        keeps_threads: bool,
+        shape: Shape,
         read: impl FnOnce(Past, Query, &dyn Labeller) -> profiler_history::Result<T> + Clone + Send + 'static,
     ) -> Result<(T, Reservation), Status> {
         let span = span_of(&request)?;
@@ -131,19 +131,15 @@ impl Queries {
             // Only now, so that queries that wait their turn hold no windows.
             let past = self.past(span.clone()).await?;
             let (span, selector, is_cancelled) = (span.clone(), selector.clone(), cancel.0.clone());
-            let (read, labeller) = (read.clone(), self.labeller.clone());
+            let (read, labeller, shape) = (read.clone(), self.labeller.clone(), shape.clone());
             let built = tokio::task::spawn_blocking(move || {
-                let (selector, is_cancelled, most_bytes) = (&*selector, &*is_cancelled, permit.grant.bytes);
-                (
-                    read(past, Query { span, selector, keeps_threads, most_bytes, is_cancelled }, &*labeller),
-                    permit,
-                )
+                let (selector, is_cancelled, shape) = (&*selector, &*is_cancelled, &shape);
+                let limit = Limit { bytes: permit.grant.bytes, may_fold: permit.grant.is_final };
+                (read(past, Query { span, selector, shape, limit, is_cancelled }, &*labeller), permit)
             });
             permit = match built.await.map_err(stopping)? {
                 (Ok(answer), permit) => return Ok((answer, permit.into_reservation())),
-                (Err(Error::TooLarge(_)), permit) if !permit.grant.is_final => {
-                    self.admission.admit_again(permit).await
-                }
+                (Err(Error::TooLarge), permit) => self.admission.admit_again(permit).await,
                 (Err(error), _) => return Err(Status::resource_exhausted(error.to_string())),
             };
         }

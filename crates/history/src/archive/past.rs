@@ -88,9 +88,10 @@ impl Past {
     pub fn into_profile(mut self, query: Query, labeller: &dyn Labeller) -> Result<Profile> {
         let selector = query.selector;
         self.keep_mode(selector);
-        let mut profile = Profile::covering(Coverage { period_ns: 0, ..self.coverage.clone() });
-        let stored = self.stored.read(&Query { span: self.span.clone(), ..query }, &mut profile)?;
-        let (sampled, coverage) = (self.add_recent_times(stored), &mut profile.coverage);
+        let mut collector = query.collector(Coverage { period_ns: 0, ..self.coverage.clone() });
+        let stored =
+            self.stored.read_into(&Query { span: self.span.clone(), ..query }, &mut collector, None)?;
+        let (sampled, coverage) = (self.add_recent_times(stored), collector.coverage());
         let span = coverage.start_unix_ns..coverage.end_unix_ns;
         coverage.holes = sampled.covered.holes_in(span.clone());
         coverage.missing.extend(sampled.describe_holes(span));
@@ -98,7 +99,7 @@ impl Past {
         if coverage.period_ns == 0 || (self.coverage.period_ns < coverage.period_ns && has_own_samples) {
             coverage.period_ns = self.coverage.period_ns;
         }
-        profile.add_windows(&self.recent, selector, labeller);
-        Ok(selector.select_stacks(profile))
+        collector.add_windows(&self.recent, labeller)?;
+        Ok(collector.finish())
     }
 }

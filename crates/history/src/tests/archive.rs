@@ -29,7 +29,7 @@ fn close(archive: &Archive) {
 
 fn query(selector: &Selector) -> Query<'_> {
     static NEVER: AtomicBool = AtomicBool::new(false);
-    Query { span: 0..0, selector, keeps_threads: true, most_bytes: 1 << 20, is_cancelled: &NEVER }
+    Query { span: 0..0, selector, shape: &Shape::Profile, limit: Limit::NONE, is_cancelled: &NEVER }
 }
 
 fn until(archive: &Archive, second: i64) -> Profile {

@@ -82,6 +82,9 @@ pub(crate) struct Visit {
     pub(crate) below: Weight,
 }
 
+/// What [`visit`] takes for each node.
+pub(super) const VISIT_BYTES: usize = size_of::<Weight>() + 3 * size_of::<u32>();
+
 /// Visits the nodes that have samples. Keys are small numbers, given to each call, callers first, by its
 /// caller's stack and its frame.
 pub(crate) fn visit(
@@ -90,35 +93,44 @@ pub(crate) fn visit(
     mut visitor: impl FnMut(Visit),
 ) {
     let keys = profile.stacks().map(|(_, caller, frame)| key_of_call(caller, frame));
-    let key_of: Vec<usize> = std::iter::once(0).chain(keys).collect();
-    let mut at_leaf = vec![Weight::default(); profile.stack_count()];
+    let key_of: Vec<u32> = std::iter::once(0).chain(keys).map(|key| key as u32).collect();
+    let mut below = vec![Weight::default(); profile.stack_count()];
     for ((_, stack), weight) in &profile.samples {
-        at_leaf[stack.index()] += *weight;
+        below[stack.index()] += *weight;
     }
-    let mut below = at_leaf.clone();
-    let mut first_callee = vec![None; profile.stack_count()];
-    let mut next_sibling = vec![None; profile.stack_count()];
+    // The empty stack stands for none.
+    let mut first_callee = vec![StackId::EMPTY; profile.stack_count()];
+    let mut next_sibling = first_callee.clone();
     for (stack, caller, _) in profile.stacks().rev() {
         let weight = below[stack.index()];
         if weight != Weight::default() {
             below[caller.index()] += weight;
-            next_sibling[stack.index()] = first_callee[caller.index()].replace(stack);
+            next_sibling[stack.index()] = std::mem::replace(&mut first_callee[caller.index()], stack);
         }
     }
+    let at_leaf = |stack: StackId| {
+        let (mut rest, mut callee) = (below[stack.index()], first_callee[stack.index()]);
+        while callee != StackId::EMPTY {
+            let Weight { samples, ns } = below[callee.index()];
+            rest = Weight { samples: rest.samples.saturating_sub(samples), ns: rest.ns.saturating_sub(ns) };
+            callee = next_sibling[callee.index()];
+        }
+        rest
+    };
 
-    let mut depths = vec![0u32; key_of.iter().max().map_or(0, |last| last + 1)];
+    let mut depths = vec![0u32; key_of.iter().max().map_or(0, |last| *last as usize + 1)];
     let mut path: Vec<StackId> = Vec::new();
-    let mut next = first_callee[StackId::EMPTY.index()];
+    let mut stack = first_callee[StackId::EMPTY.index()];
     loop {
-        if let Some(stack) = next {
-            let (index, key) = (stack.index(), key_of[stack.index()]);
+        if stack != StackId::EMPTY {
+            let (index, key) = (stack.index(), key_of[stack.index()] as usize);
             depths[key] += 1;
-            visitor(Visit { stack, key, depth: depths[key], at_leaf: at_leaf[index], below: below[index] });
+            visitor(Visit { stack, key, depth: depths[key], at_leaf: at_leaf(stack), below: below[index] });
             path.push(stack);
-            next = first_callee[index];
-        } else if let Some(stack) = path.pop() {
-            depths[key_of[stack.index()]] -= 1;
-            next = next_sibling[stack.index()];
+            stack = first_callee[index];
+        } else if let Some(left) = path.pop() {
+            depths[key_of[left.index()] as usize] -= 1;
+            stack = next_sibling[left.index()];
         } else {
             return;
         }

@@ -1,0 +1,299 @@
+//! Collecting samples into a profile that stays within a limit of memory.
+//!
+//! When the profile is full, the process that takes most of it loses detail, in the samples that it has and in those to
+//! come: first all of each stack but its leaf, and then that too. Its time is kept, under `[too many stacks]`. Filters
+//! apply before that, to the whole stack.
+
+mod catalog;
+mod shape;
+mod shrink;
+mod threads;
+mod traits;
+
+use std::sync::Arc;
+
+use profiler_common::walk::WalkEnd;
+use profiler_model::{DefinitionSink, Renumbering, Window};
+use profiler_proto::v1::{Coverage, Function, Kind, Thread};
+
+pub use self::catalog::{Batch, Catalog, FunctionRef, Undefined};
+pub use self::shape::{Detail, Shape};
+use self::shrink::Folded;
+use self::threads::TOO_MANY_THREADS;
+use crate::accounting::table_bytes;
+use crate::filter::Selector;
+use crate::label::NODE;
+use crate::markers::marker;
+use crate::profile::{Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
+use crate::view::empty_stack;
+use crate::windows::{Labeller, threads_of};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    pub bytes: usize,
+    /// If not, what does not fit whole is refused, so that it can be tried again with more memory.
+    pub may_fold: bool,
+}
+
+impl Limit {
+    pub const NONE: Self = Self { bytes: usize::MAX, may_fold: false };
+}
+
+#[derive(Debug)]
+pub enum Refusal {
+    TooLarge,
+    Undefined,
+}
+
+impl From<Undefined> for Refusal {
+    fn from(_: Undefined) -> Self {
+        Self::Undefined
+    }
+}
+
+pub struct Collector<'a> {
+    profile: Profile,
+    selector: &'a Selector,
+    shape: Shape,
+    limit: Limit,
+    /// What the source of the samples takes.
+    source_bytes: usize,
+    /// It has been found that the profile cannot be made much smaller than this.
+    least_bytes: usize,
+    folded: Folded,
+    /// By thread.
+    details: Vec<Detail>,
+    roots: [Option<StackId>; 3],
+    /// The first thread's. A table's threads do without it, since labels take most of a thread.
+    node: Option<Option<String>>,
+    /// The time for which the filter saw only a stack's leaf, and could not tell.
+    undecided_ns: u64,
+}
+
+/// The stacks of one frame that no source defines.
+#[derive(Clone, Copy)]
+enum Root {
+    Folded,
+    /// Any incomplete stack, where they are only counted.
+    Incomplete,
+    /// One of which a view shows nothing.
+    Empty,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(coverage: Coverage, selector: &'a Selector, shape: Shape, limit: Limit) -> Self {
+        Self {
+            profile: Profile::covering(coverage),
+            selector,
+            shape,
+            limit,
+            source_bytes: 0,
+            least_bytes: 0,
+            folded: Folded::default(),
+            details: Vec::new(),
+            roots: [None; 3],
+            node: None,
+            undecided_ns: 0,
+        }
+    }
+
+    pub fn coverage(&mut self) -> &mut Coverage {
+        &mut self.profile.coverage
+    }
+
+    /// One for each source, and only one at a time.
+    pub fn new_catalog(&self) -> Catalog {
+        Catalog::new(self.shape.clone(), self.limit.bytes / 8)
+    }
+
+    /// Tells it what the source takes from now on: its catalog, and buffers of that many bytes.
+    pub fn make_room(&mut self, catalog: &mut Catalog, buffer_bytes: usize) -> Result<(), Refusal> {
+        self.source_bytes = catalog.bytes() + buffer_bytes;
+        if self.source_bytes > self.limit.bytes && !self.limit.may_fold {
+            return Err(Refusal::TooLarge);
+        }
+        self.keep_limit(catalog)
+    }
+
+    /// Adds one thread's samples, by the catalog's numbers.
+    pub fn add(
+        &mut self,
+        catalog: &mut Catalog,
+        thread: u32,
+        samples: impl Iterator<Item = (u32, Weight)>,
+    ) -> Result<(), Refusal> {
+        if catalog.pid(thread)?.is_none() {
+            return Ok(());
+        }
+        for (stack, weight) in samples {
+            let traits = catalog.traits(stack)?;
+            if traits.is_folded() && self.selector.depends_on_callers(traits.matches()) {
+                self.undecided_ns = self.undecided_ns.saturating_add(weight.ns);
+            }
+            if !self.selector.keeps(traits.matches()) {
+                let unfocused_ns = &mut self.profile.coverage.unfocused_ns;
+                *unfocused_ns = unfocused_ns.saturating_add(weight.ns);
+                continue;
+            }
+            let rows = self.profile.samples.len();
+            let thread = catalog.copy_thread(thread, |thread| self.add_thread(thread));
+            let stack = match self.shape.has_stacks() {
+                true => self.add_stack(catalog, stack, self.details[thread.0 as usize]),
+                false if traits.has_marker() => self.root(Root::Incomplete),
+                false => StackId::EMPTY,
+            };
+            self.profile.add_samples(thread, stack, weight);
+            if self.profile.samples.len() > rows {
+                self.keep_limit(catalog)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_thread(&mut self, mut thread: Thread) -> ThreadId {
+        if self.has_node_column() {
+            let node = thread.labels.get(NODE);
+            if self
+                .node
+                .get_or_insert_with(|| node.cloned())
+                .as_ref()
+                .is_some_and(|first| node == Some(first))
+            {
+                thread.labels = Default::default();
+            }
+        }
+        let detail = self.folded.detail(thread.pid, &thread.process_name);
+        let thread = self.profile.add_thread(thread);
+        self.details.resize(self.profile.threads.len(), detail);
+        thread
+    }
+
+    fn has_node_column(&self) -> bool {
+        matches!(&self.shape, Shape::Table { key, .. } if key.has_pids())
+    }
+
+    fn add_stack(&mut self, catalog: &mut Catalog, stack: u32, detail: Detail) -> StackId {
+        let copy = match detail.min(catalog.detail(stack)) {
+            Detail::Stacks => catalog.copy_stack(stack, &mut self.profile),
+            Detail::Leaves => catalog.copy_leaves(stack, self.root(Root::Folded), &mut self.profile),
+            Detail::Time => None,
+        };
+        match copy {
+            None => self.root(Root::Folded),
+            Some(StackId::EMPTY) => self.root(Root::Empty),
+            Some(stack) => stack,
+        }
+    }
+
+    fn root(&mut self, root: Root) -> StackId {
+        *self.roots[root as usize].get_or_insert_with(|| match (root, &self.shape) {
+            (Root::Folded, _) => self.profile.add_root(marker(WalkEnd::TooManyStacks)),
+            (Root::Incomplete, _) => self.profile.add_root(Function::new("", "", Kind::Marker)),
+            (Root::Empty, Shape::Table { view, .. }) => self.profile.add_root(empty_stack(*view)),
+            (Root::Empty, Shape::Profile) => StackId::EMPTY,
+        })
+    }
+
+    /// Whether the profile takes more than this many eighths of what it may, now or when it is made a table.
+    fn is_over(&self, eighths: usize) -> bool {
+        let (profile, most) = (&self.profile, self.limit.bytes);
+        // Shrinking it takes a few numbers for each node, and a second set of frames.
+        let scratch = 6 * profile.stack_count() + 64 * profile.frames.len() + 200 * profile.threads.len();
+        let beside_source = most.saturating_sub(self.source_bytes).max(most / 4);
+        let table = match &self.shape {
+            Shape::Table { key, rows, .. } => table_bytes(profile, key, *rows),
+            Shape::Profile => 0,
+        };
+        profile.bytes() + scratch > beside_source / 8 * eighths
+            || profile.bytes() + table > most / 8 * eighths
+    }
+
+    fn keep_limit(&mut self, catalog: &mut Catalog) -> Result<(), Refusal> {
+        if !self.is_over(8) || self.profile.bytes() <= self.least_bytes {
+            return Ok(());
+        }
+        let has_merged =
+            !self.shape.shows_threads() && self.folded.merge_alike(&mut self.profile, &self.shape);
+        if !self.limit.may_fold && (!has_merged || self.is_over(7)) {
+            return Err(Refusal::TooLarge);
+        }
+        while self.is_over(7) {
+            if !self.folded.fold_largest(&mut self.profile, &self.shape) {
+                self.least_bytes = 2 * self.profile.bytes();
+                break;
+            }
+        }
+        let detail = |thread: &Thread| self.folded.detail(thread.pid, &thread.process_name);
+        (self.details, self.roots) = (self.profile.threads().map(detail).collect(), [None; 3]);
+        catalog.forget_copies();
+        Ok(())
+    }
+
+    /// Adds the losses and the samples of windows that are in memory. The span stays as it is.
+    pub fn add_windows(&mut self, windows: &[Arc<Window>], labeller: &dyn Labeller) -> Result<(), Refusal> {
+        for windows in windows.chunk_by(|a, b| Arc::ptr_eq(&a.definitions, &b.definitions)) {
+            let mut sink = Sink { catalog: self.new_catalog(), selector: self.selector };
+            let (mut numbers, mut first_thread) = (Renumbering::default(), 0);
+            for window in windows {
+                self.profile.add_losses_of(window);
+                threads_of(window, labeller)
+                    .for_each(|thread| sink.catalog.define_thread(thread, self.selector));
+                for row in window.rows() {
+                    let thread = first_thread + row.thread_index as u32;
+                    if sink.catalog.pid(thread)?.is_some() {
+                        let stack = numbers.stack(&window.definitions, row.stack, &mut sink);
+                        self.make_room(&mut sink.catalog, 4 * window.definitions.stack_count())?;
+                        self.add(&mut sink.catalog, thread, [(stack.0, row.weight)].into_iter())?;
+                    }
+                }
+                first_thread += window.threads().len() as u32;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Profile {
+        let mut profile = self.profile;
+        if let Some(Some(first)) =
+            self.node.filter(|_| profile.threads().any(|thread| !thread.labels.is_empty()))
+        {
+            let with_node = |mut thread: Thread| {
+                thread.labels.entry(NODE.into()).or_insert_with(|| first.clone());
+                thread
+            };
+            profile.threads = std::mem::take(&mut profile.threads).into_iter().map(with_node).collect();
+        }
+        let merged =
+            profile.samples().filter(|(thread, ..)| profile.thread(*thread).name == TOO_MANY_THREADS);
+        let merged = merged.fold(0u64, |sum, (.., weight)| sum.saturating_add(weight.samples));
+        if merged > 0 && self.shape.shows_threads() {
+            profile.coverage.missing.push(format!(
+                "the threads of {merged} samples, which were too many to tell apart: ask about less time or one process"
+            ));
+        }
+        profile.note_undecided(self.undecided_ns);
+        profile
+    }
+}
+
+/// Packs what windows use of their interner's definitions.
+struct Sink<'a> {
+    catalog: Catalog,
+    selector: &'a Selector,
+}
+
+impl DefinitionSink for Sink<'_> {
+    fn define_function(&mut self, function: &Arc<Function>) -> FunctionId {
+        let Function { name, module, file, line, kind, plumbing } = &**function;
+        let function = FunctionRef { name, module, file, line: *line, kind: *kind, plumbing: *plumbing };
+        FunctionId(self.catalog.define_function(&function, self.selector))
+    }
+
+    fn define_frame(&mut self, Frame { function, file, line }: Frame) -> FrameId {
+        FrameId(self.catalog.define_frame(function.0, &file, line).expect("its function came first"))
+    }
+
+    fn define_call(&mut self, caller: StackId, frame: FrameId) -> StackId {
+        StackId(self.catalog.define_stack(caller.0, frame.0).expect("its caller and its frame came first"))
+    }
+}

@@ -1,0 +1,71 @@
+//! What a profile is collected for, and so what it can do without.
+
+use profiler_proto::v1::{FrameView, GroupBy, Thread};
+
+use super::traits::{Traits, Views};
+use crate::accounting::Key;
+use crate::label::NODE;
+
+#[derive(Clone, Debug)]
+pub enum Shape {
+    Profile,
+    /// The first `rows` of a table. The profile comes in that view, with room left for making the table.
+    Table {
+        key: Key,
+        view: FrameView,
+        rows: usize,
+    },
+}
+
+/// How much of a process's stacks is kept. Its time always is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    Time,
+    Leaves,
+    Stacks,
+}
+
+impl Detail {
+    pub fn lowered(self) -> Self {
+        if self == Self::Stacks { Self::Leaves } else { Self::Time }
+    }
+}
+
+impl Shape {
+    pub(super) fn by(&self) -> Option<GroupBy> {
+        if let Self::Table { key, .. } = self { Some(key.by) } else { None }
+    }
+
+    pub(super) fn has_stacks(&self) -> bool {
+        !matches!(self, Self::Table { key, .. } if key.is_of_threads())
+    }
+
+    /// A table of frames keeps processes apart only so that they can be folded apart.
+    pub(super) fn shows_threads(&self) -> bool {
+        self.by().is_none() || !self.has_stacks()
+    }
+
+    /// The views in which self time must stay right.
+    pub(super) fn views(&self) -> Views {
+        if let Self::Table { view, .. } = self { Views::only(*view) } else { Views::ALL }
+    }
+
+    pub(super) fn shows(&self, frame: Traits) -> bool {
+        frame.has_marker() || !self.views().and(frame.views()).is_empty()
+    }
+
+    /// Without what it does not tell apart.
+    pub(super) fn thread(&self, mut thread: Thread) -> Thread {
+        let Self::Table { key, .. } = self else { return thread };
+        let mut label = |key: &str| thread.labels.remove_entry(key).into_iter().collect();
+        let (labels, pid, process_name) = match key.by {
+            GroupBy::Label => return Thread { labels: label(&key.label), ..Thread::default() },
+            GroupBy::Comm => (Default::default(), 0, thread.process_name),
+            GroupBy::Process | GroupBy::Thread => (label(NODE), thread.pid, thread.process_name),
+            _ => (Default::default(), thread.pid, thread.process_name),
+        };
+        let (tid, name) =
+            if key.by == GroupBy::Thread { (thread.tid, thread.name) } else { Default::default() };
+        Thread { pid, process_name, tid, name, labels, ..Thread::default() }
+    }
+}

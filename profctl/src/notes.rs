@@ -1,0 +1,54 @@
+//! What to tell the user of samples that lack detail.
+
+use profiler_proto::v1::FoldedProcess;
+use profiler_report::text::printable;
+use profiler_report::{NAMES_NOT_READ, Table, WalkEnd, marker};
+
+const PROCESSES_NAMED: usize = 3;
+
+pub(crate) fn print(table: &Table) {
+    notes(table).for_each(|note| eprintln!("Note: {note}."));
+}
+
+fn notes(table: &Table) -> impl Iterator<Item = String> {
+    let unnamed = (table.unnamed > 0).then(|| {
+        let samples = table.unnamed;
+        format!("{samples} samples have frames named {NAMES_NOT_READ}, since the daemon's workers were slow: see `profctl status`, and try again")
+    });
+    folded(&table.folded).into_iter().chain(unnamed)
+}
+
+fn folded(processes: &[FoldedProcess]) -> Option<String> {
+    let samples = processes.iter().map(|process| process.samples).reduce(u64::saturating_add)?;
+    let name = |process: &FoldedProcess| match (process.pid, printable(&process.name)) {
+        (0, name) if name.is_empty() => "other processes".into(),
+        (0, name) => name.into(),
+        (pid, name) => format!("{name} (pid {pid})"),
+    };
+    let names: Vec<String> = processes.iter().take(PROCESSES_NAMED).map(name).collect();
+    let (names, more) =
+        (names.join(", "), if processes.len() > PROCESSES_NAMED { " and others" } else { "" });
+    Some(format!(
+        "the stacks of {names}{more} did not fit in memory, so {samples} samples have lost their callers and count under {}: \
+         ask about less time or one process, or raise the daemon's --max-memory",
+        marker(WalkEnd::TooManyStacks).name
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_cause_has_one_note() {
+        assert_eq!(notes(&Table::default()).count(), 0);
+        let folded = (1..=4).map(|pid| FoldedProcess { pid, name: "a\x1b".into(), samples: 5 }).collect();
+        let notes: Vec<_> = notes(&Table { folded, unnamed: 2, ..Table::default() }).collect();
+        let [folded, unnamed] = &notes[..] else { panic!("{notes:?}") };
+        assert!(
+            folded.contains("(pid 3) and others did not fit in memory, so 20 samples")
+                && !folded.contains('\x1b')
+        );
+        assert!(unnamed.starts_with("2 samples have frames named [names not yet read]"));
+    }
+}
