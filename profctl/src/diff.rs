@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use profiler_proto::v1::Filter;
 use profiler_report::diff::{self, Diff, Pair};
 use profiler_report::flame::Flame;
-use profiler_report::format::diff::{describe, hint, write_json, write_table};
+use profiler_report::format::diff::{hint, write_json, write_table};
 use profiler_report::format::flamegraph;
 use profiler_report::text::{percent, printable};
 use profiler_report::{FrameView, Profile, Selector};
@@ -18,6 +18,7 @@ use crate::client::Server;
 use crate::destination::Destination;
 use crate::filters::{self, Filters};
 use crate::grouping::Grouping;
+use crate::notes;
 use crate::output::Format;
 use crate::progress;
 use crate::source::{Source, Sources};
@@ -142,12 +143,15 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
     grouping.refuse_unknown_label(&[&pair.before, &pair.after])?;
     let diff = pair.diff(&grouping.by, grouping.sort.into());
     drop(progress);
+    if !grouping.by.is_of_threads() {
+        notes::print(&diff.sides);
+    }
 
     let limit = grouping.limit.unwrap_or(format.default_limit());
     destination.write(|mut out| match format {
         Format::Json => write_json(&mut out, &diff, limit),
         Format::Flamegraph => {
-            let title = format!("{}: {}", diff.measure().name, describe(&diff.total, &diff.measure()));
+            let title = format!("{}: {}", diff.measure().name, diff::describe(&diff.total, &diff.measure()));
             flamegraph::write(&mut out, &Flame::comparing(&pair, grouping.frame_key()), &title)
         }
         _ => write_table(&mut out, &diff, limit, destination.columns()),
@@ -163,7 +167,7 @@ fn passes(diff: &Diff, most_percent: f64) -> bool {
     let mut passes = true;
     for (row, change) in diff.regressions(most_percent / 100.0) {
         let name = printable(row.map_or("the total", |row| &row.name));
-        eprintln!("Regression: {name}: {}.", describe(change, &diff.measure()));
+        eprintln!("Regression: {name}: {}.", diff::describe(change, &diff.measure()));
         passes = false;
     }
     if let Some(hint) = hint(diff).filter(|_| !passes) {

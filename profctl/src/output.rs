@@ -248,7 +248,7 @@ impl Output {
         if table.rows_left_out == 0 && matches!(&table.rows[..], [row] if row.name == label::NONE) {
             self.refuse_unknown_labels()?;
         }
-        notes::print(&table);
+        notes::print([&table]);
         self.write_listing(&Listing::of(table, &self.options.grouping.by), self.limit())
     }
 
@@ -310,7 +310,7 @@ impl Output {
             grouping.refuse_unknown_label(&[profile])?;
         }
         if !grouping.by.is_of_threads() {
-            notes::print(&summary(profile));
+            notes::print([&summary(profile)]);
         }
         let (profile, by, limit) =
             (&self.reshape(profile.view(grouping.view(default_view))), grouping.frame_key(), self.limit());

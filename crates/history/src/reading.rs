@@ -268,28 +268,39 @@ impl Reader<'_, '_> {
         if self.query.is_cancelled.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 
+    fn buffer_bytes(&self) -> usize {
+        self.file_bytes + self.counts_bytes + self.loader.row_bytes
+    }
+
+    /// What the catalog may hold of definitions: half of what the reading leaves. The profile has the other half.
+    fn catalog_bytes(&self) -> usize {
+        let (catalog, most) = (&self.loader.catalog, self.query.limit.bytes);
+        let needed = self.buffer_bytes() + catalog.bytes() - catalog.held_bytes();
+        (most.saturating_sub(needed) / 2).max(most / 8)
+    }
+
     fn make_room(&mut self) -> Result<()> {
-        let buffer_bytes = self.file_bytes + self.counts_bytes + self.loader.row_bytes;
+        let buffer_bytes = self.buffer_bytes();
         Ok(self.collector.make_room(&mut self.loader.catalog, buffer_bytes)?)
     }
 
     /// False if they are damaged. `left` has the windows that are still to be added.
     fn define_up_to(&mut self, row: i64, left: &VecDeque<&Window>) -> Result<bool> {
         let Query { selector, limit, is_cancelled, .. } = *self.query;
-        let share = Limit { bytes: limit.bytes / 2, ..limit };
         let was_selective = self.is_selective;
         // A selection is made once, for all the windows, so it needs the whole file.
         while self.loader.lacks(if self.is_selective { i64::MAX } else { row }) {
             self.check_cancelled()?;
             self.loader.read_row(self.file, selector)?;
-            if self.loader.catalog.held_bytes() > share.bytes {
+            if self.loader.catalog.held_bytes() > self.catalog_bytes() {
                 self.loader.catalog.hold_none();
                 self.is_selective = true;
             }
             self.make_room()?;
         }
         if self.is_selective && !was_selective {
-            // The profile has made room for that much already.
+            // The profile has made room for about that much already.
+            let share = Limit { bytes: self.catalog_bytes(), ..limit };
             self.loader.select(self.file, selector, share, |take| {
                 for window in left {
                     if is_cancelled.load(Ordering::Relaxed) {

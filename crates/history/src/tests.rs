@@ -1,6 +1,7 @@
 mod archive;
 mod files;
 mod folding;
+mod heap;
 mod late;
 
 use std::collections::BTreeMap;

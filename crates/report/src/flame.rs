@@ -9,7 +9,6 @@ use crate::Measure;
 use crate::accounting::Counts;
 use crate::accounting::tree::Tree;
 use crate::diff::{Change, Judge, Pair, Verdict};
-use crate::format::json::kind_name;
 use crate::profile::{Profile, Weight};
 use crate::text::percent;
 
@@ -77,7 +76,7 @@ impl Flame {
     pub fn describe(&self, each: &FlameBox) -> String {
         let (total, own) = (self.measure.amount(each.total.ns), self.measure.amount(each.own.ns));
         match &each.change {
-            Some(change) => crate::format::diff::describe(change, &self.measure),
+            Some(change) => crate::diff::describe(change, &self.measure),
             None => {
                 format!("{total}, {:.2}%; self {own}", percent(each.total.ns, self.counts[0].on_stack.ns))
             }
@@ -96,7 +95,7 @@ impl Flame {
         }
         let kinds: BTreeSet<Kind> = boxes.iter().filter_map(|each| Some(each.label?.kind())).collect();
         let known = kinds.into_iter().filter(|kind| *kind != Kind::Unspecified);
-        known.map(|kind| (kind_name(kind), colour(&Row { kind: kind.into(), ..Row::default() }))).collect()
+        known.map(|kind| (kind.name().into(), colour(&Row { kind: kind.into(), ..Row::default() }))).collect()
     }
 
     /// The time of the samples that have such a label on their stack.

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use profiler_export::Detail;
 use profiler_proto::v1::{Filter, Hole, Mode, Step};
 use profiler_report::diff::{Diff, Pair, Scale};
+use profiler_report::diff::{relative, signed};
 use profiler_report::flame::Flame;
 use profiler_report::format::names::Names;
 use profiler_report::format::{diff, table};
@@ -247,7 +248,7 @@ fn changes_json(diff: &Diff, matches: impl Fn(&Row) -> bool) -> Value {
         (diff.measure(), Names::new(diff.by, rows.iter().take(MOST_ROWS).map(|(row, _)| row)));
     let shown = rows.iter().take(MOST_ROWS).map(|(row, change)| {
         let [before, after] = [change.before_ns, change.after_ns].map(|ns| measure.amount(ns));
-        let cells = [before, after, diff::signed(change, &measure), diff::relative(change)];
+        let cells = [before, after, signed(change, &measure), relative(change)];
         json!({"label": name_json(&names, row), "cells": cells, "verdict": diff::verdict(change).to_lowercase()})
     });
     json!({"rows": shown.collect::<Value>(), "more": rows.len().saturating_sub(MOST_ROWS)})

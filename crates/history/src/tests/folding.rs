@@ -1,8 +1,9 @@
 //! Answers that do not fit in their memory.
 
 use profiler_proto::v1::Filter;
-use profiler_report::{Kind, SortBy, Table, WalkEnd, marker, table};
+use profiler_report::{Kind, SortBy, Table, WalkEnd, first_rows, marker, table};
 
+use super::heap::peak_of;
 use super::*;
 
 const CALM: u32 = 1;
@@ -72,7 +73,7 @@ fn host(hogs: &[Hog], calm_window: i64, definition_bytes: usize, mut state: u64)
                 ["main".into(), "rare".into(), format!("calm{}", sample % 3), format!("calm{}", sample % 20)];
             add(&mut window, CALM, CALM, names.into_iter());
         }
-        history.append(&window, 0).unwrap();
+        history.import(&window, 0).unwrap();
         history.tidy(0).unwrap();
     }
     Host { view: history.view(), _folder: folder }
@@ -135,10 +136,16 @@ proptest! {
         };
         for shape in [Shape::Profile, by(GroupBy::Function, FrameView::All), by(GroupBy::Thread, FrameView::All)] {
             for bytes in [0, bytes] {
-                let read = host.ask(&shape, &filter, within(bytes)).unwrap();
+                let (read, peak) = peak_of(|| {
+                    let read = host.ask(&shape, &filter, within(bytes)).unwrap();
+                    if let Shape::Table { key, rows, .. } = &shape {
+                        first_rows(&read, key, SortBy::Self_, *rows);
+                    }
+                    read
+                });
+                prop_assert!(peak <= bytes.max(LEAST_BYTES), "{peak} of {bytes} for {shape:?}");
                 prop_assert_eq!((read.total(), read.coverage.unfocused_ns), (truth.total(), truth.coverage.unfocused_ns));
                 prop_assert!(read.incomplete() >= truth.incomplete().max(read.samples_ending(WalkEnd::TooManyStacks)));
-                prop_assert!(read.bytes() <= bytes.max(64 << 10), "{} of {bytes} for {shape:?}", read.bytes());
                 if bytes == 0 {
                     continue;
                 }
@@ -196,7 +203,7 @@ fn a_filter_says_when_stored_samples_had_lost_their_callers() {
     let folder = scratch();
     let (mut history, mut window) = (open(folder.path(), LIMITS, "a", 0), window(0, 10, &[]));
     add(&mut window, 1, 1, [marker(WalkEnd::TooManyStacks).name, "leaf".into()].into_iter());
-    history.append(&window, 0).unwrap();
+    history.import(&window, 0).unwrap();
     let host = Host { view: history.view(), _folder: folder };
     for (focus, ignore, is_in_doubt) in
         [("main", "", true), ("leaf", "", false), ("", "main", true), ("", "leaf", false)]

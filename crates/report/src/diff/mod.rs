@@ -4,11 +4,13 @@ mod align;
 mod noise;
 #[cfg(test)]
 mod tests;
+mod words;
 
 use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 pub(crate) use self::noise::Judge;
 pub use self::noise::{Change, Verdict};
+pub use self::words::{describe, relative, signed};
 use crate::accounting::frame_keys;
 use crate::profile::{Map, Profile, Set, Weight};
 use crate::{Covered, Key, Measure, table};

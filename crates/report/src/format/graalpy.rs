@@ -3,7 +3,7 @@
 use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
 use serde::Deserialize;
 
-use crate::input::Budget;
+use super::budget::Budget;
 use crate::profile::{Corrupt, Frame, Profile, StackId, ThreadId, Weight};
 
 /// Twice the sampler's own default limit.

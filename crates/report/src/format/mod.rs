@@ -1,5 +1,6 @@
 //! The formats.
 
+pub(crate) mod budget;
 pub mod callgrind;
 pub mod calls;
 pub mod csv;
@@ -9,6 +10,7 @@ pub mod flamegraph;
 pub mod folded;
 pub(crate) mod graalpy;
 pub mod json;
+mod language;
 pub mod names;
 pub mod pprof;
 pub mod pstats;
@@ -19,3 +21,4 @@ pub mod table;
 pub mod tachyon;
 #[cfg(test)]
 mod tests;
+pub(crate) mod unpacked;

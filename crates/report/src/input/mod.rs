@@ -1,19 +1,15 @@
 //! Reading a profile of any origin: pprof, folded text or GraalPy's JSON, gzipped or not.
 
-mod budget;
 #[cfg(test)]
 mod tests;
-mod unpacked;
 
-use profiler_proto::v1::{Kind, Unit};
+use profiler_proto::v1::Unit;
 
-pub(crate) use self::budget::{Budget, MAX_DEPTH, RECORD_BYTES};
-pub(crate) use self::unpacked::pieces;
+use crate::format::budget::Budget;
+pub use crate::format::unpacked::MAX_BYTES;
+use crate::format::unpacked::{self, pieces};
 use crate::format::{folded, graalpy, pprof};
 use crate::profile::{Corrupt, Profile};
-
-/// The most that a file may hold, unpacked.
-pub const MAX_BYTES: u64 = 1 << 30;
 
 /// `period_ns` is for a file that has counts of samples and no times.
 pub fn read(file: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
@@ -50,16 +46,4 @@ fn read_text(file: &[u8], budget: &Budget) -> Result<Profile, Corrupt> {
         }
     }
     folded::read(text, pieces, budget)
-}
-
-/// Other tools do not say what kind a function is.
-pub(crate) fn kind_by_file(file: &str) -> Option<Kind> {
-    match file.rsplit('.').next()? {
-        "py" => Some(Kind::Python),
-        "pyx" | "pxi" | "pxd" => Some(Kind::Cython),
-        "scm" => Some(Kind::Scheme),
-        "java" => Some(Kind::Java),
-        "c" | "cc" | "cpp" | "h" | "go" | "rs" | "s" | "S" => Some(Kind::Native),
-        _ => (file.starts_with("<frozen ") || file == "<string>").then_some(Kind::Python),
-    }
 }

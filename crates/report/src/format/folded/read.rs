@@ -3,7 +3,8 @@ use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
 use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
 
-use crate::input::{Budget, MAX_DEPTH, RECORD_BYTES, kind_by_file};
+use crate::format::budget::{Budget, MAX_DEPTH, RECORD_BYTES};
+use crate::format::language::kind_by_file;
 use crate::profile::{Corrupt, Frame, FrameId, Profile, StackId, ThreadId, Weight};
 
 /// A kilobyte for each frame of the deepest stack.

@@ -3,7 +3,7 @@
 
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-use crate::input::pieces;
+use crate::format::unpacked::pieces;
 use crate::profile::Corrupt;
 
 /// Ample for the deepest stack.

@@ -6,7 +6,8 @@ use prost::Message;
 use super::columns::Columns;
 use super::fields::{self, Field, Stop};
 use super::{COMM, FORMAT_VERSION, PID, PROCESS, THREAD, TID};
-use crate::input::{Budget, RECORD_BYTES, kind_by_file};
+use crate::format::budget::{Budget, RECORD_BYTES};
+use crate::format::language::kind_by_file;
 use crate::profile::{Corrupt, Frame, FrameId, Profile, StackId, ThreadId, Weight};
 
 /// The numbers of fields in `pprof.proto`.

@@ -4,9 +4,10 @@ use std::io::Read;
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::MAX_BYTES;
 use crate::profile::Corrupt;
 
+/// The most that a file may hold, unpacked.
+pub const MAX_BYTES: u64 = 1 << 30;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 const PIECE_BYTES: u64 = 64 << 10;
 
