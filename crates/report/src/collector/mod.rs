@@ -63,6 +63,8 @@ pub struct Collector<'a> {
     folded: Folded,
     /// By thread.
     details: Vec<Detail>,
+    /// A source has folded a process whose earlier stacks may be whole.
+    has_stacks_to_fold: bool,
     roots: [Option<StackId>; 3],
     /// The first thread's. A table's threads do without it, since labels take most of a thread.
     node: Option<Option<String>>,
@@ -91,6 +93,7 @@ impl<'a> Collector<'a> {
             least_bytes: 0,
             folded: Folded::default(),
             details: Vec::new(),
+            has_stacks_to_fold: false,
             roots: [None; 3],
             node: None,
             undecided_ns: 0,
@@ -138,7 +141,7 @@ impl<'a> Collector<'a> {
             let rows = self.profile.samples.len();
             let thread = catalog.copy_thread(thread, |thread| self.add_thread(thread));
             let stack = match self.shape.has_stacks() {
-                true => self.add_stack(catalog, stack, self.details[thread.0 as usize]),
+                true => self.add_stack(catalog, stack, thread),
                 false if traits.has_marker() => self.root(Root::Incomplete),
                 false => StackId::EMPTY,
             };
@@ -172,8 +175,14 @@ impl<'a> Collector<'a> {
         matches!(&self.shape, Shape::Table { key, .. } if key.has_pids())
     }
 
-    fn add_stack(&mut self, catalog: &mut Catalog, stack: u32, detail: Detail) -> StackId {
-        let copy = match detail.min(catalog.detail(stack)) {
+    fn add_stack(&mut self, catalog: &mut Catalog, stack: u32, thread: ThreadId) -> StackId {
+        let (detail, held) = (&mut self.details[thread.0 as usize], catalog.detail(stack));
+        if held < *detail {
+            // Or its callers would be those of some of its time, and pass for all.
+            self.folded.limit(self.profile.thread(thread), held);
+            (*detail, self.has_stacks_to_fold) = (held, true);
+        }
+        let copy = match *detail {
             Detail::Stacks => catalog.copy_stack(stack, &mut self.profile),
             Detail::Leaves => catalog.copy_leaves(stack, self.root(Root::Folded), &mut self.profile),
             Detail::Time => None,
@@ -252,8 +261,11 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    pub fn finish(self) -> Profile {
+    pub fn finish(mut self) -> Profile {
         let mut profile = self.profile;
+        if self.has_stacks_to_fold {
+            self.folded.rebuild(&mut profile, &self.shape, Vec::new());
+        }
         if let Some(Some(first)) =
             self.node.filter(|_| profile.threads().any(|thread| !thread.labels.is_empty()))
         {

@@ -95,6 +95,12 @@ impl Folded {
         folded.copied().unwrap_or(Detail::Stacks)
     }
 
+    /// Lets a thread's process have no more than this.
+    pub(super) fn limit(&mut self, thread: &Thread, most: Detail) {
+        let detail = self.0.entry((thread.pid, thread.process_name.clone())).or_insert(most);
+        *detail = most.min(*detail);
+    }
+
     /// Makes processes of one name one, if they have hardly a stack of their own. This costs a table of frames nothing.
     /// False if it would not be worth while.
     pub(super) fn merge_alike(&mut self, profile: &mut Profile, shape: &Shape) -> bool {
@@ -149,7 +155,12 @@ impl Folded {
     }
 
     /// Merges those threads, folds the stacks of folded processes, and drops what is then unused.
-    fn rebuild(&mut self, profile: &mut Profile, shape: &Shape, merges: Vec<(Thread, Vec<usize>)>) {
+    pub(super) fn rebuild(
+        &mut self,
+        profile: &mut Profile,
+        shape: &Shape,
+        merges: Vec<(Thread, Vec<usize>)>,
+    ) {
         let mut samples: Vec<_> = std::mem::take(&mut profile.samples).into_iter().collect();
         self.fold_stacks(profile, shape, samples.iter_mut().map(|(key, _)| key));
 
