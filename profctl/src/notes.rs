@@ -24,6 +24,7 @@ fn folded(processes: &[&FoldedProcess]) -> Option<String> {
     let name = |process: &FoldedProcess| match (process.pid, printable(&process.name)) {
         (0, name) if name.is_empty() => "other processes".into(),
         (0, name) => name.into(),
+        (pid, name) if name.is_empty() => format!("pid {pid}"),
         (pid, name) => format!("{name} (pid {pid})"),
     };
     let mut names = Vec::<String>::new();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use profiler_history::{Archive, Error, Past, Query};
+use profiler_inspect::worker::give_back_heap;
 use profiler_kernel::clock;
 use profiler_model::Identity;
 use profiler_model::budget::{Budget, Reservation};
@@ -135,7 +136,10 @@ impl Queries {
             let built = tokio::task::spawn_blocking(move || {
                 let (selector, is_cancelled, shape) = (&*selector, &*is_cancelled, &shape);
                 let limit = Limit { bytes: permit.grant.bytes, may_fold: permit.grant.is_final };
-                (read(past, Query { span, selector, shape, limit, is_cancelled }, &*labeller), permit)
+                let answer = read(past, Query { span, selector, shape, limit, is_cancelled }, &*labeller);
+                // Or the next query, on another thread's heap, would come on top of what this one has freed.
+                give_back_heap();
+                (answer, permit)
             });
             permit = match built.await.map_err(stopping)? {
                 (Ok(answer), permit) => return Ok((answer, permit.into_reservation())),
