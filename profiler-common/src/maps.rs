@@ -14,7 +14,7 @@ pub const MAX_TABLES: u32 = 16 * 1024;
 pub const CHUNK_ROWS: usize = 1 << 19;
 pub const MAX_ROW_CHUNKS: usize = 512;
 pub const PYTHON_LAYOUTS: u32 = 64;
-pub const MAX_MACHINES: u32 = 1024;
+pub const MAX_VMS: u32 = 1024;
 /// Slots in the direct-mapped set of code objects whose names the daemon holds.
 pub const KNOWN_CODE_SLOTS: u32 = 64 * 1024;
 
@@ -86,7 +86,7 @@ pub struct View {
     /// All zero in a process without one.
     pub python: Interpreter,
     /// The index of its [`crate::runtime::Vm`], or zero.
-    pub machine: u64,
+    pub vm: u64,
 }
 
 impl View {

@@ -96,14 +96,13 @@ impl ProbeLease {
     pub const LATE_NS: u64 = 100_000_000;
     pub const LONGEST_SILENCE_NS: u64 = 5_000_000_000;
 
-    /// Until `answered_ns`, the daemon was waiting for the keeper, and so could not renew it.
-    pub fn expiry(&self, now_ns: u64, answered_ns: u64, ticks: impl FnOnce() -> u64) -> Option<StopCause> {
+    pub fn expiry(&self, now_ns: u64, ticks: impl FnOnce() -> u64) -> Option<StopCause> {
         if self.until_ns <= now_ns {
             Some(StopCause::TimeUp)
         } else if now_ns.saturating_sub(self.renewed_ns) >= Self::LATE_NS && ticks() >= self.most_ticks {
             Some(StopCause::BudgetInDoubt)
         } else {
-            let silent_ns = now_ns.saturating_sub(self.renewed_ns.max(answered_ns));
+            let silent_ns = now_ns.saturating_sub(self.renewed_ns);
             (silent_ns >= Self::LONGEST_SILENCE_NS).then_some(StopCause::Silence)
         }
     }
@@ -147,11 +146,10 @@ mod tests {
     fn a_lease_ends_at_its_time_its_ticks_or_a_long_silence() {
         let lease = ProbeLease { until_ns: u64::MAX, most_ticks: 10, renewed_ns: 7, ..ProbeLease::default() };
         let (late_ns, silent_ns) = (7 + ProbeLease::LATE_NS, 7 + ProbeLease::LONGEST_SILENCE_NS);
-        assert_eq!(ProbeLease { until_ns: 8, ..lease }.expiry(8, 0, || 0), Some(StopCause::TimeUp));
-        assert_eq!(lease.expiry(late_ns - 1, 0, || 10), None);
-        assert_eq!(lease.expiry(late_ns, u64::MAX, || 10), Some(StopCause::BudgetInDoubt));
-        assert_eq!(lease.expiry(silent_ns - 1, 0, || 9), None);
-        assert_eq!(lease.expiry(silent_ns, 8, || 9), None);
-        assert_eq!(lease.expiry(silent_ns, 0, || 9), Some(StopCause::Silence));
+        assert_eq!(ProbeLease { until_ns: 8, ..lease }.expiry(8, || 0), Some(StopCause::TimeUp));
+        assert_eq!(lease.expiry(late_ns - 1, || 10), None);
+        assert_eq!(lease.expiry(late_ns, || 10), Some(StopCause::BudgetInDoubt));
+        assert_eq!(lease.expiry(silent_ns - 1, || 9), None);
+        assert_eq!(lease.expiry(silent_ns, || 9), Some(StopCause::Silence));
     }
 }

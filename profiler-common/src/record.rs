@@ -28,12 +28,12 @@ pub struct SampleHeader {
     pub kernel_end: u32,
     pub python_end: u32,
     pub tasks_end: u32,
-    pub machine_end: u32,
+    pub vm_end: u32,
     pub native_end: u32,
     /// A [`crate::walk::WalkEnd`] each.
     pub python_outcome: u32,
     pub native_outcome: u32,
-    pub machine_outcome: u32,
+    pub vm_outcome: u32,
     pub unused: u32,
     pub thread: ThreadFacts,
     /// The `SessionKey` whose timer fired.
@@ -67,17 +67,17 @@ impl SampleHeader {
     pub fn keep_leaf_only(&mut self, words: &mut Words) {
         let start = self.kernel_end;
         words.len = start.into();
-        if self.native_end > self.machine_end {
+        if self.native_end > self.vm_end {
             // Read just before its check, since 6.1 forgets the bound of a value that was put on the stack.
-            let leaf = core::hint::black_box(self.machine_end) as usize;
+            let leaf = core::hint::black_box(self.vm_end) as usize;
             if leaf < SAMPLE_WORDS - 1 {
                 words.push([words.words[leaf], words.words[leaf + 1]]);
             }
         }
-        (self.python_end, self.tasks_end, self.machine_end) = (start, start, start);
+        (self.python_end, self.tasks_end, self.vm_end) = (start, start, start);
         (self.native_end, self.code_salt) = (words.len as u32, 0);
         self.python_outcome = WalkEnd::Root as u32;
-        (self.machine_outcome, self.native_outcome) = (WalkEnd::TooCostly as u32, WalkEnd::TooCostly as u32);
+        (self.vm_outcome, self.native_outcome) = (WalkEnd::TooCostly as u32, WalkEnd::TooCostly as u32);
     }
 }
 
@@ -276,13 +276,13 @@ mod tests {
                 kernel_end: 1,
                 python_end: 3,
                 tasks_end: 3,
-                machine_end: 5,
+                vm_end: 5,
                 native_end,
                 ..bytemuck::zeroed()
             };
             header.keep_leaf_only(&mut words);
             assert_eq!(words.as_slice(), kept);
-            let ends = [header.python_end, header.tasks_end, header.machine_end, header.native_end];
+            let ends = [header.python_end, header.tasks_end, header.vm_end, header.native_end];
             assert_eq!(
                 (ends, header.native_outcome),
                 ([1, 1, 1, kept.len() as u32], WalkEnd::TooCostly as u32)

@@ -50,11 +50,11 @@ pub fn walk<H: Host>(host: &mut H, native: impl FnOnce(&mut H)) {
     let State { header, pages, .. } = host.state();
     pages.clear();
     let not_known = WalkEnd::InterpreterNotKnown as u32;
-    (header.python_outcome, header.machine_outcome) = (not_known, not_known);
+    (header.python_outcome, header.vm_outcome) = (not_known, not_known);
     walk_python(host);
     walk_vm(host);
     let State { header, words, .. } = host.state();
-    header.machine_end = words.len as u32;
+    header.vm_end = words.len as u32;
     native(host);
     let State { header, words, .. } = host.state();
     header.native_end = words.len as u32;
@@ -88,9 +88,9 @@ fn walk_vm<H: Host>(host: &mut H) {
     let State { memory, thread, vm, header, words, .. } = host.state();
     vm.start();
     if let Step::End(end) = vm.start_own(&layout, thread, memory, words) {
-        return header.machine_outcome = end as u32;
+        return header.vm_outcome = end as u32;
     }
-    header.machine_outcome = WalkEnd::Truncated as u32;
+    header.vm_outcome = WalkEnd::Truncated as u32;
     let code = vm.just_met();
     host.met_vm_code(code);
     host.repeat::<TakeVmFrame>(VmWalk::MAX_STEPS);
@@ -136,7 +136,7 @@ impl<H: Host> LoopBody<H> for TakeVmFrame {
     #[inline(always)]
     fn run(host: &mut H) -> bool {
         let State { memory, vm, pages, header, words, .. } = host.state();
-        let goes_on = goes_on(vm.step_own(memory, pages, words), &mut header.machine_outcome);
+        let goes_on = goes_on(vm.step_own(memory, pages, words), &mut header.vm_outcome);
         let code = vm.just_met();
         host.met_vm_code(code);
         goes_on

@@ -13,8 +13,6 @@ mod lookups;
 mod maps;
 mod pool;
 mod service;
-#[cfg(test)]
-mod testing;
 mod vitals;
 mod workers;
 
@@ -125,7 +123,8 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
 
     let labeller = Arc::new(labeller(&config).await?);
     let sinks = Sinks::new(&config.destinations, &labeller.fixed[NODE])?;
-    let budget = Budget::new(budget_bytes(config.memory_bytes, memory_limit_bytes()));
+    let bytes = budget_bytes(config.memory_bytes, memory_limit_bytes());
+    let budget = if config.always_on.is_some() { Budget::new(bytes) } else { Budget::without_history(bytes) };
     let ((inbox, messages), (report_gone, gone)) = (Inbox::new()?, oneshot::channel());
     let open = || open_archive(&config, budget.clone(), labeller.clone(), inbox.clone(), report_gone);
     let archive = config.always_on.is_some().then(open).transpose()?;

@@ -30,6 +30,8 @@ enum Key {
 
 pub(crate) struct Lookups {
     pool: Pool<Key, ()>,
+    /// For what takes no lock of a target's, so that sessions begin however many lookups hang.
+    prompt: Pool<Key, ()>,
     opener: Arc<Opener>,
     inbox: Inbox,
 }
@@ -37,16 +39,22 @@ pub(crate) struct Lookups {
 impl Lookups {
     pub(crate) fn new(opener: Opener, inbox: Inbox) -> io::Result<Self> {
         let bell = inbox.clone();
-        Ok(Self { pool: Pool::announcing(LOOKING_UP, move || bell.ring())?, opener: opener.into(), inbox })
+        let prompt = Pool::new(Settings { most_threads: 4, ..LOOKING_UP })?;
+        Ok(Self {
+            pool: Pool::announcing(LOOKING_UP, move || bell.ring())?,
+            prompt,
+            opener: opener.into(),
+            inbox,
+        })
     }
 
     /// It may wait until [`Self::start`].
     pub(crate) fn queue(&self, lookup: Lookup, views: &Views) {
         match lookup {
-            Lookup::FindTargets { key, pids, prober } => self.give(Claims::NONE, move || {
+            Lookup::FindTargets { key, pids, prober } => self.give_promptly(move || {
                 Event::TargetsFound(key, pids.iter().map(|pid| find_target(*pid, prober.as_ref())).collect())
             }),
-            Lookup::ListProcesses { key, parents } => self.give(Claims::NONE, move || {
+            Lookup::ListProcesses { key, parents } => self.give_promptly(move || {
                 let is_wanted = |pid: &Pid| {
                     parents.as_ref().is_none_or(|parents| {
                         proc::parent(*pid).is_some_and(|parent| parents.contains(&parent))
@@ -72,9 +80,9 @@ impl Lookups {
                     )
                 });
             }
-            Lookup::CheckPermission(key, pid, caller) => self.give(Claims::key(Key::State(pid)), move || {
-                Event::PermissionChecked(key, pid, permission(&caller, pid))
-            }),
+            Lookup::CheckPermission(key, pid, caller) => {
+                self.give_promptly(move || Event::PermissionChecked(key, pid, permission(&caller, pid)))
+            }
             Lookup::WithdrawUnknown(known) => {
                 let (since_ns, mut pids) = (clock::monotonic_ns(), views.started_pids());
                 self.give(Claims::NONE, move || {
@@ -88,6 +96,11 @@ impl Lookups {
     /// Wakes a thread for all that were queued.
     pub(crate) fn start(&self) {
         self.pool.start();
+    }
+
+    fn give_promptly(&self, look_up: impl FnOnce() -> Event + Send + 'static) {
+        let inbox = self.inbox.clone();
+        self.prompt.run(Claims::NONE, move |()| inbox.send(look_up()));
     }
 
     fn give<M: Into<Message>>(&self, claims: Claims<Key>, look_up: impl FnOnce() -> M + Send + 'static) {

@@ -6,8 +6,8 @@ use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use profiler_common::maps::{
-    CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_MACHINES, MAX_PROCESSES,
-    MAX_ROW_CHUNKS, MAX_TABLES, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
+    CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_ROW_CHUNKS,
+    MAX_TABLES, MAX_VMS, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
@@ -66,7 +66,7 @@ pub(crate) static ROWS: ArrayOfMaps<
 #[map]
 pub(crate) static LAYOUTS: Array<Layout> = Array::with_max_entries(PYTHON_LAYOUTS, BPF_F_MMAPABLE);
 #[map]
-pub(crate) static MACHINES: Array<Vm> = Array::with_max_entries(MAX_MACHINES, BPF_F_MMAPABLE);
+pub(crate) static VMS: Array<Vm> = Array::with_max_entries(MAX_VMS, BPF_F_MMAPABLE);
 #[map]
 pub(crate) static KNOWN_CODE: Array<u64> = Array::with_max_entries(KNOWN_CODE_SLOTS, BPF_F_MMAPABLE);
 #[map]

@@ -22,7 +22,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     (header.probe, header.stack_key, header.view_ns, header.first_sp) = (0, 0, 0, 0);
     (header.kernel_end, header.python_end, header.native_end) = (0, 0, 0);
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
-    (header.machine_end, header.machine_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
+    (header.vm_end, header.vm_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
     (header.tasks_end, header.thread) = (0, bytemuck::zeroed());
     (header.native_outcome, header.access) = (WalkEnd::Root as u32, bytemuck::zeroed());
     header.time_ns = now_ns();
@@ -52,7 +52,7 @@ pub(crate) fn take_kernel(context: *mut core::ffi::c_void, scratch: &mut Scratch
 pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     let header = &mut scratch.header;
     (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
-    (header.tasks_end, header.machine_end) = (header.kernel_end, header.kernel_end);
+    (header.tasks_end, header.vm_end) = (header.kernel_end, header.kernel_end);
     let typed = current_typed();
     let first_sp = match user_mode(Task::current(), typed, &mut scratch.native.registers) {
         UserMode::Running { first_sp } => first_sp,

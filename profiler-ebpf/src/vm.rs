@@ -5,12 +5,12 @@ use profiler_common::record::mix;
 use profiler_common::runtime::Vm;
 
 use crate::helpers::entry_mut;
-use crate::maps::{KNOWN_CODE, MACHINES};
+use crate::maps::{KNOWN_CODE, VMS};
 use crate::scratch::Scratch;
 
 #[inline(always)]
 pub(crate) fn of(scratch: &Scratch) -> Option<&'static Vm> {
-    if scratch.view.machine == 0 { None } else { MACHINES.get(scratch.view.machine as u32) }
+    if scratch.view.vm == 0 { None } else { VMS.get(scratch.view.vm as u32) }
 }
 
 /// Wakes the daemon for code that is new, whose names go with the process.

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use profiler_tests::{
-    Background, Daemon, Interpreter, Scratch, Source, Table, program, record, stdout, wait_until,
+    Background, Daemon, Folded, Interpreter, Scratch, Source, Table, program, record, stdout, wait_until,
 };
 
 /// Runs `script`, and then a sound program, which must come out whole.
@@ -125,22 +125,32 @@ exec setpriv --reuid=65534 --regid=65534 \"$@\"";
 #[test]
 fn a_parser_that_hangs_holds_up_no_other_program() {
     let scratch = Scratch::default();
-    let [first, second] = ["first", "second"].map(|name| scratch.compile_lives(name, &[]));
+    let [first, second, victim] = ["first", "second", "victim"].map(|name| scratch.compile_lives(name, &[]));
     let daemon = Daemon::on(&std::process::id().to_string(), &[]);
     let run = |program: &str| Background::spawn(Command::new(program).args(["spin", "600"]));
     let is_named =
         |name: &str| daemon.table(&[&format!("--comm={name}")]).rows.iter().any(|row| row.name == name);
     let _first = run(&first);
     wait_until("every kind of worker runs", || is_named("first"));
-    let workers = daemon.workers();
-    workers
-        .iter()
-        .for_each(|(pid, _)| rustix::process::kill_process(*pid, rustix::process::Signal::STOP).unwrap());
-    // New files that the stopped workers never answer about.
-    let _victim = run(&scratch.compile_lives("victim", &[]));
-    wait_until("the victim has samples", || daemon.table(&["--comm=victim"]).samples > 0);
-    let _second = run(&second);
-    wait_until("another program is named", || is_named("second"));
+    // Each worker is the child of a thread that is named for its work.
+    for thread in std::fs::read_dir(format!("/proc/{}/task", daemon.pids()[0])).unwrap().flatten() {
+        let read = |name| std::fs::read_to_string(thread.path().join(name)).unwrap_or_default();
+        for pid in read("children")
+            .split_whitespace()
+            .filter(|_| ["inspect\n", "unwind\n"].contains(&&*read("comm")))
+        {
+            let pid = rustix::process::Pid::from_raw(pid.parse().unwrap()).unwrap();
+            rustix::process::kill_process(pid, rustix::process::Signal::STOP).unwrap();
+        }
+    }
+    // A new file that the stopped workers never answer about.
+    let victim = run(&victim);
+    let stat = format!("/proc/{}/schedstat", victim.pid());
+    let cpu_ns =
+        || std::fs::read_to_string(&stat).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap();
+    wait_until("the victim has run", || cpu_ns() > 50_000_000);
+    let folded = stdout(daemon.profctl().args(["record", "--format=folded", "--", &second, "spin", "0.2"]));
+    Folded::parse(&folded).assert_nearly_all("second", 180, |stack| stack[0] == "_start");
     let stopped = daemon.workers().into_iter().filter(|(_, status)| status.contains("State:\tT"));
     assert!(stopped.count() >= 2, "it had to wait for their time limits");
 }

@@ -80,16 +80,16 @@ fn metrics_follow_the_books_and_health_fails_while_sampling_has_stalled() {
     let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.process.pid()))
         .unwrap()
         .map(|entry| entry.unwrap());
-    let mut engines =
+    let mut drivers =
         threads.filter(|thread| std::fs::read_to_string(thread.path().join("comm")).unwrap() == "driver\n");
-    let engine =
-        nix::unistd::Pid::from_raw(engines.next().unwrap().file_name().to_str().unwrap().parse().unwrap());
-    ptrace::seize(engine, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(engine)).unwrap();
-    nix::sys::wait::waitpid(engine, Some(nix::sys::wait::WaitPidFlag::__WALL)).unwrap();
+    let driver =
+        nix::unistd::Pid::from_raw(drivers.next().unwrap().file_name().to_str().unwrap().parse().unwrap());
+    ptrace::seize(driver, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(driver)).unwrap();
+    nix::sys::wait::waitpid(driver, Some(nix::sys::wait::WaitPidFlag::__WALL)).unwrap();
     wait_until("health fails", || {
         std::thread::sleep(std::time::Duration::from_millis(200));
         get("healthz").ends_with("503") && grpc_health().contains("NOT_SERVING")
     });
-    ptrace::detach(engine, None).unwrap();
+    ptrace::detach(driver, None).unwrap();
     wait_until("health is back", || get("healthz").ends_with("200"));
 }

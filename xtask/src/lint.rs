@@ -9,6 +9,12 @@ use xtask::{ebpf, target_dir, workspace};
 
 pub(crate) fn all() -> Result<()> {
     run(cargo().args(["fmt", "--all", "--check"]))?;
+    // A macro declares the VMs' modules, so `cargo fmt` does not find them.
+    for entry in std::fs::read_dir(workspace().join("profiler-common/src/runtime"))? {
+        if let Some(module) = Some(entry?.path().join("mod.rs")).filter(|module| module.exists()) {
+            run(Command::new("rustfmt").args(["--check", "--edition=2024"]).arg(module))?;
+        }
+    }
     run(cargo().args(["clippy", "--release", "--locked", "--all-targets", "--", "-Dwarnings"]))?;
     run(ebpf::cargo_command("clippy", &target_dir().join("ebpf"))?.args(["--", "-Dwarnings"]))?;
 

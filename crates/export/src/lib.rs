@@ -7,8 +7,6 @@ mod options;
 mod otlp;
 mod sink;
 mod sinks;
-#[cfg(test)]
-mod testing;
 mod url;
 
 pub use self::clickhouse::{Access, Detail, Encoded, Fleet, Writer};

@@ -68,7 +68,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn a_c_name_is_left_alone(name in "[a-z][a-zA-Z0-9_]{0,12}") {

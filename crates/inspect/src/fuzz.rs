@@ -57,7 +57,7 @@ fn samples() -> Vec<Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(profiler_testing::seeded())]
 
     /// `PROPTEST_CASES` makes it a long run.
     #[test]

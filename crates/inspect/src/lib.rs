@@ -16,8 +16,6 @@ mod memory;
 mod probe;
 mod runtime;
 mod symbolize;
-#[cfg(test)]
-mod testing;
 mod walk;
 pub mod worker;
 

@@ -13,5 +13,3 @@ pub mod host;
 pub mod proc;
 #[cfg(feature = "sampling")]
 pub mod symbols;
-#[cfg(all(test, feature = "sampling"))]
-mod testing;

@@ -114,7 +114,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn an_address_has_the_first_name_of_the_function_that_it_lies_in(

@@ -20,12 +20,18 @@ pub fn fair_room(own: usize, free: usize) -> usize {
 #[derive(Clone)]
 pub struct Budget {
     total_bytes: usize,
+    has_history: bool,
     callers: Arc<Mutex<HashMap<Identity, usize>>>,
 }
 
 impl Budget {
     pub fn new(total_bytes: usize) -> Self {
-        Self { total_bytes, callers: Arc::default() }
+        Self { total_bytes, has_history: true, callers: Arc::default() }
+    }
+
+    /// For a daemon that only records. Its callers get history's parts too.
+    pub fn without_history(total_bytes: usize) -> Self {
+        Self { has_history: false, ..Self::new(total_bytes) }
     }
 
     /// For the always-on session's interner and open windows.
@@ -51,6 +57,7 @@ impl Budget {
     /// For sessions, queries, and answers on their way to clients.
     pub fn callers_bytes(&self) -> usize {
         self.total_bytes / 8 * 3
+            + if self.has_history { 0 } else { self.history_bytes() + self.unwritten_bytes() }
     }
 
     /// An empty claim on the callers' part.
@@ -104,7 +111,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn greedy_callers_stay_within_their_part_and_leave_room(uids in prop::collection::vec(1..3u32, 1..40)) {

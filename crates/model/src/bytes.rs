@@ -71,7 +71,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn decodes_every_width(text in prop_oneof!["[ -ÿ]*", "[ -я]*", "\\PC*"]) {

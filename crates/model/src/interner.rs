@@ -166,7 +166,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn a_stack_has_one_number_and_reads_back(stacks in vec(vec(0..3u32, 0..6), 1..30)) {

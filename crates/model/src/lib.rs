@@ -14,8 +14,6 @@ pub mod record;
 mod renumbering;
 pub mod runtime;
 mod sample;
-#[cfg(test)]
-mod testing;
 mod thread;
 pub mod time;
 mod window;

@@ -83,8 +83,7 @@ impl<'a> Record<'a> {
 }
 
 fn fits(header: &SampleHeader, words: usize) -> bool {
-    let ends =
-        [header.kernel_end, header.python_end, header.tasks_end, header.machine_end, header.native_end];
+    let ends = [header.kernel_end, header.python_end, header.tasks_end, header.vm_end, header.native_end];
     let in_pairs = ends.iter().all(|end| end % 2 == header.kernel_end % 2);
     ends.is_sorted() && in_pairs && header.native_end as usize <= words
 }
@@ -105,8 +104,7 @@ impl RawSample {
         let header = &mut self.header;
         let cut = header.kernel_end + 2 * entries as u32..header.python_end;
         self.words.drain(cut.start as usize..cut.end as usize);
-        for end in
-            [&mut header.python_end, &mut header.tasks_end, &mut header.machine_end, &mut header.native_end]
+        for end in [&mut header.python_end, &mut header.tasks_end, &mut header.vm_end, &mut header.native_end]
         {
             *end -= cut.len() as u32;
         }
@@ -140,11 +138,11 @@ impl RawSample {
     }
 
     pub fn vm(&self) -> &[[u64; 2]] {
-        bytemuck::cast_slice(&self.words[self.header.tasks_end as usize..self.header.machine_end as usize])
+        bytemuck::cast_slice(&self.words[self.header.tasks_end as usize..self.header.vm_end as usize])
     }
 
     pub fn native(&self) -> &[profiler_common::record::NativeFrame] {
-        bytemuck::cast_slice(&self.words[self.header.machine_end as usize..self.header.native_end as usize])
+        bytemuck::cast_slice(&self.words[self.header.vm_end as usize..self.header.native_end as usize])
     }
 
     pub fn copy(&self) -> &[u8] {
@@ -155,7 +153,7 @@ impl RawSample {
         let header = &mut self.header;
         self.words.truncate(header.kernel_end as usize);
         (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
-        (header.tasks_end, header.machine_end) = (header.kernel_end, header.kernel_end);
+        (header.tasks_end, header.vm_end) = (header.kernel_end, header.kernel_end);
         if header.first_sp != 0 {
             (header.python_outcome, header.native_outcome) = (WalkEnd::Root as u32, why as u32);
         }
@@ -171,7 +169,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     fn record() -> Vec<u8> {
         let header = SampleHeader {
@@ -179,7 +177,7 @@ mod tests {
             kernel_end: 1,
             python_end: 3,
             tasks_end: 3,
-            machine_end: 3,
+            vm_end: 3,
             native_end: 7,
             ..bytemuck::zeroed()
         };

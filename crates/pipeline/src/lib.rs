@@ -16,8 +16,6 @@ mod sessions;
 mod sites;
 mod stacks;
 mod store;
-#[cfg(test)]
-mod testing;
 mod waits;
 
 pub use self::pipeline::Pipeline;

@@ -72,7 +72,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 24, ..crate::testing::seeded() })]
+        #![proptest_config(ProptestConfig { cases: 24, ..profiler_testing::seeded() })]
 
         #[test]
         fn each_event_arrives_or_is_counted_where_it_is_missing(rounds in prop::collection::vec((0..3000u32, 0..4usize), 0..6)) {

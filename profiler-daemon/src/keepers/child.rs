@@ -112,7 +112,7 @@ impl State {
             && let Some(lease) = maps.lease(session)
         {
             let ns = clock::monotonic_ns();
-            if let Some(cause) = lease.expiry(ns, 0, || maps.ticks(session)) {
+            if let Some(cause) = lease.expiry(ns, || maps.ticks(session)) {
                 return maps.set_stop(ProbeStop { cause: cause as u64, ns, session: session.0 });
             }
             std::thread::sleep(CHECK_EVERY);

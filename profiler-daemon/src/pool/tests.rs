@@ -84,7 +84,7 @@ fn a_job_that_never_ends_does_not_keep_an_earlier_one_from_being_announced() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(profiler_testing::seeded())]
 
     #[test]
     fn every_job_runs_once_as_soon_as_its_claims_allow(

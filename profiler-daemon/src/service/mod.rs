@@ -58,7 +58,7 @@ impl Service {
                 labeller: labeller.clone(),
                 deliveries: deliveries.clone(),
             },
-            probes: Probes { requests, labeller, budget, queries, deliveries },
+            probes: Probes { requests, labeller, budget, queries, deliveries, readings: Default::default() },
         }
     }
 }

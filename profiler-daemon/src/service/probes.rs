@@ -1,7 +1,8 @@
 //! The API's probing sessions.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use foldhash::HashMap;
 use profiler_model::budget::Budget;
 use profiler_model::inspection::ProbeSpec;
 use profiler_model::{Caller, Matcher, Pid, SampleTypes, SessionId};
@@ -12,6 +13,7 @@ use profiler_proto::v1::{
 };
 use profiler_report::{Calls, Labeller, Profile, chunks, profile_of};
 use prost::Message as _;
+use tokio::sync::Mutex;
 use tokio::sync::mpsc;
 use tonic::{Response, Status};
 
@@ -32,6 +34,21 @@ pub(super) struct Probes {
     pub(super) budget: Budget,
     pub(super) queries: Queries,
     pub(super) deliveries: Deliveries,
+    pub(super) readings: Readings,
+}
+
+/// A session is read by one call at a time, since each holds a copy of its counts until it has been accounted for.
+#[derive(Default)]
+pub(super) struct Readings(std::sync::Mutex<HashMap<u32, Weak<Mutex<()>>>>);
+
+impl Readings {
+    fn of(&self, session: u32) -> Arc<Mutex<()>> {
+        let mut all = self.0.lock().expect("nothing panics with the lock");
+        all.retain(|_, lock| lock.strong_count() > 0);
+        let lock = all.get(&session).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(session, Arc::downgrade(&lock));
+        lock
+    }
 }
 
 impl Probes {
@@ -77,6 +94,8 @@ impl Probes {
         request: ReadCallsRequest,
     ) -> Result<Response<Stream<CallsChunk>>, Status> {
         let (identity, labeller) = (caller.identity.clone(), self.labeller.clone());
+        let reading = self.readings.of(request.id);
+        let _reading = reading.lock().await;
         let read = Request::Probing(SessionId(request.id), caller, ProbeOrder::Read);
         let counts = self
             .requests

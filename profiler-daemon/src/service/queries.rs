@@ -54,8 +54,8 @@ impl Queries {
         let archive = self.archive.clone();
         // On the driver's thread, so that no window goes from the pipeline to the archive in between.
         let gather = move |answer| {
-            let Answer::OpenWindows(open) = answer else { return None };
-            Some(archive.zip(open).map(|(archive, open)| archive.past(span, open, clock::unix_ns())))
+            let Answer::OpenWindows { windows, as_of_unix_ns } = answer else { return None };
+            Some(archive.zip(windows).map(|(archive, open)| archive.past(span, open, as_of_unix_ns)))
         };
         let past = self.requests.ask(Request::OpenWindows, gather).await?;
         past.ok_or_else(|| Status::failed_precondition("this daemon only records, and keeps no history"))

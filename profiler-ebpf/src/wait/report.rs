@@ -58,7 +58,7 @@ impl Brief {
     fn send(&mut self, thread: &mut ThreadWait, kernel_frames: u32) -> Option<()> {
         let (header, frames) = (&mut self.header, kernel_frames.min(MAX_KERNEL_FRAMES as u32));
         (header.kernel_end, header.python_end, header.tasks_end) = (frames, frames, frames);
-        (header.machine_end, header.native_end) = (frames, frames);
+        (header.vm_end, header.native_end) = (frames, frames);
         let bytes = core::mem::offset_of!(Self, kernel) as u64 + u64::from(frames) * 8;
         // SAFETY: the frames follow the headers.
         unsafe { ring::send((&raw const *self).cast(), bytes) }.then(|| mark_sent(thread))

@@ -125,7 +125,7 @@ mod tests {
     type Row = (u8, String, Vec<u64>, Vec<String>, u32);
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn a_row_comes_back_and_no_part_of_one_does(mut row: Row, long in ".{0,300}", cut: prop::sample::Index) {

@@ -167,7 +167,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn a_damaged_list_is_never_sent_again_whole(at in 0..400usize, cut in 0..9usize, text in ".{0,5}", start: i64) {

@@ -194,7 +194,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     /// A section with absolute addresses: the usual CIE, and an FDE for each `(start, len, program)`.
     fn section(functions: &[(u64, u64, &[u8])]) -> Vec<u8> {

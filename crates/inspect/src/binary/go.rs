@@ -161,7 +161,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     /// `main.f`, of 16 bytes in `f.go`: at line 7 with no frame, then from byte 4 at line 9 with 24 bytes.
     fn table() -> Vec<u8> {

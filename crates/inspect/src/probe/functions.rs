@@ -217,7 +217,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn a_self_call_is_never_missed(noise in prop::collection::vec("(é|x|;| |\\(\\)|\\{\\}){0,5}", 3)) {

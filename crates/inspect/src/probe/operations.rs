@@ -98,7 +98,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn reads_whole_records_of_its_version_only(address: u64, line: u32, texts in prop::array::uniform4("[^\\x00]{0,9}")) {

@@ -109,7 +109,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     const SOURCE: &str =
         "static int f(int); /*proto*/\n@7\nstatic PyObject *f(int x,\nint y\n) {\n  g(x);\n@9\n}\n";

@@ -118,7 +118,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     #[test]
     fn reads_v8s_names() {

@@ -92,7 +92,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn what_is_free_is_within_the_limit(limit: u32, current: u32, stat in "((anon|active_file|x)? ?[0-9]{0,12}\n){0,6}") {

@@ -140,7 +140,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     /// `struct s { int a; union { int b; }; }`, with the union at `offset`.
     fn btf(offset: u32) -> Vec<u8> {

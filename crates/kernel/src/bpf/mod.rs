@@ -131,7 +131,7 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
         starts: KernelMap::new(take("STARTS")?)?,
         mappings: Arena::new(SharedArray::new(take("MAPPINGS")?)?),
         layouts: SharedArray::new(take("LAYOUTS")?)?,
-        vms: Arena::new(SharedArray::new(take("MACHINES")?)?),
+        vms: Arena::new(SharedArray::new(take("VMS")?)?),
         _links: links,
     };
     let rows = Arena::new(SharedArray::growing(take("ROWS")?, "ROWS", unwind_rows)?);

@@ -53,7 +53,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     fn mmap(start: u64, len: u64, path: &str, time: u64) -> Vec<u8> {
         let head = [sys::PERF_RECORD_MMAP2.into(), 7 | 8 << 32, start, len, 0x2000, 0, 99, 0, 5];

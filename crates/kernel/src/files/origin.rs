@@ -102,7 +102,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn reads_the_real_ids_under_any_name(name in prop::collection::vec(11..=255u8, 0..16), uid: u32, gid: u32, groups: Vec<u32>) {

@@ -130,7 +130,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn reads_any_path(start in 0..1u64 << 47, inode: u64, name in prop::collection::vec(11..=255u8, 0..40)) {

@@ -19,6 +19,10 @@ use crate::sites::{Site, SiteFrame};
 
 /// A held process that has not asked for its probes by now was not held.
 const HOLD_NS: u64 = SECOND;
+/// The keeper takes them one by one, each with a copy of its probes.
+const MOST_ATTACHING: usize = 16;
+/// What is kept of one probe, with its site.
+const PROBE_BYTES: usize = 512;
 const LATE: &str = "it ran for a moment before it was probed, in a new process or library: count a command rather than a pid";
 
 /// What a hit of one probe means.
@@ -71,6 +75,8 @@ enum State {
         since_ns: u64,
     },
     Attaching,
+    /// The keeper found that the process had gone, or could not be probed just then.
+    Skipped,
     /// It has its probes, or needs none.
     Done,
 }
@@ -81,16 +87,16 @@ pub(super) struct Attachments {
     pub(super) meanings: Vec<Meaning>,
     pub(super) in_probe: HashSet<(BinaryId, FileOffset)>,
     states: HashMap<(Pid, BinaryId), State>,
+    /// How many commands the keeper has yet to answer.
+    attaching: usize,
     pub(super) doubts: Doubts,
     /// Some hits need native frames.
     pub(super) has_compiled: bool,
 }
 
 impl Attachments {
-    pub(super) fn plan_of(&mut self, binary: &Rc<Binary>) -> &mut Planned {
-        let new =
-            || Planned { binary: binary.clone(), retry: Retry::default(), probes: None, was_missed: false };
-        self.plans.entry(binary.id()).or_insert_with(new)
+    pub(super) fn bytes(&self) -> usize {
+        (self.meanings.len() + self.plans.len()) * PROBE_BYTES
     }
 
     pub(super) fn is_planning(&self) -> bool {
@@ -130,6 +136,14 @@ impl Attachments {
         }
     }
 
+    /// A process has mapped a binary. If it ends without that one's probes, their counts are in doubt.
+    pub(super) fn expect(&mut self, pid: Pid, binary: &Rc<Binary>, now_ns: u64) {
+        let new =
+            || Planned { binary: binary.clone(), retry: Retry::default(), probes: None, was_missed: false };
+        self.plans.entry(binary.id()).or_insert_with(new);
+        self.states.entry((pid, binary.id())).or_insert(State::Waiting { since_ns: now_ns });
+    }
+
     /// Gives a process the probes of one of its binaries. True if nothing is left to do.
     pub(super) fn attach(
         &mut self,
@@ -139,9 +153,8 @@ impl Attachments {
         occasion: Occasion,
         round: &mut Round,
     ) -> bool {
-        let state =
-            self.states.entry((pid, binary.id())).or_insert(State::Waiting { since_ns: round.now.ns });
-        let State::Waiting { since_ns } = *state else { return matches!(state, State::Done) };
+        let Some(state) = self.states.get_mut(&(pid, binary.id())) else { return false };
+        let State::Waiting { since_ns } = *state else { return !matches!(state, State::Attaching) };
         let Some(probes) = self.plans.get(&binary.id()).and_then(|planned| planned.probes.as_ref()) else {
             return false;
         };
@@ -149,10 +162,12 @@ impl Attachments {
             *state = State::Done;
             return true;
         }
-        if occasion == Occasion::Held && round.now.ns < since_ns + HOLD_NS {
+        if occasion == Occasion::Held && round.now.ns < since_ns + HOLD_NS || self.attaching >= MOST_ATTACHING
+        {
             return false;
         }
         *state = State::Attaching;
+        self.attaching += 1;
         let probes = probes
             .iter()
             .map(|probe| (probe.offset, Probe::new(key, pid.0, probe.kind, probe.meaning)))
@@ -169,12 +184,28 @@ impl Attachments {
     }
 
     pub(super) fn attached(&mut self, pid: Pid, binary: BinaryId, outcome: &AttachOutcome) {
+        self.attaching = self.attaching.saturating_sub(1);
         if let Some(state @ State::Attaching) = self.states.get_mut(&(pid, binary)) {
-            *state = State::Done;
+            *state = if *outcome == AttachOutcome::Skipped { State::Skipped } else { State::Done };
         }
         if let AttachOutcome::Refused(error) = outcome {
             self.doubt(binary, &format!("the kernel refused its probes ({error})"));
         }
+    }
+
+    /// The process may be probed after all.
+    pub(super) fn retry_skipped(&mut self, pid: Pid) {
+        self.states.retain(|(other, _), state| *other != pid || !matches!(state, State::Skipped));
+    }
+
+    /// Counting begins, so the probes that are on their way come late.
+    pub(super) fn doubt_unfinished(&mut self) {
+        let unfinished = self.states.iter().filter(|(_, state)| matches!(state, State::Attaching));
+        unfinished
+            .map(|((_, binary), _)| *binary)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|binary| self.doubt(binary, LATE));
     }
 
     /// Casts doubt on all that a binary's probes count.
@@ -194,13 +225,14 @@ impl Attachments {
     }
 
     /// Forgets the processes that are gone, and gives those of them that had probes.
-    pub(super) fn keep_only(&mut self, is_alive: impl Fn(Pid) -> bool) -> HashSet<Pid> {
+    pub(super) fn keep_only(&mut self, is_counting: bool, is_alive: impl Fn(Pid) -> bool) -> HashSet<Pid> {
         let mut probed = HashSet::default();
         for ((pid, binary), state) in
             self.states.extract_if(|(pid, _), _| !is_alive(*pid)).collect::<Vec<_>>()
         {
             match state {
-                State::Waiting { .. } => self.doubt(binary, LATE),
+                State::Waiting { .. } if is_counting => self.doubt(binary, LATE),
+                State::Waiting { .. } | State::Skipped => {}
                 State::Attaching | State::Done => drop(probed.insert(pid)),
             }
         }

@@ -15,7 +15,7 @@ use profiler_common::probe::{Probe, ProbeControl, ProbeKind};
 use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{Failure, ProbeSpec, Reply};
 use profiler_model::time::MILLISECOND;
-use profiler_model::{BinaryId, Caller, Pid};
+use profiler_model::{BinaryId, Caller, Pid, ProgramId};
 
 use self::counts::Counts;
 use self::lease::Lease;
@@ -110,25 +110,43 @@ impl Probes {
         }
     }
 
-    /// For each round while the probes are on or about to be. `until_ns` is `None` until they count. True once every
-    /// process has its probes.
+    /// For each round until they count. True once every program up to `newest` has its probes.
+    pub(crate) fn put_in(
+        &mut self,
+        newest: ProgramId,
+        processes: &Processes,
+        sites: &Sites,
+        round: &mut Round,
+    ) -> bool {
+        self.renew_lease(u64::MAX, 0, round);
+        self.placer.advance(Some(newest), processes, sites, round)
+    }
+
+    pub(crate) fn start(&mut self, round: &mut Round) {
+        self.placer.attachments.doubt_unfinished();
+        self.switch_on(round);
+    }
+
+    /// For each round while they count.
     pub(crate) fn advance(
         &mut self,
-        until_ns: Option<u64>,
+        until_ns: u64,
         lost_ticks: u64,
         (processes, sites): (&Processes, &Sites),
         round: &mut Round,
-    ) -> bool {
-        round.wake_at(round.now.ns + TICK_NS);
-        if until_ns.is_some() {
-            self.switch_on(round);
-        }
-        let renewal = self.lease.renewal(until_ns.unwrap_or(u64::MAX), lost_ticks);
-        self.send(ProbeCommand::RenewLease(renewal), round);
-        self.placer.advance(until_ns.is_some(), processes, sites, round)
+    ) {
+        self.switch_on(round);
+        self.renew_lease(until_ns, lost_ticks, round);
+        self.placer.advance(None, processes, sites, round);
     }
 
-    pub(crate) fn switch_on(&self, round: &mut Round) {
+    fn renew_lease(&mut self, until_ns: u64, lost_ticks: u64, round: &mut Round) {
+        round.wake_at(round.now.ns + TICK_NS);
+        let renewal = self.lease.renewal(until_ns, lost_ticks);
+        self.send(ProbeCommand::RenewLease(renewal), round);
+    }
+
+    fn switch_on(&self, round: &mut Round) {
         let control = ProbeControl {
             session: self.key.0,
             walks_native: self.placer.attachments.has_compiled.into(),
@@ -142,9 +160,11 @@ impl Probes {
         self.lease.left_ns(lost_ticks) == Some(0)
     }
 
-    pub(crate) fn stop(&mut self, round: &mut Round) {
-        self.send(ProbeCommand::Stop, round);
-        self.placer.attachments.keep_only(|_| false);
+    pub(crate) fn stop(&mut self, has_keeper: bool, round: &mut Round) {
+        if has_keeper {
+            self.send(ProbeCommand::Stop, round);
+        }
+        self.placer.attachments.keep_only(true, |_| false);
         self.placer.take_holds().for_each(|request| round.answer(request, Answer::Done));
     }
 
@@ -172,11 +192,14 @@ impl Probes {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.counts.bytes() + self.trace.as_ref().map_or(0, |trace| trace.bytes)
+        self.placer.attachments.bytes()
+            + self.counts.bytes()
+            + self.trace.as_ref().map_or(0, |trace| trace.bytes)
     }
 
     /// It may grow by so much more.
     pub(crate) fn set_room(&mut self, room_bytes: usize) {
+        self.placer.has_room = room_bytes > 0;
         self.counts.limit_bytes = self.counts.bytes() + room_bytes;
         self.trace.iter_mut().for_each(|trace| trace.limit_bytes = trace.bytes + room_bytes);
     }
@@ -192,6 +215,7 @@ impl Probes {
 
     /// Takes a hit, or judges a timer's sample. True for a sample that is the program's own time, and wanted.
     pub(crate) fn add(&mut self, sample: &Sample, stack: &Stack, now_ns: u64) -> bool {
+        let is_denied = self.placer.is_denied(sample.thread.pid);
         let (header, attachments) = (&sample.raw.header, &mut self.placer.attachments);
         let probe = Probe(header.probe);
         if probe.0 == 0 {
@@ -204,9 +228,10 @@ impl Probes {
         let is_known = sample.leaf.is_some()
             || !matches!(stack.end, WalkEnd::InterpreterInTransition | WalkEnd::InterpreterNotKnown)
                 && (probe.is(ProbeKind::Enter) || stack.has_named_code);
-        let is_bare = probe.is(ProbeKind::Operation)
-            || (sample.leaf.is_some() && header.native_end == header.machine_end);
-        let sites = is_known.then_some(if is_bare { sample.leaf.as_slice() } else { stack.sites });
+        let is_bare =
+            probe.is(ProbeKind::Operation) || (sample.leaf.is_some() && header.native_end == header.vm_end);
+        let sites =
+            (is_known && !is_denied).then_some(if is_bare { sample.leaf.as_slice() } else { stack.sites });
         match &mut self.trace {
             None => self.counts.add(header.stack_key, &sample.thread, sites, &mut attachments.doubts, now_ns),
             Some(trace) => {

@@ -1,10 +1,10 @@
 //! Keeping a session's probes in its processes, as those fork and map files.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use profiler_common::maps::SessionKey;
 use profiler_model::inspection::{Failure, Plan, ProbeSpec, Reply, Request};
 use profiler_model::time::{MILLISECOND, SECOND};
-use profiler_model::{BinaryId, Caller, Pid};
+use profiler_model::{BinaryId, Caller, Pid, ProgramId};
 
 use super::attachments::{Attachments, Occasion};
 use crate::processes::{Process, Processes};
@@ -14,6 +14,8 @@ use crate::round::Round;
 use crate::sites::Sites;
 
 const NO_LEADER: &str = "a process went on without its first thread, and its calls since then are missing";
+const UNOPENED: &str = "a file that a process runs could not be opened, and its calls are missing";
+const NO_ROOM: &str = "the session has no memory left for its probes: choose fewer with --match";
 const CHECK_PERMISSION_EVERY_NS: u64 = 10 * MILLISECOND;
 const CHECK_COUNTING_EVERY_NS: u64 = 100 * MILLISECOND;
 /// How long a held process waits for its memory to be read.
@@ -68,6 +70,10 @@ pub(super) struct Placer {
     checks: HashMap<Pid, Checks>,
     holds: Vec<Hold>,
     began_ns: u64,
+    /// Some probes may be in.
+    has_begun: bool,
+    /// For more plans.
+    pub(super) has_room: bool,
     /// A process has loaded a library without being held.
     pub(super) has_missed_hold: bool,
 }
@@ -75,7 +81,18 @@ pub(super) struct Placer {
 impl Placer {
     pub(super) fn new(key: SessionKey, caller: Caller, spec: ProbeSpec, began_ns: u64) -> Self {
         let (attachments, checks, holds) = Default::default();
-        Self { key, caller, spec, attachments, checks, holds, began_ns, has_missed_hold: false }
+        Self {
+            key,
+            caller,
+            spec,
+            attachments,
+            checks,
+            holds,
+            began_ns,
+            has_begun: false,
+            has_room: true,
+            has_missed_hold: false,
+        }
     }
 
     pub(super) fn hold(&mut self, pid: Pid, request: RequestId, now_ns: u64) {
@@ -103,6 +120,9 @@ impl Placer {
         if planned.retry.settle(plan.as_ref().err(), now_ns)
             || !planned.retry.is_worth_waiting(now_ns, PLAN_PATIENCE_NS)
         {
+            let plan = plan.and_then(|plan| {
+                if self.has_room { Ok(plan) } else { Err(Failure::Unavailable(NO_ROOM.into())) }
+            });
             let plan = plan.unwrap_or_else(|failure| Plan {
                 notes: vec![format!("it cannot be probed: {failure}")],
                 ..Plan::default()
@@ -116,7 +136,9 @@ impl Placer {
             checks.permission_poll.answer();
             checks.permission = Some(permission);
         }
-        if permission == Permission::Denied {
+        if permission == Permission::Allowed {
+            self.attachments.retry_skipped(pid);
+        } else if permission == Permission::Denied {
             self.attachments.doubts.add_about_all(&format!("process {pid} is not yours, and is not counted"));
         }
     }
@@ -128,6 +150,11 @@ impl Placer {
             self.attachments.doubts.add_about_kind(language, &reason);
             self.attachments.doubts.note(&reason);
         }
+    }
+
+    /// Its probes may take a moment to go, and their hits are not the caller's to see.
+    pub(super) fn is_denied(&self, pid: Pid) -> bool {
+        self.checks.get(&pid).is_some_and(|checks| checks.permission == Some(Permission::Denied))
     }
 
     /// `None` while that is being looked up.
@@ -159,37 +186,50 @@ impl Placer {
     }
 
     /// Probes what the session's processes have mapped, and lets go of those held that have all theirs. True if
-    /// nothing is left to do.
+    /// nothing is left to do. Until counting begins, `newest` is the last program that it waits for.
     pub(super) fn advance(
         &mut self,
-        is_running: bool,
+        newest: Option<ProgramId>,
         processes: &Processes,
         sites: &Sites,
         round: &mut Round,
     ) -> bool {
+        let is_running = newest.is_none();
         for process in processes.chosen_by(self.key) {
-            process.program.space().binaries().for_each(|binary| _ = self.attachments.plan_of(binary));
+            let pid = process.program.pid;
+            if !self.is_denied(pid) {
+                process
+                    .program
+                    .space()
+                    .binaries()
+                    .for_each(|binary| self.attachments.expect(pid, binary, round.now.ns));
+            }
         }
         self.ask_for_plans(round);
-        let is_prepared = (!is_running || !self.holds.is_empty()) && processes.prepare(self.key, round);
+        // Of a tree that keeps forking, some process is always unready.
+        let newest = newest.unwrap_or(processes.last_program());
         // Probes cost the target from the moment that they are in, and the budget runs only from the start.
-        if !is_running && (!is_prepared || self.attachments.is_planning()) {
+        if !is_running
+            && !self.has_begun
+            && (!processes.prepare(self.key, newest, round) || self.attachments.is_planning())
+        {
             return false;
         }
-        let (mut alive, mut unfinished) = (Vec::new(), Vec::new());
+        self.has_begun = true;
+        let (mut alive, mut unfinished) = (HashSet::default(), Vec::new());
         for process in processes.chosen_by(self.key) {
             let pid = process.program.pid;
             let may_probe = self.may_probe(pid, round);
             alive.extend((may_probe != Some(false)).then_some(pid));
             let is_finished = may_probe
                 .is_some_and(|may_probe| !may_probe || self.attach(process, is_running, sites, round));
-            unfinished.extend((!is_finished).then_some(pid));
+            unfinished.extend((!is_finished && process.program.id <= newest).then_some(pid));
         }
         self.checks.retain(|pid, _| processes.get(*pid).is_some());
-        for pid in self.attachments.keep_only(|pid| alive.contains(&pid)) {
+        for pid in self.attachments.keep_only(is_running, |pid| alive.contains(&pid)) {
             round.send(Command::Probes(self.key, ProbeCommand::Detach(pid)));
         }
-        for hold in self.holds.extract_if(.., |hold| is_prepared && !unfinished.contains(&hold.pid)) {
+        for hold in self.holds.extract_if(.., |hold| !unfinished.contains(&hold.pid)) {
             round.answer(hold.request, Answer::Done);
         }
         unfinished.is_empty()
@@ -208,7 +248,12 @@ impl Placer {
             (true, true) => Occasion::Held,
             (true, false) => Occasion::Late,
         };
-        let mut is_finished = self.check_counting(process, held_ns.unwrap_or(self.began_ns), round);
+        let is_prepared = process.program.prepare(round);
+        if is_prepared && is_running && !process.leader_has_exited && process.program.lacks_files() {
+            self.attachments.doubts.add_about_all(UNOPENED);
+        }
+        let mut is_finished =
+            is_prepared & self.check_counting(process, held_ns.unwrap_or(self.began_ns), round);
         for binary in process.program.space().binaries() {
             is_finished &= self.attachments.attach((self.key, &self.caller), pid, binary, occasion, round);
         }

@@ -72,14 +72,10 @@ impl Processes {
         key.samples_everything() || self.of(key).any(|process| !process.is_dead())
     }
 
-    /// Starts loading the tables of what a session chose. True once there is nothing to wait for.
-    pub(crate) fn prepare(&self, key: SessionKey, round: &mut Round) -> bool {
-        let is_unready = |process: &&Process| {
-            let space = process.program.space();
-            space.binaries().for_each(|binary| binary.want_table(round));
-            process.program.is_settling(round.now.ns) || space.binaries().any(|binary| binary.awaits_table())
-        };
-        self.of(key).filter(is_unready).count() == 0
+    /// Starts loading the tables of what a session chose. True once there is nothing to wait for in programs up to `newest`.
+    pub(crate) fn prepare(&self, key: SessionKey, newest: ProgramId, round: &mut Round) -> bool {
+        self.of(key).filter(|process| process.program.id <= newest && !process.program.prepare(round)).count()
+            == 0
     }
 
     /// The newest so far.

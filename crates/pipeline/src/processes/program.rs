@@ -10,6 +10,7 @@ use profiler_model::{Pid, ProgramId, Tid};
 use super::runtimes::{Registry, Runtimes};
 use super::space::AddressSpace;
 use crate::protocol::Subject;
+use crate::round::Round;
 
 /// A look at `/proc` that takes longer is taken to hang.
 const SLOWEST_SCAN_NS: u64 = 5 * SECOND;
@@ -90,6 +91,19 @@ impl Program {
         self.awaits_scan(now_ns)
             || self.space.borrow().awaits_files(now_ns)
             || self.runtimes().awaits_first_look()
+    }
+
+    /// Starts loading its tables. True once there is nothing to wait for.
+    pub(crate) fn prepare(&self, round: &mut Round) -> bool {
+        let space = self.space();
+        space.binaries().for_each(|binary| binary.want_table(round));
+        !self.is_settling(round.now.ns) && !space.binaries().any(|binary| binary.awaits_table())
+    }
+
+    /// Whether it may run files that are not open.
+    pub(crate) fn lacks_files(&self) -> bool {
+        let space = self.space.borrow();
+        self.is_scanning() || space.has_unopened() || space.unsettled().0 > 0
     }
 
     /// `tid` is a thread that was lately alive: the leader may have exited.

@@ -91,7 +91,10 @@ pub enum Answer {
     ProbesEnded(&'static str),
     Calls(Box<CallCounts>),
     /// The windows of history that have not been given to the archive. `None` if the daemon keeps no history.
-    OpenWindows(Option<Vec<Arc<Window>>>),
+    OpenWindows {
+        windows: Option<Vec<Arc<Window>>>,
+        as_of_unix_ns: i64,
+    },
     Status(Box<Status>),
 }
 

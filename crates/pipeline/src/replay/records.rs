@@ -31,7 +31,7 @@ impl World {
             tid: pid,
             python_end,
             tasks_end: python_end,
-            machine_end: python_end,
+            vm_end: python_end,
             native_end: python_end + 2 * native as u32,
             python_outcome: if knows_interpreter { WalkEnd::Root } else { WalkEnd::InterpreterNotKnown }
                 as u32,

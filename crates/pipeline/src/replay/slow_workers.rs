@@ -170,7 +170,7 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, ..crate::testing::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 64, ..profiler_testing::seeded() })]
 
     #[test]
     fn whenever_answers_come_each_sample_counts_once_and_no_stack_is_wrong(actions in prop::collection::vec(action(), 1..120)) {

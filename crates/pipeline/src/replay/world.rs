@@ -190,7 +190,9 @@ impl World {
 
     /// What a query would see.
     pub(super) fn history(&mut self) -> Vec<Arc<Window>> {
-        let Answer::OpenWindows(Some(open)) = self.ask(Request::OpenWindows) else { panic!("no history") };
+        let Answer::OpenWindows { windows: Some(open), .. } = self.ask(Request::OpenWindows) else {
+            panic!("no history")
+        };
         self.archive.iter().cloned().chain(open).collect()
     }
 

@@ -108,11 +108,12 @@ impl Barrier {
                     Step::Samples
                 }
                 (Step::Samples, Some(_))
-                    if upstream.waits.awaits_walks(self.time_ns) && now_ns < self.start_ns + walks_ns =>
+                    if upstream.waits.awaits_walks(key, self.time_ns, upstream.processes)
+                        && now_ns < self.start_ns + walks_ns =>
                 {
                     return false;
                 }
-                (Step::Samples, _) if upstream.backlog.oldest_ns(key, has_waits) <= self.time_ns => {
+                (Step::Samples, _) if upstream.backlog.oldest_ns(key) <= self.time_ns => {
                     return false;
                 }
                 (Step::Samples, Some(_)) => {

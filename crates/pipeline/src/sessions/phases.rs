@@ -99,7 +99,7 @@ impl Session {
                 self.phase = Phase::Running {
                     until_ns: round.now.ns.saturating_add(self.duration_ns.unwrap_or(u64::MAX)),
                 };
-                self.probes().into_iter().for_each(|probes| probes.switch_on(round));
+                self.probes().into_iter().for_each(|probes| probes.start(round));
                 round
                     .answer(self.request, Answer::Started { id: self.id, frequency_hz: self.frequency_hz() });
             }
@@ -124,7 +124,7 @@ impl Session {
         }
         if self.ended.is_none() {
             let has_keeper = !matches!(self.phase, Phase::Choosing);
-            self.probes().filter(|_| has_keeper).into_iter().for_each(|probes| probes.stop(round));
+            self.probes().into_iter().for_each(|probes| probes.stop(has_keeper, round));
             round.kernel(KernelCommand::StopTimer(self.key));
             (self.ended, self.phase) = (Some(why), Phase::StoppingTimer);
         }
@@ -151,22 +151,17 @@ impl Session {
         if let Some(probes) = self.probes() {
             probes.take_names(upstream.sites.namings);
             if has_client {
-                probes.send_trace(
-                    request,
-                    (upstream.backlog.oldest_ns(key, false), true),
-                    upstream.sites,
-                    round,
-                );
+                probes.send_trace(request, (upstream.backlog.oldest_ns(key), true), upstream.sites, round);
             }
         }
         match self.phase {
             Phase::Preparing { until_ns, newest } => {
                 let (processes, now_ns) = (&*upstream.processes, round.now.ns);
                 let is_prepared = match &mut self.role {
-                    Role::Probing(probes) => probes.advance(None, 0, (processes, upstream.sites), round),
+                    Role::Probing(probes) => probes.put_in(newest, processes, upstream.sites, round),
                     _ if until_ns <= now_ns => true,
                     _ if key.samples_everything() => !processes.is_settling(newest, now_ns),
-                    _ => processes.prepare(key, round),
+                    _ => processes.prepare(key, newest, round),
                 };
                 self.phase = if is_prepared { Phase::Prepared } else { self.phase };
             }
@@ -196,7 +191,7 @@ impl Session {
             }
             Role::Recording => false,
             Role::Probing(probes) => {
-                probes.advance(Some(until_ns), lost, (upstream.processes, upstream.sites), round);
+                probes.advance(until_ns, lost, (upstream.processes, upstream.sites), round);
                 probes.has_spent_budget(lost)
             }
         };

@@ -116,9 +116,10 @@ impl Sessions {
                 (Topic::Status, _) => {
                     Some(Answer::Status(self.status(binaries, upstream, round.now.ns).into()))
                 }
-                (Topic::OpenWindows, _) => {
-                    Some(Answer::OpenWindows(session.map(|index| self.all[index].store.snapshot())))
-                }
+                (Topic::OpenWindows, _) => Some(Answer::OpenWindows {
+                    windows: session.map(|index| self.all[index].store.snapshot()),
+                    as_of_unix_ns: round.now.unix_ns,
+                }),
                 (Topic::Probes(id, _), None) => Some(Answer::Refused(Refusal::NoSuchSession(id))),
                 (Topic::Probes(_, order), Some(index)) => {
                     obey(&mut self.all[index], order, &question, upstream, round)

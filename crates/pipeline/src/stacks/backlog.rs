@@ -20,26 +20,28 @@ const LONGEST_WAIT_NS: u64 = 10 * SECOND;
 /// Queries of history wait for these, so one slow file must not hold them for long.
 const LONGEST_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
 const CHECK_AGES_EVERY_NS: u64 = 200 * MILLISECOND;
-/// A wait's stack may be for any session, so those are listed after the slots.
-const WAITS: usize = SESSION_SLOTS as usize;
 
 #[derive(Default)]
 struct Tally {
     bytes: usize,
     bytes_by_process: HashMap<Pid, usize>,
-    /// How many samples wait from each moment.
-    times: [BTreeMap<u64, u32>; WAITS + 1],
+    /// How many samples wait from each moment, by session slot.
+    times: [BTreeMap<u64, u32>; SESSION_SLOTS as usize],
 }
 
 impl Tally {
-    fn times_of(&mut self, sample: &Sample) -> &mut BTreeMap<u64, u32> {
-        &mut self.times[if sample.wait.is_some() { WAITS } else { sample.session().slot() as usize }]
+    fn times_of(&mut self, sample: &Sample) -> impl Iterator<Item = &mut BTreeMap<u64, u32>> {
+        self.times
+            .iter_mut()
+            .zip(0..)
+            .filter(|(_, slot)| sample.slots & 1 << slot != 0)
+            .map(|(times, _)| times)
     }
 
     fn add(&mut self, sample: &Sample) {
         self.bytes += sample.raw.bytes();
         *self.bytes_by_process.entry(sample.thread.pid).or_default() += sample.raw.bytes();
-        *self.times_of(sample).entry(sample.time_ns()).or_default() += 1;
+        self.times_of(sample).for_each(|times| *times.entry(sample.time_ns()).or_default() += 1);
     }
 
     fn remove(&mut self, sample: &Sample) {
@@ -49,10 +51,11 @@ impl Tally {
             Some(held) if *held > bytes => *held -= bytes,
             _ => drop(self.bytes_by_process.remove(&pid)),
         }
-        let times = self.times_of(sample);
-        match times.get_mut(&sample.time_ns()) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(times.remove(&sample.time_ns())),
+        for times in self.times_of(sample) {
+            match times.get_mut(&sample.time_ns()) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(times.remove(&sample.time_ns())),
+            }
         }
     }
 }
@@ -151,9 +154,8 @@ impl Backlog {
     }
 
     /// The time of the oldest sample that a session waits for, or the greatest number.
-    pub(crate) fn oldest_ns(&self, key: SessionKey, with_waits: bool) -> u64 {
-        let lists = [key.slot() as usize].into_iter().chain(with_waits.then_some(WAITS));
-        lists.filter_map(|list| self.tally.times[list].keys().next().copied()).min().unwrap_or(u64::MAX)
+    pub(crate) fn oldest_ns(&self, key: SessionKey) -> u64 {
+        self.tally.times[key.slot() as usize].keys().next().copied().unwrap_or(u64::MAX)
     }
 
     /// Whether no sample at all waits that was taken until then.

@@ -24,6 +24,8 @@ pub(crate) struct Sample {
     pub(crate) ticks: u64,
     /// When the pipeline got it.
     pub(super) received_ns: u64,
+    /// A bit for the slot of each session that may want it. A wait is for all that sample its process.
+    pub(super) slots: u32,
     pub(super) program: Rc<Program>,
     /// `None` if it is to be the one that `/proc` is being read for.
     space: Option<Rc<AddressSpace>>,
@@ -61,7 +63,19 @@ impl Sample {
             tasks: (!raw.tasks().is_empty()).then(|| state::tasks(&raw).into()),
         };
         let space = (has_view || !program.lacks_scan.get()).then(|| program.space());
-        Self { raw, thread, ticks: 1, received_ns: round.now.ns, program, space, leaf: None, wait: None }
+        let others = processes.sessions_of(pid).filter(|_| raw.wait.is_some());
+        let slots = others.chain([SessionKey(header.session)]).fold(0, |slots, key| slots | 1 << key.slot());
+        Self {
+            raw,
+            thread,
+            slots,
+            ticks: 1,
+            received_ns: round.now.ns,
+            program,
+            space,
+            leaf: None,
+            wait: None,
+        }
     }
 
     pub(super) fn needs_scan(&self) -> bool {

@@ -55,7 +55,7 @@ mod tests {
     const PERIOD_NS: u64 = 1000;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         /// Each burst is a fifth of a period.
         #[test]

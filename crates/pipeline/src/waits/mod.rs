@@ -194,9 +194,9 @@ impl Waits {
         self.census.taken(began_ns, ended_ns);
     }
 
-    /// Whether stacks can be expected of threads that were found blocked until then.
-    pub(crate) fn awaits_walks(&self, time_ns: u64) -> bool {
-        self.walks.awaits(time_ns)
+    /// Whether stacks can be expected of a session's threads that were found blocked until then.
+    pub(crate) fn awaits_walks(&self, key: SessionKey, time_ns: u64, processes: &Processes) -> bool {
+        self.walks.awaits(time_ns, |pid| processes.sessions_of(pid).any(|other| other == key))
     }
 
     /// Counts all that is known of every thread's waits, those that go on too.

@@ -187,7 +187,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 24, ..crate::testing::seeded() })]
+        #![proptest_config(ProptestConfig { cases: 24, ..profiler_testing::seeded() })]
 
         #[test]
         fn the_total_is_exact_and_each_stack_gets_its_share(

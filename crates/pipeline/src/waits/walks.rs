@@ -83,7 +83,11 @@ impl Walks {
         if blocked.raw.header.first_sp == 0 {
             return self.checks.push(Check::GoesOn { task, start_ns });
         }
-        self.doubtful.push_back((now_ns + LONGEST_DOUBT_NS, task, start_ns));
+        if self.by_process.get(&Pid(blocked.raw.header.pid)).is_some_and(|walks| walks.retry.is_failing()) {
+            self.checks.push(Check::GoesOn { task, start_ns });
+        } else {
+            self.doubtful.push_back((now_ns + LONGEST_DOUBT_NS, task, start_ns));
+        }
         self.queue(blocked, now_ns);
     }
 
@@ -96,9 +100,11 @@ impl Walks {
     }
 
     /// Whether stacks can be expected of threads that were found until then.
-    pub(super) fn awaits(&self, time_ns: u64) -> bool {
-        let is_walking = |walks: &ProcessWalks| walks.since_ns <= time_ns && !walks.retry.is_failing();
-        !self.checks.is_empty() || self.has_walked_unchecked() || self.by_process.values().any(is_walking)
+    pub(super) fn awaits(&self, time_ns: u64, is_wanted: impl Fn(Pid) -> bool) -> bool {
+        let is_walking = |(pid, walks): (&Pid, &ProcessWalks)| {
+            walks.since_ns <= time_ns && !walks.retry.is_failing() && is_wanted(*pid)
+        };
+        !self.checks.is_empty() || self.has_walked_unchecked() || self.by_process.iter().any(is_walking)
     }
 
     fn has_walked_unchecked(&self) -> bool {
@@ -224,6 +230,9 @@ impl Walks {
 
     /// A thread may wait for days, so a stack that was cut because a worker was slow is not left so.
     pub(super) fn sweep(&mut self, threads: &Threads, now_ns: u64) {
+        self.by_process
+            .values_mut()
+            .for_each(|walks| walks.found.retain(|_, blocked| blocked.goes_on(threads)));
         for (due_ns, blocked, stack) in std::mem::take(&mut self.watched) {
             let is_cut = |(_, end): &(_, WalkEnd)| {
                 matches!(end, WalkEnd::NeedsTable | WalkEnd::CopyExhausted | WalkEnd::InterpreterNotKnown)

@@ -248,7 +248,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn any_bytes_give_rules_in_order(code in prop::collection::vec(any::<u8>(), 0..400)) {

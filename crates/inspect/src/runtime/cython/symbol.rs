@@ -126,7 +126,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn any_function_that_exists_is_found(

@@ -221,7 +221,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     const START: u64 = 0x10_0000;
     const SOURCE: &str = "(define-module (m) #:export (fib twice user count))

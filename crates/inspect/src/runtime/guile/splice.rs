@@ -24,7 +24,7 @@ impl Attached for Library {
         if end == WalkEnd::StackNotTaken {
             return end;
         }
-        let own = (sample.vm(), outcome(sample.header.machine_outcome));
+        let own = (sample.vm(), outcome(sample.header.vm_outcome));
         rewrite(frames, |native, out| self.splice(own, (native, end), out))
     }
 

@@ -51,7 +51,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn reads_back_any_line_table(table in prop::collection::vec(prop_oneof![(0..30, 0..9), (0..65_536, 0..65_536)], 0..20)) {

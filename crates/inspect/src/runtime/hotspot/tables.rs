@@ -75,7 +75,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     fn memory() -> Vec<u8> {
         let exports = [88, 40, 0, 8, 16, 24, 32, 208, 16, 0, 8];

@@ -189,7 +189,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn a_wrapper_has_its_bodys_name(rest in "(a___|K|m2|outer|_|___|é|_gen|_obj|__call__|__mypyc_setter__){0,9}") {

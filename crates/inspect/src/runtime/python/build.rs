@@ -7,7 +7,7 @@ use profiler_common::runtime::python::Layout;
 use profiler_model::FileOffset;
 use profiler_model::bytes::until_nul;
 
-use super::layouts::{self, Asyncio};
+use super::arch::{self, Asyncio};
 use super::version::Version;
 use crate::binary::{Disassembly, Elf, bytes_at, segments};
 
@@ -125,7 +125,7 @@ impl InterpreterBuild {
         if self.traces_references {
             return Err(refusal(" with Py_TRACE_REFS is not supported"));
         }
-        layouts::of_release(self.version.release(), &self.debug_offsets)
+        arch::of_release(self.version.release(), &self.debug_offsets)
             .ok_or_else(|| refusal(" is not supported"))
     }
 }

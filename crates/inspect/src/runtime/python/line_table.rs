@@ -106,7 +106,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::testing::seeded;
+    use profiler_testing::seeded;
 
     /// Each run in its shortest form, as the compiler chooses.
     fn encode(first_line: u32, runs: &[(u8, Option<u32>)]) -> Vec<u8> {

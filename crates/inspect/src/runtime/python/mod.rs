@@ -1,9 +1,9 @@
 //! CPython: recognising a build, and naming the frames that the kernel's walker finds.
 
+mod arch;
 mod build;
 mod command_line;
 mod entries;
-mod layouts;
 mod line_table;
 mod module_name;
 mod names;
@@ -20,7 +20,7 @@ use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode};
 use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Role, Runtime, Walker};
 use serde::{Deserialize, Serialize};
 
-use self::layouts::Asyncio;
+use self::arch::Asyncio;
 use super::interface::{DAMAGED, Inspector, attached, decode, encode};
 use crate::binary::{Elf, segments};
 use crate::call::Call;

@@ -51,7 +51,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(profiler_testing::seeded())]
 
         #[test]
         fn no_path_leaves_a_slash(file in "(/|\\.py|lib|python3.9|site-packages|__init__|é){0,8}") {

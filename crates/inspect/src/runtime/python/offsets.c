@@ -1,4 +1,4 @@
-/* Prints the fields of `Layout` as an interpreter's own headers give them, for the test in layouts.rs. */
+/* Prints the fields of `Layout` as an interpreter's own headers give them, for the test in arch/. */
 #define Py_BUILD_CORE 1
 #include <Python.h>
 #include <frameobject.h>

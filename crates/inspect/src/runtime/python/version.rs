@@ -92,7 +92,7 @@ mod tests {
     use super::*;
     use crate::binary::with_elf;
     use crate::runtime::python::build;
-    use crate::testing::seeded;
+    use profiler_testing::seeded;
 
     #[test]
     fn each_build_is_the_version_that_it_says() {

@@ -91,7 +91,7 @@ mod tests {
 
     use super::Phase::*;
     use super::*;
-    use crate::testing::{damaged, seeded};
+    use profiler_testing::{damaged, seeded};
 
     /// Each instruction of a codelet, and the phase before it.
     type Codelet = &'static [(&'static str, Phase)];

@@ -3,7 +3,10 @@
 use profiler_common::runtime::python::{FrameStyle, Layout};
 use serde::{Deserialize, Serialize};
 
-pub(super) fn of_release([major, minor, micro]: [u8; 3], debug_offsets: &[u64]) -> Option<Layout> {
+pub(in crate::runtime::python) fn of_release(
+    [major, minor, micro]: [u8; 3],
+    debug_offsets: &[u64],
+) -> Option<Layout> {
     let layout = match (major, minor) {
         (3, 8) => V3_8,
         (3, 9) => V3_9,
@@ -248,17 +251,17 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
 
 /// The offsets that `_asyncio` publishes from 3.14.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Asyncio([u16; 6]);
+pub(in crate::runtime::python) struct Asyncio([u16; 6]);
 
 impl Asyncio {
-    pub(super) fn of(section: &[u8]) -> Option<Self> {
+    pub(in crate::runtime::python) fn of(section: &[u8]) -> Option<Self> {
         let words: Vec<u64> = bytemuck::pod_collect_to_vec(section.get(..13 * 8)?);
         let offsets: Option<Vec<u16>> =
             [1, 2, 3, 4, 5, 11].iter().map(|index| words[*index].try_into().ok()).collect();
         Some(Self(offsets?.try_into().ok()?))
     }
 
-    pub(super) fn add_to(self, layout: Layout) -> Layout {
+    pub(in crate::runtime::python) fn add_to(self, layout: Layout) -> Layout {
         let [task_name, task_awaited_by, task_is_task, task_awaited_by_is_set, task_coroutine, thread_task] =
             self.0.map(u32::from);
         let thread_task = if layout.type_flags == 0 { 0 } else { thread_task };
