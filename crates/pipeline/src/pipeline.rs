@@ -223,12 +223,7 @@ impl Pipeline {
             Event::Life { pid, program, life, checked_ns } => {
                 processes.note_life((pid, program), life, checked_ns)
             }
-            Event::Opened(id, opened) => {
-                binaries
-                    .opened(id, opened, round)
-                    .into_iter()
-                    .for_each(|pid| processes.note_unopened(pid, round.now.ns));
-            }
+            Event::Opened(id, opened) => binaries.opened(id, opened, round),
             Event::TableLoaded { slot, fits, evicted } => {
                 binaries.table_loaded(slot, fits, &evicted, round.now.ns)
             }

@@ -153,7 +153,7 @@ impl Views {
             mapping_count: mappings.len() as u32,
             python_layout,
             python,
-            machine: placed.vm.as_ref().map_or(new.is_vm_starting.into(), |vm| vm.run.range.start.into()),
+            vm: placed.vm.as_ref().map_or(new.is_vm_starting.into(), |vm| vm.run.range.start.into()),
         };
         self.maps.views.insert(pid.0, view);
         let replaced = self.published.insert(pid, placed);

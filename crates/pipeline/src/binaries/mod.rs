@@ -79,14 +79,13 @@ impl Binaries {
         Some(file)
     }
 
-    /// Gives the process that mapped it, if it could not be opened.
+    
     pub(crate) fn opened(
         &mut self,
         id: OpenId,
         opened: Result<OpenedFile, String>,
-        round: &mut Round,
-    ) -> Option<Pid> {
-        let (pid, file) = self.opening.remove(&id)?;
+        round: &mut Round) {
+ let Some((pid, file)) = self.opening.remove(&id) else { return };
         match self.opening_by_process.get_mut(&pid) {
             Some(opening @ 2..) => *opening -= 1,
             _ => drop(self.opening_by_process.remove(&pid)),
@@ -97,7 +96,7 @@ impl Binaries {
             self.unopened.push_front(problem);
             self.unopened.truncate(MOST_UNOPENED);
         });
-        file.opened.get_or_init(|| (round.now.ns, binary.ok())).1.is_none().then_some(pid)
+        file.opened.get_or_init(|| (round.now.ns, binary.ok()));
     }
 
     fn register(&mut self, file: OpenedFile, round: &mut Round) -> Result<Rc<Binary>, String> {

@@ -161,7 +161,10 @@ impl Processes {
         let (program, since) = (&process.program, std::mem::take(&mut process.mapped_during_scan));
         let asked_ns = program.scan_ns.take().unwrap_or(round.now.ns);
         self.changed.insert(pid);
-        let Some(Scanned { name, tid, mappings }) = scanned else { return };
+        let Some(Scanned { name, tid, mappings }) = scanned else {
+ self.retrying.insert(pid);
+ return process.plan_rescan(round.now.ns);
+ };
         // It may have become another program of the same name.
         if process.name.knows_script() || !process.name.learn_comm(&name) {
             process.name = ProcessName::new(name);

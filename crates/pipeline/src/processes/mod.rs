@@ -114,14 +114,6 @@ impl Processes {
         });
     }
 
-    /// One of its files could not be opened. If it lives on, `/proc` is read again later.
-    pub(crate) fn note_unopened(&mut self, pid: Pid, now_ns: u64) {
-        if let Some(process) = self.all.get_mut(&pid).filter(|process| process.reopening.is_due(now_ns)) {
-            process.reopening.settle(Some(&Failure::Unavailable(String::new())), now_ns);
-            self.retrying.insert(pid);
-        }
-    }
-
     pub(crate) fn vm_attached(
         &mut self,
         (pid, id): (Pid, ProgramId),
@@ -162,9 +154,13 @@ impl Processes {
             return;
         }
         for pid in self.changed.drain() {
-            let process = self.all.get_mut(&pid).filter(|process| !process.program.is_scanning());
-            if process.is_some_and(|process| process.publish(&mut self.last_space, round)) {
+            let Some(process) = self.all.get_mut(&pid).filter(|process| !process.program.is_scanning()) else { continue };
+            if process.publish(&mut self.last_space, round) {
                 self.unsettled.insert(pid);
+            }
+            if process.program.space().has_unopened() {
+                process.plan_rescan(round.now.ns);
+                self.retrying.insert(pid);
             }
         }
     }
@@ -175,7 +171,7 @@ impl Processes {
             let Some(process) = self.all.get_mut(&pid).filter(|process| !process.is_dead()) else { continue };
             process.ask_for_script(round);
             let lacks_script = process.script.is_failing() && !process.name.knows_script();
-            let lacks_file = process.reopening.is_failing() && process.program.space().has_unopened();
+            let lacks_file = process.reopening.is_failing() && (process.program.lacks_scan.get() || process.program.space().has_unopened());
             if lacks_file && process.reopening.is_due(round.now.ns) {
                 self.scan(pid, round);
             } else if lacks_script || lacks_file {

@@ -4,7 +4,7 @@ use std::rc::{Rc, Weak};
 
 use profiler_common::maps::{Mapping, SessionKey};
 use profiler_model::ProcessName;
-use profiler_model::inspection::Request;
+use profiler_model::inspection::{Failure, Request};
 
 use super::program::Program;
 use super::space::{AddressSpace, Region};
@@ -75,6 +75,13 @@ impl Process {
     pub(super) fn replace_program(&mut self, program: Rc<Program>) {
         std::mem::replace(&mut self.program, program).scan_ns.take();
         (self.script, self.reopening, self.mapped_during_scan) = Default::default();
+    }
+
+    /// `/proc` or one of its files could not be read. If it lives on, that is tried again, ever more seldom.
+    pub(super) fn plan_rescan(&mut self, now_ns: u64) {
+        if self.reopening.is_due(now_ns) {
+            self.reopening.settle(Some(&Failure::Unavailable(String::new())), now_ns);
+        }
     }
 
     pub(super) fn sessions(&self) -> impl Iterator<Item = SessionKey> {

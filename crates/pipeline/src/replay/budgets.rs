@@ -5,11 +5,11 @@ use std::sync::Arc;
 use profiler_common::record::mix;
 use profiler_model::budget::{Budget, DEFAULT_BYTES};
 use profiler_model::time::MILLISECOND;
-use profiler_model::{Pid, SampleTypes, Window};
+use profiler_model::{BinaryId, Pid, SampleTypes, Window};
 
-use super::expected;
+use super::{expected, programs};
 use super::world::{World, probing, spec, stacks, user};
-use crate::protocol::{Answer, Command, ProbeOrder, Purpose, Refusal, Request, Targets, Ticket, TraceEvent};
+use crate::protocol::{Answer, Command, ProbeOrder, Purpose, Refusal, Request, Source, Targets, Ticket, TraceEvent};
 
 const SMALL_BYTES: usize = 32 << 20;
 const FOLDED: &str = "[too many stacks]";
@@ -115,4 +115,24 @@ fn a_trace_whose_names_are_late_keeps_what_fits_and_says_how_much_did_not() {
     assert_eq!(missing, Some(HITS - events.len()));
     let is_call = |event: &TraceEvent| matches!(event, TraceEvent::Step { function: Some(caller), detail, .. } if (&*caller.name, &**detail) == ("init2", "probed"));
     assert!(!events.is_empty() && events.iter().all(is_call));
+}
+
+#[test]
+fn a_process_whose_names_never_come_leaves_room_for_anothers_and_ends_no_file() {
+    let mut world = World::always_on(SMALL_BYTES, SampleTypes::CPU);
+    world.spawn(2, "hung");
+    world.settle();
+    let hung = Ticket::Names(Source::Binary(BinaryId(programs::mapping("hung").inode)));
+    world.hold(move |command| matches!(command, Command::Inspect { ticket, .. } if *ticket == hung));
+    world.sample(2, &[0]);
+    world.stall(5);
+    for second in 0..200 {
+        (1..=200).for_each(|leaf| world.sample(2, &[0, leaf]));
+        world.sample(1, &[0, second + 1]);
+        world.round(1000 * MILLISECOND);
+    }
+    let history = world.history();
+    assert_eq!(stacks(&history, 2), expected([("[names not yet read]", 200 * 200 + 1)]));
+    assert_eq!(stacks(&history, 1), (1..=200).map(|leaf| (format!("init0 init{leaf}"), 1)).collect());
+    assert!(history.iter().all(|window| Arc::ptr_eq(&window.definitions, &history[0].definitions)));
 }

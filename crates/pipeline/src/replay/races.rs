@@ -5,9 +5,9 @@ use profiler_model::process::{Mapped, ProcessEvent};
 use profiler_model::time::SECOND;
 use profiler_model::{Pid, SampleTypes};
 
-use super::world::{World, stacks};
+use super::world::{World, probing, spec, stacks};
 use super::{expected, programs};
-use crate::protocol::{Command, Event, Lookup, Ticket};
+use crate::protocol::{Answer, Command, Event, Lookup, Request, Targets, Ticket};
 
 fn world() -> World {
     World::always_on(DEFAULT_BYTES, SampleTypes::CPU)
@@ -138,4 +138,32 @@ fn after_the_end_of_a_wait_is_lost_no_more_of_it_is_counted() {
     assert!(waited.abs_diff(2000) <= 1, "{waited}");
     let (_, counts) = world.status().always_on.unwrap();
     assert_eq!((counts.lost["end_of_wait_lost"], counts.taken), (500, waited + 500));
+}
+
+#[test]
+fn a_child_opens_the_file_that_its_parent_was_gone_too_soon_for() {
+    let mut world = world();
+    world.hold(|command| matches!(command, Command::Lookup(Lookup::Open { .. })));
+    world.spawn(2, "a");
+    world.happen(ProcessEvent::Fork { parent: Pid(2), child: Pid(3) });
+    world.running.insert(Pid(3), "a");
+    world.running.remove(&Pid(2));
+    world.settle();
+    let Some(Command::Lookup(Lookup::Open { id, .. })) = world.held.pop() else { panic!("not opened") };
+    world.pipeline.push(Event::Opened(id, Err("it has gone".into())));
+    world.release();
+    world.pass(3);
+    world.sample(3, &[0, 1]);
+    assert_eq!(stacks(&world.history(), 3), expected([("a0 a1", 1)]));
+}
+
+#[test]
+fn probing_begins_in_a_tree_that_forks_in_every_round() {
+    let mut world = world();
+    world.send(Request::Begin(spec(0, Targets::Trees(vec![Pid(1)]), probing(false))));
+    for child in 2..50 {
+        world.happen(ProcessEvent::Fork { parent: Pid(1), child: Pid(child) });
+        world.round(SECOND / 1000);
+    }
+    assert!(matches!(world.answers[..], [(_, Answer::Started { .. })]));
 }

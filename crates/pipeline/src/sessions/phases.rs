@@ -146,7 +146,7 @@ impl Session {
     }
 
     pub(super) fn advance(&mut self, uptime_ns: i64, upstream: &mut Upstream, round: &mut Round) {
-        self.store.take_names(upstream.sites.namings);
+        self.store.take_names(upstream.sites, round);
         let (key, request, has_client) = (self.key, self.request, self.has_started() && !self.is_abandoned);
         if let Some(probes) = self.probes() {
             probes.take_names(upstream.sites.namings);

@@ -1,6 +1,7 @@
 //! The samples that wait for something, grouped by what that is. No process can crowd out another's.
 
 use std::collections::BTreeMap;
+use std::rc::{Rc, Weak};
 
 use foldhash::HashMap;
 use profiler_common::maps::{ALWAYS_ON_SLOT, SESSION_SLOTS, SessionKey};
@@ -13,6 +14,7 @@ use super::blocker::{Blocker, BlockerKey, Read};
 use super::reads::Reader;
 use super::sample::Sample;
 use crate::code::CodeCatalog;
+use crate::processes::AddressSpace;
 use crate::round::Round;
 
 /// Past this, a sample is stored with the frames that it has.
@@ -22,9 +24,16 @@ const LONGEST_ALWAYS_ON_WAIT_NS: u64 = 3 * SECOND;
 const CHECK_AGES_EVERY_NS: u64 = 200 * MILLISECOND;
 
 #[derive(Default)]
+struct Held {
+    bytes: usize,
+    /// That of its last sample. Each that the process has left behind is kept only for its samples.
+    space: Weak<AddressSpace>,
+}
+
+#[derive(Default)]
 struct Tally {
     bytes: usize,
-    bytes_by_process: HashMap<Pid, usize>,
+    by_process: HashMap<Pid, Held>,
     /// How many samples wait from each moment, by session slot.
     times: [BTreeMap<u64, u32>; SESSION_SLOTS as usize],
 }
@@ -38,18 +47,21 @@ impl Tally {
             .map(|(times, _)| times)
     }
 
-    fn add(&mut self, sample: &Sample) {
-        self.bytes += sample.raw.bytes();
-        *self.bytes_by_process.entry(sample.thread.pid).or_default() += sample.raw.bytes();
+    fn add(&mut self, sample: &mut Sample) {
+        let (held, space) = (self.by_process.entry(sample.thread.pid).or_default(), sample.space());
+        let is_new = std::mem::replace(&mut held.space, Rc::downgrade(&space)).as_ptr() != Rc::as_ptr(&space);
+        sample.backlog_bytes = sample.raw.bytes() + if is_new { size_of_val(&space.regions[..]) } else { 0 };
+        self.bytes += sample.backlog_bytes;
+        held.bytes += sample.backlog_bytes;
         self.times_of(sample).for_each(|times| *times.entry(sample.time_ns()).or_default() += 1);
     }
 
     fn remove(&mut self, sample: &Sample) {
-        let (pid, bytes) = (sample.thread.pid, sample.raw.bytes());
+        let (pid, bytes) = (sample.thread.pid, sample.backlog_bytes);
         self.bytes -= bytes;
-        match self.bytes_by_process.get_mut(&pid) {
-            Some(held) if *held > bytes => *held -= bytes,
-            _ => drop(self.bytes_by_process.remove(&pid)),
+        match self.by_process.get_mut(&pid) {
+ Some(held) if held.bytes > bytes => held.bytes -= bytes,
+ _ => drop(self.by_process.remove(&pid)),
         }
         for times in self.times_of(sample) {
             match times.get_mut(&sample.time_ns()) {
@@ -90,13 +102,13 @@ impl Backlog {
     }
 
     pub(crate) fn has_room_for(&self, sample: &Sample, now_ns: u64) -> bool {
-        let own = self.tally.bytes_by_process.get(&sample.thread.pid).copied().unwrap_or(0);
+        let own = self.tally.by_process.get(&sample.thread.pid).map_or(0, |held| held.bytes);
         !is_overdue(sample, now_ns)
             && sample.raw.bytes() <= fair_room(own, self.budget_bytes.saturating_sub(self.tally.bytes))
     }
 
     /// Gives the sample back if reading its process's memory has been failing. A read is still tried for it now and then.
-    pub(crate) fn add(&mut self, sample: Sample, blocker: Blocker, round: &mut Round) -> Option<Sample> {
+    pub(crate) fn add(&mut self, mut sample: Sample, blocker: Blocker, round: &mut Round) -> Option<Sample> {
         if let Blocker::Read(read, program) = &blocker {
             let reader = self
                 .readers
@@ -107,7 +119,7 @@ impl Backlog {
                 return Some(sample);
             }
         }
-        self.tally.add(&sample);
+        self.tally.add(&mut sample);
         self.groups.entry(blocker.key()).or_insert((blocker, Vec::new())).1.push(sample);
         None
     }

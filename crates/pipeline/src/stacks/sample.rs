@@ -26,7 +26,9 @@ pub(crate) struct Sample {
     pub(super) received_ns: u64,
     /// A bit for the slot of each session that may want it. A wait is for all that sample its process.
     pub(super) slots: u32,
-    pub(super) program: Rc<Program>,
+    /// What the backlog has charged for it.
+ pub(super) backlog_bytes: usize,
+ pub(super) program: Rc<Program>,
     /// `None` if it is to be the one that `/proc` is being read for.
     space: Option<Rc<AddressSpace>>,
     /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
@@ -68,8 +70,7 @@ impl Sample {
         Self {
             raw,
             thread,
-            slots,
-            ticks: 1,
+            slots, backlog_bytes: 0, ticks: 1,
             received_ns: round.now.ns,
             program,
             space,

@@ -11,9 +11,26 @@ use super::Store;
 use super::shares::Detail;
 use super::tree::{Growth, Path, StackTree};
 use super::unnamed::{Node, Position, Row, RowKey, Unnamed};
+use crate::round::Round;
+use crate::sites::Sites;
 
 /// After this, history stores a sample without the names that it lacks. Until then a crash loses it.
 const LONGEST_WAIT_NS: u64 = 600 * SECOND;
+
+/// Looking through what goes on waiting takes a few hundredths of the time at most.
+const REST_FOR_ENTRY_NS: u64 = 5000;
+/// Names are asked for out of turn once so much more waits for them.
+const HURRY_BYTES: usize = 1 << 20;
+
+/// When the samples that wait were last looked through.
+#[derive(Default)]
+pub(super) struct Look {
+    /// The sites' count of them.
+    namings: u64,
+    next_ns: u64,
+    /// What was left.
+    bytes: usize,
+}
 
 /// Where a node has got to.
 #[derive(Clone, Copy)]
@@ -26,10 +43,20 @@ enum Moved {
 }
 
 impl Store {
-    /// `namings` is the sites' count of them.
-    pub(crate) fn take_names(&mut self, namings: u64) {
-        if std::mem::replace(&mut self.namings, namings) != namings && self.unnamed.has_progressed() {
-            self.rebuild(None);
+    pub(crate) fn take_names(&mut self, sites: &mut Sites, round: &mut Round) {
+        if self.last_look.namings != sites.namings && !self.unnamed.rows.is_empty() {
+            if round.now.ns < self.last_look.next_ns {
+                return round.wake_at(self.last_look.next_ns);
+            }
+            if self.unnamed.has_progressed() {
+                self.rebuild(None);
+            }
+            let rest_ns = (self.unnamed.nodes.len() + self.unnamed.rows.len()) as u64 * REST_FOR_ENTRY_NS;
+            self.last_look = Look { namings: sites.namings, next_ns: round.now.ns + rest_ns, bytes: self.unnamed.bytes };
+        }
+        if self.unnamed.bytes > self.last_look.bytes + HURRY_BYTES {
+            self.last_look.bytes = self.unnamed.bytes;
+            sites.hurry();
         }
     }
 

@@ -16,6 +16,7 @@ use profiler_model::{Kind, Pid, SampleType, SampleTypes, StackId, Task, ThreadLa
 
 pub(crate) use self::counters::RING_FULL;
 use self::counters::{Counters, STORE_FULL};
+use self::late_names::Look;
 use self::shares::{Detail, Shares};
 pub(crate) use self::tree::{Growth, Path, StackTree};
 use self::unnamed::{Position, Row, RowKey, Unnamed};
@@ -42,10 +43,9 @@ pub(crate) struct Store {
     pub(crate) counters: Counters,
     tree: StackTree,
     unnamed: Unnamed,
-    /// Past its fair part of this, a process's samples are stored without the names that they lack.
+    /// Past its fair part of this, a process's samples no longer wait for names.
     most_unnamed_bytes: usize,
-    /// The sites' count of namings when `unnamed` was last looked through.
-    namings: u64,
+    last_look: Look,
     shares: Shares,
     /// By thread id: the last stack from its root, with where each site led.
     last: [Vec<(Rc<Site>, Position)>; LAST_STACKS],
@@ -72,7 +72,7 @@ impl Store {
             tree,
             unnamed: Unnamed::default(),
             most_unnamed_bytes: usize::MAX / 4,
-            namings: 0,
+            last_look: Look::default(),
             shares: Shares::bounded(),
             last: Default::default(),
             folded: Site::named(vec![marker_frame(WalkEnd::TooManyStacks)]),
@@ -117,7 +117,7 @@ impl Store {
         self.label(&mut thread, unix_ns, detail);
         let (before, weight) =
             (self.tree.bytes() + self.windows.bytes(), Weight::of_ticks(ticks, self.windows.period_ns));
-        let position = (detail < Detail::Bare).then(|| self.descend(&thread, sites, detail)).flatten();
+        let position = (detail < Detail::Bare).then(|| self.descend(&thread, sites, detail, now_ns)).flatten();
         if position.is_none() {
             end = WalkEnd::TooManyStacks;
         }
@@ -157,37 +157,26 @@ impl Store {
     }
 
     /// `None` if the stack is new, and there is no room for it.
-    fn descend(&mut self, thread: &ThreadLabel, sites: &[Rc<Site>], detail: Detail) -> Option<Position> {
+    fn descend(&mut self, thread: &ThreadLabel, sites: &[Rc<Site>], detail: Detail, now_ns: u64) -> Option<Position> {
         let growth = if detail < Detail::Folded { Growth::Allowed } else { Growth::Refused };
+        let may_wait = fair_room(self.unnamed.bytes_of(thread.pid), self.most_unnamed_bytes.saturating_sub(self.unnamed.bytes)) > 0;
         let last = &mut self.last[thread.tid.0 as usize % LAST_STACKS];
-        last.truncate(last.iter().zip(sites).take_while(|((old, _), new)| Rc::ptr_eq(old, new)).count());
+        let is_kept = |((old, position), new): &(&(Rc<Site>, Position), &Rc<Site>)| Rc::ptr_eq(old, new) && (may_wait || matches!(position, Position::Named(_)));
+        last.truncate(last.iter().zip(sites).take_while(is_kept).count());
         let mut position = last.last().map_or(Position::Named(Path::ROOT), |(_, position)| *position);
-        let mut may_wait = None;
-        for site in &sites[last.len()..] {
+        for (depth, site) in sites.iter().enumerate().skip(last.len()) {
             position = match position {
-                Position::Named(path) if site.frames().is_some() => {
-                    Position::Named(self.tree.call(path, site, growth)?)
+                Position::Named(path) if site.frames().is_some() => Position::Named(self.tree.call(path, site, growth)?),
+                // If names are coming, it is the process that is too fast, and not the worker that is slow.
+                Position::Named(_) if !may_wait && (growth == Growth::Refused || site.awaits_name(now_ns, 0)) => return None,
+                Position::Named(path) if !may_wait => {
+                    let path = sites[depth..].iter().fold(path, |path, site| self.tree.call_or_stand_in(path, site));
+                    return Some(Position::Named(path));
                 }
                 _ if growth == Growth::Refused => Position::Unnamed(self.unnamed.find(position, site)?),
-                Position::Named(path)
-                    if !*may_wait.get_or_insert_with(|| {
-                        fair_room(
-                            self.unnamed.bytes_of(thread.pid),
-                            self.most_unnamed_bytes.saturating_sub(self.unnamed.bytes),
-                        ) > 0
-                    }) =>
-                {
-                    Position::Named(self.tree.call_or_stand_in(path, site))
-                }
                 _ => Position::Unnamed(self.unnamed.call(position, site, thread.pid)),
             };
             last.push((site.clone(), position));
-        }
-        // A stand-in must not outlast the name's coming, nor a crowded tree take more rows.
-        let is_crowded =
-            matches!(position, Position::Unnamed(_)) && self.unnamed.bytes > self.most_unnamed_bytes;
-        if may_wait == Some(false) || is_crowded {
-            last.clear();
         }
         Some(position)
     }
