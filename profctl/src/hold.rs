@@ -25,7 +25,8 @@ use crate::time::now_unix_ns;
 
 /// The hidden subcommand that waits to be traced, and then becomes the command.
 pub(crate) const GATE: &str = "exec-when-traced";
-const GUILE_JIT: &str = "GUILE_JIT_THRESHOLD";
+/// The calls that a JIT compiles pass no probe. These turn off those that are on by default, unless the user has set them.
+const JITS_OFF: [(&str, &str); 1] = [("GUILE_JIT_THRESHOLD", "-1")];
 
 /// A process that is stopped for its probes. It goes on when the sender is dropped.
 type Stop = (u32, oneshot::Sender<()>);
@@ -49,8 +50,7 @@ pub(crate) struct Held {
 impl Held {
     pub(crate) fn spawn(caller: &Caller, command: &[OsString]) -> Result<Self> {
         let mut gate = caller.command("/proc/self/exe");
-        // The calls that Guile's JIT compiles pass no probe.
-        gate.env(GUILE_JIT, std::env::var_os(GUILE_JIT).unwrap_or("-1".into()));
+        gate.envs(JITS_OFF.map(|(name, off)| (name, std::env::var_os(name).unwrap_or(off.into()))));
         let gate = gate.arg0("profctl").arg(GATE).arg("--").args(command).spawn();
         Ok(Self { pid: gate.context("cannot start the command")?.id() })
     }

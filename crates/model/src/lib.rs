@@ -19,7 +19,7 @@ pub mod time;
 mod window;
 
 pub use self::caller::{Caller, Identity};
-pub use self::function::{Function, Kind, Stage};
+pub use self::function::{Function, Kind, NAMES_NOT_READ, Stage};
 pub use self::id::{BinaryId, CodeId, FileOffset, Pid, ProgramId, RuntimeId, SessionId, TaskId, Tid};
 pub use self::interner::{Definitions, Frame, FrameId, FunctionId, Interner, StackId};
 pub use self::matcher::{Matcher, WRAPPER};

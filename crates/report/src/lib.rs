@@ -24,7 +24,7 @@ mod view;
 mod windows;
 
 pub use profiler_common::walk::WalkEnd;
-pub use profiler_model::{Matcher, State, Task};
+pub use profiler_model::{Matcher, NAMES_NOT_READ, State, Task};
 pub use profiler_proto::v1::{
     Coverage, FrameView, Function, GroupBy, Hole, Kind, Row, SortBy, Table, Thread, Unit,
 };
@@ -34,7 +34,7 @@ pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, first_rows, summary, table};
 pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
 pub use self::holes::Covered;
-pub use self::markers::{NAMES_NOT_READ, marker};
+pub use self::markers::marker;
 pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{WALL, is_waiting, task_chain, task_labels};

@@ -1,12 +1,11 @@
 //! The frames that stand for what a profile lacks, and whose samples have them.
 
 use profiler_common::walk::WalkEnd;
+use profiler_model::NAMES_NOT_READ;
 use profiler_proto::v1::{FoldedProcess, Function, Kind};
 
 use crate::profile::{Map, Profile};
 
-/// A native frame whose binary a worker had not read in time. Its module is that binary.
-pub const NAMES_NOT_READ: &str = "[names not yet read]";
 /// How many processes a table lists as folded.
 const FOLDED_LISTED: usize = 10;
 

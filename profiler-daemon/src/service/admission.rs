@@ -1,7 +1,7 @@
 //! When a query may build its answer, and in how much memory.
 //!
-//! A query does not know beforehand what it needs. So one at a time gets all that its caller may have, while a second
-//! tries with what is left. One that does not fit is tried again alone, after stalled deliveries have been ended.
+//! A query does not know beforehand what it needs. So two at a time try with a part of what their callers may have, which
+//! leaves room for a session to begin. One that does not fit is tried again alone, with all, after stalled deliveries have been ended.
 
 use std::time::Duration;
 
@@ -81,9 +81,9 @@ impl Admission {
 
     fn permit(&self, turn: Turn, is_first: bool, caller: Identity, asked: Instant) -> Permit {
         let mut reservation = self.budget.reservation(&caller);
-        let bytes = reservation.room().min(if is_first { self.most_bytes() } else { self.most_bytes() / 4 });
+        let bytes = reservation.room().min(self.most_bytes() / if is_first { 2 } else { 4 });
         reservation.resize(bytes);
-        let grant = Grant { bytes, is_final: bytes == self.most_bytes() };
+        let grant = Grant { bytes, is_final: false };
         Permit { grant, reservation, turn, is_first, caller, asked }
     }
 
@@ -102,7 +102,9 @@ impl Admission {
         let _second = if is_short() { Some(self.second.take(&caller, Instant::now()).await) } else { None };
         self.make_room(is_short).await;
         let mut permit = self.permit(turn, true, caller, asked);
-        permit.grant = Grant { bytes: permit.grant.bytes.max(self.least_bytes()), is_final: true };
+        let bytes =
+            (permit.grant.bytes + permit.reservation.room()).clamp(self.least_bytes(), self.most_bytes());
+        permit.grant = Grant { bytes, is_final: true };
         permit.reservation.resize(permit.grant.bytes);
         permit
     }

@@ -56,6 +56,7 @@ impl Service {
             recordings: Recordings {
                 requests: requests.clone(),
                 labeller: labeller.clone(),
+                budget: budget.clone(),
                 deliveries: deliveries.clone(),
             },
             probes: Probes { requests, labeller, budget, queries, deliveries, readings: Default::default() },

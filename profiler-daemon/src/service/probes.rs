@@ -27,7 +27,6 @@ const MAX_GLOB_BYTES: usize = 1024;
 const TIMER_HZ: u32 = 1999;
 const ROWS_IN_CHUNK: usize = 64;
 
-#[derive(Clone)]
 pub(super) struct Probes {
     pub(super) requests: Requests,
     pub(super) labeller: Arc<dyn Labeller>,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use profiler_kernel::proc::RollCall;
-use profiler_model::budget::Reservation;
+use profiler_model::budget::{Budget, Reservation};
 use profiler_model::{Caller, Pid, SampleTypes, Tid};
 use profiler_pipeline::{Answer, Purpose, SessionSpec, Targets};
 use profiler_proto::MAX_FREQUENCY_HZ;
@@ -24,6 +24,7 @@ const DEFAULT_HZ: u32 = 997;
 pub(super) struct Recordings {
     pub(super) requests: Requests,
     pub(super) labeller: Arc<dyn Labeller>,
+    pub(super) budget: Budget,
     pub(super) deliveries: Deliveries,
 }
 
@@ -33,6 +34,8 @@ impl Recordings {
         owner: Caller,
         request: RecordRequest,
     ) -> Result<Response<Stream<RecordEvent>>, Status> {
+        let claim = self.budget.reservation(&owner.identity);
+        self.deliveries.end_stalled(|| claim.room() < self.budget.callers_bytes() / 2);
         let Session { id, frequency_hz, answers } = self.requests.begin(spec_of(owner, &request)?).await?;
         let roll_call = match request.target {
             Some(Target::Pid(tid)) if request.lists_threads => {

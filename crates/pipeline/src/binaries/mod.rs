@@ -79,13 +79,8 @@ impl Binaries {
         Some(file)
     }
 
-    
-    pub(crate) fn opened(
-        &mut self,
-        id: OpenId,
-        opened: Result<OpenedFile, String>,
-        round: &mut Round) {
- let Some((pid, file)) = self.opening.remove(&id) else { return };
+    pub(crate) fn opened(&mut self, id: OpenId, opened: Result<OpenedFile, String>, round: &mut Round) {
+        let Some((pid, file)) = self.opening.remove(&id) else { return };
         match self.opening_by_process.get_mut(&pid) {
             Some(opening @ 2..) => *opening -= 1,
             _ => drop(self.opening_by_process.remove(&pid)),

@@ -162,9 +162,9 @@ impl Processes {
         let asked_ns = program.scan_ns.take().unwrap_or(round.now.ns);
         self.changed.insert(pid);
         let Some(Scanned { name, tid, mappings }) = scanned else {
- self.retrying.insert(pid);
- return process.plan_rescan(round.now.ns);
- };
+            self.retrying.insert(pid);
+            return process.plan_rescan(round.now.ns);
+        };
         // It may have become another program of the same name.
         if process.name.knows_script() || !process.name.learn_comm(&name) {
             process.name = ProcessName::new(name);

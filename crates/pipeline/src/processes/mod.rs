@@ -154,7 +154,10 @@ impl Processes {
             return;
         }
         for pid in self.changed.drain() {
-            let Some(process) = self.all.get_mut(&pid).filter(|process| !process.program.is_scanning()) else { continue };
+            let Some(process) = self.all.get_mut(&pid).filter(|process| !process.program.is_scanning())
+            else {
+                continue;
+            };
             if process.publish(&mut self.last_space, round) {
                 self.unsettled.insert(pid);
             }
@@ -171,7 +174,8 @@ impl Processes {
             let Some(process) = self.all.get_mut(&pid).filter(|process| !process.is_dead()) else { continue };
             process.ask_for_script(round);
             let lacks_script = process.script.is_failing() && !process.name.knows_script();
-            let lacks_file = process.reopening.is_failing() && (process.program.lacks_scan.get() || process.program.space().has_unopened());
+            let lacks_file = process.reopening.is_failing()
+                && (process.program.lacks_scan.get() || process.program.space().has_unopened());
             if lacks_file && process.reopening.is_due(round.now.ns) {
                 self.scan(pid, round);
             } else if lacks_script || lacks_file {

@@ -7,9 +7,11 @@ use profiler_model::budget::{Budget, DEFAULT_BYTES};
 use profiler_model::time::MILLISECOND;
 use profiler_model::{BinaryId, Pid, SampleTypes, Window};
 
-use super::{expected, programs};
 use super::world::{World, probing, spec, stacks, user};
-use crate::protocol::{Answer, Command, ProbeOrder, Purpose, Refusal, Request, Source, Targets, Ticket, TraceEvent};
+use super::{expected, programs};
+use crate::protocol::{
+    Answer, Command, ProbeOrder, Purpose, Refusal, Request, Source, Targets, Ticket, TraceEvent,
+};
 
 const SMALL_BYTES: usize = 32 << 20;
 const FOLDED: &str = "[too many stacks]";
@@ -135,4 +137,21 @@ fn a_process_whose_names_never_come_leaves_room_for_anothers_and_ends_no_file() 
     assert_eq!(stacks(&history, 2), expected([("[names not yet read]", 200 * 200 + 1)]));
     assert_eq!(stacks(&history, 1), (1..=200).map(|leaf| (format!("init0 init{leaf}"), 1)).collect());
     assert!(history.iter().all(|window| Arc::ptr_eq(&window.definitions, &history[0].definitions)));
+}
+
+#[test]
+fn a_query_that_takes_all_that_is_left_costs_its_callers_recording_nothing() {
+    let mut world = World::new(DEFAULT_BYTES);
+    world.running.insert(Pid(1), "init");
+    let request = world.send(Request::Begin(spec(0, Targets::Everything, Purpose::Recording)));
+    let Answer::Started { id, .. } = world.await_answer(request) else { panic!("not started") };
+    let mut query = world.budget.reservation(&user(0).identity);
+    query.resize(query.room());
+    for leaf in 1..=100 {
+        world.sample(1, &[0, leaf]);
+        world.round(10 * MILLISECOND);
+    }
+    world.ask(Request::StopRecording(id, user(0)));
+    let Answer::Recorded(windows, _) = world.await_answer(request) else { panic!("not recorded") };
+    assert_eq!(stacks(&windows, 1), (1..=100).map(|leaf| (format!("init0 init{leaf}"), 1)).collect());
 }

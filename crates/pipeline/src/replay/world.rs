@@ -35,6 +35,7 @@ impl UnwindRules for Tables {
 
 pub(super) struct World {
     pub(super) pipeline: Pipeline,
+    pub(super) budget: Budget,
     pub(super) now: Moment,
     /// What `/proc` shows: the file that each process runs.
     pub(super) running: HashMap<Pid, &'static str>,
@@ -90,12 +91,13 @@ impl World {
     pub(super) fn new(budget_bytes: usize) -> Self {
         let tables = Rc::<RefCell<HashSet<TableSlot>>>::default();
         let rules = Box::new(Tables(tables.clone()));
-        let config =
-            Config { budget: Budget::new(budget_bytes), cgroups: Vec::new(), runtimes: vec![&Toy], rules };
+        let budget = Budget::new(budget_bytes);
+        let config = Config { budget: budget.clone(), cgroups: Vec::new(), runtimes: vec![&Toy], rules };
         let (running, held, counters, views, archive, answers) = Default::default();
         let (pipeline, holds) = (Pipeline::new(config), Box::new(|_: &Command| false));
         Self {
             pipeline,
+            budget,
             now: START,
             running,
             holds,

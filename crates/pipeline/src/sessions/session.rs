@@ -17,6 +17,7 @@ use crate::stacks::{Sample, Stack};
 use crate::store::{Entry, RING_FULL, Store};
 use crate::waits::{Due, WallSession};
 
+const LEAST_HEADROOM_BYTES: usize = 4 << 20;
 const ENDS_LOST: &str = "end_of_wait_lost";
 
 pub(super) enum Role {
@@ -131,8 +132,12 @@ impl Session {
             Role::Recording => None,
             Role::Probing(probes) => Some(probes),
         };
-        self.reservation.resize(self.store.bytes() + probes.as_ref().map_or(0, |probes| probes.bytes()));
-        let room = self.reservation.room() / (1 + usize::from(probes.is_some()));
+        let used = self.store.bytes() + probes.as_ref().map_or(0, |probes| probes.bytes());
+        let room = (self.reservation.bytes() + self.reservation.room()).saturating_sub(used);
+        // Or a query of the same caller's would leave it nothing to grow in.
+        let headroom = if matches!(self.phase, Phase::Ended) { 0 } else { LEAST_HEADROOM_BYTES + used / 2 };
+        self.reservation.resize(used + headroom.min(room));
+        let room = room / (1 + usize::from(probes.is_some()));
         self.store.set_room(room);
         probes.into_iter().for_each(|probes| probes.set_room(room));
     }

@@ -168,7 +168,8 @@ impl Sites {
             site.set(frames);
             self.bytes += site.bytes() - SITE_BYTES;
             // A JIT reuses its memory, so such a name holds only for a moment. Memory that could not be read may be later.
-            let is_fleeting = matches!(location, Location::Generated(..)) || !is_answered && matches!(location, Location::Vm(..));
+            let is_fleeting = matches!(location, Location::Generated(..))
+                || !is_answered && matches!(location, Location::Vm(..));
             if is_fleeting && self.cache.remove(&location).is_some() {
                 self.bytes = self.bytes.saturating_sub(site.bytes());
                 self.epoch += 1;

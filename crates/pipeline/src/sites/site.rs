@@ -5,14 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use profiler_model::inspection::Doubt;
-use profiler_model::{FrameId, Function, Kind, Stage};
+use profiler_model::{FrameId, Function, Kind, NAMES_NOT_READ, Stage};
 
 use crate::retry::Retry;
 
 /// A site with its entry in the cache, but for its frames.
 pub(super) const SITE_BYTES: usize = 256;
-/// One name for all of a file, so that no function is split into rows by its addresses.
-const NOT_READ: &str = "[names not yet read]";
 
 pub(crate) struct SiteFrame {
     pub(crate) function: Arc<Function>,
@@ -44,7 +42,7 @@ impl Progress {
 }
 
 pub(super) fn not_read(module: String) -> SiteFrame {
-    SiteFrame::new(Function::new(NOT_READ, module, Kind::Native).into(), 0)
+    SiteFrame::new(Function::new(NAMES_NOT_READ, module, Kind::Native).into(), 0)
 }
 
 /// It holds its own names, so they outlive the process and the file that they came from.

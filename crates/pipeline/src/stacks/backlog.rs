@@ -60,8 +60,8 @@ impl Tally {
         let (pid, bytes) = (sample.thread.pid, sample.backlog_bytes);
         self.bytes -= bytes;
         match self.by_process.get_mut(&pid) {
- Some(held) if held.bytes > bytes => held.bytes -= bytes,
- _ => drop(self.by_process.remove(&pid)),
+            Some(held) if held.bytes > bytes => held.bytes -= bytes,
+            _ => drop(self.by_process.remove(&pid)),
         }
         for times in self.times_of(sample) {
             match times.get_mut(&sample.time_ns()) {

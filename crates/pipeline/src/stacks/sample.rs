@@ -27,8 +27,8 @@ pub(crate) struct Sample {
     /// A bit for the slot of each session that may want it. A wait is for all that sample its process.
     pub(super) slots: u32,
     /// What the backlog has charged for it.
- pub(super) backlog_bytes: usize,
- pub(super) program: Rc<Program>,
+    pub(super) backlog_bytes: usize,
+    pub(super) program: Rc<Program>,
     /// `None` if it is to be the one that `/proc` is being read for.
     space: Option<Rc<AddressSpace>>,
     /// Stands for the innermost native frame: a probe knows which inlined function it is the entry of.
@@ -70,7 +70,9 @@ impl Sample {
         Self {
             raw,
             thread,
-            slots, backlog_bytes: 0, ticks: 1,
+            slots,
+            backlog_bytes: 0,
+            ticks: 1,
             received_ns: round.now.ns,
             program,
             space,

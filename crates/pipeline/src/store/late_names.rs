@@ -52,7 +52,8 @@ impl Store {
                 self.rebuild(None);
             }
             let rest_ns = (self.unnamed.nodes.len() + self.unnamed.rows.len()) as u64 * REST_FOR_ENTRY_NS;
-            self.last_look = Look { namings: sites.namings, next_ns: round.now.ns + rest_ns, bytes: self.unnamed.bytes };
+            self.last_look =
+                Look { namings: sites.namings, next_ns: round.now.ns + rest_ns, bytes: self.unnamed.bytes };
         }
         if self.unnamed.bytes > self.last_look.bytes + HURRY_BYTES {
             self.last_look.bytes = self.unnamed.bytes;

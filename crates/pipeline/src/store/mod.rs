@@ -117,7 +117,8 @@ impl Store {
         self.label(&mut thread, unix_ns, detail);
         let (before, weight) =
             (self.tree.bytes() + self.windows.bytes(), Weight::of_ticks(ticks, self.windows.period_ns));
-        let position = (detail < Detail::Bare).then(|| self.descend(&thread, sites, detail, now_ns)).flatten();
+        let position =
+            (detail < Detail::Bare).then(|| self.descend(&thread, sites, detail, now_ns)).flatten();
         if position.is_none() {
             end = WalkEnd::TooManyStacks;
         }
@@ -157,20 +158,38 @@ impl Store {
     }
 
     /// `None` if the stack is new, and there is no room for it.
-    fn descend(&mut self, thread: &ThreadLabel, sites: &[Rc<Site>], detail: Detail, now_ns: u64) -> Option<Position> {
+    fn descend(
+        &mut self,
+        thread: &ThreadLabel,
+        sites: &[Rc<Site>],
+        detail: Detail,
+        now_ns: u64,
+    ) -> Option<Position> {
         let growth = if detail < Detail::Folded { Growth::Allowed } else { Growth::Refused };
-        let may_wait = fair_room(self.unnamed.bytes_of(thread.pid), self.most_unnamed_bytes.saturating_sub(self.unnamed.bytes)) > 0;
+        let may_wait = fair_room(
+            self.unnamed.bytes_of(thread.pid),
+            self.most_unnamed_bytes.saturating_sub(self.unnamed.bytes),
+        ) > 0;
         let last = &mut self.last[thread.tid.0 as usize % LAST_STACKS];
-        let is_kept = |((old, position), new): &(&(Rc<Site>, Position), &Rc<Site>)| Rc::ptr_eq(old, new) && (may_wait || matches!(position, Position::Named(_)));
+        let is_kept = |((old, position), new): &(&(Rc<Site>, Position), &Rc<Site>)| {
+            Rc::ptr_eq(old, new) && (may_wait || matches!(position, Position::Named(_)))
+        };
         last.truncate(last.iter().zip(sites).take_while(is_kept).count());
         let mut position = last.last().map_or(Position::Named(Path::ROOT), |(_, position)| *position);
         for (depth, site) in sites.iter().enumerate().skip(last.len()) {
             position = match position {
-                Position::Named(path) if site.frames().is_some() => Position::Named(self.tree.call(path, site, growth)?),
+                Position::Named(path) if site.frames().is_some() => {
+                    Position::Named(self.tree.call(path, site, growth)?)
+                }
                 // If names are coming, it is the process that is too fast, and not the worker that is slow.
-                Position::Named(_) if !may_wait && (growth == Growth::Refused || site.awaits_name(now_ns, 0)) => return None,
+                Position::Named(_)
+                    if !may_wait && (growth == Growth::Refused || site.awaits_name(now_ns, 0)) =>
+                {
+                    return None;
+                }
                 Position::Named(path) if !may_wait => {
-                    let path = sites[depth..].iter().fold(path, |path, site| self.tree.call_or_stand_in(path, site));
+                    let path =
+                        sites[depth..].iter().fold(path, |path, site| self.tree.call_or_stand_in(path, site));
                     return Some(Position::Named(path));
                 }
                 _ if growth == Growth::Refused => Position::Unnamed(self.unnamed.find(position, site)?),
