@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::pool::{Claims, Pool, Priority, Settings};
+use crate::pool::{Claims, Pool, Priority, Settings, TICK};
 
 const CLOSING: Settings = Settings {
     name: "close",
@@ -12,6 +12,8 @@ const CLOSING: Settings = Settings {
     patience: Duration::from_secs(1),
     most_threads: 16,
     most_in_group: 1,
+    most_stuck: 64,
+    tick: TICK,
 };
 
 static CLOSERS: LazyLock<Option<Pool<(), ()>>> = LazyLock::new(|| Pool::new(CLOSING).ok());

@@ -11,7 +11,7 @@ use profiler_pipeline::{Event, Lookup, Permission, Refusal};
 
 use crate::binaries::Opener;
 use crate::inbox::{Inbox, Message};
-use crate::pool::{Claims, Pool, Priority, Settings};
+use crate::pool::{Claims, Pool, Priority, Settings, TICK};
 
 const LOOKING_UP: Settings = Settings {
     name: "lookup",
@@ -19,6 +19,8 @@ const LOOKING_UP: Settings = Settings {
     patience: Duration::from_millis(20),
     most_threads: 256,
     most_in_group: 16,
+    most_stuck: 256,
+    tick: TICK,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -39,7 +41,7 @@ pub(crate) struct Lookups {
 impl Lookups {
     pub(crate) fn new(opener: Opener, inbox: Inbox) -> io::Result<Self> {
         let bell = inbox.clone();
-        let prompt = Pool::new(Settings { most_threads: 4, ..LOOKING_UP })?;
+        let prompt = Pool::new(Settings { most_threads: 4, most_stuck: 0, ..LOOKING_UP })?;
         Ok(Self {
             pool: Pool::announcing(LOOKING_UP, move || bell.ring())?,
             prompt,

@@ -15,6 +15,7 @@ use profiler_model::process::{Handle, OpenedFile};
 
 use super::debuginfod::Debuginfod;
 use crate::held::Held;
+use crate::pool::Heartbeat;
 
 /// Tells one file from another, and from what it was before it was written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -104,13 +105,15 @@ impl BinaryFile {
         }
     }
 
-    pub(crate) fn open_companion(&self, companion: Companion) -> Option<File> {
+    pub(crate) fn open_companion(&self, companion: Companion, heartbeat: &Heartbeat) -> Option<File> {
         let Descriptors { origin, downloaded, .. } = &*self.descriptors;
         match companion {
             Companion::Path(path) => origin.as_ref()?.open(&self.path.parent()?.join(path)).ok(),
-            Companion::BuildId(id) => {
-                downloaded.get_or_init(|| self.debuginfod.fetch(&id)).as_ref()?.try_clone().ok()
-            }
+            Companion::BuildId(id) => heartbeat
+                .excuse(|| downloaded.get_or_init(|| self.debuginfod.fetch(&id)))
+                .as_ref()?
+                .try_clone()
+                .ok(),
         }
     }
 }

@@ -12,6 +12,8 @@ const QUICK: Settings = Settings {
     patience: Duration::from_millis(1),
     most_threads: 8,
     most_in_group: 2,
+    most_stuck: 0,
+    tick: NEVER,
 };
 
 fn next<T>(receiver: &Receiver<T>) -> T {
@@ -83,6 +85,28 @@ fn a_job_that_never_ends_does_not_keep_an_earlier_one_from_being_announced() {
     assert_eq!(announcements.recv_timeout(Duration::from_secs(60)), Ok(()));
 }
 
+#[test]
+fn stuck_jobs_make_way_up_to_a_total_and_those_that_get_no_thread_are_dropped() {
+    let settings = Settings { most_threads: 1, most_stuck: 2, tick: Duration::from_millis(1), ..QUICK };
+    let (pool, (started, starts)) = (Pool::new(settings).unwrap(), channel());
+    let _held = [1, 2, 3].map(|name| hang(&pool, Claims::key(name).in_group(7), &started, name));
+    pool.start();
+    assert_eq!(next(&starts) + next(&starts) + next(&starts), 6);
+
+    let (told, news) = channel();
+    let ran = told.clone();
+    pool.run_or_give_up(
+        Claims::NONE,
+        move |(), _| ran.send("ran").unwrap(),
+        move || told.send("stalled").unwrap(),
+    );
+    assert_eq!(next(&news), "stalled");
+    assert_eq!(
+        news.recv_timeout(Duration::from_secs(60)),
+        Err(std::sync::mpsc::RecvTimeoutError::Disconnected)
+    );
+}
+
 proptest! {
     #![proptest_config(profiler_testing::seeded())]
 
@@ -99,14 +123,14 @@ proptest! {
         loop {
             let ending = match steps.next() {
                 Some((number, (key, group, ending))) => {
-                    waiting.insert(number, Claims { key, group });
-                    queue.push(Claims { key, group }, number);
+                    waiting.insert(number, Claims { key, group, is_retry: false });
+                    queue.push(Claims { key, group, is_retry: false }, number);
                     ending.filter(|_| !running.is_empty()).map(|ending| ending.index(running.len()))
                 }
                 None if running.is_empty() => break,
                 None => Some(0),
             };
-            ending.into_iter().for_each(|index| queue.release(running.remove(index)));
+            ending.into_iter().for_each(|index| queue.release(running.remove(index), false));
             while let Some((claims, number)) = queue.take() {
                 prop_assert!(waiting.remove(&number).is_some() && allows(&running, &claims));
                 running.push(claims);

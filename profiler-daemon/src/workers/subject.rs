@@ -4,25 +4,27 @@ use std::any::Any;
 use std::fs::File;
 use std::io;
 
-use profiler_inspect::worker::Worker;
+use profiler_inspect::worker::{Companion, Worker};
 use profiler_kernel::files::{self, PerfMap};
 use profiler_kernel::proc;
-use profiler_model::inspection::{Failure, Reply, Request};
+use profiler_model::inspection::{Failure, Reply};
 use profiler_model::process::Handle;
 use profiler_model::{BinaryId, Pid};
 use profiler_pipeline::Subject;
 
+use super::question::Question;
 use crate::binaries::{BinaryFile, unavailable};
 use crate::held::Held;
-use crate::pool::Claims;
+use crate::pool::{Claims, Heartbeat};
 
-/// The group of the perf maps that have yet to be found.
-const UNKNOWN_DEVICE: u64 = 0;
+/// The group of the jobs that look into a process. No device has this number.
+const PROCESSES: u64 = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Key {
     Binary(BinaryId),
     Process(Pid),
+    PerfMap(Pid),
 }
 
 pub(super) fn claims(subject: &Subject) -> Claims<Key> {
@@ -33,34 +35,57 @@ pub(super) fn claims(subject: &Subject) -> Claims<Key> {
             Claims::key(Key::Binary(binary.id)).in_group(binary.device())
         }
         Subject::PerfMap { pid, handle } => {
-            let device = handle.get::<Held<PerfMap>>().and_then(|map| map.device());
-            Claims::key(Key::Process(*pid)).in_group(device.unwrap_or(UNKNOWN_DEVICE))
+            Claims::key(Key::PerfMap(*pid)).in_group(perf_map_device(handle).unwrap_or(PROCESSES))
         }
-        Subject::Memory { pid, .. } | Subject::CommandLine { pid, .. } => Claims::key(Key::Process(*pid)),
+        Subject::Memory { pid, .. } | Subject::CommandLine { pid, .. } => {
+            Claims::key(Key::Process(*pid)).in_group(PROCESSES)
+        }
     }
 }
 
-pub(super) fn call(worker: &mut Worker, subject: &Subject, request: &Request) -> Result<Reply, Failure> {
+/// `None` until it has been found.
+pub(super) fn perf_map_device(handle: &Handle) -> Option<u64> {
+    handle.get::<Held<PerfMap>>()?.device()
+}
+
+pub(super) fn perf_map(pid: Pid, handle: &Handle) -> io::Result<&Held<PerfMap>> {
+    kept(handle, || PerfMap::locate(pid).map(Held::new))
+}
+
+pub(super) fn call(
+    worker: &mut Worker,
+    subject: &Subject,
+    question: &Question,
+    heartbeat: &Heartbeat,
+) -> Result<Reply, Failure> {
+    let mut ask = |file, open: &dyn Fn(Companion) -> Option<File>| {
+        worker.call_with_heartbeat(&question.take_request()?, file, open, &|| heartbeat.beat())
+    };
     let file = match subject {
-        Subject::Nothing => return worker.call(request, None, |_| None),
-        Subject::Binary(handle) => return call_with_binary(worker, &BinaryFile::of(handle), request),
+        Subject::Nothing => return ask(None, &|_| None),
+        Subject::Binary(handle) => {
+            let binary = BinaryFile::of(handle);
+            return with_intact(&binary, |file| {
+                ask(Some(file), &|companion| binary.open_companion(companion, heartbeat))
+            });
+        }
         Subject::Memory { pid, tid, handle } => {
             kept(handle, || proc::memory(*pid, *tid)).and_then(File::try_clone)
         }
-        Subject::PerfMap { pid, handle } => {
-            kept(handle, || PerfMap::locate(*pid).map(Held::new)).and_then(|map| map.open())
-        }
+        Subject::PerfMap { pid, handle } => perf_map(*pid, handle).and_then(|map| map.open()),
         Subject::CommandLine { pid, inode } => {
             proc::command_line(*pid, *inode).and_then(|bytes| files::in_memory("cmdline", &bytes))
         }
     };
-    worker.call(request, Some(file.map_err(unavailable)?), |_| None)
+    ask(Some(file.map_err(unavailable)?), &|_| None)
 }
 
-fn call_with_binary(worker: &mut Worker, binary: &BinaryFile, request: &Request) -> Result<Reply, Failure> {
+fn with_intact(
+    binary: &BinaryFile,
+    ask: impl FnOnce(File) -> Result<Reply, Failure>,
+) -> Result<Reply, Failure> {
     binary.require_intact()?;
-    let file = binary.handle().reopen().map_err(unavailable)?;
-    let reply = worker.call(request, Some(file), |companion| binary.open_companion(companion));
+    let reply = ask(binary.handle().reopen().map_err(unavailable)?);
     // Any other failure is no fact about the file, and may come from a file system that would hold up this check.
     if let Ok(_) | Err(Failure::Malformed(_)) = reply {
         binary.require_intact()?;

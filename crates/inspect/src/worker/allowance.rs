@@ -18,6 +18,8 @@ const LEAST_BYTES: u64 = 8 << 20;
 const IDLE_BYTES: u64 = 2 * LEAST_BYTES;
 /// How long a large share waits for other workers to finish or to exit.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A promise that is not renewed for so long lapses: its thread in the daemon waits for a file system or a server.
+const PROMISE_TIME: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(cgroup::memory_folders);
@@ -32,6 +34,13 @@ struct Account {
     socket: Weak<UnixStream>,
     /// `None` while it is idle.
     ceiling_bytes: Option<u64>,
+    renewed: Instant,
+}
+
+impl Account {
+    fn promise(&self) -> Option<u64> {
+        self.ceiling_bytes.filter(|_| self.renewed.elapsed() < PROMISE_TIME)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +87,7 @@ pub fn memory_limit_bytes() -> Option<u64> {
 fn make_room() -> bool {
     let mut has_room = true;
     for account in accounts().iter() {
-        let is_busy = account.ceiling_bytes.is_some();
+        let is_busy = account.promise().is_some();
         let is_in_the_way = !is_busy && Usage::of(account.pid).resident_bytes > IDLE_BYTES;
         if let Some(socket) = account.socket.upgrade().filter(|_| is_in_the_way) {
             let _ = socket.shutdown(Shutdown::Both);
@@ -90,15 +99,17 @@ fn make_room() -> bool {
 
 impl Allowance {
     /// `None` if no cgroup limits the daemon's memory.
-    pub(super) fn grant(pid: u32, socket: &Arc<UnixStream>, share: Share) -> Option<Self> {
+    pub(super) fn grant(pid: u32, socket: &Arc<UnixStream>, share: Share, beat: &dyn Fn()) -> Option<Self> {
         if share == Share::Large {
             cgroup::free_bytes(&FOLDERS)?;
             while !take_large_share(pid) {
                 std::thread::sleep(POLL_INTERVAL);
+                beat();
             }
             let deadline = Instant::now() + PATIENCE;
             while !make_room() && Instant::now() < deadline {
                 std::thread::sleep(POLL_INTERVAL);
+                beat();
                 take_large_share(pid);
             }
         }
@@ -108,17 +119,31 @@ impl Allowance {
         let allocated_bytes = if is_new { 0 } else { Usage::of(pid).allocated_bytes };
         // Before the cgroup is read, so that what a worker takes meanwhile counts twice rather than not at all.
         let unused =
-            |each: &Account| Some(each.ceiling_bytes?.saturating_sub(Usage::of(each.pid).resident_bytes));
+            |each: &Account| Some(each.promise()?.saturating_sub(Usage::of(each.pid).resident_bytes));
         let promised: u64 = accounts.iter().filter_map(unused).sum();
         let quarter = cgroup::free_bytes(&FOLDERS)?.saturating_sub(promised) / 4;
         let more = if share == Share::Large { 3 * quarter } else { quarter };
         let ceiling_bytes = allocated_bytes + more.max(LEAST_BYTES);
-        accounts.push(Account { pid, socket: Arc::downgrade(socket), ceiling_bytes: Some(ceiling_bytes) });
+        accounts.push(Account {
+            pid,
+            socket: Arc::downgrade(socket),
+            ceiling_bytes: Some(ceiling_bytes),
+            renewed: Instant::now(),
+        });
         Some(Self { pid, ceiling_bytes })
     }
 
-    /// Keeps the large share a while longer, if this has it.
+    /// If so, its memory may have been promised to others.
+    pub(super) fn has_lapsed(&self) -> bool {
+        accounts().iter().any(|account| account.pid == self.pid && account.promise().is_none())
+    }
+
+    /// Keeps the promise a while longer, and the large share if this has it.
     pub(super) fn renew(&self) {
+        accounts()
+            .iter_mut()
+            .filter(|account| account.pid == self.pid)
+            .for_each(|own| own.renewed = Instant::now());
         if let Some((_, until)) = large_share().as_mut().filter(|(holder, _)| *holder == self.pid) {
             *until = Instant::now() + PATIENCE;
         }

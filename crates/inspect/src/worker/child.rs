@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use profiler_model::inspection::{Failure, Reply};
+use rustix::process::{getppid, getpriority_process, setpriority_process};
 use serde::{Deserialize, Serialize};
 
 use super::{sandbox, wire};
@@ -23,6 +24,8 @@ pub(super) enum Message {
 
 /// The `main` of a worker, whose standard input is its socket.
 pub fn serve() -> io::Result<()> {
+    // The thread that started it may be more urgent than the daemon as a whole.
+    let _ = getpriority_process(getppid()).and_then(|usual| setpriority_process(None, usual));
     sandbox::confine()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let open = |companion| {

@@ -15,7 +15,7 @@ use profiler_model::{BinaryId, ProgramId};
 use super::allowance::{Allowance, Share};
 use super::child::Message;
 use super::watch::{TICK, Watched};
-use super::wire;
+use super::{sandbox, wire};
 use crate::files::{Companion, Result, unreadable};
 use crate::heap::Usage;
 
@@ -77,20 +77,30 @@ impl Worker {
         file: Option<File>,
         open: impl Fn(Companion) -> Option<File>,
     ) -> Result<Reply> {
+        self.call_with_heartbeat(request, file, &open, &|| {})
+    }
+
+    /// `beat` is called about twice a second for as long as the request gets on.
+    pub fn call_with_heartbeat(
+        &mut self,
+        request: &Request,
+        file: Option<File>,
+        open: &dyn Fn(Companion) -> Option<File>,
+        beat: &dyn Fn(),
+    ) -> Result<Reply> {
+        let stowed = stow(file).map_err(no_worker)?;
         self.killed.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-        let spare = stow(file.as_ref()).map_err(no_worker)?;
-        match self.attempt(request, Share::Usual, || Ok(file), &open) {
+        match self.attempt(request, Share::Usual, &stowed, open, beat) {
             // The child may have died of something else, or have needed more memory.
-            Err(Failure::Died(_)) => {
-                self.attempt(request, Share::Large, || wire::receive_file(&spare), &open)
-            }
+            Err(Failure::Died(_)) => self.attempt(request, Share::Large, &stowed, open, beat),
             answer => answer,
         }
     }
 
-    /// Blocks until each child that [`Self::call`] gave up on has gone.
+    /// Blocks until each child that [`Self::call`] gave up on has gone. One that hangs in its exec is passed over, since
+    /// it does so on some other request's file.
     pub fn reap(&mut self) {
-        for mut child in self.killed.drain(..) {
+        for mut child in self.killed.extract_if(.., |child| has_started(child)) {
             let _ = child.wait();
         }
     }
@@ -99,12 +109,14 @@ impl Worker {
         &mut self,
         request: &Request,
         share: Share,
-        file: impl FnOnce() -> io::Result<Option<File>>,
-        open: &impl Fn(Companion) -> Option<File>,
+        stowed: &UnixStream,
+        open: &dyn Fn(Companion) -> Option<File>,
+        beat: &dyn Fn(),
     ) -> Result<Reply> {
         let running = self.ready(CacheKey::of(request)).map_err(no_worker)?;
-        let allowance = Allowance::grant(running.child.id(), &running.socket, share);
-        let error = match running.converse(request, file().map_err(no_worker)?, allowance.as_ref(), open) {
+        let allowance = Allowance::grant(running.child.id(), &running.socket, share, beat);
+        let file = wire::receive_file(stowed).map_err(no_worker)?;
+        let error = match running.converse(request, file, allowance.as_ref(), open, beat) {
             Ok(answer) => return answer,
             Err(error) => error,
         };
@@ -154,7 +166,9 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.kill(Duration::ZERO);
-        self.reap();
+        for child in &mut self.killed {
+            let _ = child.wait();
+        }
     }
 }
 
@@ -164,18 +178,25 @@ impl Running {
         request: &Request,
         file: Option<File>,
         allowance: Option<&Allowance>,
-        open: &impl Fn(Companion) -> Option<File>,
+        open: &dyn Fn(Companion) -> Option<File>,
+        beat: &dyn Fn(),
     ) -> io::Result<Result<Reply>> {
         let hand_over = |file: Option<File>| {
             wire::send_file(&self.socket, file.as_ref())?;
             drop(file);
-            io::Result::Ok(Watched::new(&self.socket, self.child.id(), time_limit(request), allowance))
+            io::Result::Ok(Watched::new(&self.socket, self.child.id(), time_limit(request), allowance, beat))
         };
         let mut socket = hand_over(file)?;
         wire::send(&mut socket, &(allowance.map(|allowance| allowance.ceiling_bytes), request))?;
         for _ in 0..=MAX_COMPANIONS {
             match wire::receive(&mut socket)? {
-                Message::Open(companion) => socket = hand_over(open(companion))?,
+                Message::Open(companion) => {
+                    let file = open(companion);
+                    if allowance.is_some_and(Allowance::has_lapsed) {
+                        return Err(io::Error::other("it waited too long for another file"));
+                    }
+                    socket = hand_over(file)?;
+                }
                 Message::Reply(reply) => return Ok(Ok(reply)),
                 Message::Malformed(cause) => return Ok(Err(Failure::Malformed(cause))),
                 Message::Unavailable(cause) => return Ok(Err(Failure::Unavailable(cause))),
@@ -185,10 +206,15 @@ impl Running {
     }
 }
 
-/// Keeps a file for a second attempt, in the queue of the socket that this gives. There it has no descriptor.
-fn stow(file: Option<&File>) -> io::Result<UnixStream> {
+/// Keeps a file for each of two attempts, in the queue of the socket that this gives. There it has no descriptor.
+fn stow(file: Option<File>) -> io::Result<UnixStream> {
     let (sender, receiver) = UnixStream::pair()?;
-    wire::send_file(&sender, file).map(|()| receiver)
+    (0..2).try_for_each(|_| wire::send_file(&sender, file.as_ref())).map(|()| receiver)
+}
+
+fn has_started(child: &Child) -> bool {
+    std::fs::read(format!("/proc/{}/comm", child.id()))
+        .is_ok_and(|name| name.starts_with(sandbox::NAME.to_bytes()))
 }
 
 fn no_worker(error: io::Error) -> Failure {

@@ -19,6 +19,8 @@ use crate::arch;
 
 /// The user and group of a worker of root's.
 pub const NOBODY: u32 = 65534;
+/// A child takes it as soon as it runs.
+pub(super) const NAME: &std::ffi::CStr = c"profilerd-parse";
 const MEMORY_LIMIT_BYTES: u64 = 4 << 30;
 
 /// With any arguments.
@@ -61,7 +63,7 @@ const SYSTEM_CALLS: &[i64] = &[
 
 /// Confines the calling thread, which is all that a worker has, for good.
 pub fn confine() -> io::Result<()> {
-    thread::set_name(c"profilerd-parse")?;
+    thread::set_name(NAME)?;
     // Before Linux 6.4 its first use reads /proc/self/auxv, which changing the user forbids.
     procfs::page_size();
     drop_privileges()?;

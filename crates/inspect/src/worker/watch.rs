@@ -19,6 +19,7 @@ pub(super) struct Watched<'a> {
     socket: &'a UnixStream,
     pid: u32,
     allowance: Option<&'a Allowance>,
+    beat: &'a dyn Fn(),
     progress: Progress,
 }
 
@@ -28,19 +29,24 @@ impl<'a> Watched<'a> {
         pid: u32,
         limit: Duration,
         allowance: Option<&'a Allowance>,
+        beat: &'a dyn Fn(),
     ) -> Self {
+        beat();
         allowance.inspect(|allowance| allowance.renew());
-        Self { socket, pid, allowance, progress: Progress::new(limit, cpu_time(pid)) }
+        Self { socket, pid, allowance, beat, progress: Progress::new(limit, cpu_time(pid)) }
     }
 
     fn retry(&mut self, mut transfer: impl FnMut(&UnixStream) -> io::Result<usize>) -> io::Result<usize> {
         loop {
             match transfer(self.socket) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                result => return result,
+                result => return result.inspect(|_| (self.beat)()),
             }
             self.allowance.inspect(|allowance| allowance.renew());
             self.progress.tick(cpu_time(self.pid), is_runnable(self.pid)).map_err(io::Error::other)?;
+            if self.progress.idle.is_zero() {
+                (self.beat)();
+            }
         }
     }
 }

@@ -5,13 +5,20 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use super::user::User;
 
 pub(super) const ANOTHER_FILE: &str = "another file lies at its path";
 
 /// An `O_PATH` descriptor. Closing an ordinary one waits for a FUSE server, and each child closes them all at its exec.
-pub struct PathHandle(File);
+pub struct PathHandle {
+    file: File,
+    /// Whose rights it is reopened with, if not ours.
+    reader: Option<Arc<User>>,
+}
 
 impl PathHandle {
     pub(super) fn open(path: impl AsRef<Path>) -> io::Result<Self> {
@@ -23,14 +30,18 @@ impl PathHandle {
     }
 
     fn new(descriptor: OwnedFd) -> Self {
-        Self(descriptor.into())
+        Self { file: descriptor.into(), reader: None }
+    }
+
+    pub(super) fn read_as(self, reader: Arc<User>) -> Self {
+        Self { reader: Some(reader), ..self }
     }
 
     /// What lies at `path`, which cannot lead out of this folder.
     pub(super) fn resolve(&self, path: &Path, links: ResolveFlags) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         Ok(Self::new(rustix::fs::openat2(
-            &self.0,
+            &self.file,
             path,
             flags,
             Mode::empty(),
@@ -40,11 +51,11 @@ impl PathHandle {
 
     /// The descriptor itself, which cannot be read.
     pub fn as_file(&self) -> &File {
-        &self.0
+        &self.file
     }
 
     pub fn metadata(&self) -> io::Result<Metadata> {
-        self.0.metadata()
+        self.file.metadata()
     }
 
     /// Fails unless it is a regular file. Opening a FIFO blocks, and opening a device may act on it.
@@ -56,7 +67,8 @@ impl PathHandle {
     /// Opens a regular file for reading.
     pub fn reopen(&self) -> io::Result<File> {
         // Its owner could hold us up for 45 seconds with a lease.
-        File::options().read(true).custom_flags(libc::O_NONBLOCK).open(link_to(&self.0))
+        let open = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(link_to(&self.file));
+        self.reader.as_ref().map_or_else(open, |reader| reader.open(open))
     }
 
     /// Whether no other file can get its inode number while it is held. A server may reuse one.
@@ -70,7 +82,7 @@ impl PathHandle {
     }
 
     pub(super) fn is_on(&self, file_systems: &[libc::c_long]) -> bool {
-        rustix::fs::fstatfs(&self.0).is_ok_and(|system| file_systems.contains(&system.f_type))
+        rustix::fs::fstatfs(&self.file).is_ok_and(|system| file_systems.contains(&system.f_type))
     }
 }
 

@@ -4,6 +4,7 @@ mod handle;
 mod mapped;
 mod origin;
 mod perf_map;
+mod user;
 
 pub use self::handle::PathHandle;
 pub use self::mapped::{in_memory, mapped_file, vdso};

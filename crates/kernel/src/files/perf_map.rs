@@ -44,15 +44,20 @@ impl PerfMap {
     }
 
     pub fn open(&self) -> io::Result<File> {
+        self.find()?.reopen()
+    }
+
+    /// From the first success on, the file is held.
+    pub fn find(&self) -> io::Result<&PathHandle> {
         // The clock of files is coarse.
         let is_its = |stat: &std::fs::Metadata| {
             self.origin.trusts(stat) && stat.mtime() >= self.started_unix_ns / SECOND as i64 - 1
         };
         if let Some((handle, _)) = self.found.get() {
-            return handle.check(is_its).and_then(|_| handle.reopen());
+            return handle.check(is_its).map(|_| handle);
         }
         let handle = self.origin.find(&self.path)?;
         let device = handle.check(is_its)?.dev();
-        self.found.get_or_init(|| (handle, device)).0.reopen()
+        Ok(&self.found.get_or_init(|| (handle, device)).0)
     }
 }
