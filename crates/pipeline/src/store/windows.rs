@@ -23,6 +23,8 @@ pub(crate) struct Windows {
     pub(crate) start_ns: i64,
     /// The time in which the timer has run without a break.
     sampled: Range<i64>,
+    /// The same before the clock last jumped. Samples from then may still wait for their names.
+    sampled_before: Range<i64>,
 }
 
 impl Windows {
@@ -32,7 +34,16 @@ impl Windows {
         types: SampleTypes,
         definitions: Arc<Definitions>,
     ) -> Self {
-        Self { open: BTreeMap::new(), is_history, period_ns, types, definitions, start_ns: 0, sampled: 0..0 }
+        Self {
+            open: BTreeMap::new(),
+            is_history,
+            period_ns,
+            types,
+            definitions,
+            start_ns: 0,
+            sampled: 0..0,
+            sampled_before: 0..0,
+        }
     }
 
     pub(crate) fn start_at(&mut self, time_ns: i64) {
@@ -111,7 +122,7 @@ impl Windows {
     pub(crate) fn resume_at(&mut self, time_ns: i64) -> Vec<Arc<Window>> {
         let before = window_start(self.sampled.start)..self.sampled.end;
         let closed = self.close(|window_ns| before.contains(&window_ns));
-        self.sampled = time_ns..time_ns;
+        self.sampled_before = std::mem::replace(&mut self.sampled, time_ns..time_ns);
         closed
     }
 
@@ -144,10 +155,13 @@ impl Windows {
 
     /// The part of a window in which the timer ran. In history it is never empty, or no query would find the window.
     fn span_of(&self, window_ns: i64) -> Range<i64> {
-        let Range { start, end } = self.sampled;
         if !self.is_history {
-            return start..end;
+            return self.sampled.clone();
         }
+        let overlaps =
+            |sampled: &&Range<i64>| sampled.start < window_ns + WINDOW_NS && window_ns <= sampled.end;
+        let Range { start, end } =
+            *[&self.sampled, &self.sampled_before].into_iter().find(overlaps).unwrap_or(&self.sampled);
         let start = start.clamp(window_ns, window_ns + WINDOW_NS - 1);
         start..end.clamp(start + 1, window_ns + WINDOW_NS)
     }
@@ -186,7 +200,8 @@ mod tests {
         windows.at(101 * SECOND as i64).throttled = 1;
         assert_eq!(seconds(windows.resume_at(101 * SECOND as i64)), [3..5, 5..10, 10..12]);
         windows.sampled_until(107 * SECOND as i64);
-        assert_eq!(seconds(windows.close(|_| true)), [101..105, 105..107]);
+        windows.at(11 * SECOND as i64).throttled = 1;
+        assert_eq!(seconds(windows.close(|_| true)), [10..12, 101..105, 105..107]);
     }
 
     #[test]
