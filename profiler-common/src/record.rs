@@ -221,6 +221,7 @@ impl PythonEntry {
     pub const ID_BIT: u64 = 1 << 63;
 
     /// Where the frame is in its bytecode. Just below zero if it has not started.
+    #[inline]
     pub fn instruction(&self) -> i32 {
         self.position as i32
     }

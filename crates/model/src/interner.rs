@@ -117,6 +117,7 @@ impl Interner {
     }
 
     /// The stack in which `caller` has called `frame`, if that is defined.
+    #[inline]
     pub fn find_call(&self, caller: StackId, frame: FrameId) -> Option<StackId> {
         // A stack's new nodes are defined one after another, and the index costs a cache miss.
         let is_next = self.definitions.calls.len() > caller.index()
@@ -125,6 +126,7 @@ impl Interner {
     }
 
     /// As [`Self::find_call`], but it defines one that is new.
+    #[inline]
     pub fn call(&mut self, caller: StackId, frame: FrameId) -> StackId {
         self.find_call(caller, frame).unwrap_or_else(|| {
             let stack = StackId(self.definitions.calls.push((caller, frame)) as u32 + 1);

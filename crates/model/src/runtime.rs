@@ -37,6 +37,7 @@ pub struct Build {
 }
 
 impl Build {
+    #[inline]
     pub fn role_at(&self, offset: FileOffset) -> Role {
         let is_per_call = self.per_call_evaluator.iter().any(|piece| piece.contains(&offset));
         if is_per_call { Role::PerCallEvaluator } else { self.role }

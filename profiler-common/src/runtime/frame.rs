@@ -20,6 +20,7 @@ impl VmFrame {
         ])
     }
 
+    #[inline]
     pub fn among_native(words: [u64; 2]) -> Option<Self> {
         (words[0] >> Self::TAG_SHIFT == Self::MARK).then_some(Self(words))
     }

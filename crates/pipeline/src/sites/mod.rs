@@ -16,7 +16,7 @@ use profiler_model::{Function, Kind, ProgramId};
 pub(crate) use self::queue::{Location, Origin};
 use self::queue::{Queue, Wanted};
 use self::site::SITE_BYTES;
-pub(crate) use self::site::{Site, SiteFrame};
+pub(crate) use self::site::{InternedFrame, Site, SiteFrame};
 use crate::binaries::MappedFile;
 use crate::code::CodeParts;
 use crate::processes::Program;

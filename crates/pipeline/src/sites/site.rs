@@ -27,6 +27,14 @@ impl SiteFrame {
     }
 }
 
+/// All that a step through an interner needs of a frame, so that it touches no other memory.
+pub(crate) struct InternedFrame {
+    /// Of the interner.
+    pub(crate) generation: u32,
+    pub(crate) id: FrameId,
+    pub(crate) stage: Stage,
+}
+
 /// How the naming of one source's sites is going.
 pub(super) struct Progress {
     pub(super) retry: Cell<Retry>,
@@ -55,8 +63,8 @@ pub(crate) struct Site {
     /// It is an interpreter's code whose name could not be read.
     pub(crate) is_unknown: bool,
     pub(super) used_ns: Cell<u64>,
-    /// Its frames' numbers in the interners that have it, each with that interner's generation.
-    pub(crate) interned: RefCell<Vec<(u32, FrameId)>>,
+    /// Its frames in each interner that has it.
+    pub(crate) interned: RefCell<Vec<InternedFrame>>,
 }
 
 impl Site {

@@ -10,7 +10,7 @@ use profiler_model::runtime::{Place, Role, WalkedFrame};
 use super::blocker::{Blocker, Patience, Read};
 use super::native::Unwinder;
 use super::reads;
-use super::resolve::{LastStack, Resolver, kernel_sites};
+use super::resolve::{LastStack, Resolver};
 use super::sample::Sample;
 use crate::code::CodeCatalog;
 use crate::processes::{AddressSpace, Region};
@@ -87,18 +87,16 @@ impl Assembler {
 
         let resolver = Resolver { sample, space: &space, vm: vm.as_ref(), interpreter: interpreter.as_ref() };
         let last = &mut self.last[sample.thread.tid.0 as usize % LAST_STACKS];
-        last.replace(&self.frames, end, &resolver, (sites, codes));
-        let user_end = last.sites.len();
-        let site_of = |index: usize| user_end - 1 - index;
-        let code = self.frames.iter().position(|frame| matches!(frame.place, Place::Code(..)));
+        let resolved = last.resolve(&self.frames, end, &resolver, (sites, codes));
+        let site_of = |index: usize| self.frames.len() - index - usize::from(end == WalkEnd::Root);
+        let code = || self.frames.iter().position(|frame| matches!(frame.place, Place::Code(..)));
         let has_named_code =
-            sample.raw.header.probe != 0 && code.is_some_and(|index| !last.sites[site_of(index)].is_unknown);
-        last.sites.extend(kernel_sites(sample, sites));
+            sample.raw.header.probe != 0 && code().is_some_and(|index| !resolved[site_of(index)].is_unknown);
         let Some((leaf, Place::Native(address))) = sample.leaf.clone().zip(innermost) else {
-            return Ok(Stack { sites: &last.sites, end, has_named_code });
+            return Ok(Stack { sites: resolved, end, has_named_code });
         };
         // A function that is inlined in an evaluator lies above that evaluator's frames.
-        self.with_leaf.clone_from(&last.sites);
+        resolved.clone_into(&mut self.with_leaf);
         if let Some(index) = self
             .frames
             .iter()

@@ -15,65 +15,93 @@ use crate::sites::{Location, Origin, Site, Sites};
 /// A wait's first kernel frames are those of our own program, where they lie in loaded code.
 const OWN_FRAMES: usize = 3;
 
-/// Each list runs from the root.
+/// The site that was last at each depth of a thread's stack, from the root. Most are there again in the next sample,
+/// even if the stack was shallower in between.
 #[derive(Default)]
 pub(super) struct LastStack {
     /// The sites' epoch, the address space and the program. A place has the same site while none has changed.
     context: (u64, Option<Rc<AddressSpace>>, ProgramId),
-    end: Option<WalkEnd>,
-    places: Vec<Place>,
-    /// A marker if there is one, a site for each place, and then the kernel's.
-    pub(super) sites: Vec<Rc<Site>>,
-}
-
-/// From the root.
-pub(super) fn kernel_sites(sample: &Sample, sites: &mut Sites) -> impl Iterator<Item = Rc<Site>> {
-    let (is_waiting, now_ns) = (sample.raw.wait.is_some(), sample.received_ns);
-    sample.raw.kernel().iter().enumerate().rev().filter_map(move |(index, address)| {
-        // All but the first are return addresses.
-        let address = address.wrapping_sub(u64::from(index > 0));
-        let location = Location::Kernel { address, is_waiting };
-        let is_ours = is_waiting && index < OWN_FRAMES && is_loaded_kernel_code(address);
-        (!is_ours).then(|| {
-            sites.get(location, now_ns).unwrap_or_else(|| sites.add(location, Origin::Kernel, None, now_ns))
-        })
-    })
+    /// `None` for a marker, and for the kernel's frames.
+    places: Vec<Option<Place>>,
+    sites: Vec<Rc<Site>>,
 }
 
 impl LastStack {
     pub(super) fn clear(&mut self) {
         self.context.1 = None;
+        self.places.clear();
         self.sites.clear();
     }
 
-    /// `frames` run from the leaf.
-    pub(super) fn replace(
+    fn set(&mut self, depth: usize, place: Option<Place>, site: Rc<Site>) {
+        if depth < self.sites.len() {
+            (self.places[depth], self.sites[depth]) = (place, site);
+        } else {
+            self.places.push(place);
+            self.sites.push(site);
+        }
+    }
+
+    /// From the root: a marker unless the stack is whole, a site for each of `frames`, which run from the leaf, and then
+    /// the kernel's.
+    pub(super) fn resolve(
         &mut self,
         frames: &[WalkedFrame],
         end: WalkEnd,
         resolver: &Resolver,
         (sites, codes): (&mut Sites, &mut CodeCatalog),
-    ) {
-        let (epoch, space, program) = &self.context;
+    ) -> &[Rc<Site>] {
+        let ((epoch, space, program), sample) = (&self.context, resolver.sample);
         let is_same_space = space.as_ref().is_some_and(|space| Rc::ptr_eq(space, resolver.space));
-        if !is_same_space
-            || (*epoch, *program, self.end) != (sites.epoch, resolver.sample.program.id, Some(end))
-        {
-            (self.context, self.end) =
-                ((sites.epoch, Some(resolver.space.clone()), resolver.sample.program.id), Some(end));
-            self.places.clear();
-            self.sites.clear();
-            self.sites.extend((end != WalkEnd::Root).then(|| sites.marker(end)));
+        if !is_same_space || (*epoch, *program) != (sites.epoch, sample.program.id) {
+            self.clear();
+            self.context = (sites.epoch, Some(resolver.space.clone()), sample.program.id);
         }
-        let shared =
-            self.places.iter().zip(frames.iter().rev()).take_while(|(old, new)| **old == new.place).count();
-        self.places.truncate(shared);
-        self.sites.truncate(shared + usize::from(end != WalkEnd::Root));
-        for frame in frames.iter().rev().skip(shared) {
-            self.places.push(frame.place);
-            self.sites.push(resolver.site(frame.place, sites, codes));
+        let mut depth = usize::from(end != WalkEnd::Root);
+        if end != WalkEnd::Root {
+            self.set(0, None, sites.marker(end));
         }
+        let mut rest = frames;
+        loop {
+            let same = rest
+                .iter()
+                .rev()
+                .zip(&self.places[depth..])
+                .take_while(|(frame, place)| is_same(frame.place, place))
+                .count();
+            let Some((frame, callees)) = rest[..rest.len() - same].split_last() else { break depth += same };
+            self.set(depth + same, Some(frame.place), resolver.site(frame.place, sites, codes));
+            (rest, depth) = (callees, depth + same + 1);
+        }
+        let (is_waiting, now_ns) = (sample.raw.wait.is_some(), sample.received_ns);
+        for (index, address) in sample.raw.kernel().iter().enumerate().rev() {
+            // All but the first are return addresses.
+            let address = address.wrapping_sub(u64::from(index > 0));
+            if !(is_waiting && index < OWN_FRAMES && is_loaded_kernel_code(address)) {
+                let location = Location::Kernel { address, is_waiting };
+                self.set(
+                    depth,
+                    None,
+                    sites
+                        .get(location, now_ns)
+                        .unwrap_or_else(|| sites.add(location, Origin::Kernel, None, now_ns)),
+                );
+                depth += 1;
+            }
+        }
+        &self.sites[..depth]
     }
+}
+
+/// Most frames of a deep stack are of these two kinds, and the general comparison takes a jump through a table.
+fn is_same(place: Place, last: &Option<Place>) -> bool {
+    if let (Place::Code(code, instruction), Some(Place::Code(last_code, last_instruction))) = (place, last) {
+        return (code, instruction) == (*last_code, *last_instruction);
+    }
+    if let (Place::Native(address), Some(Place::Native(last_address))) = (place, last) {
+        return address == *last_address;
+    }
+    Some(place) == *last
 }
 
 /// Finds the sites of one sample's places.

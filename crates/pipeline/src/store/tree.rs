@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use profiler_model::{Definitions, Frame, FrameId, Interner, StackId, Stage};
 
-use crate::sites::{Site, SiteFrame};
+use crate::sites::{InternedFrame, Site, SiteFrame};
 
 /// A site keeps its numbers for so many interners. Each session has one or two.
 const KEPT_GENERATIONS: usize = 16;
@@ -55,13 +55,13 @@ impl StackTree {
 
     /// Whether the site's frames are defined here.
     pub(crate) fn knows(&self, site: &Site) -> bool {
-        site.interned.borrow().iter().any(|(generation, _)| *generation == self.generation)
+        site.interned.borrow().iter().any(|frame| frame.generation == self.generation)
     }
 
     /// The path on which `caller` has called a site. `None` if that has no name yet, or if growth is needed and refused.
     pub(crate) fn call(&mut self, caller: Path, site: &Site, growth: Growth) -> Option<Path> {
         let (frames, mut interned) = (site.frames()?, site.interned.borrow_mut());
-        let first = match interned.iter().position(|(generation, _)| *generation == self.generation) {
+        let first = match interned.iter().position(|frame| frame.generation == self.generation) {
             Some(first) => first,
             None if frames.is_empty() => return Some(caller),
             None if growth == Growth::Refused => return None,
@@ -70,12 +70,19 @@ impl StackTree {
                     interned.drain(..frames.len());
                 }
                 interned.reserve_exact(frames.len());
-                frames.iter().for_each(|frame| interned.push((self.generation, self.frame(frame))));
+                frames.iter().for_each(|frame| {
+                    interned.push(InternedFrame {
+                        generation: self.generation,
+                        id: self.frame(frame),
+                        stage: frame.stage,
+                    })
+                });
                 interned.len() - frames.len()
             }
         };
-        let mut steps = frames.iter().zip(&interned[first..]);
-        steps.try_fold(caller, |path, (frame, (_, id))| self.step(path, *id, frame.stage, growth))
+        interned[first..][..frames.len()]
+            .iter()
+            .try_fold(caller, |path, frame| self.step(path, frame.id, frame.stage, growth))
     }
 
     /// As [`Self::call`], with a stand-in for a site that has no name.
