@@ -144,7 +144,7 @@ async fn a_single_message_counts_and_is_not_kept_for_ever() {
 async fn stopped_clients_neither_hold_a_query_for_long_nor_shrink_its_memory() {
     let (server, caller) = (Server::new(), Identity::User(1));
     let admission = Admission::new(server.budget.clone(), server.deliveries.clone());
-    let alone = admission.admit(&caller).await.grant;
+    let alone = admission.admit_again(admission.admit(&caller).await).await.grant;
     assert!(alone.is_final);
 
     let mut stopped = Vec::new();
