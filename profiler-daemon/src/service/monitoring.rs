@@ -8,6 +8,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use profiler_model::time::SECOND;
 use profiler_proto::v1::profiler_server::SERVICE_NAME;
 use profiler_proto::v1::{ExporterStatus, Status};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -126,7 +127,8 @@ fn register_exporters(registry: &mut Registry, exporters: &[ExporterStatus]) {
         sent.get_or_create(&label).inc_by(exporter.sent);
         refused.get_or_create(&label).inc_by(exporter.refused);
         failures.get_or_create(&label).inc_by(exporter.failures);
-        backlog.get_or_create(&label).set(Duration::from_nanos(exporter.backlog_ns).as_secs() as i64);
+        // Rounded up, so that zero means that nothing waits.
+        backlog.get_or_create(&label).set(exporter.backlog_ns.div_ceil(SECOND) as i64);
     }
     registry.register("export_samples_sent", "Samples that a server took", sent);
     registry.register("export_samples_refused", "Samples that a server turned down for good", refused);

@@ -28,7 +28,8 @@ fn polling(command: &mut Command, stop: Option<Signal>, count: fn(&str) -> u64) 
     std::thread::sleep(Duration::from_millis(500));
     stop.into_iter().for_each(|signal| peer.signal(signal));
     peer.0.wait().unwrap();
-    let samples = count(&std::fs::read_to_string(scratch.path("out")).unwrap());
+    // A peer may have read a torn name.
+    let samples = count(&String::from_utf8_lossy(&std::fs::read(scratch.path("out")).unwrap()));
     assert!(samples > 0, "{command:?} took no samples");
     Cost::of(used, samples as f64 / SECONDS)
 }
