@@ -1,12 +1,14 @@
 //! Where a result goes.
 
 use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
+
+use crate::stdout::{Buffered, buffered, print_buffered};
 
 pub(crate) enum Destination {
     Stdout,
@@ -48,24 +50,19 @@ impl Destination {
         size.map(|size| usize::from(size.ws_col)).filter(|columns| *columns > 0).unwrap_or(usize::MAX)
     }
 
-    pub(crate) fn write(&self, render: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    pub(crate) fn write(&self, render: impl FnOnce(&mut Buffered) -> io::Result<()>) -> Result<()> {
         match self {
-            Self::Stdout => crate::stdout::print(render),
-            Self::Stream(file, path) => fill(file, render).with_context(cannot_write(path)),
+            Self::Stdout => print_buffered(render),
+            Self::Stream(file, path) => buffered(&mut &*file, render).with_context(cannot_write(path)),
             Self::File(path) => {
                 let written = draft_for(path).and_then(|draft| {
-                    fill(draft.as_file(), render)?;
+                    buffered(&mut draft.as_file(), render)?;
                     Ok(draft.persist(path).map(drop)?)
                 });
                 written.with_context(cannot_write(path))
             }
         }
     }
-}
-
-fn fill(file: &File, render: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-    let mut out = BufWriter::new(file);
-    render(&mut out).and_then(|()| out.flush())
 }
 
 fn open(path: &Path) -> io::Result<Destination> {

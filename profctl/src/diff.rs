@@ -137,9 +137,16 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
         }
         let detail = grouping.detail(format == Format::Flamegraph).and_for(second);
         let profile: Arc<Profile> = source.profile(span, first, detail).await?;
-        Ok(Selector::new(second.clone())?.select(&profile).view(grouping.view(FrameView::Mixed)))
+        drop(source);
+        let (selector, view) = (Selector::new(second.clone())?, grouping.view(FrameView::Mixed));
+        Ok(if selector.selects_all() {
+            profile.view(view)
+        } else {
+            selector.select(&profile).into_view(view)
+        })
     };
-    let pair = Pair::new(&read(before).await?, &read(after).await?, scale)?;
+    let pair = Pair::new(read(before).await?, read(after).await?, scale)?;
+    drop(shared);
     grouping.refuse_unknown_label(&[&pair.before, &pair.after])?;
     let diff = pair.diff(&grouping.by, grouping.sort.into());
     drop(progress);
@@ -148,13 +155,13 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
     }
 
     let limit = grouping.limit.unwrap_or(format.default_limit());
-    destination.write(|mut out| match format {
-        Format::Json => write_json(&mut out, &diff, limit),
+    destination.write(|out| match format {
+        Format::Json => write_json(out, &diff, limit),
         Format::Flamegraph => {
             let title = format!("{}: {}", diff.measure().name, diff::describe(&diff.total, &diff.measure()));
-            flamegraph::write(&mut out, &Flame::comparing(&pair, grouping.frame_key()), &title)
+            flamegraph::write(out, &Flame::comparing(&pair, grouping.frame_key()), &title)
         }
-        _ => write_table(&mut out, &diff, limit, destination.columns()),
+        _ => write_table(out, &diff, limit, destination.columns()),
     })?;
     Ok(if arguments.fail_above.is_none_or(|most| passes(&diff, most)) {
         ExitCode::SUCCESS
@@ -166,7 +173,8 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
 fn passes(diff: &Diff, most_percent: f64) -> bool {
     let mut passes = true;
     for (row, change) in diff.regressions(most_percent / 100.0) {
-        let name = printable(row.map_or("the total", |row| &row.name));
+        let name = row.map_or("the total".into(), |row| diff.name(row));
+        let name = printable(&name);
         eprintln!("Regression: {name}: {}.", diff::describe(change, &diff.measure()));
         passes = false;
     }

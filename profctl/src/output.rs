@@ -1,5 +1,6 @@
 //! How a profile is shown.
 
+use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -12,8 +13,8 @@ use profiler_report::format::{
     tachyon,
 };
 use profiler_report::{
-    DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, SortBy, State, Subject, Table, label,
-    summary,
+    DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, Row, Rows, SortBy, State, Subject, Table,
+    first_rows, label, summary,
 };
 
 use crate::destination::Destination;
@@ -253,12 +254,19 @@ impl Output {
     }
 
     fn write_listing(&self, listing: &Listing, limit: usize) -> Result<()> {
-        let columns = self.destination.columns();
-        self.destination.write(|mut out| match self.format {
-            Format::Json => json::write(&mut out, listing, limit),
-            Format::Csv => csv::write(&mut out, listing, limit),
-            Format::Statprof => statprof::write(&mut out, &listing.table, limit),
-            _ => table::write(&mut out, listing, limit, columns),
+        let to = &self.destination;
+        match self.format {
+            Format::Json | Format::Csv => self.write_rows(listing, listing.table.rows.iter().take(limit)),
+            Format::Statprof => to.write(|out| statprof::write(out, &listing.table, limit)),
+            _ => to.write(|out| table::write(out, listing, limit, to.columns())),
+        }
+    }
+
+    /// In JSON or CSV, which may have millions.
+    fn write_rows(&self, listing: &Listing, rows: impl Iterator<Item: Borrow<Row>>) -> Result<()> {
+        self.destination.write(|out| match self.format {
+            Format::Json => json::write(out, listing, rows),
+            _ => csv::write(out, listing, rows),
         })
     }
 
@@ -304,16 +312,16 @@ impl Output {
         profile
     }
 
-    pub(crate) fn write(&self, profile: &Profile, default_view: FrameView) -> Result<()> {
+    pub(crate) fn write(&self, profile: Profile, default_view: FrameView) -> Result<()> {
         let Options { grouping, callers, callees, tree, .. } = &self.options;
         if profile.total().samples > 0 {
-            grouping.refuse_unknown_label(&[profile])?;
+            grouping.refuse_unknown_label(&[&profile])?;
         }
         if !grouping.by.is_of_threads() {
-            notes::print([&summary(profile)]);
+            notes::print([&summary(&profile)]);
         }
-        let (profile, by, limit) =
-            (&self.reshape(profile.view(grouping.view(default_view))), grouping.frame_key(), self.limit());
+        let shown = self.reshape(profile.into_view(grouping.view(default_view)));
+        let (profile, by, limit) = (&shown, grouping.frame_key(), self.limit());
         if let Some(name) = self.options.subject() {
             let subject = find(profile, name)?;
             let listing = match (callers, callees) {
@@ -323,9 +331,7 @@ impl Output {
                     let (mut functions, columns) = (subject.lines_of_each(), self.destination.columns());
                     functions.truncate(limit);
                     let read = |path: &str| self.source_text.read(profile, path);
-                    return self
-                        .destination
-                        .write(|mut out| source::write(&mut out, &functions, columns, read));
+                    return self.destination.write(|out| source::write(out, &functions, columns, read));
                 }
                 _ => subject.lines(),
             };
@@ -335,8 +341,15 @@ impl Output {
         let to = &self.destination;
         match self.format {
             _ if *tree => self.write_listing(&Listing::tree(profile, by, grouping.limit), usize::MAX),
-            Format::Table | Format::Json | Format::Csv | Format::Statprof => {
-                self.write_listing(&Listing::flat(profile, &grouping.by, grouping.sort.into()), limit)
+            Format::Table | Format::Statprof => {
+                let table = first_rows(profile, &grouping.by, grouping.sort.into(), limit);
+                self.write_listing(&Listing::of(table, &grouping.by), limit)
+            }
+            Format::Json | Format::Csv => {
+                let (listing, rows) =
+                    (Listing::of(summary(profile), &grouping.by), Rows::of(profile, &grouping.by));
+                drop(shown);
+                self.write_rows(&listing, rows.ranked(grouping.sort.into(), limit, |_| true).0)
             }
             Format::Pstats if !measure.is_time() => {
                 bail!(
@@ -344,19 +357,17 @@ impl Output {
                     measure.name
                 )
             }
-            Format::Pstats => to.write(|mut out| pstats::write_sampled(&mut out, profile)),
-            Format::Folded => to.write(|mut out| folded::write(&mut out, profile, with_lines, limit)),
-            Format::Pprof => to.write(|mut out| pprof::write(&mut out, profile)),
-            Format::Speedscope => to.write(|mut out| speedscope::write(&mut out, profile, with_lines)),
-            Format::Firefox => to.write(|mut out| firefox::write(&mut out, profile)),
-            Format::Callgrind => to.write(|mut out| callgrind::write(&mut out, profile)),
-            Format::Tachyon => {
-                to.write(|mut out| tachyon::write(&mut out, profile, by, grouping.sort.into(), limit))
-            }
+            Format::Pstats => to.write(|out| pstats::write_sampled(out, shown)),
+            Format::Folded => to.write(|out| folded::write(out, profile, with_lines, limit)),
+            Format::Pprof => to.write(|out| pprof::write(out, profile)),
+            Format::Speedscope => to.write(|out| speedscope::write(out, profile, with_lines)),
+            Format::Firefox => to.write(|out| firefox::write(out, profile)),
+            Format::Callgrind => to.write(|out| callgrind::write(out, shown)),
+            Format::Tachyon => to.write(|out| tachyon::write(out, profile, by, grouping.sort.into(), limit)),
             Format::Flamegraph => {
                 let whole = summary(profile);
-                to.write(|mut out| {
-                    flamegraph::write(&mut out, &Flame::of(profile, by), &table::summary(&whole).join("; "))
+                to.write(|out| {
+                    flamegraph::write(out, &Flame::of(profile, by), &table::summary(&whole).join("; "))
                 })
             }
         }
@@ -365,11 +376,12 @@ impl Output {
 
 fn find<'a>(profile: &'a Profile, name: &str) -> Result<Subject<'a>> {
     Subject::named(profile, name).ok_or_else(|| {
-        let rows = profiler_report::table(profile, GroupBy::Function, SortBy::Self_).rows;
-        let is_like = |other: &&str| other.to_lowercase().contains(&name.to_lowercase());
-        let names = || rows.iter().map(|row| &*row.name);
-        let some: Vec<&str> =
-            names().filter(is_like).chain(names().filter(|name| !is_like(name))).take(5).collect();
+        const NAMED: usize = 5;
+        let (rows, words) = (Rows::of(profile, &GroupBy::Function.into()), &name.to_lowercase());
+        let rows = [true, false].into_iter().flat_map(|is_like| {
+            rows.ranked(SortBy::Self_, NAMED, move |other| other.to_lowercase().contains(words) == is_like).0
+        });
+        let some: Vec<String> = rows.take(NAMED).map(|row| row.name).collect();
         let some = if some.is_empty() { "none".into() } else { some.join(", ") };
         anyhow::anyhow!("no function that is shown is named {name}; there are {some}")
     })

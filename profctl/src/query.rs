@@ -1,6 +1,7 @@
 //! `profctl query`
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
@@ -53,8 +54,11 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
     profile.coverage.missing.iter().for_each(|missing| eprintln!("Missing: {}.", printable(missing)));
     if profile.total().samples == 0 {
         explain_empty(source, span, &filter).await?;
+    } else {
+        // It may share the profile.
+        drop(source);
     }
-    output.write(&profile, FrameView::Mixed).map(|()| ExitCode::SUCCESS)
+    output.write(Arc::unwrap_or_clone(profile), FrameView::Mixed).map(|()| ExitCode::SUCCESS)
 }
 
 async fn explain_empty(source: Source, span: Span, filter: &Filter) -> Result<()> {

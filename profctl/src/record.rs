@@ -58,7 +58,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         let output = arguments.output.open(Format::Pprof)?;
         let (profile, code) =
             crate::graalpy::record(&caller, &arguments.command, arguments.frequency).await?;
-        return write(output, &profile).map(|()| code);
+        return write(output, profile).map(|()| code);
     }
     let target = match arguments.pid {
         Some(pid) => Target::Pid(pid),
@@ -118,22 +118,22 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         eprintln!("No samples: the target did not run on a CPU while it was recorded.");
     }
     note_limits(&profile, arguments.frequency, frequency_hz);
-    write(output, &profile)?;
+    write(output, profile)?;
 
     let Some(mut child) = child else { return Ok(ExitCode::SUCCESS) };
     signals.until_exit(Some(&mut child)).await;
     Ok(exit_code(child.wait().await?))
 }
 
-fn write(mut output: Output, profile: &Profile) -> Result<()> {
+fn write(mut output: Output, profile: Profile) -> Result<()> {
     let saved_in = output.path().map(|path| path.display().to_string());
     // A saved profile hides nothing, so that any view can be had from it later.
     let view = if output.format == Format::Pprof { FrameView::All } else { FrameView::Mixed };
-    output.forget_unknown_subject(profile);
+    output.forget_unknown_subject(&profile);
+    let (samples, lost, incomplete) =
+        (profile.total().samples, total(&profile.coverage.lost), profile.incomplete());
     output.write(profile, view)?;
     if let Some(path) = saved_in {
-        let (samples, lost, incomplete) =
-            (profile.total().samples, total(&profile.coverage.lost), profile.incomplete());
         eprintln!("Wrote {samples} samples to {path} ({lost} lost, {incomplete} incomplete).");
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use profiler_model::Weight;
 use serde::{Deserialize, Serialize};
 
-use crate::{DAMAGED, NOT_WRITTEN};
+use crate::{DAMAGED, Error, NOT_WRITTEN, Result};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Counts {
@@ -18,7 +18,43 @@ pub(crate) struct Counts {
     pub(crate) threads: Vec<ThreadCounts>,
 }
 
+fn take<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T> {
+    let (value, rest) = postcard::take_from_bytes(bytes).map_err(|_| Error::Damaged)?;
+    *bytes = rest;
+    Ok(value)
+}
+
+/// Passes over a list of varints. Each byte that has its top bit set makes the list one byte longer.
+fn skip_list(bytes: &mut &[u8]) -> Result<()> {
+    let mut left: usize = take(bytes)?;
+    while left > 0 {
+        left = bytes
+            .split_off(..left)
+            .ok_or(Error::Damaged)?
+            .iter()
+            .map(|byte| u32::from(byte >> 7))
+            .sum::<u32>() as usize;
+    }
+    Ok(())
+}
+
 impl Counts {
+    /// Threads that are not wanted come without samples. Passing over those is far quicker than decoding them.
+    pub(crate) fn decode(mut bytes: &[u8], is_wanted: impl Fn(u32) -> bool) -> Result<Self> {
+        let (definitions, lost, throttled, has_waits, len): (_, _, _, _, usize) = take(&mut bytes)?;
+        let threads = (0..len).map(|_| {
+            let thread = take(&mut bytes)?;
+            let (steps, counts) = match is_wanted(thread) {
+                true => take(&mut bytes)?,
+                false => {
+                    skip_list(&mut bytes).and_then(|()| skip_list(&mut bytes)).map(|()| Default::default())?
+                }
+            };
+            Ok(ThreadCounts { thread, steps, counts })
+        });
+        Ok(Self { definitions, lost, throttled, has_waits, threads: threads.collect::<Result<_>>()? })
+    }
+
     /// The memory that it takes while it is read.
     pub(crate) fn bytes(&self) -> usize {
         self.threads.iter().map(|thread| 128 + 15 * thread.steps.len()).sum()
@@ -74,5 +110,35 @@ pub(crate) fn add_losses(sum: &mut BTreeMap<String, u64>, losses: impl IntoItera
     for (reason, count) in losses {
         let sum = sum.entry(reason).or_default();
         *sum = sum.saturating_add(count);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::tests::seeded())]
+
+        #[test]
+        fn skipping_threads_changes_no_other(
+            rows in prop::collection::vec((0..6u32, any::<u32>(), any::<u64>(), 0..32u32), 0..200),
+            wanted: u8,
+            cut: prop::sample::Index,
+        ) {
+            let rows: Vec<_> = rows.into_iter().map(|(thread, stack, count, shift)| (thread, stack >> shift, count >> (2 * shift))).collect();
+            let is_wanted = |thread: u32| wanted >> thread & 1 == 1;
+            let encode = |counts: &Counts| postcard::to_stdvec(counts).unwrap();
+            let lost = [("full".into(), 300)].into();
+            let mut counts = Counts { definitions: 200, lost, throttled: 3, has_waits: true, threads: ThreadCounts::group(rows) };
+            let bytes = encode(&counts);
+            for thread in counts.threads.iter_mut().filter(|each| !is_wanted(each.thread)) {
+                (thread.steps, thread.counts) = Default::default();
+            }
+            prop_assert_eq!(encode(&Counts::decode(&bytes, is_wanted).unwrap()), encode(&counts));
+            prop_assert!(Counts::decode(&bytes[..cut.index(bytes.len())], is_wanted).is_err());
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! What a file's numbers stand for. Each list goes on from the same list in the row before. This is a
 //! stored format.
 
-use profiler_report::collector::{Batch, FunctionRef};
-use profiler_report::{Function, Thread};
+use profiler_report::collector::Batch;
+use profiler_report::{Function, FunctionRef, Thread};
 use serde::{Deserialize, Serialize};
 
 /// A reader borrows the `Text`.

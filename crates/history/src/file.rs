@@ -1,5 +1,6 @@
 //! One file of history: its tables, and the checksums that SQLite lacks.
 
+use std::cell::RefCell;
 use std::io::Read;
 use std::ops::{Range, RangeInclusive};
 use std::os::unix::fs::OpenOptionsExt;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use zstd::bulk::Decompressor;
 
 use crate::error::unless_damaged;
 use crate::{Error, FORMAT_VERSION, Result};
@@ -97,7 +99,11 @@ pub(crate) fn version(path: &Path) -> Option<u32> {
 }
 
 /// Rows never change, so a reader needs no transaction, and holds up the writer for one row at most.
-pub(crate) struct HistoryFile(Connection);
+pub(crate) struct HistoryFile(Connection, Unpacker);
+
+/// Making zstd's context takes longer than unpacking most rows.
+#[derive(Default)]
+struct Unpacker(RefCell<Option<Decompressor<'static>>>);
 
 impl HistoryFile {
     /// It gets its name only once it has its tables, so a file without them is a damaged one.
@@ -126,7 +132,7 @@ impl HistoryFile {
         // A write-ahead log would need room on a full disk even to be read. `writable_schema` lets
         // what remains of a truncated file be read.
         connection.execute_batch("PRAGMA writable_schema = ON; PRAGMA synchronous = EXTRA; PRAGMA temp_store = MEMORY; PRAGMA cache_size = -1024")?;
-        Ok(Self(connection))
+        Ok(Self(connection, Unpacker::default()))
     }
 
     /// All of it or none, and on the disk when this returns.
@@ -192,12 +198,11 @@ impl HistoryFile {
     }
 
     pub(crate) fn counts<T: DeserializeOwned>(&self, id: i64) -> Result<T> {
-        decode(&unpack(
-            &self
-                .0
-                .prepare_cached("SELECT data FROM counts WHERE id = ?")?
-                .query_row([id], |row| row.get::<_, Vec<u8>>(0))?,
-        )?)
+        decode(&self.encoded_counts(id)?)
+    }
+
+    pub(crate) fn encoded_counts(&self, id: i64) -> Result<Vec<u8>> {
+        self.unpacked("SELECT data FROM counts WHERE id = ?", id)?.ok_or(Error::Damaged)
     }
 
     /// `None` past the last.
@@ -207,13 +212,14 @@ impl HistoryFile {
 
     /// The same, to [`decode`] without copying its text.
     pub(crate) fn encoded_definitions(&self, id: i64) -> Result<Option<Vec<u8>>> {
+        self.unpacked("SELECT data FROM definitions WHERE id = ?", id)
+    }
+
+    fn unpacked(&self, select: &str, id: i64) -> Result<Option<Vec<u8>>> {
         use rusqlite::OptionalExtension;
-        let mut statement = self.0.prepare_cached("SELECT data FROM definitions WHERE id = ?")?;
-        statement
-            .query_row([id], |row| row.get::<_, Vec<u8>>(0))
-            .optional()?
-            .map(|blob| unpack(&blob))
-            .transpose()
+        let blob =
+            self.0.prepare_cached(select)?.query_row([id], |row| row.get::<_, Vec<u8>>(0)).optional()?;
+        blob.map(|blob| self.1.unpack(&blob)).transpose()
     }
 
     /// Gives their space back.
@@ -233,10 +239,14 @@ fn pack(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok(compressor.compress(&postcard::to_stdvec(value).map_err(std::io::Error::other)?)?)
 }
 
-fn unpack(blob: &[u8]) -> Result<Vec<u8>> {
-    let len =
-        zstd::zstd_safe::get_frame_content_size(blob).ok().flatten().filter(|len| *len <= MAX_BLOB_BYTES);
-    len.and_then(|len| zstd::bulk::decompress(blob, len as usize).ok()).ok_or(Error::Damaged)
+impl Unpacker {
+    fn unpack(&self, blob: &[u8]) -> Result<Vec<u8>> {
+        let len =
+            zstd::zstd_safe::get_frame_content_size(blob).ok().flatten().filter(|len| *len <= MAX_BLOB_BYTES);
+        let mut context = self.0.borrow_mut();
+        len.and_then(|len| context.get_or_insert_default().decompress(blob, len as usize).ok())
+            .ok_or(Error::Damaged)
+    }
 }
 
 pub(crate) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use profiler_model::{
     Frame, Interner, Pid, SampleType, SampleTypes, StackId, State, ThreadLabel, Tid, Window,
 };
-use profiler_report::{Profile, Thread, WALL};
+use profiler_report::{FrameRef, Function, Profile, Thread, WALL};
 
 use crate::error::Result;
 use crate::writing::History;
@@ -65,8 +65,9 @@ impl Importer {
         let (mut frames, mut stacks) = (foldhash::HashMap::default(), vec![StackId::EMPTY]);
         for (_, caller, id) in profile.stacks() {
             let frame = *frames.entry(id).or_insert_with(|| {
-                let function = interner.function(&profile.function_of(id).clone().into());
-                interner.frame(Frame { function, ..profile.frame(id).clone() })
+                let function = interner.function(&Function::from(profile.function_of(id)).into());
+                let FrameRef { file, line, .. } = profile.frame(id);
+                interner.frame(Frame { function, file: file.into(), line })
             });
             stacks.push(interner.call(stacks[caller.index()], frame));
         }
@@ -83,7 +84,7 @@ impl Importer {
 }
 
 /// It only tells a thread from the others: a process's name is equal to no other.
-pub(crate) fn distinct_label() -> ThreadLabel {
+pub fn distinct_label() -> ThreadLabel {
     ThreadLabel {
         pid: Pid(0),
         tid: Tid(0),

@@ -37,7 +37,7 @@ pub use self::clock::{Uptime, unix_ns};
 pub use self::cursor::{Cursor, Position};
 pub use self::error::{Error, Result};
 pub use self::folder::Note;
-pub use self::importer::Importer;
+pub use self::importer::{Importer, distinct_label};
 pub use self::reading::{Query, View};
 pub use self::sampled::Sampled;
 pub use self::tail::{StoredWindow, Sum, Tail};

@@ -31,6 +31,11 @@ impl Loader {
         !self.has(row) && !self.is_cut_short
     }
 
+    /// A window's, without the samples of threads that are known to be unwanted.
+    pub(crate) fn counts(&self, file: &HistoryFile, id: i64) -> Result<Counts> {
+        Counts::decode(&file.encoded_counts(id)?, |thread| !matches!(self.catalog.pid(thread), Ok(None)))
+    }
+
     pub(crate) fn read_row(&mut self, file: &HistoryFile, selector: &Selector) -> Result<()> {
         let bytes = unless_damaged(file.encoded_definitions(self.rows + 1))?.flatten();
         let row = bytes.as_deref().and_then(|bytes| decode::<Definitions<&str>>(bytes).ok());
@@ -48,27 +53,29 @@ impl Loader {
     }
 
     /// Makes the catalog hold, within a limit, what those windows use of the rows that were read. If that does not fit,
-    /// the processes that need most lose detail. `each_counts` goes through the windows.
+    /// the processes that need most lose detail. `windows` gives their ids, or an error to end with.
     pub(crate) fn select(
         &mut self,
         file: &HistoryFile,
         selector: &Selector,
         Limit { bytes: most_bytes, may_fold }: Limit,
-        each_counts: impl Fn(&mut dyn FnMut(&Counts)) -> Result<()>,
+        windows: impl Iterator<Item = Result<i64>> + Clone,
     ) -> Result<()> {
         let mut details = HashMap::<u32, Detail>::default();
         loop {
             self.catalog.hold_none();
             let mut needs = HashMap::<u32, usize>::default();
-            each_counts(&mut |counts| {
-                for counts in &counts.threads {
+            for id in windows.clone() {
+                for counts in
+                    unless_damaged(self.counts(file, id?))?.iter().flat_map(|counts| &counts.threads)
+                {
                     // The reading that follows tells of damage.
                     let Ok(Some(pid)) = self.catalog.pid(counts.thread) else { continue };
                     let detail = details.get(&pid).copied().unwrap_or(Detail::Stacks);
                     let added = counts.stacks().map(|(stack, _)| self.catalog.want(stack, detail, selector));
                     *needs.entry(pid).or_default() += added.sum::<usize>();
                 }
-            })?;
+            }
             let mut needs: Vec<_> = needs.into_iter().map(|(pid, need)| (need, pid)).collect();
             let total: usize = needs.iter().map(|(need, _)| need).sum();
             if total == 0

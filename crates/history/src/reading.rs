@@ -10,7 +10,7 @@ use profiler_model::time::hull;
 use profiler_report::collector::{Collector, Limit, Shape};
 use profiler_report::{Coverage, Covered, GroupBy, Profile, Selector, Steps};
 
-use crate::counts::{Counts, add_losses};
+use crate::counts::add_losses;
 use crate::error::unless_damaged;
 use crate::file::{HistoryFile, Window};
 use crate::loading::Loader;
@@ -263,11 +263,11 @@ struct Reader<'a, 'b> {
     counts_bytes: usize,
 }
 
-impl Reader<'_, '_> {
-    fn check_cancelled(&self) -> Result<()> {
-        if self.query.is_cancelled.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
-    }
+fn check_cancelled(is_cancelled: &AtomicBool) -> Result<()> {
+    if is_cancelled.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+}
 
+impl Reader<'_, '_> {
     fn buffer_bytes(&self) -> usize {
         self.file_bytes + self.counts_bytes + self.loader.row_bytes
     }
@@ -290,7 +290,7 @@ impl Reader<'_, '_> {
         let was_selective = self.is_selective;
         // A selection is made once, for all the windows, so it needs the whole file.
         while self.loader.lacks(if self.is_selective { i64::MAX } else { row }) {
-            self.check_cancelled()?;
+            check_cancelled(is_cancelled)?;
             self.loader.read_row(self.file, selector)?;
             if self.loader.catalog.held_bytes() > self.catalog_bytes() {
                 self.loader.catalog.hold_none();
@@ -301,23 +301,16 @@ impl Reader<'_, '_> {
         if self.is_selective && !was_selective {
             // The profile has made room for about that much already.
             let share = Limit { bytes: self.catalog_bytes(), ..limit };
-            self.loader.select(self.file, selector, share, |take| {
-                for window in left {
-                    if is_cancelled.load(Ordering::Relaxed) {
-                        return Err(Error::Cancelled);
-                    }
-                    unless_damaged(self.file.counts(window.id))?.iter().for_each(&mut *take);
-                }
-                Ok(())
-            })?;
+            let ids = left.iter().map(|window| check_cancelled(is_cancelled).map(|()| window.id));
+            self.loader.select(self.file, selector, share, ids)?;
         }
         Ok(self.loader.has(row))
     }
 
     /// If it is damaged, its samples count as lost, unless it `has_parts` to read instead: then this is false.
     fn add(&mut self, window: &Window, has_parts: bool, left: &VecDeque<&Window>) -> Result<bool> {
-        self.check_cancelled()?;
-        let counts = match unless_damaged(self.file.counts::<Counts>(window.id))? {
+        check_cancelled(self.query.is_cancelled)?;
+        let counts = match unless_damaged(self.loader.counts(self.file, window.id))? {
             Some(counts) if self.define_up_to(counts.definitions, left)? => counts,
             _ => {
                 self.is_whole = false;

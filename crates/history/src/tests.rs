@@ -105,7 +105,7 @@ fn flatten(profiles: &[&Profile], keeps_threads: bool) -> Flat {
     let mut flat = Flat::new();
     for profile in profiles {
         for (thread, stack, weight) in profile.samples() {
-            let names = profile.leaf_to_root(stack).map(|frame| &*profile.function_of(frame).name);
+            let names = profile.leaf_to_root(stack).map(|frame| profile.function_of(frame).name);
             // A table gives the empty stack a name.
             let names = names.filter(|name| *name != "[no frames]").collect();
             let sum = flat.entry((profile.thread(thread).pid * u32::from(keeps_threads), names)).or_default();
@@ -157,7 +157,7 @@ fn scratch() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm").unwrap()
 }
 
-fn seeded() -> ProptestConfig {
+pub(crate) fn seeded() -> ProptestConfig {
     ProptestConfig {
         rng_seed: proptest::test_runner::RngSeed::Fixed(97),
         failure_persistence: None,

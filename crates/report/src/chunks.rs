@@ -3,7 +3,7 @@
 use profiler_proto::v1::{self, ProfileChunk};
 use prost::Message;
 
-use crate::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
+use crate::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackBuilder, ThreadId, Weight};
 
 /// Small, since the daemon keeps the rest of a chunk for a client that has stopped.
 const CHUNK_BYTES: usize = 16 * 1024;
@@ -11,11 +11,11 @@ const CHUNK_BYTES: usize = 16 * 1024;
 /// Builds each chunk only when it is asked for.
 pub fn split(profile: &Profile) -> impl Iterator<Item = ProfileChunk> {
     let mut coverage = Some(profile.coverage.clone());
-    let mut functions = profile.functions.iter().cloned();
+    let mut functions = profile.all_functions().map(v1::Function::from);
     let mut threads = profile.threads.iter().cloned();
-    let mut frames = (profile.frames.iter()).map(|frame| v1::Frame {
+    let mut frames = profile.all_frames().map(|frame| v1::Frame {
         function: frame.function.0,
-        file: frame.file.clone(),
+        file: frame.file.into(),
         line: frame.line,
     });
     let mut samples = profile.samples.iter().map(|((thread, stack), weight)| {
@@ -53,6 +53,7 @@ pub struct Joiner {
     functions: Vec<FunctionId>,
     frames: Vec<FrameId>,
     threads: Vec<ThreadId>,
+    stacks: StackBuilder<u32>,
 }
 
 impl Joiner {
@@ -73,10 +74,9 @@ impl Joiner {
             self.frames.push(profile.add_frame(Frame { function, file, line }));
         }
         for sample in chunk.samples {
-            let mut stack = StackId::EMPTY;
-            for frame in sample.frames {
-                stack = profile.add_call(stack, known(&self.frames, frame, "frame")?);
-            }
+            let stack = self.stacks.add(sample.frames.into_iter(), |caller, frame| {
+                known(&self.frames, frame, "frame").map(|frame| profile.add_call(caller, frame))
+            })?;
             let thread = known(&self.threads, sample.thread, "thread")?;
             profile.add_samples(thread, stack, Weight { samples: sample.count, ns: sample.time_ns });
         }

@@ -115,22 +115,20 @@ impl Selector {
     }
 
     fn select_among(&self, profile: &Profile, accepted: &[bool]) -> Profile {
-        let matching = |regex: &Regex| profile.stacks_holding(|function| regex.is_match(&function.name));
+        let matching = |regex: &Regex| {
+            profile.stacks_holding(|function| regex.is_match(profile.texts.get(function.name)))
+        };
         let (focused, ignored) = (self.focus.as_ref().map(matching), self.ignore.as_ref().map(matching));
         let matches = |stack: StackId| {
             let [focus, ignore] =
                 [&focused, &ignored].map(|holds| holds.as_ref().is_some_and(|holds| holds[stack.index()]));
             Matches { focus, ignore }
         };
-        let mut selected = Profile::covering(profile.coverage.clone());
+        let mut selected =
+            profile.part(|thread, stack| accepted[thread.0 as usize] && self.keeps(matches(stack)), |_| true);
         if self.filter.mode() == Mode::Cpu {
             selected.coverage.measure.clear();
         }
-        selected.copy_from(
-            profile,
-            |thread, stack| accepted[thread.0 as usize] && self.keeps(matches(stack)),
-            |_| true,
-        );
         let (mut before, mut undecided) = (Weight::default(), Weight::default());
         let is_folded = profile.stacks_ending(WalkEnd::TooManyStacks);
         for (_, stack, weight) in profile.samples().filter(|(thread, ..)| accepted[thread.0 as usize]) {

@@ -1,12 +1,12 @@
 //! The boxes of a flame graph, for the SVG file and the web page alike.
 
 use std::collections::BTreeSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher};
 
 use profiler_proto::v1::{GroupBy, Kind, Row};
 
 use crate::Measure;
-use crate::accounting::Counts;
+use crate::accounting::Tally;
 use crate::accounting::tree::Tree;
 use crate::diff::{Change, Judge, Pair, Verdict};
 use crate::profile::{Profile, Weight};
@@ -20,19 +20,23 @@ const GREY: &str = "hsl(220,8%,87%)";
 pub struct Flame {
     tree: Tree,
     measure: Measure,
-    counts: Vec<Counts>,
-    /// In a comparison, the earlier profile's.
-    earlier: Option<(Vec<Counts>, Judge)>,
-    /// In a comparison, both sides' together, so that what has gone is seen too.
-    widths: Vec<f64>,
-    /// They depend only on the path, and so outlast the profile.
-    ids: Vec<u64>,
+    tally: Tally,
+    /// In a comparison.
+    earlier: Option<Earlier>,
 }
 
-pub struct FlameBox<'a> {
+struct Earlier {
+    tally: Tally,
+    /// What its time is multiplied by.
+    factor: f64,
+    judge: Judge,
+}
+
+pub struct FlameBox {
+    /// It depends only on the path, and so outlasts the profile.
     pub id: u64,
     /// `None` for the root, and for the box that stands for callees that are too narrow to draw.
-    pub label: Option<&'a Row>,
+    pub label: Option<Row>,
     pub depth: usize,
     /// As parts of the graph's width.
     pub left: f64,
@@ -45,9 +49,8 @@ pub struct FlameBox<'a> {
 impl Flame {
     pub fn of(profile: &Profile, by: GroupBy) -> Self {
         let mut tree = Tree::default();
-        let counts = tree.add(&profile.under_processes(), by, false);
-        let widths = counts.iter().map(|counts| counts.on_stack.ns as f64).collect();
-        Self { ids: ids(&tree), tree, measure: Measure::of(&profile.coverage), counts, earlier: None, widths }
+        let tally = tree.add(profile, by, true);
+        Self { tree, measure: Measure::of(&profile.coverage), tally, earlier: None }
     }
 
     pub fn comparing(pair: &Pair, by: GroupBy) -> Self {
@@ -58,18 +61,33 @@ impl Flame {
                 side.threads().next().is_some_and(|first| first.process_name == thread.process_name)
             })
         });
-        let [mut earlier, counts] = [&pair.before, &pair.after].map(|side| {
-            if is_one_program {
-                tree.add(side, by, false)
-            } else {
-                tree.add(&side.under_processes(), by, false)
-            }
-        });
-        earlier.resize(tree.len(), Counts::default());
-        let both = || earlier.iter().zip(&counts).map(|(old, new)| [old.on_stack, new.on_stack]);
-        let widths = both().map(|[old, new]| old.ns as f64 * pair.factor + new.ns as f64).collect();
-        let (judge, measure) = (pair.judge(both()), Measure::of(&pair.after.coverage));
-        Self { ids: ids(&tree), tree, measure, counts, earlier: Some((earlier, judge)), widths }
+        let [earlier, tally] = [&pair.before, &pair.after].map(|side| tree.add(side, by, !is_one_program));
+        let judge =
+            pair.judge((0..tree.len()).map(|node| [&earlier, &tally].map(|side| side.sums(node).on_stack)));
+        let earlier = Some(Earlier { tally: earlier, factor: pair.factor, judge });
+        Self { tree, measure: Measure::of(&pair.after.coverage), tally, earlier }
+    }
+
+    /// In a comparison, both sides' together, so that what has gone is seen too.
+    fn width(&self, node: usize) -> f64 {
+        let ns = |tally: &Tally| tally.sums(node).on_stack.ns as f64;
+        self.earlier.as_ref().map_or(0.0, |earlier| ns(&earlier.tally) * earlier.factor) + ns(&self.tally)
+    }
+
+    fn id(&self, parent_id: u64, label: usize) -> u64 {
+        let label = foldhash::quality::FixedState::default().hash_one(self.tree.labels.identity(label));
+        profiler_common::record::mix(parent_id, label)
+    }
+
+    fn node_with(&self, id: u64) -> Option<usize> {
+        let mut ids = vec![0];
+        self.nodes()
+            .find(|(_, parent, label)| {
+                let own = self.id(ids[*parent], *label);
+                ids.push(own);
+                own == id
+            })
+            .map(|(node, ..)| node)
     }
 
     /// A box's numbers, in words.
@@ -78,7 +96,7 @@ impl Flame {
         match &each.change {
             Some(change) => crate::diff::describe(change, &self.measure),
             None => {
-                format!("{total}, {:.2}%; self {own}", percent(each.total.ns, self.counts[0].on_stack.ns))
+                format!("{total}, {:.2}%; self {own}", percent(each.total.ns, self.tally.sums(0).on_stack.ns))
             }
         }
     }
@@ -93,18 +111,20 @@ impl Flame {
             ];
             return colours.map(|(meaning, colour)| (meaning.into(), colour)).into();
         }
-        let kinds: BTreeSet<Kind> = boxes.iter().filter_map(|each| Some(each.label?.kind())).collect();
+        let kinds: BTreeSet<Kind> =
+            boxes.iter().filter_map(|each| Some(each.label.as_ref()?.kind())).collect();
         let known = kinds.into_iter().filter(|kind| *kind != Kind::Unspecified);
         known.map(|kind| (kind.name().into(), colour(&Row { kind: kind.into(), ..Row::default() }))).collect()
     }
 
-    /// The time of the samples that have such a label on their stack.
-    pub fn matching_ns(&self, test: impl Fn(&Row) -> bool) -> u64 {
-        let passes: Vec<bool> = self.tree.labels.iter().map(test).collect();
+    /// The time of the samples that have such a name on their stack.
+    pub fn matching_ns(&self, test: impl Fn(&str) -> bool) -> u64 {
+        let passes: Vec<bool> =
+            (0..self.tree.labels.len()).map(|label| test(&self.tree.labels.name(label))).collect();
         let (mut is_inside, mut ns) = (vec![false; self.tree.len()], 0u64);
         for (node, parent, label) in self.nodes() {
             is_inside[node] = is_inside[parent] || passes[label];
-            ns = ns.saturating_add(if is_inside[node] { self.counts[node].at_leaf.ns } else { 0 });
+            ns = ns.saturating_add(if is_inside[node] { self.tally.sums(node).at_leaf.ns } else { 0 });
         }
         ns
     }
@@ -115,70 +135,88 @@ impl Flame {
     }
 
     /// The box with that id fills the width, as do its callers. Callers come before their callees.
-    pub fn boxes(&self, zoom: Option<u64>) -> Vec<FlameBox<'_>> {
-        let top = self.ids.iter().position(|id| Some(*id) == zoom).unwrap_or(0);
+    pub fn boxes(&self, zoom: Option<u64>) -> Vec<FlameBox> {
+        let top = zoom.filter(|id| *id != 0).and_then(|id| self.node_with(id)).unwrap_or(0);
         let path = std::iter::successors(Some(top), |node| Some(self.tree.parent_and_label(*node)?.0));
         let path: Vec<usize> = path.collect();
-        let mut boxes: Vec<_> =
-            path.iter().rev().enumerate().map(|(depth, node)| self.place(*node, depth, 0.0, 1.0)).collect();
+        let mut boxes = Vec::<FlameBox>::new();
+        for (depth, node) in path.iter().rev().enumerate() {
+            boxes.push(self.place(*node, boxes.last().map_or(0, |parent| parent.id), depth, 0.0, 1.0));
+        }
 
-        let whole = self.widths[top].max(f64::MIN_POSITIVE);
+        let whole = self.width(top).max(f64::MIN_POSITIVE);
         let mut is_below = vec![false; self.tree.len()];
         is_below[top] = true;
         self.nodes().for_each(|(node, parent, _)| is_below[node] |= is_below[parent]);
         let below = || self.nodes().filter(|(_, parent, _)| is_below[*parent]);
         let mut narrowest = whole * NARROWEST;
         while narrowest < whole / 4.0
-            && below().filter(|(node, ..)| self.widths[*node] >= narrowest).count() > MOST_BOXES
+            && below().filter(|(node, ..)| self.width(*node) >= narrowest).count() > MOST_BOXES
         {
             narrowest *= 2.0;
         }
-        let mut shown: Vec<_> = below().filter(|(node, ..)| self.widths[*node] >= narrowest).collect();
-        shown.sort_by_key(|(_, parent, label)| (*parent, &self.tree.labels[*label].name, *label));
+        let mut shown: Vec<_> = below().filter(|(node, ..)| self.width(*node) >= narrowest).collect();
+        shown.sort_by_key(|(_, parent, label)| (*parent, self.tree.labels.name(*label), *label));
         let mut narrow = foldhash::HashMap::<usize, (f64, Weight)>::default();
-        for (node, parent, _) in below().filter(|(node, ..)| self.widths[*node] < narrowest) {
-            if self.widths[parent] >= narrowest {
+        for (node, parent, _) in below().filter(|(node, ..)| self.width(*node) < narrowest) {
+            if self.width(parent) >= narrowest {
                 let (width, total) = narrow.entry(parent).or_default();
-                *width += self.widths[node];
-                *total += self.counts[node].on_stack;
+                *width += self.width(node);
+                *total += self.tally.sums(node).on_stack;
             }
         }
 
-        let mut pending = vec![(top, path.len(), 0.0)];
-        while let Some((parent, depth, mut left)) = pending.pop() {
+        let mut pending = vec![(top, boxes[path.len() - 1].id, path.len(), 0.0)];
+        while let Some((parent, id, depth, mut left)) = pending.pop() {
             let first = shown.partition_point(|(_, other, _)| *other < parent);
             for (node, ..) in shown[first..].iter().take_while(|(_, other, _)| *other == parent) {
-                let width = self.widths[*node] / whole;
-                boxes.push(self.place(*node, depth, left, width));
-                pending.push((*node, depth + 1, left));
+                let width = self.width(*node) / whole;
+                pending.push((
+                    *node,
+                    boxes.push_mut(self.place(*node, id, depth, left, width)).id,
+                    depth + 1,
+                    left,
+                ));
                 left += width;
             }
             if let Some(&(width, total)) = narrow.get(&parent).filter(|(width, _)| *width >= narrowest) {
-                let (id, own, width) = (self.ids[parent], Weight::default(), width / whole);
+                let (own, width) = (Weight::default(), width / whole);
                 boxes.push(FlameBox { id, label: None, depth, left, width, own, total, change: None });
             }
         }
         boxes
     }
 
-    fn place(&self, node: usize, depth: usize, left: f64, width: f64) -> FlameBox<'_> {
-        let (own, total) = (self.counts[node].at_leaf, self.counts[node].on_stack);
-        let label = self.tree.parent_and_label(node).map(|(_, label)| &self.tree.labels[label]);
-        let change = (self.earlier.as_ref()).map(|(earlier, judge)| {
-            if node == 0 { judge.total } else { judge.change([earlier[node].on_stack, total]) }
+    fn place(&self, node: usize, parent_id: u64, depth: usize, left: f64, width: f64) -> FlameBox {
+        let (own, total) = (self.tally.sums(node).at_leaf, self.tally.sums(node).on_stack);
+        let label = self.tree.parent_and_label(node).map(|(_, label)| label);
+        let change = self.earlier.as_ref().map(|Earlier { tally, judge, .. }| {
+            if node == 0 { judge.total } else { judge.change([tally.sums(node).on_stack, total]) }
         });
-        FlameBox { id: self.ids[node], label, depth, left, width, own, total, change }
+        let id = label.map_or(0, |label| self.id(parent_id, label));
+        FlameBox {
+            id,
+            label: label.map(|label| self.tree.labels.row(label)),
+            depth,
+            left,
+            width,
+            own,
+            total,
+            change,
+        }
     }
 }
 
-impl FlameBox<'_> {
+impl FlameBox {
     pub fn name(&self) -> &str {
-        self.label.map_or(if self.depth == 0 { "all" } else { "[too narrow to draw]" }, |row| &row.name)
+        self.label
+            .as_ref()
+            .map_or(if self.depth == 0 { "all" } else { "[too narrow to draw]" }, |row| &row.name)
     }
 
     /// By kind, or in a comparison by change.
     pub fn colour(&self) -> String {
-        match (self.change, self.label) {
+        match (self.change, &self.label) {
             (Some(change), _) if change.verdict == Verdict::Real => {
                 let strength =
                     change.ns().unsigned_abs() as f64 / change.before_ns.max(change.after_ns) as f64;
@@ -214,15 +252,6 @@ fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
-}
-
-fn ids(tree: &Tree) -> Vec<u64> {
-    let labels: Vec<u64> = tree.labels.iter().map(hash).collect();
-    let mut ids = vec![0];
-    for (parent, label) in (1..tree.len()).filter_map(|node| tree.parent_and_label(node)) {
-        ids.push(profiler_common::record::mix(ids[parent], labels[label]));
-    }
-    ids
 }
 
 #[cfg(test)]
@@ -261,6 +290,6 @@ mod tests {
         let boxes = flame.boxes(None);
         let last = boxes.last().unwrap();
         assert_eq!((boxes.len(), last.name(), last.total.samples), (5, "[too narrow to draw]", 10_000));
-        assert_eq!(flame.matching_ns(|row| row.name == "main"), 10_000_000_000);
+        assert_eq!(flame.matching_ns(|name| name == "main"), 10_000_000_000);
     }
 }

@@ -4,6 +4,7 @@ mod accounting;
 mod calls;
 pub mod chunks;
 pub mod collector;
+mod dense;
 pub mod diff;
 mod filter;
 pub mod flame;
@@ -16,9 +17,11 @@ mod measure;
 mod profile;
 mod rewrite;
 mod state;
+mod symbols;
 #[cfg(test)]
 mod testing;
 pub mod text;
+mod texts;
 mod timeline;
 mod view;
 mod windows;
@@ -29,14 +32,15 @@ pub use profiler_proto::v1::{
     Coverage, FrameView, Function, GroupBy, Hole, Kind, Row, SortBy, Table, Thread, Unit,
 };
 
-pub use self::accounting::calls::{Calls, sampled_rows};
+pub use self::accounting::calls::Calls;
 pub use self::accounting::listing::{Listing, Subject};
-pub use self::accounting::{DEFAULT_ROWS, Key, first_rows, summary, table};
+pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, summary, table};
 pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
 pub use self::holes::Covered;
 pub use self::markers::marker;
 pub use self::measure::Measure;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{WALL, is_waiting, task_chain, task_labels};
+pub use self::symbols::{FrameRef, FunctionRef};
 pub use self::timeline::Steps;
 pub use self::windows::{Labeller, profile_of, threads_of, weight_of};

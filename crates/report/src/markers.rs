@@ -22,7 +22,8 @@ pub(crate) fn is_marker_of(end: WalkEnd, name: &str, kind: Kind) -> bool {
 impl Profile {
     /// For each stack, whether it ended this way.
     pub(crate) fn stacks_ending(&self, end: WalkEnd) -> Vec<bool> {
-        self.stacks_holding(|function| is_marker_of(end, &function.name, function.kind()))
+        let name = self.texts.find(&marker(end).name);
+        self.stacks_holding(|function| Some(function.name) == name && function.kind() == Kind::Marker)
     }
 
     pub fn samples_ending(&self, end: WalkEnd) -> u64 {
@@ -30,7 +31,8 @@ impl Profile {
     }
 
     pub(crate) fn unnamed_samples(&self) -> u64 {
-        self.samples_on(&self.stacks_holding(|function| function.name == NAMES_NOT_READ))
+        let name = self.texts.find(NAMES_NOT_READ);
+        self.samples_on(&self.stacks_holding(|function| Some(function.name) == name))
     }
 
     /// Those with most samples under `[too many stacks]`, and then all others as one, without a name or a pid.

@@ -1,24 +1,24 @@
 //! A profile: whole stacks, kept as a tree, and the samples of each thread on each.
 
+use std::sync::Arc;
+
 use foldhash::fast::RandomState;
 pub use profiler_model::{Frame, FrameId, FunctionId, StackId, Weight};
 use profiler_proto::v1::{Coverage, Function, Kind, Thread};
 
 use crate::calls::Calls;
+use crate::dense::DenseSet;
 use crate::holes::Covered;
+use crate::symbols::{FrameRef, FunctionRef, PackedFrame, PackedFunction};
+use crate::texts::{TextCopies, TextId, Texts};
 
 pub(crate) type Set<T> = indexmap::IndexSet<T, RandomState>;
 pub(crate) type Map<K, V> = indexmap::IndexMap<K, V, RandomState>;
 
-/// Each with its hash and its place in an index.
+/// With its hash and its place in an index.
 pub(crate) const SAMPLE_BYTES: usize = 56;
-pub(crate) const FRAME_BYTES: usize = 64;
 /// The least that the allocator takes for a string, beyond its text.
 const STRING_BYTES: usize = 24;
-
-pub(crate) fn function_bytes(function: &Function) -> usize {
-    function.bytes() + 32
-}
 
 pub(crate) fn thread_bytes(thread: &Thread) -> usize {
     let labels = thread.labels.iter().flat_map(|(key, value)| [key, value]);
@@ -40,19 +40,14 @@ pub struct Corrupt(pub(crate) String);
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     pub coverage: Coverage,
-    pub(crate) functions: Set<Function>,
-    pub(crate) frames: Set<Frame>,
+    /// Shared with the profiles that are made from this one, so it may have more than this one uses.
+    pub(crate) texts: Arc<Texts>,
+    pub(crate) functions: DenseSet<PackedFunction>,
+    pub(crate) frames: DenseSet<PackedFrame>,
     pub(crate) threads: Set<Thread>,
     pub(crate) calls: Calls,
     pub(crate) samples: Map<(ThreadId, StackId), Weight>,
-    /// What its functions, frames and threads take.
-    pub(crate) named_bytes: usize,
-}
-
-fn insert<T: std::hash::Hash + Eq>(set: &mut Set<T>, item: T, bytes: usize, total_bytes: &mut usize) -> u32 {
-    let (index, is_new) = set.insert_full(item);
-    *total_bytes += if is_new { bytes } else { 0 };
-    index as u32
+    pub(crate) thread_bytes: usize,
 }
 
 impl Profile {
@@ -65,22 +60,52 @@ impl Profile {
         self.samples.reserve(samples);
     }
 
-    pub fn add_function(&mut self, function: Function) -> FunctionId {
-        let bytes = function_bytes(&function);
-        FunctionId(insert(&mut self.functions, function, bytes, &mut self.named_bytes))
+    /// One without samples, in which this one's texts have the same numbers.
+    pub(crate) fn with_same_texts(&self) -> Self {
+        Self { texts: self.texts.clone(), ..Self::covering(self.coverage.clone()) }
     }
 
-    pub fn add_frame(&mut self, mut frame: Frame) -> FrameId {
-        if frame.file == self.function(frame.function).file {
-            frame.file.clear();
+    pub(crate) fn add_text(&mut self, text: &str) -> TextId {
+        match Arc::get_mut(&mut self.texts) {
+            Some(own) => own.insert(text),
+            None => self.texts.find(text).unwrap_or_else(|| Arc::make_mut(&mut self.texts).insert(text)),
         }
-        let bytes = FRAME_BYTES + frame.file.len();
-        FrameId(insert(&mut self.frames, frame, bytes, &mut self.named_bytes))
+    }
+
+    pub fn add_function(&mut self, function: Function) -> FunctionId {
+        self.add_function_ref((&function).into())
+    }
+
+    pub fn add_function_ref(&mut self, function: FunctionRef) -> FunctionId {
+        let function = PackedFunction::of(function, |text| self.add_text(text));
+        self.add_packed_function(function)
+    }
+
+    pub(crate) fn add_packed_function(&mut self, function: PackedFunction) -> FunctionId {
+        FunctionId(self.functions.insert(function))
+    }
+
+    pub fn add_frame(&mut self, Frame { function, file, line }: Frame) -> FrameId {
+        self.add_frame_ref(FrameRef { function, file: &file, line })
+    }
+
+    pub fn add_frame_ref(&mut self, FrameRef { function, file, line }: FrameRef) -> FrameId {
+        let file = if file.is_empty() { TextId::EMPTY } else { self.add_text(file) };
+        self.add_packed_frame(PackedFrame { function, file, line })
+    }
+
+    pub(crate) fn add_packed_frame(&mut self, mut frame: PackedFrame) -> FrameId {
+        if frame.file == self.functions[frame.function.0 as usize].file {
+            frame.file = TextId::EMPTY;
+        }
+        FrameId(self.frames.insert(frame))
     }
 
     pub fn add_thread(&mut self, thread: Thread) -> ThreadId {
         let bytes = thread_bytes(&thread);
-        ThreadId(insert(&mut self.threads, thread, bytes, &mut self.named_bytes))
+        let (index, is_new) = self.threads.insert_full(thread);
+        self.thread_bytes += if is_new { bytes } else { 0 };
+        ThreadId(index as u32)
     }
 
     /// The stack in which `caller` has called `frame`.
@@ -107,7 +132,7 @@ impl Profile {
 
     /// How many samples' walks stopped before the root.
     pub fn incomplete(&self) -> u64 {
-        self.samples_on(&self.stacks_holding(|function| function.kind() == Kind::Marker))
+        self.samples_on(&self.stacks_with_marker())
     }
 
     /// How many samples the `marked` stacks have.
@@ -126,14 +151,8 @@ impl Profile {
 
     /// Roughly the memory that it takes.
     pub fn bytes(&self) -> usize {
-        self.named_bytes + self.calls.bytes() + SAMPLE_BYTES * self.samples.len()
-    }
-
-    /// After some functions, frames or threads were removed.
-    pub(crate) fn recount_bytes(&mut self) {
-        let frames = self.frames.iter().map(|frame| FRAME_BYTES + frame.file.len());
-        let functions = self.functions.iter().map(function_bytes);
-        self.named_bytes = functions.chain(frames).chain(self.threads().map(thread_bytes)).sum();
+        let symbols = self.texts.bytes() + self.functions.bytes() + self.frames.bytes();
+        symbols + self.thread_bytes + self.calls.bytes() + SAMPLE_BYTES * self.samples.len()
     }
 
     /// Adds another profile's samples, span and losses to this one's. Both must have one [`crate::Measure`].
@@ -155,28 +174,53 @@ impl Profile {
             let lost = ours.lost.entry(reason.clone()).or_default();
             *lost = lost.saturating_add(*count);
         }
-        self.copy_from(other, |_, _| true, |_| true);
+        let mut texts = TextCopies::of(&other.texts);
+        self.copy_samples(
+            other,
+            |_, _| true,
+            |merged, frame| {
+                let to = Arc::make_mut(&mut merged.texts);
+                let function = other.functions[frame.function.0 as usize].renumbered(|id| texts.get(id, to));
+                let file = texts.get(frame.file, to);
+                let function = merged.add_packed_function(function);
+                Some(merged.add_packed_frame(PackedFrame { function, file, ..frame }))
+            },
+        );
     }
 
-    /// Copies the samples that `keep_sample` accepts, with the frames that `keep_function` accepts.
-    pub(crate) fn copy_from(
+    /// The samples that `keep_sample` accepts, with the frames that `keep_function` accepts.
+    pub(crate) fn part(
+        &self,
+        keep_sample: impl Fn(ThreadId, StackId) -> bool,
+        keep_function: impl Fn(PackedFunction) -> bool,
+    ) -> Self {
+        // For each function, its number in the part plus one, or zero.
+        let (mut part, mut copies) = (self.with_same_texts(), vec![0; self.functions.len()]);
+        part.copy_samples(self, keep_sample, |part, frame| {
+            let (function, copy) =
+                (self.functions[frame.function.0 as usize], &mut copies[frame.function.0 as usize]);
+            if *copy == 0 {
+                *copy = 1 + keep_function(function).then(|| part.functions.push(function))?;
+            }
+            Some(FrameId(part.frames.push(PackedFrame { function: FunctionId(*copy - 1), ..frame })))
+        });
+        part
+    }
+
+    /// `copy_frame` is called once for each frame that the kept samples have. It gives `None` to hide one.
+    fn copy_samples(
         &mut self,
         source: &Self,
         keep_sample: impl Fn(ThreadId, StackId) -> bool,
-        keep_function: impl Fn(&Function) -> bool,
+        mut copy_frame: impl FnMut(&mut Self, PackedFrame) -> Option<FrameId>,
     ) {
         let kept = || source.samples.iter().filter(|((thread, stack), _)| keep_sample(*thread, *stack));
         let needed = source.stacks_needed_by(kept().map(|((_, stack), _)| *stack));
         let mut frames: Vec<Option<Option<FrameId>>> = vec![None; source.frames.len()];
         let mut stacks = vec![StackId::EMPTY; source.stack_count()];
         for (stack, caller, id) in source.stacks().filter(|(stack, ..)| needed[stack.index()]) {
-            let frame = *frames[id.0 as usize].get_or_insert_with(|| {
-                let (frame, function) = (source.frame(id), source.function_of(id));
-                keep_function(function).then(|| {
-                    let function = self.add_function(function.clone());
-                    self.add_frame(Frame { function, ..frame.clone() })
-                })
-            });
+            let frame =
+                *frames[id.0 as usize].get_or_insert_with(|| copy_frame(self, source.frames[id.0 as usize]));
             let caller = stacks[caller.index()];
             stacks[stack.index()] = frame.map_or(caller, |frame| self.add_call(caller, frame));
         }
@@ -199,21 +243,38 @@ impl Profile {
         needed
     }
 
-    pub fn function(&self, id: FunctionId) -> &Function {
-        &self.functions[id.0 as usize]
+    #[inline]
+    pub fn function(&self, id: FunctionId) -> FunctionRef<'_> {
+        self.functions[id.0 as usize].unpack(&self.texts)
     }
 
-    pub fn frame(&self, id: FrameId) -> &Frame {
-        &self.frames[id.0 as usize]
+    /// In the order of their ids.
+    pub(crate) fn all_functions(&self) -> impl Iterator<Item = FunctionRef<'_>> {
+        self.functions.iter().map(|function| function.unpack(&self.texts))
     }
 
-    pub fn function_of(&self, id: FrameId) -> &Function {
-        self.function(self.frame(id).function)
+    #[inline]
+    pub fn frame(&self, id: FrameId) -> FrameRef<'_> {
+        let PackedFrame { function, file, line } = self.frames[id.0 as usize];
+        FrameRef { function, file: self.texts.get(file), line }
+    }
+
+    /// In the order of their ids.
+    pub(crate) fn all_frames(&self) -> impl Iterator<Item = FrameRef<'_>> {
+        (0..self.frames.len() as u32).map(|id| self.frame(FrameId(id)))
+    }
+
+    pub(crate) fn function_id(&self, frame: FrameId) -> FunctionId {
+        self.frames[frame.0 as usize].function
+    }
+
+    pub fn function_of(&self, id: FrameId) -> FunctionRef<'_> {
+        self.function(self.function_id(id))
     }
 
     /// The file in which a frame's line lies.
-    pub fn file_of<'a>(&'a self, frame: &'a Frame) -> &'a str {
-        if frame.file.is_empty() { &self.function(frame.function).file } else { &frame.file }
+    pub fn file_of<'a>(&'a self, frame: FrameRef<'a>) -> &'a str {
+        if frame.file.is_empty() { self.function(frame.function).file } else { frame.file }
     }
 
     pub fn thread(&self, id: ThreadId) -> &Thread {
@@ -232,21 +293,56 @@ impl Profile {
             .map(|(index, (caller, frame))| (StackId(index as u32 + 1), *caller, *frame))
     }
 
-    pub fn leaf_to_root(&self, mut stack: StackId) -> impl Iterator<Item = FrameId> {
-        std::iter::from_fn(move || {
-            let (caller, frame) = self.calls[stack.index().checked_sub(1)?];
-            stack = caller;
-            Some(frame)
-        })
+    pub fn leaf_to_root(&self, stack: StackId) -> impl Iterator<Item = FrameId> {
+        self.calls.leaf_to_root(stack)
     }
 
     /// For each stack, whether any of its functions passes `test`.
-    pub(crate) fn stacks_holding(&self, test: impl Fn(&Function) -> bool) -> Vec<bool> {
+    pub(crate) fn stacks_holding(&self, test: impl Fn(&PackedFunction) -> bool) -> Vec<bool> {
         let passes: Vec<bool> = self.functions.iter().map(test).collect();
         let mut holds = vec![false; self.stack_count()];
-        for (stack, caller, frame) in self.stacks() {
-            holds[stack.index()] = holds[caller.index()] || passes[self.frame(frame).function.0 as usize];
+        if passes.contains(&true) {
+            for (stack, caller, frame) in self.stacks() {
+                holds[stack.index()] = holds[caller.index()] || passes[self.function_id(frame).0 as usize];
+            }
         }
         holds
+    }
+
+    /// For each stack, whether it is incomplete.
+    pub(crate) fn stacks_with_marker(&self) -> Vec<bool> {
+        self.stacks_holding(|function| function.kind() == Kind::Marker)
+    }
+}
+
+/// Adds stacks that are listed from their roots. What one shares with the one before is not looked up again.
+#[derive(Default)]
+pub(crate) struct StackBuilder<Step> {
+    path: Vec<(Step, StackId)>,
+}
+
+impl<Step: PartialEq + Copy> StackBuilder<Step> {
+    /// The step at that depth of an earlier stack, which the next is likely to have too.
+    pub(crate) fn likely_step(&self, depth: usize) -> Option<Step> {
+        self.path.get(depth).map(|(step, _)| *step)
+    }
+
+    /// `call` gives the stack that one more step makes of a caller.
+    pub(crate) fn add<Error>(
+        &mut self,
+        steps: impl Iterator<Item = Step>,
+        mut call: impl FnMut(StackId, Step) -> Result<StackId, Error>,
+    ) -> Result<StackId, Error> {
+        let mut stack = StackId::EMPTY;
+        for (depth, step) in steps.enumerate() {
+            stack = match self.path.get(depth) {
+                Some(&(last, stack)) if last == step => stack,
+                _ => {
+                    self.path.truncate(depth);
+                    self.path.push_mut((step, call(stack, step)?)).1
+                }
+            };
+        }
+        Ok(stack)
     }
 }

@@ -6,6 +6,7 @@ use profiler_proto::v1::{Function, Kind, Mode, Thread};
 use crate::label;
 use crate::profile::{Frame, Profile, StackId, Weight};
 use crate::rewrite::StackCopies;
+use crate::symbols::FunctionRef;
 
 /// A profile's measure, when it has waits as well as time on a CPU.
 pub const WALL: &str = "wall";
@@ -48,14 +49,19 @@ impl Profile {
     }
 
     /// With new frames at the root of each thread's stacks, which lose their frames down to the last that `is_cut`.
-    fn under(&self, roots: impl Fn(&Thread) -> Vec<Function>, is_cut: impl Fn(&Function) -> bool) -> Self {
-        let mut new = self.without_stacks();
-        let mut copies = StackCopies::of(self);
-        for (roots, samples) in self.samples_by(roots) {
+    fn under(
+        mut self,
+        roots: impl Fn(&Thread) -> Vec<Function>,
+        is_cut: impl Fn(FunctionRef) -> bool,
+    ) -> Self {
+        let groups: Vec<_> = self.samples_by(roots).collect();
+        let (calls, weights) = (std::mem::take(&mut self.calls), std::mem::take(&mut self.samples));
+        let mut copies = StackCopies::of_calls(&calls);
+        for (roots, samples) in groups {
             let root = roots.into_iter().fold(StackId::EMPTY, |caller, function| {
-                let function = new.add_function(function);
-                let frame = new.add_frame(Frame { function, file: String::new(), line: 0 });
-                new.add_call(caller, frame)
+                let function = self.add_function(function);
+                let frame = self.add_frame(Frame { function, file: String::new(), line: 0 });
+                self.add_call(caller, frame)
             });
             copies.forget();
             for (thread, stack) in samples {
@@ -63,18 +69,18 @@ impl Profile {
                     if root != StackId::EMPTY && is_cut(self.function_of(frame)) {
                         root
                     } else {
-                        new.add_call(caller, frame)
+                        self.add_call(caller, frame)
                     }
                 };
                 let copy = copies.get(stack, root, call);
-                new.add_samples(thread, copy, self.samples[&(thread, stack)]);
+                self.add_samples(thread, copy, weights[&(thread, stack)]);
             }
         }
-        new
+        self
     }
 
     /// With each process's name as the root of its stacks.
-    pub(crate) fn under_processes(&self) -> Self {
+    pub(crate) fn under_processes(self) -> Self {
         let root = |thread: &Thread| {
             (!thread.process_name.is_empty())
                 .then(|| Function { name: thread.process_name.clone(), ..Function::default() })
@@ -83,13 +89,13 @@ impl Profile {
     }
 
     /// With each sample's state as its root, for a format that has only stacks.
-    pub fn under_states(&self) -> Self {
+    pub fn under_states(self) -> Self {
         let root = |state: &String| Function { name: format!("[{state}]"), ..Function::default() };
         self.under(|thread| Vec::from_iter(thread.labels.get(label::STATE).map(root)), |_| false)
     }
 
     /// With the chain of tasks that await a running one in place of the event loop's frames.
-    pub fn under_tasks(&self) -> Self {
+    pub fn under_tasks(self) -> Self {
         let root = |Task { name, coroutine }| Function {
             name: format!("[task {name}] {coroutine}").trim_end().into(),
             module: "asyncio".into(),
@@ -97,33 +103,26 @@ impl Profile {
             ..Function::default()
         };
         let steps_a_task =
-            |function: &Function| function.name == "Handle._run" && function.module == "asyncio.events";
+            |function: FunctionRef| function.name == "Handle._run" && function.module == "asyncio.events";
         if self
-            .functions
-            .iter()
+            .all_functions()
             .any(|function| function.module == "asyncio" && function.name.starts_with("[task "))
         {
-            return self.clone();
+            return self;
         }
         self.under(|thread| crate::task_chain(thread).into_iter().rev().map(root).collect(), steps_a_task)
     }
 
     /// The samples of threads that held a GIL, each weighed by how many others waited for it.
-    pub fn holding_gil(&self) -> Self {
-        let waiters = |thread| {
-            self.thread(thread)
-                .labels
-                .get(label::GIL_WAITERS)
-                .and_then(|count| count.parse().ok())
-                .unwrap_or(0u64)
-        };
-        let mut holders = self.clone();
-        holders.samples.retain(|(thread, _), weight| {
-            *weight = Weight { ns: weight.ns.saturating_mul(waiters(*thread)), ..*weight };
+    pub fn holding_gil(mut self) -> Self {
+        let waiters = |thread: &Thread| thread.labels.get(label::GIL_WAITERS)?.parse().ok();
+        let waiters: Vec<u64> = self.threads().map(|thread| waiters(thread).unwrap_or(0)).collect();
+        self.samples.retain(|(thread, _), weight| {
+            *weight = Weight { ns: weight.ns.saturating_mul(waiters[thread.0 as usize]), ..*weight };
             weight.ns > 0
         });
-        (holders.coverage.measure, holders.coverage.unfocused_ns) = (OTHERS_WAITING.into(), 0);
-        holders
+        (self.coverage.measure, self.coverage.unfocused_ns) = (OTHERS_WAITING.into(), 0);
+        self
     }
 }
 
@@ -142,7 +141,7 @@ mod tests {
         fn tasks_change_no_total_and_count_once_in_a_sample(names in prop::collection::vec(r#"[a"\]]{1,2}"#, 1..6), count in 1..99u64) {
             let chain: Vec<Task> = names.iter().map(|name| (name.clone(), "f".to_owned()).into()).collect();
             let with_tasks = |thread: &Thread| Thread { labels: crate::task_labels(if thread.pid == 1 { &chain } else { &[] }).collect(), ..thread.clone() };
-            let profile = profile_of(&[(1, "a b", count), (2, "a", 7)]).rewritten(Function::clone, with_tasks).under_tasks();
+            let profile = profile_of(&[(1, "a b", count), (2, "a", 7)]).with_threads(with_tasks).under_tasks();
             let rows = table(&profile, GroupBy::Function, SortBy::Name).rows;
             prop_assert_eq!(profile.total().samples, count + 7);
             for name in names {

@@ -7,6 +7,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use crate::profile::{Frame, Profile, StackId, Weight};
+use crate::symbols::PackedFunction;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct FlatSample {
@@ -83,13 +84,20 @@ pub(crate) fn build(samples: &[FlatSample]) -> Profile {
 
 pub(crate) fn flatten(profile: &Profile) -> Vec<FlatSample> {
     let describe =
-        |id| (profile.function_of(id).clone(), profile.frame(id).file.clone(), profile.frame(id).line);
+        |id| (profile.function_of(id).into(), profile.frame(id).file.into(), profile.frame(id).line);
     let flat = profile.samples.iter().map(|((thread, stack), weight)| {
         let mut stack: Vec<_> = profile.leaf_to_root(*stack).map(describe).collect();
         stack.reverse();
         FlatSample { thread: profile.thread(*thread).clone(), stack, weight: *weight }
     });
     flat.collect()
+}
+
+pub(crate) fn rewritten(profile: &Profile, function: impl Fn(&Function) -> Function) -> Profile {
+    profile.clone().with_functions(|new, old| {
+        let function = function(&old.unpack(&new.texts).into());
+        PackedFunction::of((&function).into(), |text| new.add_text(text))
+    })
 }
 
 /// From a pid, Python functions' names between spaces, and a count of 1 ms samples.

@@ -64,8 +64,7 @@ impl Profile {
     /// The slices that overlap `span`, which is widened to hold them whole.
     pub fn during(&self, span: Range<i64>) -> Self {
         let overlaps = |thread: &Thread| thread.start_unix_ns < span.end && span.start < thread.end_unix_ns;
-        let mut part = Self::covering(self.coverage.clone());
-        part.copy_from(self, |thread, _| overlaps(self.thread(thread)), |_| true);
+        let mut part = self.part(|thread, _| overlaps(self.thread(thread)), |_| true);
         let start = part.threads().map(|thread| thread.start_unix_ns).fold(span.start, i64::min);
         let end = part.threads().map(|thread| thread.end_unix_ns).fold(span.end, i64::max);
         let Range { start: first, end: last } = self.coverage.start_unix_ns..self.coverage.end_unix_ns;

@@ -24,10 +24,21 @@ pub(crate) fn empty_stack(view: FrameView) -> Function {
 
 impl Profile {
     pub fn view(&self, view: FrameView) -> Self {
-        let mut shown = Self::covering(self.coverage.clone());
-        shown.copy_from(self, |_, _| true, |function| shows(view, function.kind(), function.plumbing));
+        let mut shown = self.without_hidden(view);
         shown.name_empty_stacks(view);
         shown
+    }
+
+    /// The same, and its texts are not copied for a name that the view adds.
+    pub fn into_view(self, view: FrameView) -> Self {
+        let mut shown = self.without_hidden(view);
+        drop(self);
+        shown.name_empty_stacks(view);
+        shown
+    }
+
+    fn without_hidden(&self, view: FrameView) -> Self {
+        self.part(|_, _| true, |function| shows(view, function.kind(), function.plumbing))
     }
 
     fn name_empty_stacks(&mut self, view: FrameView) {

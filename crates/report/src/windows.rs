@@ -98,7 +98,7 @@ pub fn weight_of(window: &Window, selector: &Selector, labeller: &dyn Labeller) 
 
 impl DefinitionSink for Profile {
     fn define_function(&mut self, function: &Arc<Function>) -> FunctionId {
-        self.add_function(Function::clone(function))
+        self.add_function_ref((&**function).into())
     }
 
     fn define_frame(&mut self, frame: Frame) -> FrameId {

@@ -57,7 +57,7 @@ impl Entry<'_> {
         let frames: Vec<_> = profile.leaf_to_root(*stack).collect();
         for run in frames.chunk_by(|a, b| a == b) {
             let (frame, function) = (profile.frame(run[0]), profile.function_of(run[0]));
-            let whereabouts = match (profile.file_of(frame), &*function.module) {
+            let whereabouts = match (profile.file_of(frame), function.module) {
                 ("", "") => String::new(),
                 ("", module) => format!(" ({module})"),
                 (file, _) => format!(" ({})", place(file, frame.line)),

@@ -92,7 +92,7 @@ impl SourceText {
 fn origins<'a>(profile: &'a Profile, path: &str) -> BTreeMap<Origin<'a>, BTreeSet<u32>> {
     let mut names_it = vec![false; profile.stack_count()];
     for (stack, caller, frame) in profile.stacks() {
-        let files = [profile.file_of(profile.frame(frame)), &profile.function_of(frame).file];
+        let files = [profile.file_of(profile.frame(frame)), profile.function_of(frame).file];
         names_it[stack.index()] = names_it[caller.index()] || files.contains(&path);
     }
     let mut origins = BTreeMap::<_, BTreeSet<_>>::new();

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use profiler_proto::v1::Filter;
-use profiler_report::{GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, label, table};
+use profiler_report::{
+    GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, first_rows, label, table,
+};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::widgets::TableState;
 
@@ -126,8 +128,11 @@ impl Browser {
     }
 
     fn of_process(&self, process: &Row) -> Profile {
-        let pids = Vec::from_iter((process.pid != 0).then_some(process.pid));
-        let selector = Selector::new(Filter { pids, ..Filter::default() }).unwrap_or_default();
+        if process.pid == 0 {
+            return self.profile.view(self.frames.into());
+        }
+        let selector =
+            Selector::new(Filter { pids: vec![process.pid], ..Filter::default() }).unwrap_or_default();
         selector.select(&self.profile).view(self.frames.into())
     }
 
@@ -152,7 +157,8 @@ impl Browser {
         let mut listing = Listing::flat(&self.profile, &GroupBy::Process.into(), SortBy::Self_);
         listing.table.rows.insert(0, all_processes(&listing.table));
         let hottest = listing.table.rows.iter().take(PROCESSES_EXPLAINED).map(|process| {
-            let rows = table(&self.of_process(process), GroupBy::Function, SortBy::Self_).rows;
+            let rows =
+                first_rows(&self.of_process(process), &GroupBy::Function.into(), SortBy::Self_, 1).rows;
             rows.into_iter().next().map(|row| row.name).unwrap_or_default()
         });
         let hottest = hottest.collect();

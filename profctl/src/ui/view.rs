@@ -12,7 +12,9 @@ use profiler_report::flame::Flame;
 use profiler_report::format::names::Names;
 use profiler_report::format::{diff, table};
 use profiler_report::text::{percent, place, printable};
-use profiler_report::{GroupBy, Key, Listing, Measure, Profile, Row, SortBy, Subject, Table, label};
+use profiler_report::{
+    FunctionRef, GroupBy, Key, Listing, Measure, Profile, Row, Rows, SortBy, Subject, Table, label, summary,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -52,12 +54,32 @@ pub(super) struct Asked {
     search: String,
 }
 
+enum Shown {
+    One(Box<Profile>),
+    Comparison(Box<Pair>),
+}
+
+impl Shown {
+    /// In a comparison, the later.
+    fn profile(&self) -> &Profile {
+        match self {
+            Self::One(profile) => profile,
+            Self::Comparison(pair) => &pair.after,
+        }
+    }
+
+    fn pair(&self) -> Option<&Pair> {
+        if let Self::Comparison(pair) = self { Some(pair) } else { None }
+    }
+}
+
 struct Loaded {
-    profile: Profile,
+    shown: Shown,
+    /// Without its rows.
     table: Table,
+    rows: Rows,
     facets: Value,
     flame: Flame,
-    pair: Option<Pair>,
 }
 
 pub(super) struct Viewer {
@@ -122,6 +144,8 @@ impl Viewer {
         if let Some((_, loaded)) = last.as_ref().filter(|(other, _)| other == choice) {
             return Ok(loaded.clone());
         }
+        // Or both would be in memory.
+        *last = None;
         let (earlier, later) = (choice.base.min(choice.span), choice.base.max(choice.span));
         if choice.base.is_some() {
             ensure!(
@@ -138,7 +162,7 @@ impl Viewer {
                     .view(choice.frames.into()),
             )
         };
-        let mut profile = read(later).await?;
+        let profile = read(later).await?;
         let facets = if let Source::Fleet(_) = self.source {
             // Apart, and without the patterns, since each host's stacks would be far too many.
             let labels = Detail { names: true, all_labels: true, ..Detail::default() };
@@ -147,33 +171,30 @@ impl Viewer {
         } else {
             facets(&profile)
         };
-        let pair = match choice.base {
-            Some(_) => Some(Pair::new(&read(earlier).await?, &profile, Scale::Time)?),
-            None => None,
-        };
-        let flame = match &pair {
-            Some(pair) => {
-                profile = pair.after.clone();
-                Flame::comparing(pair, GroupBy::Function)
+        let (flame, shown) = match choice.base {
+            Some(_) => {
+                let pair = Pair::new(read(earlier).await?, profile, Scale::Time)?;
+                (Flame::comparing(&pair, GroupBy::Function), Shown::Comparison(pair.into()))
             }
-            None => Flame::of(&profile, GroupBy::Function),
+            None => (Flame::of(&profile, GroupBy::Function), Shown::One(profile.into())),
         };
-        let table = profiler_report::table(&profile, GroupBy::Function, SortBy::Self_);
-        let loaded = Arc::new(Loaded { profile, table, facets, flame, pair });
+        let profile = shown.profile();
+        let (table, rows) = (summary(profile), Rows::of(profile, &GroupBy::Function.into()));
+        let loaded = Arc::new(Loaded { shown, table, rows, facets, flame });
         Ok(last.insert((choice.clone(), loaded)).1.clone())
     }
 
     pub(super) async fn view(&self, asked: Asked) -> Result<Value> {
-        let Loaded { profile, table, facets, flame, pair } = &*self.load(&asked.choice).await?;
+        let Loaded { shown, table, rows, facets, flame } = &*self.load(&asked.choice).await?;
+        let (profile, pair) = (shown.profile(), shown.pair());
         let words = asked.search.to_lowercase();
-        let matches = |row: &Row| row.name.to_lowercase().contains(&words);
-        let diff = pair.as_ref().map(|pair| pair.diff(&GroupBy::Function.into(), asked.sort.into()));
-        let mut rows: Vec<&Row> = table.rows.iter().filter(|row| matches(row)).collect();
-        if asked.sort == Sort::Cumul {
-            rows.sort_by_key(|row| std::cmp::Reverse(row.cumul_ns));
-        }
+        let matches = |name: &str| words.is_empty() || name.to_lowercase().contains(&words);
+        let diff = pair.map(|pair| pair.diff(&GroupBy::Function.into(), asked.sort.into()));
+        let sort = if asked.sort == Sort::Cumul { SortBy::Cumul } else { SortBy::Self_ };
+        let (rows, more) = rows.ranked(sort, MOST_ROWS, matches);
+        let rows: Vec<Row> = rows.collect();
         // In a comparison, a function that has gone is described as it was.
-        let sides = [Some(profile), pair.as_ref().map(|pair| &pair.before)];
+        let sides = [Some(profile), pair.map(|pair| &pair.before)];
         let details = sides
             .into_iter()
             .flatten()
@@ -185,17 +206,23 @@ impl Viewer {
             "facets": facets,
             "flame": flame_json(flame, u64::from_str_radix(&asked.zoom, 16).ok(), matches),
             "matched": (!words.is_empty()).then(|| percent(flame.matching_ns(matches), table.total_ns)),
-            "functions": rows_json(table, GroupBy::Function, &rows),
+            "functions": rows_json(table, GroupBy::Function, &rows, more),
             "changes": diff.map(|diff| changes_json(&diff, matches)),
             "details": details,
         }))
     }
 }
 
-fn id(row: &Row) -> String {
+fn function_id(FunctionRef { name, module, file, line, kind, .. }: FunctionRef) -> u64 {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-    let identity = (&row.name, &row.module, &row.file, row.line, row.kind);
-    format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(identity))
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((name, module, file, line, kind))
+}
+
+fn id(Row { name, module, file, line, kind, .. }: &Row) -> String {
+    format!(
+        "{:x}",
+        function_id(FunctionRef { name, module, file, line: *line, kind: *kind, plumbing: false })
+    )
 }
 
 fn whereabouts(row: &Row) -> String {
@@ -211,10 +238,10 @@ fn name_json(names: &Names, row: &Row) -> Value {
     json!({"id": id(row), "name": name, "detail": detail, "place": whereabouts(row), "colour": profiler_report::flame::colour(row)})
 }
 
-fn rows_json(table: &Table, by: GroupBy, rows: &[&Row]) -> Value {
+/// There are `more` than these.
+fn rows_json(table: &Table, by: GroupBy, rows: &[Row], more: usize) -> Value {
     let shown = &rows[..rows.len().min(MOST_ROWS)];
-    let (measure, names) =
-        (Measure::of(&table.coverage.clone().unwrap_or_default()), Names::new(by, shown.iter().copied()));
+    let (measure, names) = (Measure::of(&table.coverage.clone().unwrap_or_default()), Names::new(by, shown));
     let weight = |samples, ns| {
         let margin = measure.is_sampled.then(|| measure.margin(samples, table.samples));
         json!({"percent": percent(ns, table.total_ns), "amount": measure.amount(ns), "margin": margin})
@@ -227,39 +254,40 @@ fn rows_json(table: &Table, by: GroupBy, rows: &[&Row]) -> Value {
             "self": weight(row.self_samples, row.self_ns), "cumul": weight(row.cumul_samples, row.cumul_ns),
         })
     });
-    json!({"rows": shown.collect::<Value>(), "more": rows.len().saturating_sub(MOST_ROWS)})
+    json!({"rows": shown.collect::<Value>(), "more": more + rows.len().saturating_sub(MOST_ROWS)})
 }
 
 fn details_json(profile: &Profile, selected: &str) -> Option<Value> {
-    let rows = profiler_report::table(profile, GroupBy::Function, SortBy::Name).rows;
-    let row = rows.iter().find(|row| id(row) == selected)?;
-    let subject = Subject::of_row(profile, row)?;
+    let selected = u64::from_str_radix(selected, 16).ok()?;
+    let subject = Subject::new(profile, |function| function_id(function) == selected)?;
+    let listings = [subject.callers(GroupBy::Function), subject.callees(GroupBy::Function), subject.lines()];
+    let row = listings[0].subject.first()?;
     let [callers, callees, lines] =
-        [subject.callers(GroupBy::Function), subject.callees(GroupBy::Function), subject.lines()]
-            .map(|Listing { table, by, .. }| rows_json(&table, by, &table.rows.iter().collect::<Vec<_>>()));
+        listings.each_ref().map(|Listing { table, by, .. }| rows_json(table, *by, &table.rows, 0));
     Some(
         json!({"name": printable(&row.name), "exactName": row.name, "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines}),
     )
 }
 
-fn changes_json(diff: &Diff, matches: impl Fn(&Row) -> bool) -> Value {
-    let rows: Vec<_> = diff.rows.iter().filter(|(row, _)| matches(row)).collect();
-    let (measure, names) =
-        (diff.measure(), Names::new(diff.by, rows.iter().take(MOST_ROWS).map(|(row, _)| row)));
-    let shown = rows.iter().take(MOST_ROWS).map(|(row, change)| {
+fn changes_json(diff: &Diff, matches: impl Fn(&str) -> bool) -> Value {
+    let mut matching = diff.rows.iter().filter(|(row, _)| matches(&diff.name(*row)));
+    let rows: Vec<_> =
+        matching.by_ref().take(MOST_ROWS).map(|(row, change)| (diff.row(*row), change)).collect();
+    let (measure, names) = (diff.measure(), Names::new(diff.by, rows.iter().map(|(row, _)| row)));
+    let shown = rows.iter().map(|(row, change)| {
         let [before, after] = [change.before_ns, change.after_ns].map(|ns| measure.amount(ns));
         let cells = [before, after, signed(change, &measure), relative(change)];
         json!({"label": name_json(&names, row), "cells": cells, "verdict": diff::verdict(change).to_lowercase()})
     });
-    json!({"rows": shown.collect::<Value>(), "more": rows.len().saturating_sub(MOST_ROWS)})
+    json!({"rows": shown.collect::<Value>(), "more": matching.count()})
 }
 
-fn flame_json(flame: &Flame, zoom: Option<u64>, matches: impl Fn(&Row) -> bool) -> Value {
+fn flame_json(flame: &Flame, zoom: Option<u64>, matches: impl Fn(&str) -> bool) -> Value {
     let (boxes, mut numbers, mut labels) = (flame.boxes(zoom), HashMap::new(), Vec::new());
     let rows = boxes.iter().map(|each| {
-        let label = *numbers.entry((each.label, each.depth == 0)).or_insert_with(|| {
-            let (id, place) = each.label.map(|row| (id(row), whereabouts(row))).unzip();
-            labels.push(json!({"name": printable(each.name()), "id": id, "place": place, "matches": each.label.is_some_and(&matches)}));
+        let label = *numbers.entry((&each.label, each.depth == 0)).or_insert_with(|| {
+            let (id, place) = each.label.as_ref().map(|row| (id(row), whereabouts(row))).unzip();
+            labels.push(json!({"name": printable(each.name()), "id": id, "place": place, "matches": each.label.as_ref().is_some_and(|row| matches(&row.name))}));
             labels.len() - 1
         });
         json!([format!("{:x}", each.id), label, each.depth, each.left as f32, each.width as f32, each.colour(), flame.describe(each)])

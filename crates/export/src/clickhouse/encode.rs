@@ -49,7 +49,7 @@ impl Encoded {
             let (frame, function) = (profile.frame(id), profile.function_of(id));
             let place = *places.entry(id).or_insert_with(|| {
                 let (kind, plumbing) = (function.kind as u8, u8::from(function.plumbing));
-                let (name, module, file) = (&function.name, &function.module, &function.file);
+                let (name, module, file) = (function.name, function.module, function.file);
                 frames.push(define((
                     name,
                     module,
@@ -57,7 +57,7 @@ impl Encoded {
                     function.line,
                     kind,
                     plumbing,
-                    &frame.file,
+                    frame.file,
                     frame.line,
                 )));
                 frames.len() - 1

@@ -97,9 +97,15 @@ impl<T: Put> Put for Vec<T> {
     }
 }
 
-impl Put for String {
+impl Put for str {
     fn put(&self, out: &mut Vec<u8>) {
         self.as_bytes().put(out);
+    }
+}
+
+impl Put for String {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.as_str().put(out);
     }
 }
 

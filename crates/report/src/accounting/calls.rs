@@ -5,8 +5,11 @@ use std::cmp::Reverse;
 use profiler_model::Matcher;
 use profiler_proto::v1::{CallCounts, CallRow, Caller, Function, Kind};
 
-use super::count_frames;
-use crate::profile::{Map, Profile, Set};
+use super::count::Counts;
+use super::{count_frames, first, prefix};
+use crate::dense::{Dense, DenseSet};
+use crate::profile::{FunctionId, Map, Profile, Set};
+use crate::symbols::{FunctionRef, PackedFunction};
 
 fn is_managed(function: &Function) -> bool {
     Matcher::new(&[]).counts(function)
@@ -29,18 +32,19 @@ impl Calls<'_> {
             .hits
             .samples
             .keys()
-            .any(|(_, stack)| self.counted_leaf(*stack).is_some_and(|leaf| !is_managed(leaf)));
+            .any(|(_, stack)| self.counted_leaf(*stack).is_some_and(|leaf| !is_managed(&leaf)));
         self.keep_calls(has_native, |_| true)
     }
 
-    fn counted_leaf(&self, stack: crate::StackId) -> Option<&Function> {
-        let leaf = self.hits.function_of(self.hits.leaf_to_root(stack).next()?);
-        self.matcher.counts(leaf).then_some(leaf)
+    fn counted_leaf(&self, stack: crate::StackId) -> Option<Function> {
+        let leaf = self.hits.function_of(self.hits.leaf_to_root(stack).next()?).into();
+        self.matcher.counts(&leaf).then_some(leaf)
     }
 
     /// As in cProfile, a Python function's caller is the nearest Python frame, and its own time
     /// includes the C below it. A native function has native callers and callees.
-    fn shows(&self, function: &Function, with_native: bool) -> bool {
+    fn shows(&self, profile: &Profile, function: PackedFunction, with_native: bool) -> bool {
+        let function = &Function::from(function.unpack(&profile.texts));
         is_managed(function)
             || function.kind() == Kind::Marker
             || (function.kind() == Kind::Native
@@ -48,13 +52,10 @@ impl Calls<'_> {
     }
 
     fn keep_calls(&self, with_native: bool, wanted: impl Fn(&Function) -> bool) -> Profile {
-        let mut kept = Profile::covering(self.hits.coverage.clone());
-        kept.copy_from(
-            self.hits,
-            |_, stack| self.counted_leaf(stack).is_some_and(&wanted),
-            |function| self.shows(function, with_native),
-        );
-        kept
+        self.hits.part(
+            |_, stack| self.counted_leaf(stack).as_ref().is_some_and(&wanted),
+            |function| self.shows(self.hits, function, with_native),
+        )
     }
 
     /// Most cumulative time first. `doubts` gives the reasons why a function's count may be wrong.
@@ -62,16 +63,14 @@ impl Calls<'_> {
         let mut rows = Map::<Function, CallRow>::default();
         for with_native in [false, true] {
             let hits = self.keep_calls(with_native, |leaf| is_managed(leaf) != with_native);
-            let mut time = Profile::default();
-            time.copy_from(
-                self.time,
+            let time = self.time.part(
                 |_, _| !hits.samples.is_empty(),
-                |function| self.shows(function, with_native),
+                |function| self.shows(self.time, function, with_native),
             );
             let called = tally(&hits, &time).into_iter().filter(|(_, counts)| counts.ncalls > 0);
             add_rows(&mut rows, called, &doubts);
             // Frames that a stack lacks may be the caller, or the function itself.
-            let marked = hits.stacks_holding(|function| function.kind() == Kind::Marker);
+            let marked = hits.stacks_with_marker();
             let cut: Set<_> = hits
                 .samples
                 .keys()
@@ -80,7 +79,7 @@ impl Calls<'_> {
                 .collect();
             for row in cut
                 .into_iter()
-                .filter_map(|leaf| rows.get_index_of(hits.function_of(leaf)))
+                .filter_map(|leaf| rows.get_index_of(&Function::from(hits.function_of(leaf))))
                 .collect::<Set<_>>()
             {
                 rows[row].inexact.push("some of its stacks are incomplete, so only the total of its calls is sure: see them with --stacks".into());
@@ -90,11 +89,48 @@ impl Calls<'_> {
     }
 }
 
-/// The times of a sampled profile. It has no calls, so their counts are zero.
-pub fn sampled_rows(profile: &Profile) -> Vec<CallRow> {
-    let mut rows = Map::default();
-    add_rows(&mut rows, tally(&Profile::default(), profile).into_iter(), |_| Vec::new());
-    in_order(rows)
+/// A function, or one of its callers, with its counts.
+pub(crate) type Counted<'a> = (FunctionRef<'a>, CallCounts);
+
+/// Gives each function of a sampled profile with its callers, in the order of [`Calls::rows`]. It has no calls, so their
+/// counts are zero.
+pub(crate) fn for_each_sampled_row<Error>(
+    profile: &Profile,
+    mut take: impl FnMut(Counted, &[Counted]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let place = |id: FunctionId| {
+        let function = profile.function(id);
+        (function.name, function.file, function.line)
+    };
+    let own = count_frames(profile, |_, frame| profile.function_id(frame).0);
+    let ranked = own.met().map(|(function, sums)| {
+        let id = FunctionId(function as u32);
+        ((Reverse(sums.on_stack.ns), prefix(place(id).0)), id)
+    });
+    let (functions, _) = first(ranked, usize::MAX, |a, b| place(a).cmp(&place(b)));
+
+    let (edges, tally) = count_edges(profile, true);
+    // Each function's edges are a list through these two.
+    let (mut last_edge, mut earlier_edge) = (vec![None; profile.functions.len()], vec![None; edges.len()]);
+    for (edge, _) in tally.met() {
+        earlier_edge[edge] = last_edge[edges[edge].function.0 as usize].replace(edge as u32);
+    }
+    let mut callers = Vec::<Counted>::new();
+    for id in functions {
+        let own_edges = std::iter::successors(last_edge[id.0 as usize], |edge| earlier_edge[*edge as usize]);
+        callers.clear();
+        callers.extend(own_edges.map(|edge| edge as usize).filter_map(|edge| {
+            Some((
+                profile.function(edges[edge].caller?),
+                with_times(CallCounts::default(), tally.counts(edge)),
+            ))
+        }));
+        callers.sort_unstable_by_key(|(caller, counts)| {
+            (Reverse(counts.cumtime_ns), caller.name, caller.file, caller.line)
+        });
+        take((profile.function(id), with_times(CallCounts::default(), own.counts(id.0 as usize))), &callers)?;
+    }
+    Ok(())
 }
 
 fn add_rows(
@@ -128,30 +164,49 @@ fn in_order(rows: Map<Function, CallRow>) -> Vec<CallRow> {
     rows
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Edge {
+    function: FunctionId,
+    /// `None` at a root and below a marker, and where callers are not told apart.
+    caller: Option<FunctionId>,
+}
+
+impl Dense for Edge {
+    fn slot(&self) -> usize {
+        self.function.0 as usize
+    }
+}
+
+fn count_edges(profile: &Profile, by_caller: bool) -> (Vec<Edge>, super::Tally) {
+    let mut edges = DenseSet::default();
+    let tally = count_frames(profile, |stack, frame| {
+        let caller = profile.leaf_to_root(stack).next().map(|caller| profile.function_id(caller));
+        let caller = caller.filter(|id| by_caller && profile.functions[id.0 as usize].kind() != Kind::Marker);
+        edges.insert(Edge { function: profile.function_id(frame), caller })
+    });
+    (edges.into_items(), tally)
+}
+
+fn with_times(calls: CallCounts, time: Counts) -> CallCounts {
+    CallCounts {
+        tottime_ns: time.at_leaf.ns,
+        cumtime_ns: time.on_stack.ns,
+        frames_ns: time.frames.ns,
+        ..calls
+    }
+}
+
 fn tally(hits: &Profile, time: &Profile) -> Tally {
     let mut tally = Tally::default();
     for (profile, is_time) in [(hits, false), (time, true)] {
         for by_caller in [false, true] {
-            let mut keys = Set::default();
-            let counts = count_frames(profile, |stack, frame| {
-                let caller = profile.leaf_to_root(stack).next().filter(|_| by_caller);
-                keys.insert_full((
-                    profile.frame(frame).function,
-                    caller.map(|caller| profile.frame(caller).function),
-                ))
-                .0
-            });
-            for ((function, caller), counts) in keys.into_iter().zip(counts) {
-                let caller = caller
-                    .map(|caller| profile.function(caller))
-                    .filter(|caller| caller.kind() != Kind::Marker);
-                if caller.is_some() != by_caller {
-                    continue;
-                }
-                let sum = tally.entry((profile.function(function).clone(), caller.cloned())).or_default();
+            let (edges, all) = count_edges(profile, by_caller);
+            for (edge, _) in all.met().filter(|(edge, _)| edges[*edge].caller.is_some() == by_caller) {
+                let (Edge { function, caller }, counts) = (edges[edge], all.counts(edge));
+                let owned = |id| Function::from(profile.function(id));
+                let sum = tally.entry((owned(function), caller.map(owned))).or_default();
                 if is_time {
-                    (sum.tottime_ns, sum.cumtime_ns) = (counts.at_leaf.ns, counts.on_stack.ns);
-                    sum.frames_ns = counts.frames.ns;
+                    *sum = with_times(*sum, counts);
                 } else {
                     (sum.ncalls, sum.primitive) = (counts.at_leaf.samples, counts.only_at_leaf);
                 }

@@ -1,10 +1,11 @@
 //! The one pass over a profile's tree from which every count comes.
 
+use foldhash::HashMap;
 use profiler_proto::v1::Row;
 
 use crate::profile::{FrameId, Profile, StackId, Weight};
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Counts {
     pub(crate) at_leaf: Weight,
     /// Of those, the samples that have the key nowhere else.
@@ -16,10 +17,6 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
-    pub(crate) fn is_met(&self) -> bool {
-        self.on_stack != Weight::default()
-    }
-
     pub(super) fn row(self, key: Row) -> Row {
         Row {
             self_samples: self.at_leaf.samples,
@@ -36,39 +33,93 @@ impl Counts {
     }
 }
 
-pub(super) fn count_threads(profile: &Profile, key_of_thread: &[usize], keys: usize) -> Vec<Counts> {
-    let mut counts = vec![Counts::default(); keys];
-    for ((thread, _), weight) in &profile.samples {
-        let counts = &mut counts[key_of_thread[thread.0 as usize]];
-        counts.at_leaf += *weight;
-        counts.on_stack += *weight;
-        (counts.frames, counts.max_depth) = (counts.on_stack, 1);
+/// The counts of each key. One that was not met has zeros.
+#[derive(Default)]
+pub(crate) struct Tally {
+    sums: Vec<Sums>,
+    /// Apart, since few keys recur.
+    recursions: HashMap<usize, Recursion>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Sums {
+    pub(crate) at_leaf: Weight,
+    pub(crate) on_stack: Weight,
+}
+
+impl Sums {
+    pub(crate) fn is_met(&self) -> bool {
+        self.on_stack != Weight::default()
     }
-    counts
+}
+
+/// What a key's nodes add after the first on a path.
+#[derive(Clone, Copy, Default)]
+struct Recursion {
+    at_leaf: Weight,
+    recursive: Weight,
+    frames: Weight,
+    max_depth: u32,
+}
+
+impl Tally {
+    /// For a key that does not recur.
+    pub(super) const KEY_BYTES: usize = size_of::<Sums>();
+
+    pub(crate) fn sums(&self, key: usize) -> Sums {
+        self.sums.get(key).copied().unwrap_or_default()
+    }
+
+    /// The keys that have samples.
+    pub(crate) fn met(&self) -> impl Iterator<Item = (usize, Sums)> {
+        self.sums.iter().copied().enumerate().filter(|(_, sums)| sums.is_met())
+    }
+
+    pub(crate) fn counts(&self, key: usize) -> Counts {
+        let Sums { at_leaf, on_stack } = self.sums(key);
+        let Recursion { at_leaf: deeper, recursive, mut frames, max_depth } =
+            self.recursions.get(&key).copied().unwrap_or_default();
+        frames += on_stack;
+        let only_at_leaf = at_leaf.samples.saturating_sub(deeper.samples);
+        Counts { at_leaf, only_at_leaf, on_stack, recursive, frames, max_depth: max_depth.max(1) }
+    }
+
+    pub(super) fn sums_mut(&mut self, key: usize) -> &mut Sums {
+        if key >= self.sums.len() {
+            self.sums.resize(key + 1, Sums::default());
+        }
+        &mut self.sums[key]
+    }
+}
+
+pub(crate) fn count_threads(profile: &Profile, key_of_thread: &[u32]) -> Tally {
+    let mut tally = Tally::default();
+    for ((thread, _), weight) in &profile.samples {
+        let sums = tally.sums_mut(key_of_thread[thread.0 as usize] as usize);
+        sums.at_leaf += *weight;
+        sums.on_stack += *weight;
+    }
+    tally
 }
 
 /// A key's first node on a path earns it the samples below, and its second makes those samples recursive.
-pub(crate) fn count_frames(
-    profile: &Profile,
-    key_of_call: impl FnMut(StackId, FrameId) -> usize,
-) -> Vec<Counts> {
-    let mut all = Vec::<Counts>::new();
-    visit(profile, key_of_call, |Visit { key, depth, at_leaf, below, .. }| {
-        all.resize(all.len().max(key + 1), Counts::default());
-        let counts = &mut all[key];
-        counts.at_leaf += at_leaf;
-        counts.frames += below;
-        counts.max_depth = counts.max_depth.max(depth);
-        match depth {
-            1 => {
-                counts.on_stack += below;
-                counts.only_at_leaf = counts.only_at_leaf.saturating_add(at_leaf.samples);
-            }
-            2 => counts.recursive += below,
-            _ => {}
+pub(crate) fn count_frames(profile: &Profile, key_of_call: impl FnMut(StackId, FrameId) -> u32) -> Tally {
+    let (mut tally, keys) = (Tally::default(), StackKeys::of(profile, key_of_call));
+    tally.sums.reserve_exact(keys.count);
+    keys.visit(profile, |Visit { key, depth, at_leaf, below, .. }| {
+        let sums = tally.sums_mut(key);
+        sums.at_leaf += at_leaf;
+        if depth == 1 {
+            sums.on_stack += below;
+            return;
         }
+        let recursion = tally.recursions.entry(key).or_default();
+        recursion.at_leaf += at_leaf;
+        recursion.frames += below;
+        recursion.recursive += if depth == 2 { below } else { Weight::default() };
+        recursion.max_depth = recursion.max_depth.max(depth);
     });
-    all
+    tally
 }
 
 /// One node of the tree.
@@ -82,57 +133,74 @@ pub(crate) struct Visit {
     pub(crate) below: Weight,
 }
 
-/// What [`visit`] takes for each node.
+/// What [`StackKeys::visit`] takes for each node.
 pub(super) const VISIT_BYTES: usize = size_of::<Weight>() + 3 * size_of::<u32>();
 
-/// Visits the nodes that have samples. Keys are small numbers, given to each call, callers first, by its
-/// caller's stack and its frame.
-pub(crate) fn visit(
-    profile: &Profile,
-    mut key_of_call: impl FnMut(StackId, FrameId) -> usize,
-    mut visitor: impl FnMut(Visit),
-) {
-    let keys = profile.stacks().map(|(_, caller, frame)| key_of_call(caller, frame));
-    let key_of: Vec<u32> = std::iter::once(0).chain(keys).map(|key| key as u32).collect();
-    let mut below = vec![Weight::default(); profile.stack_count()];
-    for ((_, stack), weight) in &profile.samples {
-        below[stack.index()] += *weight;
-    }
-    // The empty stack stands for none.
-    let mut first_callee = vec![StackId::EMPTY; profile.stack_count()];
-    let mut next_sibling = first_callee.clone();
-    for (stack, caller, _) in profile.stacks().rev() {
-        let weight = below[stack.index()];
-        if weight != Weight::default() {
-            below[caller.index()] += weight;
-            next_sibling[stack.index()] = std::mem::replace(&mut first_callee[caller.index()], stack);
-        }
-    }
-    let at_leaf = |stack: StackId| {
-        let (mut rest, mut callee) = (below[stack.index()], first_callee[stack.index()]);
-        while callee != StackId::EMPTY {
-            let Weight { samples, ns } = below[callee.index()];
-            rest = Weight { samples: rest.samples.saturating_sub(samples), ns: rest.ns.saturating_sub(ns) };
-            callee = next_sibling[callee.index()];
-        }
-        rest
-    };
+/// A small number for each stack.
+pub(crate) struct StackKeys {
+    key_of: Vec<u32>,
+    /// One more than the greatest.
+    count: usize,
+}
 
-    let mut depths = vec![0u32; key_of.iter().max().map_or(0, |last| *last as usize + 1)];
-    let mut path: Vec<StackId> = Vec::new();
-    let mut stack = first_callee[StackId::EMPTY.index()];
-    loop {
-        if stack != StackId::EMPTY {
-            let (index, key) = (stack.index(), key_of[stack.index()] as usize);
-            depths[key] += 1;
-            visitor(Visit { stack, key, depth: depths[key], at_leaf: at_leaf(stack), below: below[index] });
-            path.push(stack);
-            stack = first_callee[index];
-        } else if let Some(left) = path.pop() {
-            depths[key_of[left.index()] as usize] -= 1;
-            stack = next_sibling[left.index()];
-        } else {
-            return;
+impl StackKeys {
+    /// Each call gets its key, callers first, by its caller's stack and its frame.
+    pub(crate) fn of(profile: &Profile, mut key_of_call: impl FnMut(StackId, FrameId) -> u32) -> Self {
+        let keys = profile.stacks().map(|(_, caller, frame)| key_of_call(caller, frame));
+        let key_of: Vec<u32> = std::iter::once(0).chain(keys).collect();
+        Self { count: key_of.iter().max().map_or(0, |last| *last as usize + 1), key_of }
+    }
+
+    /// Visits the nodes that have samples, depth first.
+    pub(crate) fn visit(self, profile: &Profile, mut visitor: impl FnMut(Visit)) {
+        let key_of = self.key_of;
+        let mut below = vec![Weight::default(); profile.stack_count()];
+        for ((_, stack), weight) in &profile.samples {
+            below[stack.index()] += *weight;
+        }
+        // The empty stack stands for none.
+        let mut first_callee = vec![StackId::EMPTY; profile.stack_count()];
+        let mut next_sibling = first_callee.clone();
+        for (stack, caller, _) in profile.stacks().rev() {
+            let weight = below[stack.index()];
+            if weight != Weight::default() {
+                below[caller.index()] += weight;
+                next_sibling[stack.index()] = std::mem::replace(&mut first_callee[caller.index()], stack);
+            }
+        }
+        let at_leaf = |stack: StackId| {
+            let (mut rest, mut callee) = (below[stack.index()], first_callee[stack.index()]);
+            while callee != StackId::EMPTY {
+                let Weight { samples, ns } = below[callee.index()];
+                rest =
+                    Weight { samples: rest.samples.saturating_sub(samples), ns: rest.ns.saturating_sub(ns) };
+                callee = next_sibling[callee.index()];
+            }
+            rest
+        };
+
+        let mut depths = vec![0u32; self.count];
+        let mut path: Vec<StackId> = Vec::new();
+        let mut stack = first_callee[StackId::EMPTY.index()];
+        loop {
+            if stack != StackId::EMPTY {
+                let (index, key) = (stack.index(), key_of[stack.index()] as usize);
+                depths[key] += 1;
+                visitor(Visit {
+                    stack,
+                    key,
+                    depth: depths[key],
+                    at_leaf: at_leaf(stack),
+                    below: below[index],
+                });
+                path.push(stack);
+                stack = first_callee[index];
+            } else if let Some(left) = path.pop() {
+                depths[key_of[left.index()] as usize] -= 1;
+                stack = next_sibling[left.index()];
+            } else {
+                return;
+            }
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 
-use profiler_proto::v1::{Function, GroupBy, Row, SortBy, Table};
+use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 use super::tree::Tree;
-use super::{Counts, Key, count_frames, frame_keys, ranked, table, table_of};
-use crate::profile::{FrameId, Profile, Set, StackId};
+use super::{Key, Keys, Rows, count_frames, first, table, table_of};
+use crate::profile::{FrameId, Map, Profile, Set, StackId};
+use crate::symbols::FunctionRef;
 use crate::text::printable;
 use crate::{Matcher, Measure};
 
@@ -49,30 +50,31 @@ impl Listing {
     /// The `limit` heaviest nodes, with recursion folded.
     pub fn tree(profile: &Profile, by: GroupBy, limit: Option<usize>) -> Self {
         let mut tree = Tree::default();
-        let counts = tree.add(profile, by, true);
-        let mut shown: Vec<usize> = (1..tree.len()).filter(|node| counts[*node].is_met()).collect();
-        let all = shown.len();
+        let tally = tree.add_folded(profile, by);
+        let nodes = || tally.met().map(|(node, sums)| (Reverse(sums.on_stack.ns), node));
+        let least_ns = if limit.is_some() { 0 } else { profile.total().ns / TREE_CUTOFF };
         // A node weighs no more than its parent, and has a greater number.
-        shown.sort_by_key(|node| Reverse(counts[*node].on_stack.ns));
-        let is_heavy = |node: &usize| counts[*node].on_stack.ns >= counts[0].on_stack.ns / TREE_CUTOFF;
-        shown.truncate(limit.unwrap_or(shown.partition_point(is_heavy)));
+        let heavy = nodes().filter(|(Reverse(ns), _)| *ns >= least_ns);
+        let ((shown, _), all) =
+            (first(heavy, limit.unwrap_or(usize::MAX), |a, b| a.cmp(&b)), nodes().count());
 
-        let mut children = vec![Vec::new(); tree.len()];
+        let mut children = Map::<usize, Vec<_>>::default();
         for (node, (parent, label)) in
             shown.iter().filter_map(|node| Some((*node, tree.parent_and_label(*node)?)))
         {
-            children[parent].push((node, label));
+            children.entry(parent).or_default().push((node, label));
         }
         let (mut rows, mut depths) = (Vec::new(), Vec::new());
-        let mut path = vec![children[0].iter()];
+        let children_of = |node: usize| children.get(&node).into_iter().flatten();
+        let mut path = vec![children_of(0)];
         while let Some(siblings) = path.last_mut() {
             let Some(&(node, label)) = siblings.next() else {
                 path.pop();
                 continue;
             };
-            rows.push(counts[node].row(tree.labels[label].clone()));
+            rows.push(tally.counts(node).row(tree.labels.row(label)));
             depths.push(path.len() - 1);
-            path.push(children[node].iter());
+            path.push(children_of(node));
         }
         let table = Table { rows_left_out: (all - rows.len()) as u64, ..table_of(profile, rows) };
         Self { depths, heading: "calls, from the root".into(), ..Self::of(table, &by.into()) }
@@ -84,8 +86,8 @@ impl Listing {
 }
 
 impl<'a> Subject<'a> {
-    pub fn new(profile: &'a Profile, is_meant: impl Fn(&Function) -> bool) -> Option<Self> {
-        let functions: Vec<bool> = profile.functions.iter().map(is_meant).collect();
+    pub fn new(profile: &'a Profile, is_meant: impl Fn(FunctionRef) -> bool) -> Option<Self> {
+        let functions: Vec<bool> = profile.all_functions().map(is_meant).collect();
         let holds = profile.frames.iter().map(|frame| functions[frame.function.0 as usize]).collect();
         functions.contains(&true).then_some(Self { profile, holds })
     }
@@ -94,7 +96,7 @@ impl<'a> Subject<'a> {
     pub fn named(profile: &'a Profile, name: &str) -> Option<Self> {
         let matching = |glob: String| {
             let matcher = Matcher::new(&[glob]);
-            Self::new(profile, |function| matcher.names(&function.module, &function.name))
+            Self::new(profile, |function| matcher.names(function.module, function.name))
         };
         Self::new(profile, |function| function.name == name)
             .or_else(|| matching(name.into()))
@@ -104,8 +106,8 @@ impl<'a> Subject<'a> {
 
     /// The function that a row of a table by function stands for.
     pub fn of_row(profile: &'a Profile, row: &Row) -> Option<Self> {
-        Self::new(profile, |Function { name, module, file, line, kind, .. }| {
-            (name, module, file, line, kind) == (&row.name, &row.module, &row.file, &row.line, &row.kind)
+        Self::new(profile, |FunctionRef { name, module, file, line, kind, .. }| {
+            (name, module, file, line, kind) == (&*row.name, &*row.module, &*row.file, row.line, row.kind)
         })
     }
 
@@ -133,25 +135,23 @@ impl<'a> Subject<'a> {
 
     /// The same, for each of its functions.
     pub fn lines_of_each(&self) -> Vec<Listing> {
-        let (mut functions, mut lines) = (Set::default(), Set::default());
-        let function_of = frame_keys(self.profile, GroupBy::Function, &mut functions);
-        let line_of = frame_keys(self.profile, GroupBy::Line, &mut lines);
-        let mut pairs = Set::default();
-        let counts = count_frames(self.profile, |_, frame| {
-            let index = frame.0 as usize;
-            pairs.insert_full(self.holds(frame).then(|| (function_of[index], line_of[index]))).0
+        let (mut keys, mut pairs) = (Keys::default(), Set::default());
+        let tally = count_frames(self.profile, |_, frame| {
+            let pair = || {
+                [GroupBy::Function, GroupBy::Line].map(|by| keys.of_frame(self.profile, frame, by) as usize)
+            };
+            pairs.insert_full(self.holds(frame).then(pair)).0 as u32
         });
-        let mut rows = vec![Vec::new(); functions.len()];
-        for ((function, line), counts) in
-            pairs.into_iter().zip(counts).filter_map(|(pair, counts)| Some((pair?, counts)))
-        {
-            rows[function].push((lines[line].clone(), counts));
+        let mut lines = Map::<Row, Vec<Row>>::default();
+        for (pair, _) in tally.met() {
+            if let Some([function, line]) = pairs[pair] {
+                lines.entry(keys.row(function)).or_default().push(tally.counts(pair).row(keys.row(line)));
+            }
         }
         let whole = table_of(self.profile, Vec::new());
         let listing = |subject: Row| {
-            let key = Counts::default().row(subject.clone());
-            let rows =
-                ranked(std::mem::take(&mut rows[functions.get_index_of(&key)?]).into_iter(), SortBy::Cumul);
+            let Row { name, module, file, line, kind, .. } = subject.clone();
+            let rows = lines.swap_remove(&Row { name, module, file, line, kind, ..Row::default() })?;
             let table = Table { rows: in_source_order(rows), ..whole.clone() };
             Some(Listing { subject: vec![subject], ..Listing::of(table, &GroupBy::Line.into()) })
         };
@@ -173,13 +173,16 @@ impl<'a> Subject<'a> {
         by: GroupBy,
         shown: impl Fn(Option<FrameId>, FrameId) -> Option<Option<FrameId>>,
     ) -> Vec<Row> {
-        let mut keys = Set::from_iter([Row::default(), Row { name: NO_CALLER.into(), ..Row::default() }]);
-        let key_of = frame_keys(self.profile, by, &mut keys);
-        let counts = count_frames(self.profile, |caller: StackId, frame| {
+        let mut keys = Keys::default();
+        let [uncounted, no_caller] = ["", NO_CALLER].map(|name| keys.of_name(name));
+        let mut tally = count_frames(self.profile, |caller: StackId, frame| {
             let shown = shown(self.profile.leaf_to_root(caller).next(), frame);
-            shown.map_or(0, |shown| shown.map_or(1, |frame| key_of[frame.0 as usize]))
+            shown.map_or(uncounted, |shown| {
+                shown.map_or(no_caller, |frame| keys.of_frame(self.profile, frame, by))
+            })
         });
-        ranked(keys.into_iter().zip(counts).skip(1), SortBy::Cumul)
+        *tally.sums_mut(uncounted as usize) = Default::default();
+        Rows { keys, tally }.all(SortBy::Cumul)
     }
 }
 

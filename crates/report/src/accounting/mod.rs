@@ -5,76 +5,71 @@
 
 pub(crate) mod calls;
 mod count;
+mod keys;
 pub(crate) mod listing;
+mod ranking;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tree;
 
-use std::borrow::Cow;
 use std::cmp::Reverse;
 
-use profiler_proto::v1::{GroupBy, Kind, Row, SortBy, Table, Thread};
+use profiler_proto::v1::{Row, SortBy, Table};
 
-pub(crate) use self::count::{Counts, Visit, count_frames, visit};
-use crate::label::NODE;
-use crate::profile::{Frame, Profile, Set};
+pub(crate) use self::count::{StackKeys, Sums, Tally, Visit, count_frames};
+pub use self::keys::Key;
+pub(crate) use self::keys::Keys;
+pub(crate) use self::ranking::{first, prefix};
+use crate::profile::Profile;
 
 /// How many rows a table shows unless it is asked for more.
 pub const DEFAULT_ROWS: usize = 25;
 
-/// What a row stands for.
-#[derive(Clone, Debug, Default)]
-pub struct Key {
-    pub by: GroupBy,
-    /// For [`GroupBy::Label`].
-    pub label: String,
+/// All the rows of a table, counted. One gets its text only when it is asked for.
+pub struct Rows {
+    keys: Keys,
+    tally: Tally,
 }
 
-impl From<GroupBy> for Key {
-    fn from(by: GroupBy) -> Self {
-        Self { by, label: String::new() }
-    }
-}
-
-impl Key {
-    /// Whether rows are made of whole threads, whatever their stacks.
-    pub fn is_of_threads(&self) -> bool {
-        matches!(self.by, GroupBy::Process | GroupBy::Thread | GroupBy::Comm | GroupBy::Label)
+impl Rows {
+    pub fn of(profile: &Profile, key: &Key) -> Self {
+        let mut keys = Keys::default();
+        let tally = keys.count(profile, key, key.tells_nodes_apart(profile));
+        Self { keys, tally }
     }
 
-    /// Whether its rows have pids. A pid means something only on its own node.
-    pub(crate) fn has_pids(&self) -> bool {
-        matches!(self.by, GroupBy::Process | GroupBy::Thread)
-    }
-}
-
-/// A row without its counts. Rows are sorted by these fields, in this order.
-#[derive(Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-struct Identity<'a> {
-    name: Cow<'a, str>,
-    module: &'a str,
-    file: &'a str,
-    line: u32,
-    pid: u32,
-    tid: u32,
-    kind: i32,
-    node: &'a str,
-}
-
-impl<'a> Identity<'a> {
-    fn named(name: impl Into<Cow<'a, str>>) -> Self {
-        Self { name: name.into(), ..Self::default() }
+    /// The first `limit` of the rows whose names are wanted, and how many more there are.
+    pub fn ranked(
+        &self,
+        sort: SortBy,
+        limit: usize,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> (impl Iterator<Item = Row>, usize) {
+        let weight = move |Sums { at_leaf, on_stack }| match sort {
+            SortBy::Self_ => (at_leaf.ns, on_stack.ns),
+            SortBy::Cumul => (on_stack.ns, at_leaf.ns),
+            SortBy::Name => (0, 0),
+        };
+        self.heaviest(weight, limit, is_wanted)
     }
 
-    fn of_row(row: &'a Row) -> Self {
-        let Row { name, module, file, line, pid, tid, kind, node, .. } = row;
-        Self { name: name.into(), module, file, line: *line, pid: *pid, tid: *tid, kind: *kind, node }
+    /// The same, by any weight. Rows of one weight are in the order of their names.
+    pub(crate) fn heaviest<W: Ord>(
+        &self,
+        weight: impl Fn(Sums) -> W,
+        limit: usize,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> (impl Iterator<Item = Row>, usize) {
+        let entries = self.tally.met().filter_map(|(key, sums)| {
+            let name = self.keys.name(key);
+            is_wanted(&name).then(|| ((Reverse(weight(sums)), prefix(&name)), key))
+        });
+        let (keys, left_out) = first(entries, limit, |a, b| self.keys.compare(a, b));
+        (keys.into_iter().map(|key| self.tally.counts(key).row(self.keys.row(key))), left_out)
     }
 
-    fn row(&self) -> Row {
-        let Self { line, pid, tid, kind, .. } = *self;
-        let [name, module, file, node] = [&*self.name, self.module, self.file, self.node].map(String::from);
-        Row { name, module, file, line, pid, tid, kind, node, ..Row::default() }
+    fn all(&self, sort: SortBy) -> Vec<Row> {
+        self.ranked(sort, usize::MAX, |_| true).0.collect()
     }
 }
 
@@ -84,55 +79,22 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
 
 /// A table that has at most `limit` rows.
 pub fn first_rows(profile: &Profile, key: &Key, sort: SortBy, limit: usize) -> Table {
-    let mut keys = Set::<Identity>::default();
-    let counts = if key.is_of_threads() {
-        let nodes: Set<_> =
-            profile.threads().filter(|_| key.has_pids()).map(|thread| thread.labels.get(NODE)).collect();
-        let identities = profile.threads().map(|thread| Identity {
-            node: thread.labels.get(NODE).filter(|_| nodes.len() > 1).map_or("", |node| node),
-            ..thread_key(thread, key)
-        });
-        let key_of: Vec<usize> = identities.map(|identity| keys.insert_full(identity).0).collect();
-        count::count_threads(profile, &key_of, keys.len())
-    } else {
-        let identities = profile.frames.iter().map(|frame| frame_key(profile, frame, key.by));
-        let key_of: Vec<usize> = identities.map(|identity| keys.insert_full(identity).0).collect();
-        count_frames(profile, |_, leaf| key_of[leaf.0 as usize])
-    };
-    let order = order(&counts, sort, |index| &keys[index]);
-    let rows = order.iter().take(limit).map(|index| counts[*index].row(keys[*index].row())).collect();
-    Table { rows_left_out: order.len().saturating_sub(limit) as u64, ..table_of(profile, rows) }
+    let all = Rows::of(profile, key);
+    let (rows, left_out) = all.ranked(sort, limit, |_| true);
+    Table { rows_left_out: left_out as u64, ..table_of(profile, rows.collect()) }
 }
 
 /// Roughly the memory that [`first_rows`] takes, with its table encoded.
 pub(crate) fn table_bytes(profile: &Profile, key: &Key, limit: usize) -> usize {
-    let keys = if key.is_of_threads() { profile.threads.len() } else { profile.frames.len() };
-    let key_bytes = size_of::<Identity>() + size_of::<Counts>() + 48;
-    let row_bytes = size_of::<Row>() + profile.named_bytes / keys.max(1);
-    count::VISIT_BYTES * profile.stack_count() + key_bytes * keys + row_bytes * keys.min(limit)
-}
-
-/// The number among `keys` of each of the profile's frames.
-pub(crate) fn frame_keys(profile: &Profile, by: GroupBy, keys: &mut Set<Row>) -> Vec<usize> {
-    profile.frames.iter().map(|frame| keys.insert_full(frame_key(profile, frame, by).row()).0).collect()
-}
-
-/// The indexes of the counts that have samples, sorted.
-fn order<T: Ord>(counts: &[Counts], sort: SortBy, identity: impl Fn(usize) -> T) -> Vec<usize> {
-    let weight = |index: usize| match (sort, counts[index].at_leaf.ns, counts[index].on_stack.ns) {
-        (SortBy::Self_, own, all) => Reverse((own, all)),
-        (SortBy::Cumul, own, all) => Reverse((all, own)),
-        (SortBy::Name, ..) => Reverse((0, 0)),
+    /// A row's name, module and file, as strings and then encoded.
+    const ROW_TEXT_BYTES: usize = 200;
+    let (keys, own_texts) = match key.is_of_threads() {
+        true => (profile.threads.len(), profile.thread_bytes / 4),
+        false => (profile.frames.len(), 0),
     };
-    let mut order: Vec<usize> = (0..counts.len()).filter(|index| counts[*index].is_met()).collect();
-    order.sort_unstable_by(|a, b| weight(*a).cmp(&weight(*b)).then_with(|| identity(*a).cmp(&identity(*b))));
-    order
-}
-
-fn ranked(rows: impl Iterator<Item = (Row, Counts)>, sort: SortBy) -> Vec<Row> {
-    let (mut keys, counts): (Vec<Row>, Vec<Counts>) = rows.unzip();
-    let order = order(&counts, sort, |index| Identity::of_row(&keys[index]));
-    order.into_iter().map(|index| counts[index].row(std::mem::take(&mut keys[index]))).collect()
+    let key_bytes = Keys::KEY_BYTES + Tally::KEY_BYTES + 2 * size_of::<u32>();
+    let row_bytes = size_of::<Row>() + ROW_TEXT_BYTES + (own_texts + profile.texts.bytes()) / keys.max(1);
+    count::VISIT_BYTES * profile.stack_count() + own_texts + key_bytes * keys + row_bytes * keys.min(limit)
 }
 
 /// A table's totals, and what it misses.
@@ -151,31 +113,5 @@ fn table_of(profile: &Profile, rows: Vec<Row>) -> Table {
         rows_left_out: 0,
         folded: profile.folded_processes(),
         unnamed: profile.unnamed_samples(),
-    }
-}
-
-fn thread_key<'a>(thread: &'a Thread, key: &Key) -> Identity<'a> {
-    match key.by {
-        GroupBy::Label => {
-            Identity::named(thread.labels.get(&key.label).map_or(crate::label::NONE, |value| value))
-        }
-        GroupBy::Thread => Identity { pid: thread.pid, tid: thread.tid, ..Identity::named(&thread.name) },
-        GroupBy::Process => Identity { pid: thread.pid, ..Identity::named(&thread.process_name) },
-        _ => Identity::named(&thread.process_name),
-    }
-}
-
-fn frame_key<'a>(profile: &'a Profile, frame: &'a Frame, by: GroupBy) -> Identity<'a> {
-    let function = profile.function(frame.function);
-    let named = Identity::named(&function.name);
-    let file = profile.file_of(frame);
-    let (module, kind) = (&*function.module, function.kind);
-    match by {
-        GroupBy::Function => Identity { module, kind, file: &function.file, line: function.line, ..named },
-        GroupBy::Line => Identity { module, kind, file, line: frame.line, ..named },
-        GroupBy::File if !file.is_empty() => Identity::named(file),
-        _ if function.kind() == Kind::Marker || module.is_empty() => named,
-        GroupBy::File => Identity::named(format!("[no source: {module}]")),
-        _ => Identity::named(module),
     }
 }

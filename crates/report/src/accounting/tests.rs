@@ -1,6 +1,7 @@
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use profiler_proto::v1::{FrameView, Function};
+use profiler_proto::v1::{FrameView, Function, GroupBy, Kind};
 use proptest::prelude::*;
 
 use super::*;

@@ -1,31 +1,20 @@
 //! What the numbers of one source of samples stand for, packed, and what each has become in a profile.
 
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use profiler_model::budget::fair_room;
-use profiler_proto::v1::{Function, GroupBy, Kind, Thread};
+use profiler_proto::v1::{GroupBy, Thread};
 
 use super::shape::{Detail, Shape};
 use super::threads::{TOO_MANY_THREADS, merged};
 use super::traits::Traits;
 use crate::filter::Selector;
-use crate::profile::{Frame, FrameId, FunctionId, Profile, Set, StackId, ThreadId, thread_bytes};
+use crate::profile::{FrameId, FunctionId, Profile, Set, StackId, ThreadId, thread_bytes};
+use crate::symbols::{FrameRef, FunctionRef, PackedFrame};
+use crate::texts::{TextId, Texts};
 
 /// A number that nothing has defined.
 #[derive(Debug)]
 pub struct Undefined;
-
-/// A function whose text is borrowed.
-#[derive(Clone, Copy)]
-pub struct FunctionRef<'a> {
-    pub name: &'a str,
-    pub module: &'a str,
-    pub file: &'a str,
-    pub line: u32,
-    pub kind: i32,
-    pub plumbing: bool,
-}
 
 /// Definitions that go on from those of the batch before. Functions and frames are numbered from 0, and stacks from 1.
 #[derive(Default)]
@@ -38,19 +27,39 @@ pub struct Batch<'a> {
     pub leaves: Vec<u32>,
 }
 
-struct PackedFunction {
-    /// Where its name, module and file lie in the catalog's text.
-    start: usize,
-    lens: [u32; 3],
+/// Few functions are ever copied, so a name is not looked up. Its module and file are, since many share them.
+#[derive(Clone, Copy)]
+struct HeldFunction {
+    name_start: usize,
+    name_len: u32,
+    module: TextId,
+    file: TextId,
     line: u32,
     kind: i32,
     plumbing: bool,
 }
 
-struct PackedFrame {
-    function: u32,
-    file: u32,
-    line: u32,
+/// The text of the definitions that are held.
+#[derive(Default)]
+struct HeldText {
+    names: String,
+    places: Texts,
+}
+
+impl HeldText {
+    fn function(
+        &mut self,
+        &FunctionRef { name, module, file, line, kind, plumbing }: &FunctionRef,
+    ) -> HeldFunction {
+        let (name_start, module, file) =
+            (self.names.len(), self.places.insert(module), self.places.insert(file));
+        self.names.push_str(name);
+        HeldFunction { name_start, name_len: name.len() as u32, module, file, line, kind, plumbing }
+    }
+
+    fn frame(&mut self, function: u32, file: &str, line: u32) -> PackedFrame {
+        PackedFrame { function: FunctionId(function), file: self.places.insert(file), line }
+    }
 }
 
 /// What a definition is wanted for, while a selection is made.
@@ -124,14 +133,11 @@ struct PackedThread {
 /// selection instead: call [`Self::hold_none`], then [`Self::want`], and then [`Self::select`] with each batch again.
 pub struct Catalog {
     shape: Shape,
-    functions: Part<PackedFunction>,
+    functions: Part<HeldFunction>,
     frames: Part<PackedFrame>,
     /// The caller and the leaf, by a stack's number less one.
     stacks: Part<(u32, u32)>,
-    text: String,
-    /// Of frames. The first is empty.
-    files: Set<Arc<str>>,
-    file_bytes: usize,
+    text: HeldText,
     /// How many functions, frames and stacks come before the batches that have been selected from.
     unselected: [usize; 3],
     threads: Vec<PackedThread>,
@@ -152,9 +158,7 @@ impl Catalog {
             functions: Part::default(),
             frames: Part::default(),
             stacks: Part::default(),
-            text: String::new(),
-            files: Set::from_iter(["".into()]),
-            file_bytes: 0,
+            text: HeldText::default(),
             unselected: [0; 3],
             threads: Vec::new(),
             templates: Set::default(),
@@ -180,7 +184,7 @@ impl Catalog {
     /// The part of that which [`Self::hold_none`] frees.
     pub fn held_bytes(&self) -> usize {
         let parts = self.functions.held_bytes() + self.frames.held_bytes() + self.stacks.held_bytes();
-        parts + self.text.len() + self.file_bytes
+        parts + self.text.names.len() + self.text.places.bytes()
     }
 
     /// After an error it has a part of the batch, and can take no other.
@@ -198,15 +202,13 @@ impl Catalog {
     }
 
     pub(super) fn define_function(&mut self, function: &FunctionRef, selector: &Selector) -> u32 {
-        let kind = Kind::try_from(function.kind).unwrap_or(Kind::Unspecified);
-        let traits = Traits::of(function.name, kind, function.plumbing, selector);
-        self.functions.define(traits, 0, || pack(function, &mut self.text))
+        let traits = Traits::of(function.name, function.kind(), function.plumbing, selector);
+        self.functions.define(traits, 0, || self.text.function(function))
     }
 
     pub(super) fn define_frame(&mut self, function: u32, file: &str, line: u32) -> Result<u32, Undefined> {
         let traits = *self.functions.traits.get(function as usize).ok_or(Undefined)?;
-        let file = if self.frames.selected.is_none() { self.file(file) } else { 0 };
-        Ok(self.frames.define(traits, 0, || PackedFrame { function, file, line }))
+        Ok(self.frames.define(traits, 0, || self.text.frame(function, file, line)))
     }
 
     pub(super) fn define_stack(&mut self, caller: u32, leaf: u32) -> Result<u32, Undefined> {
@@ -214,14 +216,6 @@ impl Catalog {
         let follows = caller != 0 && caller as usize == self.stacks.traits.len();
         let traits = self.traits(caller)?.with(own);
         Ok(1 + self.stacks.define(traits, if follows { mark::FOLLOWS } else { 0 }, || (caller, leaf)))
-    }
-
-    fn file(&mut self, file: &str) -> u32 {
-        let known = if file.is_empty() { Some(0) } else { self.files.get_index_of(file) };
-        known.unwrap_or_else(|| {
-            self.file_bytes += 80 + file.len();
-            self.files.insert_full(file.into()).0
-        }) as u32
     }
 
     /// Threads are numbered from 0. One whose names and labels cannot be afforded counts as too many.
@@ -262,7 +256,7 @@ impl Catalog {
         self.functions.hold_none();
         self.frames.hold_none();
         self.stacks.hold_none();
-        (self.text, self.files, self.file_bytes) = (String::new(), Set::from_iter(["".into()]), 0);
+        self.text = HeldText::default();
         self.unselected = [self.functions.traits.len(), self.frames.traits.len(), self.stacks.traits.len()];
     }
 
@@ -322,13 +316,12 @@ impl Catalog {
         for (offset, &(function, file, line)) in batch.frames.iter().enumerate().rev() {
             if self.frames.marks[first_frame + offset] != 0 {
                 *self.functions.marks.get_mut(function as usize).ok_or(Undefined)? = mark::WHOLE;
-                let file = self.file(file);
-                self.frames.select(first_frame + offset, PackedFrame { function, file, line });
+                self.frames.select(first_frame + offset, self.text.frame(function, file, line));
             }
         }
         for (offset, function) in batch.functions.iter().enumerate().rev() {
             if self.functions.marks[first_function + offset] != 0 {
-                self.functions.select(first_function + offset, pack(function, &mut self.text));
+                self.functions.select(first_function + offset, self.text.function(function));
             }
         }
         Ok(self.held_bytes() <= most_bytes)
@@ -415,11 +408,11 @@ impl Catalog {
             let (file, line) = match self.shape.by() {
                 None | Some(GroupBy::Line) => (file, line),
                 Some(GroupBy::File) => (file, 0),
-                Some(_) => (0, 0),
+                Some(_) => (TextId::EMPTY, 0),
             };
-            let function = self.copy_function(function, profile)?;
-            let frame = Frame { function, file: self.files[file as usize].to_string(), line };
-            self.frames.copies[place] = profile.add_frame(frame).0 + 1;
+            let function = self.copy_function(function.0, profile)?;
+            let frame = FrameRef { function, file: self.text.places.get(file), line };
+            self.frames.copies[place] = profile.add_frame_ref(frame).0 + 1;
         }
         Some(FrameId(self.frames.copies[place] - 1))
     }
@@ -427,13 +420,12 @@ impl Catalog {
     fn copy_function(&mut self, number: u32, profile: &mut Profile) -> Option<FunctionId> {
         let place = self.functions.place(number)?;
         if self.functions.copies[place] == 0 {
-            let PackedFunction { mut start, lens, line, kind, plumbing } = self.functions.held[place];
-            let [name, module, file] = lens.map(|len| {
-                start += len as usize;
-                self.text[start - len as usize..start].to_owned()
-            });
-            let function = Function { name, module, file, line, kind, plumbing };
-            self.functions.copies[place] = profile.add_function(function).0 + 1;
+            let HeldFunction { name_start, name_len, module, file, line, kind, plumbing } =
+                self.functions.held[place];
+            let name = &self.text.names[name_start..][..name_len as usize];
+            let [module, file] = [module, file].map(|id| self.text.places.get(id));
+            let function = FunctionRef { name, module, file, line, kind, plumbing };
+            self.functions.copies[place] = profile.add_function_ref(function).0 + 1;
         }
         Some(FunctionId(self.functions.copies[place] - 1))
     }
@@ -441,13 +433,4 @@ impl Catalog {
 
 fn caller_of(index: usize, distance: u32) -> Result<u32, Undefined> {
     (index as u32).checked_sub(distance).ok_or(Undefined)
-}
-
-fn pack(
-    &FunctionRef { name, module, file, line, kind, plumbing }: &FunctionRef,
-    text: &mut String,
-) -> PackedFunction {
-    let start = text.len();
-    text.extend([name, module, file]);
-    PackedFunction { start, lens: [name, module, file].map(|each| each.len() as u32), line, kind, plumbing }
 }

@@ -16,7 +16,7 @@ use profiler_common::walk::WalkEnd;
 use profiler_model::{DefinitionSink, Renumbering, Window};
 use profiler_proto::v1::{Coverage, Function, Kind, Thread};
 
-pub use self::catalog::{Batch, Catalog, FunctionRef, Undefined};
+pub use self::catalog::{Batch, Catalog, Undefined};
 pub use self::shape::{Detail, Shape};
 use self::shrink::Folded;
 use self::threads::TOO_MANY_THREADS;
@@ -206,8 +206,11 @@ impl<'a> Collector<'a> {
     /// Whether the profile takes more than this many eighths of what it may, now or when it is made a table.
     fn is_over(&self, eighths: usize) -> bool {
         let (profile, most) = (&self.profile, self.limit.bytes);
-        // Shrinking it takes a few numbers for each node, and a second set of frames.
-        let scratch = 6 * profile.stack_count() + 64 * profile.frames.len() + 200 * profile.threads.len();
+        // Shrinking it takes a few numbers for each node, and a second set of texts.
+        let scratch = 6 * profile.stack_count()
+            + 16 * profile.frames.len()
+            + profile.texts.bytes()
+            + 200 * profile.threads.len();
         let beside_source = most.saturating_sub(self.source_bytes).max(most / 4);
         let table = match &self.shape {
             Shape::Table { key, rows, .. } => table_bytes(profile, key, *rows),
@@ -296,9 +299,7 @@ struct Sink<'a> {
 
 impl DefinitionSink for Sink<'_> {
     fn define_function(&mut self, function: &Arc<Function>) -> FunctionId {
-        let Function { name, module, file, line, kind, plumbing } = &**function;
-        let function = FunctionRef { name, module, file, line: *line, kind: *kind, plumbing: *plumbing };
-        FunctionId(self.catalog.define_function(&function, self.selector))
+        FunctionId(self.catalog.define_function(&(&**function).into(), self.selector))
     }
 
     fn define_frame(&mut self, Frame { function, file, line }: Frame) -> FrameId {

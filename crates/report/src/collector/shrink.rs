@@ -8,15 +8,18 @@ use profiler_proto::v1::Thread;
 use super::shape::{Detail, Shape};
 use super::threads::merge_lightest;
 use super::traits::Traits;
+use crate::dense::{DenseSet, INDEX_BYTES};
 use crate::filter::Selector;
 use crate::markers::marker;
-use crate::profile::{
-    FRAME_BYTES, Frame, FrameId, FunctionId, Map, Profile, SAMPLE_BYTES, Set, StackId, ThreadId,
-    function_bytes, thread_bytes,
-};
+use crate::profile::{FrameId, FunctionId, Map, Profile, SAMPLE_BYTES, Set, StackId, ThreadId, thread_bytes};
+use crate::symbols::{PackedFrame, PackedFunction};
+use crate::texts::{TEXT_BYTES, Texts};
 
 /// A node of the tree, with its share of the index and of the work on it.
 const STACK_BYTES: usize = 32;
+/// Likewise, without their text.
+const FRAME_BYTES: usize = size_of::<PackedFrame>() + 2 * INDEX_BYTES;
+const FUNCTION_BYTES: usize = size_of::<PackedFunction>() + INDEX_BYTES + 2 * TEXT_BYTES;
 /// With fewer, merging may not make them fewer: each state keeps a thread.
 const FEWEST_THREADS: usize = 32;
 
@@ -72,10 +75,10 @@ impl<'a> Costs<'a> {
             charge(owner, 0, &mut frames[frame.0 as usize]);
         }
         for (frame, owner) in profile.frames.iter().zip(frames) {
-            charge(owner, FRAME_BYTES + frame.file.len(), &mut functions[frame.function.0 as usize]);
+            charge(owner, FRAME_BYTES, &mut functions[frame.function.0 as usize]);
         }
         for (function, owner) in profile.functions.iter().zip(functions) {
-            charge(owner, function_bytes(function), &mut 0);
+            charge(owner, FUNCTION_BYTES + 2 * profile.texts.get(function.name).len(), &mut 0);
         }
         Self { by_process, process_of_thread }
     }
@@ -166,7 +169,7 @@ impl Folded {
 
         let mut is_kept = vec![true; profile.threads.len()];
         merges.iter().flat_map(|(_, parts)| parts).for_each(|part| is_kept[*part] = false);
-        let mut threads = retain(&mut profile.threads, is_kept.into_iter());
+        let mut threads = retain(&mut profile.threads, &is_kept);
         for (thread, parts) in merges {
             let thread = profile.add_thread(thread);
             parts.into_iter().for_each(|part| threads[part] = thread.0);
@@ -183,7 +186,7 @@ impl Folded {
             }
             samples.shrink_to_fit();
         }
-        profile.recount_bytes();
+        profile.thread_bytes = profile.threads().map(thread_bytes).sum();
     }
 
     fn fold_stacks<'a>(
@@ -199,7 +202,7 @@ impl Folded {
         }
         let (root, selector) = (profile.add_root(marker(WalkEnd::TooManyStacks)), Selector::default());
         let frames: Vec<Traits> = (profile.frames.iter().map(|frame| profile.function(frame.function)))
-            .map(|function| Traits::of(&function.name, function.kind(), function.plumbing, &selector))
+            .map(|function| Traits::of(function.name, function.kind(), function.plumbing, &selector))
             .collect();
         let mut stacks = vec![Traits::default(); profile.stack_count()];
         for (stack, caller, frame) in profile.stacks() {
@@ -221,17 +224,28 @@ impl Folded {
     }
 }
 
-/// Gives the new index of each that is kept.
-fn retain<T>(set: &mut Set<T>, mut is_kept: impl Iterator<Item = bool>) -> Vec<u32> {
-    let (mut indexes, mut next) = (Vec::with_capacity(set.len()), 0);
-    set.retain(|_| {
-        let is_kept = is_kept.next() == Some(true);
-        indexes.push(next);
-        next += u32::from(is_kept);
-        is_kept
-    });
+/// The index that each would have among those that are kept.
+fn new_indexes(is_kept: &[bool]) -> Vec<u32> {
+    is_kept
+        .iter()
+        .scan(0, |next, is_kept| Some(std::mem::replace(next, *next + u32::from(*is_kept))))
+        .collect()
+}
+
+/// Gives the new indexes.
+fn retain<T>(set: &mut Set<T>, is_kept: &[bool]) -> Vec<u32> {
+    let mut each = is_kept.iter();
+    set.retain(|_| each.next() == Some(&true));
     set.shrink_to_fit();
-    indexes
+    new_indexes(is_kept)
+}
+
+/// Gives those that are kept, and the new indexes.
+fn retain_dense<T>(set: DenseSet<T>, is_kept: &[bool]) -> (Vec<T>, Vec<u32>) {
+    let (mut items, mut each) = (set.into_items(), is_kept.iter());
+    items.retain(|_| each.next() == Some(&true));
+    items.shrink_to_fit();
+    (items, new_indexes(is_kept))
 }
 
 /// Drops the stacks, frames and functions that none of `used` has. Gives what each stack has become.
@@ -246,10 +260,15 @@ fn drop_unused(profile: &mut Profile, used: impl Iterator<Item = StackId>) -> Ve
         .zip(&frames)
         .for_each(|(frame, is_used)| functions[frame.function.0 as usize] |= is_used);
 
-    let functions = retain(&mut profile.functions, functions.into_iter());
-    let frames = retain(&mut profile.frames, frames.into_iter());
-    let renumbered =
-        |frame: Frame| Frame { function: FunctionId(functions[frame.function.0 as usize]), ..frame };
-    profile.frames = std::mem::take(&mut profile.frames).into_iter().map(renumbered).collect();
+    let (kept_functions, functions) = retain_dense(std::mem::take(&mut profile.functions), &functions);
+    let (mut kept_frames, frames) = retain_dense(std::mem::take(&mut profile.frames), &frames);
+    kept_frames
+        .iter_mut()
+        .for_each(|frame| frame.function = FunctionId(functions[frame.function.0 as usize]));
+    (profile.functions, profile.frames) =
+        (DenseSet::of_distinct(kept_functions), DenseSet::of_distinct(kept_frames));
+    let mut texts = Texts::default();
+    profile.move_texts_to(&mut texts);
+    profile.texts = texts.into();
     profile.calls.retain(&stacks, |frame| FrameId(frames[frame.0 as usize]))
 }

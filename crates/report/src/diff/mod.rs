@@ -6,14 +6,16 @@ mod noise;
 mod tests;
 mod words;
 
+use std::cmp::Reverse;
+
 use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 pub(crate) use self::noise::Judge;
 pub use self::noise::{Change, Verdict};
 pub use self::words::{describe, relative, signed};
-use crate::accounting::frame_keys;
-use crate::profile::{Map, Profile, Set, Weight};
-use crate::{Covered, Key, Measure, table};
+use crate::accounting::{Keys, Sums, Tally, first, prefix};
+use crate::profile::{Profile, Weight};
+use crate::{Covered, Key, Measure, summary};
 
 /// How the earlier profile is made comparable with the later.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,17 +60,68 @@ pub struct Diff {
     /// Whether rows compare cumulative time, and not self time.
     pub is_cumulative: bool,
     pub total: Change,
-    /// The greatest change first. The rows have no counts.
-    pub rows: Vec<(Row, Change)>,
+    /// The greatest change first.
+    pub rows: Vec<(RowId, Change)>,
     /// The rows that have really changed by the other of self and cumulative time. A function whose
     /// callees are everyone's can grow while no row's self time stands out.
-    pub others: Vec<(Row, Change)>,
+    pub others: Vec<(RowId, Change)>,
     /// Those of `others` that have changed even without the samples of the marked `rows`.
-    pub unexplained: Vec<(Row, Change)>,
+    pub unexplained: Vec<(RowId, Change)>,
+    keys: Keys,
+}
+
+/// [`Diff::row`] gives what it stands for.
+#[derive(Clone, Copy)]
+pub struct RowId(usize);
+
+/// One of self and cumulative time, on both sides.
+#[derive(Clone, Copy)]
+struct Weights<'a> {
+    tallies: &'a [Tally; 2],
+    is_cumulative: bool,
+}
+
+impl Weights<'_> {
+    fn of(self, key: usize) -> [Weight; 2] {
+        let chosen = |Sums { at_leaf, on_stack }| if self.is_cumulative { on_stack } else { at_leaf };
+        self.tallies.each_ref().map(|tally| chosen(tally.sums(key)))
+    }
+
+    fn has(self, key: usize) -> bool {
+        self.of(key) != [Weight::default(); 2]
+    }
+
+    fn other(self) -> Self {
+        Self { is_cumulative: !self.is_cumulative, ..self }
+    }
+
+    /// By the size of their change unless it is `by_name`. Of namesakes, those that the first side has come first.
+    fn ranked(
+        self,
+        rows: impl Iterator<Item = usize>,
+        keys: &Keys,
+        judge: &Judge,
+        by_name: bool,
+    ) -> Vec<(RowId, Change)> {
+        let change = |key| judge.change(self.of(key));
+        let size = |key| if by_name { 0 } else { change(key).ns().unsigned_abs() as u64 };
+        let name_and_side = |key| (keys.name(key), self.of(key)[0] == Weight::default());
+        let ranked = rows.map(|key| ((Reverse(size(key)), prefix(&keys.name(key))), key));
+        let (rows, _) = first(ranked, usize::MAX, |a, b| {
+            name_and_side(a).cmp(&name_and_side(b)).then_with(|| keys.compare(a, b))
+        });
+        rows.into_iter().map(|key| (RowId(key), change(key))).collect()
+    }
 }
 
 impl Pair {
-    pub fn new(before: &Profile, after: &Profile, scale: Scale) -> Result<Self, Incomparable> {
+    pub fn new(before: Profile, after: Profile, scale: Scale) -> Result<Self, Incomparable> {
+        let factor = Self::factor(&before, &after, scale)?;
+        let [before, after] = align::align([before, after]);
+        Ok(Self { before, after, scale, factor })
+    }
+
+    fn factor(before: &Profile, after: &Profile, scale: Scale) -> Result<f64, Incomparable> {
         for (name, side) in [("first", before), ("second", after)] {
             if side.total().ns == 0 {
                 return Err(Incomparable::Empty(name));
@@ -78,7 +131,7 @@ impl Pair {
         let length = |side: &Profile| Covered::of(&side.coverage).length_ns();
         let is_wall = |side: &Profile| side.coverage.measure == crate::WALL;
         let is_time = |side: &Profile| Measure::of(&side.coverage).is_time();
-        let factor = match scale {
+        Ok(match scale {
             _ if is_wall(before) != is_wall(after) && is_time(before) && is_time(after) => {
                 return Err(Incomparable::Modes);
             }
@@ -87,9 +140,7 @@ impl Pair {
             Scale::None => 1.0,
             Scale::Time if length(before) == 0 || length(after) == 0 => return Err(Incomparable::NoSpan),
             Scale::Time => length(after) as f64 / length(before) as f64,
-        };
-        let [before, after] = align::align([before, after]);
-        Ok(Self { before, after, scale, factor })
+        })
     }
 
     pub(crate) fn judge(&self, compared: impl Iterator<Item = [Weight; 2]>) -> Judge {
@@ -101,92 +152,76 @@ impl Pair {
 
     /// By cumulative time if it is to `sort` by that, and otherwise by self time.
     pub fn diff(&self, key: &Key, sort: SortBy) -> Diff {
+        let (mut keys, sides) = (Keys::default(), [&self.before, &self.after]);
+        let tallies = sides.map(|side| keys.count(side, key, false));
         let is_cumulative = sort == SortBy::Cumul;
-        let mut sides = [&self.before, &self.after].map(|side| table(side, key.clone(), SortBy::Name));
-        let (compared, mut others) = weights(&mut sides, is_cumulative);
-        others.retain(|row, weights| compared.get(row) != Some(weights));
-        let judge = self.judge(compared.values().chain(others.values()).copied());
-        let [mut rows, mut others] = [compared, others].map(|weights| {
-            let mut rows: Vec<_> =
-                weights.into_iter().map(|(row, weights)| (row, judge.change(weights))).collect();
-            rows.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
-            rows
-        });
-        let by_size = |(_, change): &(Row, Change)| std::cmp::Reverse(change.ns().unsigned_abs());
-        if sort != SortBy::Name {
-            rows.sort_by_key(by_size);
-        }
-        others.retain(|(_, change)| change.verdict == Verdict::Real);
-        others.sort_by_key(by_size);
-        let marked = rows.iter().filter(|(_, change)| change.verdict == Verdict::Real);
-        let (marked, mut unexplained): (Set<&Row>, _) =
-            (marked.map(|(row, _)| row).collect(), others.clone());
-        if !marked.is_empty() && !others.is_empty() {
-            let mut rests = [&self.before, &self.after]
-                .map(|side| table(&without(side, key.by, &marked, is_cumulative), key.clone(), SortBy::Name));
-            let (_, rests) = weights(&mut rests, is_cumulative);
-            unexplained.retain(|(row, whole)| {
-                let rest = judge.change(rests.get(row).copied().unwrap_or_default());
+        let compared = Weights { tallies: &tallies, is_cumulative };
+        let (other, all) = (compared.other(), 0..keys.len());
+        let rows = all.clone().filter(|key| compared.has(*key));
+        let others = all.filter(|key| other.has(*key) && other.of(*key) != compared.of(*key));
+        let judge = self
+            .judge(rows.clone().map(|key| compared.of(key)).chain(others.clone().map(|key| other.of(key))));
+        let rows = compared.ranked(rows, &keys, &judge, sort == SortBy::Name);
+        let others = others.filter(|key| judge.change(other.of(*key)).verdict == Verdict::Real);
+        let others = other.ranked(others, &keys, &judge, false);
+        drop(tallies);
+
+        let (mut is_marked, mut unexplained) = (vec![false; keys.len()], others.clone());
+        rows.iter().for_each(|(RowId(key), change)| is_marked[*key] = change.verdict == Verdict::Real);
+        if is_marked.contains(&true) && !others.is_empty() {
+            let tallies = sides.map(|side| {
+                let key_of = keys.of_frames(side, key.by);
+                let rest = without(side, |frame| is_marked[key_of[frame] as usize], is_cumulative);
+                keys.count(&rest, key, false)
+            });
+            let rests = Weights { tallies: &tallies, is_cumulative: !is_cumulative };
+            unexplained.retain(|(RowId(key), whole)| {
+                let rest = judge.change(rests.of(*key));
                 rest.verdict == Verdict::Real && rest.ns().signum() == whole.ns().signum()
             });
         }
+        let (scale, factor, total) = (self.scale, self.factor, judge.total);
         Diff {
-            sides,
-            scale: self.scale,
-            factor: self.factor,
+            sides: sides.map(summary),
+            scale,
+            factor,
             by: key.by,
             is_cumulative,
-            total: judge.total,
+            total,
             rows,
             others,
             unexplained,
+            keys,
         }
     }
 }
 
-/// A row's weight on each side.
-type Weights = Map<Row, [Weight; 2]>;
-
-/// Takes the tables' rows. Gives them by the time that is compared, and by the other.
-fn weights(sides: &mut [Table; 2], is_cumulative: bool) -> (Weights, Weights) {
-    let [mut own, mut cumulative] = [(); 2].map(|()| Weights::default());
-    for (side, table) in sides.iter_mut().enumerate() {
-        for row in std::mem::take(&mut table.rows) {
-            let Row { name, module, file, line, kind, .. } = row;
-            let identity = Row { name, module, file, line, kind, ..Row::default() };
-            if row.self_samples > 0 || row.self_ns > 0 {
-                own.entry(identity.clone()).or_default()[side] +=
-                    Weight { samples: row.self_samples, ns: row.self_ns };
-            }
-            cumulative.entry(identity).or_default()[side] +=
-                Weight { samples: row.cumul_samples, ns: row.cumul_ns };
-        }
-    }
-    if is_cumulative { (cumulative, own) } else { (own, cumulative) }
-}
-
-/// Less the samples that count towards those rows.
-fn without(profile: &Profile, by: GroupBy, rows: &Set<&Row>, is_cumulative: bool) -> Profile {
-    let mut keys = Set::default();
-    let key_of = frame_keys(profile, by, &mut keys);
-    let is_among: Vec<bool> = keys.iter().map(|key| rows.contains(&key)).collect();
+/// Less the samples that count towards the marked frames, which are known by their indexes.
+fn without(profile: &Profile, is_marked: impl Fn(usize) -> bool, is_cumulative: bool) -> Profile {
     let mut counts = vec![false; profile.stack_count()];
     for (stack, caller, frame) in profile.stacks() {
-        counts[stack.index()] = is_among[key_of[frame.0 as usize]] || is_cumulative && counts[caller.index()];
+        counts[stack.index()] = is_marked(frame.0 as usize) || is_cumulative && counts[caller.index()];
     }
-    let mut rest = Profile::covering(profile.coverage.clone());
-    rest.copy_from(profile, |_, stack| !counts[stack.index()], |_| true);
-    rest
+    profile.part(|_, stack| !counts[stack.index()], |_| true)
 }
 
 impl Diff {
+    /// It has no counts.
+    pub fn row(&self, RowId(key): RowId) -> Row {
+        self.keys.row(key)
+    }
+
+    pub fn name(&self, RowId(key): RowId) -> std::borrow::Cow<'_, str> {
+        self.keys.name(key)
+    }
+
     pub fn measure(&self) -> Measure {
         Measure::of(&self.sides[1].coverage.clone().unwrap_or_default())
     }
 
     /// What has really grown by more than this part of the earlier total. `None` is the total itself.
-    pub fn regressions(&self, part: f64) -> impl Iterator<Item = (Option<&Row>, &Change)> {
-        let changes = self.rows.iter().map(|(row, change)| (Some(row), change)).chain([(None, &self.total)]);
+    pub fn regressions(&self, part: f64) -> impl Iterator<Item = (Option<RowId>, &Change)> {
+        let changes = self.rows.iter().map(|(row, change)| (Some(*row), change)).chain([(None, &self.total)]);
         changes.filter(move |(_, change)| {
             change.verdict == Verdict::Real && change.ns() as f64 > part * self.total.before_ns as f64
         })

@@ -1,16 +1,17 @@
-use profiler_proto::v1::{Function, Thread};
+use profiler_proto::v1::Function;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
 use super::*;
-use crate::testing::{profile_of, seeded};
+use crate::table;
+use crate::testing::{profile_of, rewritten, seeded};
 
 fn diff(before: &Profile, after: &Profile, scale: Scale) -> Diff {
-    Pair::new(before, after, scale).unwrap().diff(&GroupBy::Function.into(), SortBy::Self_)
+    Pair::new(before.clone(), after.clone(), scale).unwrap().diff(&GroupBy::Function.into(), SortBy::Self_)
 }
 
 fn verdicts(diff: &Diff) -> Vec<(&str, Verdict)> {
-    diff.rows.iter().map(|(row, change)| (&*row.name, change.verdict)).collect()
+    diff.rows.iter().map(|(row, change)| (&*diff.name(*row).into_owned().leak(), change.verdict)).collect()
 }
 
 #[test]
@@ -75,7 +76,7 @@ fn a_caller_that_grew_is_named_though_its_callees_are_everyones() {
         assert!(verdicts(&diff).iter().all(|(_, verdict)| *verdict == Verdict::WithTotal));
         crate::format::diff::write_table(&mut text, &diff, 25, 100).unwrap();
         let others: Vec<_> =
-            diff.others.iter().map(|(row, change)| (row.name.clone(), change.ns())).collect();
+            diff.others.iter().map(|(row, change)| (diff.row(*row).name, change.ns())).collect();
         (others, String::from_utf8(text).unwrap())
     };
     let (others, text) = compared(table(2000, 1000));
@@ -112,13 +113,13 @@ fn a_function_that_has_moved_is_the_same_function() {
     let before = profile_of(&[(1, "main work", 500)]);
     let moved =
         |old: &Function| Function { file: "/v2/new.py".into(), module: "new".into(), line: 9, ..old.clone() };
-    let mut after = before.rewritten(moved, Thread::clone);
+    let mut after = rewritten(&before, moved);
     let same = diff(&before, &after, Scale::None);
-    assert_eq!((verdicts(&same), same.rows[0].0.line), (vec![("work", Verdict::Noise)], 9));
+    assert_eq!((verdicts(&same), same.row(same.rows[0].0).line), (vec![("work", Verdict::Noise)], 9));
 
     after.merge(&before);
     let namesake = diff(&before, &after, Scale::None);
-    assert_eq!((namesake.rows.len(), &*namesake.rows[0].0.module), (2, "new"));
+    assert_eq!((namesake.rows.len(), &*namesake.row(namesake.rows[0].0).module), (2, "new"));
 }
 
 #[test]
@@ -127,8 +128,8 @@ fn namesakes_in_two_folders_stay_apart_when_both_move() {
     let before = read("get (/v1/blog/views.py:3) 5000\nget (/v1/shop/views.py:3) 5000");
     let diff =
         diff(&before, &read("get (/v2/blog/views.py:3) 8000\nget (/v2/shop/views.py:3) 5000"), Scale::None);
-    let changes: Vec<_> = diff.rows.iter().map(|(row, change)| (&*row.file, change.ns())).collect();
-    assert_eq!(changes, [("/v2/blog/views.py", 3000), ("/v2/shop/views.py", 0)]);
+    let changes: Vec<_> = diff.rows.iter().map(|(row, change)| (diff.row(*row).file, change.ns())).collect();
+    assert_eq!(changes, [("/v2/blog/views.py".into(), 3000), ("/v2/shop/views.py".into(), 0)]);
 }
 
 #[test]
@@ -144,7 +145,7 @@ proptest! {
     fn a_profile_has_its_tables_rows_and_no_change_from_itself(samples in crate::testing::any_samples()) {
         let profile = crate::testing::build(&samples);
         prop_assume!(!samples.is_empty());
-        let diff = Pair::new(&profile, &profile, Scale::None).unwrap().diff(&GroupBy::Function.into(), SortBy::Cumul);
+        let diff = Pair::new(profile.clone(), profile.clone(), Scale::None).unwrap().diff(&GroupBy::Function.into(), SortBy::Cumul);
         prop_assert_eq!(diff.rows.len(), table(&profile, GroupBy::Function, SortBy::Name).rows.len());
         prop_assert!(diff.rows.iter().all(|(_, change)| change.ns() == 0 && change.verdict == Verdict::Noise));
     }

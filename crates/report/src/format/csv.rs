@@ -1,18 +1,29 @@
 //! The table for spreadsheets.
 
+use std::borrow::{Borrow, Cow};
 use std::io::{self, Write};
 
-use super::json::{kind_name, known};
+use profiler_proto::v1::{Kind, Row};
+
+use super::json::known;
 use crate::Listing;
 use crate::text::{percent, printable};
 
 /// A spreadsheet would run these as formulas, however they are quoted.
-fn as_text(text: &str) -> String {
-    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("{guard}{}", printable(text))
+fn as_text(text: &str) -> Cow<'_, str> {
+    if text.trim_start().starts_with(['=', '+', '-', '@']) {
+        format!("'{}", printable(text)).into()
+    } else {
+        printable(text)
+    }
 }
 
-pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Result<()> {
+/// `rows` stand in for the listing's own, so that they need not all be in memory.
+pub fn write(
+    out: &mut impl Write,
+    listing: &Listing,
+    rows: impl Iterator<Item: Borrow<Row>>,
+) -> io::Result<()> {
     let (table, measure) = (&listing.table, listing.measure());
     let unit = match table.coverage.as_ref().map_or("", |coverage| &coverage.measure) {
         _ if !measure.is_time() => measure.unit_name(),
@@ -25,11 +36,12 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Resul
     );
     let mut csv = csv::WriterBuilder::new().has_headers(false).from_writer(out);
     csv.write_record(heading.split(','))?;
-    for (index, row) in table.rows.iter().enumerate().take(limit) {
+    for (index, row) in rows.enumerate() {
+        let row = row.borrow();
         let share = |ns| format!("{:.2}", percent(ns, table.total_ns));
         csv.serialize((
             (as_text(&row.name), as_text(&row.module), as_text(&row.file), known(row.line)),
-            (known(row.kind()).map(kind_name), known(row.pid), known(row.tid), as_text(&row.node)),
+            (known(row.kind()).map(Kind::name), known(row.pid), known(row.tid), as_text(&row.node)),
             listing.depths.get(index),
             (row.self_samples, row.cumul_samples, row.recursive_samples, row.frames, row.max_depth),
             (row.self_ns, row.cumul_ns, share(row.self_ns), share(row.cumul_ns)),

@@ -2,13 +2,14 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::{Row, Table};
+use profiler_proto::v1::Table;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::json::{holes, kind_name, known};
+use super::json::{Streamed, holes, known};
 use super::names::{Names, width};
 use super::table::{summary, write_rest};
-use crate::diff::{Change, Diff, Scale, Verdict, describe, relative, signed};
+use crate::diff::{Change, Diff, RowId, Scale, Verdict, describe, relative, signed};
 use crate::text::{printable, total};
 
 /// How many of the rows that changed by the other measure are named in a sentence.
@@ -58,8 +59,9 @@ fn count(diff: &Diff, verdict: Verdict) -> usize {
 /// A sentence that names the rows that stand out by the other measure, unless the marked rows explain them.
 pub fn hint(diff: &Diff) -> Option<String> {
     let named = diff.unexplained.iter().take(OTHERS_NAMED);
-    let named: Vec<_> =
-        named.map(|(row, change)| format!("{} ({})", printable(&row.name), relative(change))).collect();
+    let named: Vec<_> = named
+        .map(|(row, change)| format!("{} ({})", printable(&diff.name(*row)), relative(change)))
+        .collect();
     let [ours, other] = [diff.is_cumulative, !diff.is_cumulative].map(|which| measure_name(diff, which));
     let change = if count(diff, Verdict::Real) == 0 { "The change" } else { "A further change" };
     (!named.is_empty()).then(|| format!("{change} shows in {other}, not in {ours}: {}.", named.join(", ")))
@@ -70,8 +72,8 @@ pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usi
     let cells = |[before, after, change, relative, verdict]: [&str; 5]| {
         format!("{before:>9} {after:>9} {change:>10} {relative:>8}  {verdict:<8}  ")
     };
-    let write_rows = |mut out: &mut dyn Write, all: &[(Row, Change)], is_cumulative| {
-        let rows = &all[..limit.min(all.len())];
+    let write_rows = |mut out: &mut dyn Write, all: &[(RowId, Change)], is_cumulative| {
+        let rows: Vec<_> = all.iter().take(limit).map(|(row, change)| (diff.row(*row), *change)).collect();
         let names = Names::new(diff.by, rows.iter().map(|(row, _)| row));
         writeln!(
             out,
@@ -79,7 +81,7 @@ pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usi
             cells(["before", "after", "change", "", ""]),
             measure_name(diff, is_cumulative)
         )?;
-        for (row, change) in rows {
+        for (row, change) in &rows {
             let [before, after] = [change.before_ns, change.after_ns].map(|ns| measure.amount(ns));
             let cells =
                 cells([&before, &after, &signed(change, &measure), &relative(change), verdict(change)]);
@@ -110,6 +112,31 @@ pub fn write_table(out: &mut impl Write, diff: &Diff, limit: usize, columns: usi
     }
 }
 
+#[derive(Serialize)]
+struct JsonDiff<Rows> {
+    after: Value,
+    before: Value,
+    measure: String,
+    other_rows: Rows,
+    rows: Rows,
+    scale: f64,
+    total: Value,
+    unit: String,
+}
+
+#[derive(Serialize)]
+struct JsonChange {
+    after_ns: u64,
+    before_ns: u64,
+    file: Option<String>,
+    kind: Option<&'static str>,
+    line: Option<u32>,
+    module: Option<String>,
+    name: String,
+    noise_ns: u64,
+    verdict: Verdict,
+}
+
 pub fn write_json(out: &mut impl Write, diff: &Diff, limit: usize) -> io::Result<()> {
     let [before, after] = diff.sides.each_ref().map(|side| {
         let coverage = side.coverage.clone().unwrap_or_default();
@@ -119,19 +146,19 @@ pub fn write_json(out: &mut impl Write, diff: &Diff, limit: usize) -> io::Result
             "holes": holes(&coverage),
         })
     });
-    let row = |(row, change): &(Row, Change)| {
-        json!({
-            "name": row.name, "module": known(&*row.module), "file": known(&*row.file), "line": known(row.line),
-            "kind": known(row.kind()).map(kind_name), "before_ns": change.before_ns, "after_ns": change.after_ns,
-            "noise_ns": change.noise_ns, "verdict": change.verdict,
-        })
+    let row = |&(row, Change { before_ns, after_ns, noise_ns, verdict }): &(RowId, Change)| {
+        let row = diff.row(row);
+        let (kind, line) = (known(row.kind()).map(|kind| kind.name()), known(row.line));
+        let (name, module, file) = (row.name, known(row.module), known(row.file));
+        JsonChange { after_ns, before_ns, file, kind, line, module, name, noise_ns, verdict }
     };
-    let [rows, others] =
-        [&diff.rows, &diff.others].map(|rows| rows.iter().take(limit).map(row).collect::<Value>());
-    let measure = diff.measure();
-    let json = json!({
-        "before": before, "after": after, "scale": diff.factor, "unit": measure.unit_name(), "measure": measure.name,
-        "total": diff.total, "rows": rows, "other_rows": others,
-    });
-    writeln!(out, "{json}")
+    let [rows, other_rows] =
+        [&diff.rows, &diff.others].map(|rows| Streamed::of(rows.iter().take(limit).map(row)));
+    let (measure, scale, total) = (diff.measure(), diff.factor, json!(diff.total));
+    let (unit, measure) = (measure.unit_name(), measure.name);
+    serde_json::to_writer(
+        &mut *out,
+        &JsonDiff { after, before, measure, other_rows, rows, scale, total, unit },
+    )?;
+    writeln!(out)
 }

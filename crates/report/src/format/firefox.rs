@@ -39,12 +39,12 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
     );
     firefox.set_symbolicated(true);
     let mut categories = Map::default();
-    let functions = profile.functions.iter().map(|function| {
+    let functions = profile.all_functions().map(|function| {
         let kind = function.kind();
         let category =
             *categories.entry(kind).or_insert_with(|| firefox.add_category(&kind_name(kind), colour(kind)));
-        let name = match short_path(file_or_module(&function.file, &function.module)) {
-            "" => function.name.clone(),
+        let name: String = match short_path(file_or_module(function.file, function.module)) {
+            "" => function.name.into(),
             file => format!("{} ({})", function.name, place(file, function.line)),
         };
         let is_managed = matches!(kind, Kind::Python | Kind::Cython | Kind::Mypyc | Kind::Scheme);

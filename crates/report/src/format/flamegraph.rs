@@ -43,8 +43,11 @@ pub fn write(out: &mut impl Write, flame: &Flame, title: &str) -> io::Result<()>
     for each in &boxes {
         let (left, width, top) = (each.left * 100.0, each.width * 100.0, TOP + ROW * each.depth);
         let name = text(&cut(each.name(), (each.width * CHARACTERS).max(120.0) as usize));
-        let place =
-            each.label.map(|row| place(file_or_module(&row.file, &row.module), row.line)).unwrap_or_default();
+        let place = each
+            .label
+            .as_ref()
+            .map(|row| place(file_or_module(&row.file, &row.module), row.line))
+            .unwrap_or_default();
         let amounts = flame.describe(each);
         write!(out, r#"<svg x="{left:.4}%" y="{top}" width="{width:.4}%" height="{ROW}">"#)?;
         write!(out, "<title>{}\n{}\n{amounts}</title>", text(each.name()), text(&place))?;

@@ -35,7 +35,8 @@ struct Node {
     root_name: Option<String>,
     source_section: Option<Section>,
     self_hit_count: u64,
-    children: Vec<Node>,
+    /// A vector would keep room for four.
+    children: Box<[Node]>,
 }
 
 #[derive(Default, Deserialize)]

@@ -1,16 +1,33 @@
 //! The table for programs.
 
+use std::borrow::Borrow;
+use std::cell::Cell;
 use std::io::{self, Write};
 
 use profiler_proto::v1::{Coverage, Hole, Kind, Row, Unit};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::Listing;
 use crate::text::total;
 
+/// A list whose items are made as they are written, once.
+pub(super) struct Streamed<Items>(Cell<Option<Items>>);
+
+impl<Items> Streamed<Items> {
+    pub(super) fn of(items: Items) -> Self {
+        Self(Some(items).into())
+    }
+}
+
+impl<Items: Iterator<Item: Serialize>> Serialize for Streamed<Items> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.take().expect("it is written once"))
+    }
+}
+
 #[derive(Serialize)]
-struct JsonTable<'a> {
+struct JsonTable<'a, Rows> {
     samples: u64,
     total_ns: Option<u64>,
     period_ns: Option<u64>,
@@ -27,7 +44,7 @@ struct JsonTable<'a> {
     holes: Value,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     subject: Vec<JsonRow<'a>>,
-    rows: Vec<JsonRow<'a>>,
+    rows: Rows,
 }
 
 #[derive(Serialize)]
@@ -42,7 +59,7 @@ struct JsonRow<'a> {
     module: Option<&'a str>,
     file: Option<&'a str>,
     line: Option<u32>,
-    kind: Option<String>,
+    kind: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -62,12 +79,34 @@ struct JsonRow<'a> {
     level: Option<usize>,
 }
 
-pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Result<()> {
+/// A [`JsonRow`] that owns its row, if that was made for it.
+struct ListedRow<R> {
+    row: R,
+    is_weighed: bool,
+    level: Option<usize>,
+}
+
+impl<R: Borrow<Row>> Serialize for ListedRow<R> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        json_row(self.row.borrow(), self.is_weighed, self.level).serialize(serializer)
+    }
+}
+
+/// `rows` stand in for the listing's own, so that they need not all be in memory.
+pub fn write(
+    out: &mut impl Write,
+    listing: &Listing,
+    rows: impl Iterator<Item: Borrow<Row>>,
+) -> io::Result<()> {
     let (table, measure) = (&listing.table, listing.measure());
     let coverage = table.coverage.clone().unwrap_or_default();
     let is_weighed = measure.unit != Unit::Samples;
     let is_other = !coverage.measure.is_empty() || !measure.is_time();
-    let rows = table.rows.iter().enumerate().take(limit);
+    let rows = rows.enumerate().map(|(index, row)| ListedRow {
+        row,
+        is_weighed,
+        level: listing.depths.get(index).copied(),
+    });
     let json = JsonTable {
         samples: table.samples,
         total_ns: is_weighed.then_some(table.total_ns),
@@ -82,9 +121,7 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize) -> io::Resul
         missing: &coverage.missing,
         holes: holes(&coverage),
         subject: listing.subject.iter().map(|row| json_row(row, is_weighed, None)).collect(),
-        rows: rows
-            .map(|(index, row)| json_row(row, is_weighed, listing.depths.get(index).copied()))
-            .collect(),
+        rows: Streamed::of(rows),
     };
     serde_json::to_writer(&mut *out, &json)?;
     writeln!(out)
@@ -96,7 +133,7 @@ fn json_row(row: &Row, is_weighed: bool, level: Option<usize>) -> JsonRow<'_> {
         module: known(&row.module),
         file: known(&row.file),
         line: known(row.line),
-        kind: known(row.kind()).map(kind_name),
+        kind: known(row.kind()).map(Kind::name),
         pid: known(row.pid),
         tid: known(row.tid),
         node: known(&row.node),

@@ -1,9 +1,12 @@
 //! Rows' names, for people.
 
-use profiler_proto::v1::{Function, GroupBy, Kind, Row};
+use std::borrow::Cow;
+
+use profiler_proto::v1::{GroupBy, Kind, Row};
 use unicode_truncate::UnicodeTruncateStr;
 
-use crate::profile::{Map, Set};
+use crate::profile::{Map, Profile, Set};
+use crate::symbols::PackedFunction;
 use crate::text::{last_parts, place, printable, short_path};
 
 /// Shortens paths as far as they stay distinct.
@@ -90,7 +93,11 @@ pub(super) fn file_or_module<'a>(file: &'a str, module: &'a str) -> &'a str {
 }
 
 /// Formats that know a function by its file and name alone need namesakes merged before they are counted.
-pub(super) fn by_file_and_name(function: &Function) -> Function {
-    let file = printable(file_or_module(&function.file, &function.module)).into();
-    Function { name: printable(&function.name).into(), file, ..Function::default() }
+pub(super) fn by_file_and_name(profile: &mut Profile, function: PackedFunction) -> PackedFunction {
+    let [name, file] =
+        [function.name, function.file.or(function.module)].map(|id| match printable(profile.texts.get(id)) {
+            Cow::Borrowed(_) => id,
+            Cow::Owned(escaped) => profile.add_text(&escaped),
+        });
+    PackedFunction { name, file, ..PackedFunction::default() }
 }

@@ -5,82 +5,99 @@ use std::io::{self, Write};
 
 use profiler_proto::v1::{CallCounts, CallRow, Function};
 
-use super::calls::{parts, seconds};
+use super::calls::seconds;
 use super::names::{by_file_and_name, file_or_module};
+use crate::accounting::calls::{Counted, for_each_sampled_row};
 use crate::profile::{Profile, Set};
+use crate::symbols::{FunctionRef, PackedFunction};
 use crate::text::printable;
 
 /// The format has no field for doubt, so an inexact function has this after its name.
 const INEXACT: &str = " [inexact]";
 
 /// With zero for every count of calls.
-pub fn write_sampled(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
-    let as_keyed = |function: &Function| Function { line: function.line, ..by_file_and_name(function) };
-    write(out, &crate::sampled_rows(&profile.rewritten(as_keyed, |_| Default::default())))
+pub fn write_sampled(out: &mut impl Write, profile: Profile) -> io::Result<()> {
+    let profile = profile.with_functions(|new, function| PackedFunction {
+        line: function.line,
+        ..by_file_and_name(new, function)
+    });
+    Marshal { out, inexact: Set::default() }
+        .dict(|marshal| for_each_sampled_row(&profile, |function, callers| marshal.row(function, callers)))
 }
 
 pub fn write(out: &mut impl Write, rows: &[CallRow]) -> io::Result<()> {
-    let inexact: Set<&Function> =
-        rows.iter().filter(|row| !row.inexact.is_empty()).flat_map(|row| &row.function).collect();
-    let mut marshal = Marshal(Vec::new());
-    let key = |marshal: &mut Marshal, function: &Function| {
-        marshal.tuple(3);
-        marshal.text(&printable(file_or_module(&function.file, &function.module)));
-        marshal.integer(function.line.into());
-        marshal.text(&format!(
-            "{}{}",
-            printable(&function.name),
-            if inexact.contains(function) { INEXACT } else { "" }
-        ));
-    };
-    marshal.0.push(b'{');
-    for row in rows {
-        let (function, counts) = parts(&row.function, row.counts);
-        key(&mut marshal, &function);
-        marshal.tuple(5);
-        marshal.counts([counts.primitive, counts.ncalls], counts);
-        marshal.0.push(b'{');
-        for (caller, counts) in row.callers.iter().map(|caller| parts(&caller.function, caller.counts)) {
-            key(&mut marshal, &caller);
-            marshal.tuple(4);
-            // In the opposite order to a function's.
-            marshal.counts([counts.ncalls, counts.primitive], counts);
-        }
-        marshal.0.push(b'0');
+    fn counted(function: &Option<Function>, counts: Option<CallCounts>) -> Counted<'_> {
+        (function.as_ref().map(Into::into).unwrap_or_default(), counts.unwrap_or_default())
     }
-    marshal.0.push(b'0');
-    out.write_all(&marshal.0)
+    let inexact = rows.iter().filter(|row| !row.inexact.is_empty()).flat_map(|row| &row.function);
+    Marshal { out, inexact: inexact.map(Into::into).collect() }.dict(|marshal| {
+        rows.iter().try_for_each(|row| {
+            let callers: Vec<_> =
+                row.callers.iter().map(|caller| counted(&caller.function, caller.counts)).collect();
+            marshal.row(counted(&row.function, row.counts), &callers)
+        })
+    })
 }
 
-struct Marshal(Vec<u8>);
+struct Marshal<'a, Out> {
+    out: Out,
+    inexact: Set<FunctionRef<'a>>,
+}
 
-impl Marshal {
-    fn head(&mut self, tag: u8, len: usize) {
-        self.0.push(tag);
-        self.0.extend((len as u32).to_le_bytes());
+impl<Out: Write> Marshal<'_, Out> {
+    fn row(&mut self, (function, counts): Counted, callers: &[Counted]) -> io::Result<()> {
+        self.key(function)?;
+        self.head(b'(', 5)?;
+        self.counts([counts.primitive, counts.ncalls], counts)?;
+        self.dict(|marshal| {
+            callers.iter().try_for_each(|&(caller, counts)| {
+                marshal.key(caller)?;
+                marshal.head(b'(', 4)?;
+                // In the opposite order to a function's.
+                marshal.counts([counts.ncalls, counts.primitive], counts)
+            })
+        })
     }
 
-    fn tuple(&mut self, len: usize) {
-        self.head(b'(', len);
+    fn key(&mut self, function: FunctionRef) -> io::Result<()> {
+        self.head(b'(', 3)?;
+        self.text(file_or_module(function.file, function.module), "")?;
+        self.integer(function.line.into())?;
+        self.text(function.name, if self.inexact.contains(&function) { INEXACT } else { "" })
     }
 
-    fn text(&mut self, text: &str) {
-        self.head(b'u', text.len());
-        self.0.extend(text.as_bytes());
+    fn dict(&mut self, items: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
+        self.out.write_all(b"{")?;
+        items(self)?;
+        self.out.write_all(b"0")
+    }
+
+    fn head(&mut self, tag: u8, len: usize) -> io::Result<()> {
+        self.out.write_all(&[tag])?;
+        self.out.write_all(&(len as u32).to_le_bytes())
+    }
+
+    fn text(&mut self, text: &str, suffix: &str) -> io::Result<()> {
+        let text = printable(text);
+        self.head(b'u', text.len() + suffix.len())?;
+        self.out.write_all(text.as_bytes())?;
+        self.out.write_all(suffix.as_bytes())
     }
 
     /// In digits of 15 bits.
-    fn integer(&mut self, value: u64) {
+    fn integer(&mut self, value: u64) -> io::Result<()> {
         let digits = (u64::BITS - value.leading_zeros()).div_ceil(15);
-        self.head(b'l', digits as usize);
-        self.0.extend((0..digits).flat_map(|digit| ((value >> (digit * 15)) as u16 & 0x7fff).to_le_bytes()));
+        self.head(b'l', digits as usize)?;
+        (0..digits).try_for_each(|digit| {
+            self.out.write_all(&((value >> (digit * 15)) as u16 & 0x7fff).to_le_bytes())
+        })
     }
 
-    fn counts(&mut self, calls: [u64; 2], times: CallCounts) {
-        calls.into_iter().for_each(|count| self.integer(count));
-        for ns in [times.tottime_ns, times.cumtime_ns] {
-            self.0.push(b'g');
-            self.0.extend(seconds(ns).to_le_bytes());
-        }
+    fn counts(&mut self, calls: [u64; 2], times: CallCounts) -> io::Result<()> {
+        calls.into_iter().try_for_each(|count| self.integer(count))?;
+        [times.tottime_ns, times.cumtime_ns].into_iter().try_for_each(|ns| {
+            self.out.write_all(b"g")?;
+            self.out.write_all(&seconds(ns).to_le_bytes())
+        })
     }
 }

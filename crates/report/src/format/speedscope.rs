@@ -5,24 +5,39 @@ use std::io::{self, Write};
 use profiler_proto::v1::Unit;
 use serde::Serialize;
 
-use super::json::known;
-use crate::profile::{Profile, Set, StackId};
+use super::json::{Streamed, known};
+use crate::dense::{Dense, DenseSet};
+use crate::profile::{Profile, StackId};
+use crate::texts::TextId;
 
 #[derive(Serialize)]
-struct File<'a> {
+struct File<'a, Frames> {
     #[serde(rename = "$schema")]
     schema: &'a str,
     exporter: &'a str,
-    shared: Shared<'a>,
+    shared: Shared<Frames>,
     profiles: Vec<Sampled<'a>>,
 }
 
 #[derive(Serialize)]
-struct Shared<'a> {
-    frames: Vec<Frame<'a>>,
+struct Shared<Frames> {
+    frames: Frames,
 }
 
-#[derive(Serialize, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct FrameKey {
+    name: TextId,
+    file: TextId,
+    line: u32,
+}
+
+impl Dense for FrameKey {
+    fn slot(&self) -> usize {
+        self.name.index()
+    }
+}
+
+#[derive(Serialize)]
 struct Frame<'a> {
     name: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,13 +74,15 @@ impl Serialize for Stack<'_> {
 }
 
 pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::Result<()> {
-    let mut frames = Set::default();
+    let mut frames = DenseSet::default();
     let numbers = profile.frames.iter().map(|frame| {
-        let function = profile.function(frame.function);
-        let (file, line) =
-            if with_lines { (profile.file_of(frame), frame.line) } else { (&*function.file, function.line) };
-        let file = known(super::names::file_or_module(file, &function.module));
-        frames.insert_full(Frame { name: &function.name, file, line: known(line) }).0 as u32
+        let function = profile.functions[frame.function.0 as usize];
+        let (file, line) = if with_lines {
+            (frame.file.or(function.file), frame.line)
+        } else {
+            (function.file, function.line)
+        };
+        frames.insert(FrameKey { name: function.name, file: file.or(function.module), line })
     });
     let numbers: Vec<u32> = numbers.collect();
     let unit = match profile.coverage.unit() {
@@ -96,7 +113,13 @@ pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::R
         }
     });
     let schema = "https://www.speedscope.app/file-format-schema.json";
-    let shared = Shared { frames: frames.into_iter().collect() };
+    let text = |id| profile.texts.get(id);
+    let frame = |&FrameKey { name, file, line }| Frame {
+        name: text(name),
+        file: known(text(file)),
+        line: known(line),
+    };
+    let shared = Shared { frames: Streamed::of(frames.iter().map(frame)) };
     Ok(serde_json::to_writer(
         out,
         &File { schema, exporter: "profctl", shared, profiles: profiles.collect() },

@@ -2,12 +2,13 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
+use profiler_proto::v1::{GroupBy, Row, SortBy};
 
 use super::names::file_or_module;
 use super::table::{write_rest, write_summary};
+use crate::accounting::Sums;
 use crate::text::{last_parts, percent, printable};
-use crate::{Measure, Profile, table};
+use crate::{Measure, Profile, Rows, first_rows};
 
 const LEGEND: &str = "
 Legend:
@@ -40,8 +41,9 @@ pub fn write(
     sort: SortBy,
     limit: usize,
 ) -> io::Result<()> {
-    let (shown, is_time) = (table(profile, by, sort), Measure::of(&profile.coverage).is_time());
-    let rows = || shown.rows.iter().take(limit);
+    let (shown, is_time) =
+        (first_rows(profile, &by.into(), sort, limit), Measure::of(&profile.coverage).is_time());
+    let rows = || shown.rows.iter();
     let [own, cumul] = [|row: &Row| row.self_ns, |row: &Row| row.cumul_ns]
         .map(|ns: fn(&Row) -> u64| unit(rows().map(ns).max().unwrap_or(0)));
     let time = |ns: u64, (_, scale)| if is_time { format!("{:.3}", ns as f64 / scale) } else { "?".into() };
@@ -67,12 +69,15 @@ pub fn write(
     }
     write_rest(out, &shown, limit)?;
     writeln!(out, "{LEGEND}")?;
-    write_interesting(out, &table(profile, GroupBy::Function, SortBy::Self_), limit)
+    write_interesting(out, &Rows::of(profile, &GroupBy::Function.into()), shown.total_ns, limit)
 }
 
 /// Of the functions with most self time, but for the second list: a ratio of a few samples means nothing.
-fn write_interesting(out: &mut impl Write, table: &Table, limit: usize) -> io::Result<()> {
-    let hottest = &table.rows[..limit.min(table.rows.len())];
+fn write_interesting(out: &mut impl Write, all: &Rows, total_ns: u64, limit: usize) -> io::Result<()> {
+    let hottest = &Vec::from_iter(all.ranked(SortBy::Self_, limit, |_| true).0);
+    let in_callees =
+        |Sums { at_leaf, on_stack }| (on_stack.samples - at_leaf.samples, at_leaf.ns, on_stack.ns);
+    let callers = Vec::from_iter(all.heaviest(in_callees, SUMMARY_ROWS, |_| true).0);
     let indirect = |row: &Row| row.cumul_samples - row.self_samples;
     let ratio = |row: &Row| row.self_samples as f64 / row.cumul_samples as f64;
     let mut list = |title: &str, rows: &[Row], rank: &dyn Fn(&Row) -> Option<(f64, String)>| {
@@ -86,14 +91,14 @@ fn write_interesting(out: &mut impl Write, table: &Table, limit: usize) -> io::R
     };
     list("Summary of Interesting Functions", &[], &|_| None)?;
     list("Functions with Highest Direct/Cumulative Ratio (Hot Spots)", hottest, &|row| {
-        let share = percent(row.self_ns, table.total_ns);
+        let share = percent(row.self_ns, total_ns);
         // To one digit, so that a function with one sample does not lead one with thousands.
         let rank = (ratio(row) * 10.0).round() + share / 101.0;
         (row.self_samples > 0)
             .then(|| (rank, format!("{:.3} direct/cumulative ratio, {share:.1}% direct samples", ratio(row))))
     })?;
-    list("Functions with Most Time in Their Callees (Indirect Calls)", &table.rows, &|row| {
-        let (samples, share) = (indirect(row), percent(row.cumul_ns, table.total_ns));
+    list("Functions with Most Time in Their Callees (Indirect Calls)", &callers, &|row| {
+        let (samples, share) = (indirect(row), percent(row.cumul_ns, total_ns));
         (samples > 0).then(|| {
             (samples as f64, format!("{samples} indirect samples, {share:.1}% total stack presence"))
         })

@@ -1,10 +1,10 @@
 use std::io;
 
-use profiler_proto::v1::{Function, GroupBy, SortBy, Thread};
+use profiler_proto::v1::{Function, GroupBy, SortBy};
 
 use super::*;
 use crate::flame::Flame;
-use crate::testing::profile_of;
+use crate::testing::{profile_of, rewritten};
 use crate::{Listing, Profile, Subject};
 
 fn text(write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
@@ -45,7 +45,7 @@ fn the_table_fits_the_terminal_and_keeps_paths_apart() {
         file: format!("/srv/releases/{}/pkg/app.py", function.name),
         ..function.clone()
     };
-    let table = text(|out| table::write(out, &flat(&recursion().rewritten(long, Thread::clone)), 9, 80));
+    let table = text(|out| table::write(out, &flat(&rewritten(&recursion(), long)), 9, 80));
     assert!(table.lines().all(|line| names::width(line) <= 80), "{table}");
     assert!(
         table.contains("  f (f/pkg/app.py:1)\n") && table.contains("↻ 86% recursive, depth 3.6, max 4\n"),
@@ -79,7 +79,7 @@ fn names_stay_text() {
     let profile = profile_of(&[(1, "<script> =1+1 a;b \x1b[2J\n\u{ffff}]]>", 3)]);
     let (listing, lines) = (flat(&profile), Subject::named(&profile, "*").unwrap().lines_of_each());
     let svg = text(|out| flamegraph::write(out, &Flame::of(&profile, GroupBy::Function), "<b>"));
-    let csv = text(|out| csv::write(out, &listing, 9));
+    let csv = text(|out| csv::write(out, &listing, listing.table.rows.iter()));
     assert!(svg.matches("<script>").count() == 1 && svg.matches("]]>").count() == 1 && !svg.contains("<b>"));
     assert!(svg.contains(">a;b<") && !svg.contains('\u{ffff}') && csv.contains("\n'=1+1,"), "{svg}{csv}");
     for output in [
@@ -87,10 +87,10 @@ fn names_stay_text() {
         csv,
         text(|out| table::write(out, &listing, 9, 80)),
         text(|out| source::write(out, &lines, 80, |_| Ok("\x1b[2J\n\x1b[2J".into()))),
-        text(|out| json::write(out, &listing, 9)),
+        text(|out| json::write(out, &listing, listing.table.rows.iter())),
         text(|out| statprof::write(out, &listing.table, 9)),
         text(|out| tachyon::write(out, &profile, GroupBy::Line, SortBy::Self_, 9)),
-        text(|out| callgrind::write(out, &profile)),
+        text(|out| callgrind::write(out, profile.clone())),
         text(|out| speedscope::write(out, &profile, false)),
         text(|out| firefox::write(out, &profile)),
     ] {

@@ -1,16 +1,17 @@
 use bytemuck::Contiguous;
-use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
-use profiler_proto::v1::{Coverage, Function, Kind, Thread, Unit};
+use profiler_proto::v1::{Coverage, Kind, Thread, Unit};
 
 use crate::format::budget::{Budget, MAX_DEPTH, RECORD_BYTES};
 use crate::format::language::kind_by_file;
-use crate::profile::{Corrupt, Frame, FrameId, Profile, StackId, ThreadId, Weight};
+use crate::profile::{Corrupt, FrameId, Profile, StackBuilder, ThreadId, Weight};
+use crate::symbols::{FrameRef, FunctionRef};
+use crate::texts::{TextId, Texts};
 
 /// A kilobyte for each frame of the deepest stack.
 const MAX_LINE_BYTES: usize = MAX_DEPTH << 10;
 /// Roughly the memory of a frame and its function, less their text.
-const FRAME_BYTES: usize = 256;
+const FRAME_BYTES: usize = 128;
 
 /// The text is `start` and then the `rest`, cut anywhere.
 pub(crate) fn read(
@@ -19,8 +20,20 @@ pub(crate) fn read(
     budget: &Budget,
 ) -> Result<Profile, Corrupt> {
     let mut profile = Profile::covering(coverage(&start)?);
-    let (thread, frames) = (profile.add_thread(Thread::default()), HashMap::default());
-    let mut reader = Reader { profile, budget, thread, frames, lines: 0, stacks: 0, with_two_counts: 0 };
+    let thread = profile.add_thread(Thread::default());
+    let (labels, frames, path, builder) = Default::default();
+    let mut reader = Reader {
+        profile,
+        budget,
+        thread,
+        labels,
+        frames,
+        path,
+        builder,
+        lines: 0,
+        stacks: 0,
+        with_two_counts: 0,
+    };
     let mut unread = String::new();
     for piece in std::iter::once(Ok(start)).chain(rest) {
         let piece = piece?;
@@ -48,7 +61,12 @@ struct Reader<'a> {
     profile: Profile,
     budget: &'a Budget,
     thread: ThreadId,
-    frames: HashMap<String, FrameId>,
+    labels: Texts,
+    /// For each label but the empty one.
+    frames: Vec<FrameId>,
+    /// The labels of the line that is being read.
+    path: Vec<TextId>,
+    builder: StackBuilder<TextId>,
     lines: usize,
     stacks: usize,
     with_two_counts: usize,
@@ -77,28 +95,32 @@ impl Reader<'_> {
         })?;
         self.stacks += usize::from(!labels.is_empty());
         self.with_two_counts += usize::from(split_count(labels).is_some());
-        let mut stack = StackId::EMPTY;
-        for (label, depth) in labels.split(';').map(str::trim).filter(|label| !label.is_empty()).zip(1..) {
-            self.budget.check_stack(&self.profile, depth)?;
-            let frame = self.frame(label)?;
-            stack = self.profile.add_call(stack, frame);
+        self.path.clear();
+        for (depth, label) in labels.split(';').map(str::trim).filter(|label| !label.is_empty()).enumerate() {
+            self.budget.check_stack(&self.profile, depth + 1)?;
+            let likely = self.builder.likely_step(depth).filter(|likely| self.labels.get(*likely) == label);
+            let label = likely.map_or_else(|| self.label(label), Ok)?;
+            self.path.push(label);
         }
+        let stack = self.builder.add(self.path.iter().copied(), |caller, label| {
+            Ok::<_, Corrupt>(self.profile.add_call(caller, self.frames[label.index() - 1]))
+        })?;
         let is_austins = self.profile.coverage.period_ns != 0;
         let (samples, ns) = if is_austins { (1, count.saturating_mul(1000)) } else { (count, count) };
         self.profile.add_samples(self.thread, stack, Weight { samples, ns });
         Ok(())
     }
 
-    fn frame(&mut self, label: &str) -> Result<FrameId, Corrupt> {
-        if let Some(known) = self.frames.get(label) {
-            return Ok(*known);
+    /// One that is new gets its frame.
+    fn label(&mut self, label: &str) -> Result<TextId, Corrupt> {
+        let id = self.labels.insert(label);
+        if id.index() > self.frames.len() {
+            self.budget.spend(FRAME_BYTES + 2 * label.len())?;
+            let (function, line) = parse_label(label);
+            let function = self.profile.add_function_ref(function);
+            self.frames.push(self.profile.add_frame_ref(FrameRef { function, file: "", line }));
         }
-        self.budget.spend(FRAME_BYTES + 2 * label.len())?;
-        let (function, line) = parse_label(label);
-        let function = self.profile.add_function(function);
-        let frame = self.profile.add_frame(Frame { function, file: String::new(), line });
-        self.frames.insert(label.into(), frame);
-        Ok(frame)
+        Ok(id)
     }
 }
 
@@ -122,10 +144,11 @@ fn split_count(line: &str) -> Option<(&str, u64)> {
 }
 
 /// A frame's function and line. Lines of one function are that function, however the tool wrote them.
-fn parse_label(label: &str) -> (Function, u32) {
+fn parse_label(label: &str) -> (FunctionRef<'_>, u32) {
     let is_marker = |label: &str| {
         let mut ends = (WalkEnd::Truncated as u32..=WalkEnd::MAX_VALUE).filter_map(WalkEnd::from_integer);
-        ends.any(|end| label.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) == Some(end.reason()))
+        let reason = label.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        reason.is_some_and(|reason| ends.any(|end| reason == end.reason()))
     };
     let (label, kind) = match label.strip_suffix("_[k]") {
         Some(label) => (label, Some(Kind::Kernel)),
@@ -133,7 +156,7 @@ fn parse_label(label: &str) -> (Function, u32) {
     };
     let (name, file, line) = with_brackets(label).or_else(|| with_colons(label)).unwrap_or((label, "", 0));
     let kind = kind.or_else(|| kind_by_file(file)).unwrap_or_default().into();
-    (Function { name: name.into(), file: file.into(), kind, ..Function::default() }, line)
+    (FunctionRef { name, file, kind, ..FunctionRef::default() }, line)
 }
 
 fn split_line(place: &str) -> Option<(&str, u32)> {
@@ -215,7 +238,7 @@ mod tests {
             ("[truncated]", ("[truncated]", "", 0, Kind::Marker)),
         ] {
             let (function, line) = parse_label(label);
-            assert_eq!((&*function.name, &*function.file, line, function.kind()), expected);
+            assert_eq!((function.name, function.file, line, function.kind()), expected);
         }
     }
 

@@ -1,56 +1,63 @@
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use profiler_proto::v1::Kind;
 
-use crate::profile::{Frame, Map, Profile, Set};
+use crate::calls::Calls;
+use crate::profile::{FrameId, Map, Profile, StackId};
+use crate::symbols::FrameRef;
 use crate::text::{place, printable};
+use crate::texts::{TextId, Texts};
 
 /// Writes the `limit` heaviest stacks, heaviest first.
 pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool, limit: usize) -> io::Result<()> {
-    let mut labels = Set::<String>::default();
-    // The format has no escape for its separator.
-    let mut intern = |label: &str| labels.insert_full(printable(label).replace(';', ":")).0;
-    let frame_labels: Vec<usize> =
-        profile.frames.iter().map(|frame| intern(&label(profile, frame, with_lines))).collect();
-    let process_labels: Vec<usize> = profile.threads().map(|thread| intern(&thread.process_name)).collect();
+    let mut labels = Texts::default();
+    let mut intern = |label: &str| match printable(label) {
+        // The format has no escape for its separator.
+        label if label.contains(';') => labels.insert(&label.replace(';', ":")),
+        label => labels.insert(&label),
+    };
+    let frame_labels: Vec<TextId> =
+        profile.all_frames().map(|frame| intern(&label(profile, frame, with_lines))).collect();
+    let process_labels: Vec<TextId> = profile.threads().map(|thread| intern(&thread.process_name)).collect();
 
-    // A second tree, in which the stacks that print alike are one.
-    let mut nodes = Set::<(Option<usize>, usize)>::default();
-    let mut node_of = vec![None; profile.stack_count()];
+    // A second tree, in which the stacks that print alike are one. Its frames are the first that have each label.
+    let (mut nodes, mut first_frames) = (Calls::default(), vec![None; labels.len()]);
+    let mut node_of = vec![StackId::EMPTY; profile.stack_count()];
     for (stack, caller, frame) in profile.stacks() {
-        node_of[stack.index()] =
-            Some(nodes.insert_full((node_of[caller.index()], frame_labels[frame.0 as usize])).0);
+        let frame: FrameId = *first_frames[frame_labels[frame.0 as usize].index()].get_or_insert(frame);
+        node_of[stack.index()] = nodes.insert(node_of[caller.index()], frame);
     }
-    let mut lines = Map::<(usize, Option<usize>), u64>::default();
+    let mut lines = Map::<(TextId, StackId), u64>::default();
     for ((thread, stack), weight) in &profile.samples {
         let ns = lines.entry((process_labels[thread.0 as usize], node_of[stack.index()])).or_default();
         *ns = ns.saturating_add(weight.ns);
     }
     lines.sort_by_key(|_, ns| Reverse(*ns));
 
-    let period_ns = profile.coverage.period_ns.max(1);
+    let (period_ns, mut path) = (profile.coverage.period_ns.max(1), Vec::new());
     for ((process, leaf), ns) in lines.into_iter().take(limit) {
-        let path: Vec<usize> = std::iter::successors(leaf, |node| nodes[*node].0).collect();
+        path.extend(nodes.leaf_to_root(leaf).map(|frame| frame_labels[frame.0 as usize]));
         // Another tool's profile may name no process.
-        let process = Some(process).filter(|process| !labels[*process].is_empty());
-        for (index, label) in
-            process.into_iter().chain(path.into_iter().rev().map(|node| nodes[node].1)).enumerate()
-        {
-            write!(out, "{}{}", if index == 0 { "" } else { ";" }, labels[label])?;
+        path.extend(Some(process).filter(|process| *process != TextId::EMPTY));
+        while let Some(label) = path.pop() {
+            out.write_all(labels.get(label).as_bytes())?;
+            out.write_all(if path.is_empty() { b"" } else { b";" })?;
         }
         writeln!(out, " {}", ns.saturating_add(period_ns / 2) / period_ns)?;
     }
     Ok(())
 }
 
-fn label(profile: &Profile, frame: &Frame, with_lines: bool) -> String {
+fn label<'a>(profile: &'a Profile, frame: FrameRef<'a>, with_lines: bool) -> Cow<'a, str> {
     let (function, file) = (profile.function(frame.function), profile.file_of(frame));
-    let suffix = if function.kind() == Kind::Kernel { "_[k]" } else { "" };
-    if with_lines && !file.is_empty() {
-        format!("{} ({}){suffix}", function.name, place(file, frame.line))
-    } else {
-        format!("{}{suffix}", function.name)
+    match if function.kind() == Kind::Kernel { "_[k]" } else { "" } {
+        suffix if with_lines && !file.is_empty() => {
+            format!("{} ({}){suffix}", function.name, place(file, frame.line)).into()
+        }
+        "" => function.name.into(),
+        suffix => format!("{}{suffix}", function.name).into(),
     }
 }
 

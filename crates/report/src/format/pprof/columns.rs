@@ -23,7 +23,8 @@ fn nanoseconds_in(unit: &str) -> Option<u64> {
 }
 
 impl Columns {
-    pub(super) fn of(file: &pprof::Profile) -> Self {
+    /// `text` gives one of the file's strings.
+    pub(super) fn of<'a>(file: &pprof::Profile, text: impl Fn(i64) -> &'a str) -> Self {
         if file.format_version != 0 {
             return Self {
                 count: Some(0),
@@ -32,27 +33,24 @@ impl Columns {
                 coverage: file.coverage.clone().unwrap_or_default(),
             };
         }
-        let text = |index: i64| {
-            file.strings.get(index as usize).map(|text| String::from_utf8_lossy(text)).unwrap_or_default()
-        };
         let types = &file.sample_types;
         // As pprof chooses.
         let named = types.iter().position(|each| each.r#type != 0 && each.r#type == file.default_sample_type);
         let weight = named.unwrap_or(types.len() - 1);
-        let count = types.iter().position(|each| matches!(&*text(each.r#type), "samples" | "sample"));
+        let count = types.iter().position(|each| matches!(text(each.r#type), "samples" | "sample"));
         let timer = file.period_type.and_then(|ValueType { r#type, unit }| {
-            let period_ns = nanoseconds_in(&text(unit))?.checked_mul(file.period.try_into().ok()?)?;
+            let period_ns = nanoseconds_in(text(unit))?.checked_mul(file.period.try_into().ok()?)?;
             (period_ns != 0).then(|| (text(r#type), period_ns))
         });
         let (name, unit) = (text(types[weight].r#type), text(types[weight].unit));
-        let (name, unit, factor, period_ns) = match (nanoseconds_in(&unit), timer) {
+        let (name, unit, factor, period_ns) = match (nanoseconds_in(unit), timer) {
             (Some(factor), timer) => {
                 (name, Unit::Nanoseconds, factor, timer.map_or(0, |(_, period_ns)| period_ns))
             }
             (None, Some((name, period_ns))) if count == Some(weight) => {
                 (name, Unit::Nanoseconds, period_ns, period_ns)
             }
-            _ if count == Some(weight) => ("cpu".into(), Unit::Samples, 1, 0),
+            _ if count == Some(weight) => ("cpu", Unit::Samples, 1, 0),
             _ => (name, if unit == "bytes" { Unit::Bytes } else { Unit::Count }, 1, 0),
         };
         let has_span = file.start_unix_ns > 0 && file.duration_ns > 0;

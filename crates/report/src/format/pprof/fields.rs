@@ -32,17 +32,28 @@ pub(super) struct Field<'a> {
     pub(super) number: u32,
     /// With its key, which makes it a message of one field.
     pub(super) whole: &'a [u8],
-    pub(super) value: &'a [u8],
+    value: &'a [u8],
+    wire_type: WireType,
 }
 
-pub(super) fn for_each(file: &[u8], mut take: impl FnMut(Field) -> Result<(), Stop>) -> Result<(), Stop> {
+impl<'a> Field<'a> {
+    /// A message or a string.
+    pub(super) fn bytes(&self) -> Result<&'a [u8], Stop> {
+        if self.wire_type == WireType::LengthDelimited { Ok(self.value) } else { Err(Stop::NotPprof) }
+    }
+}
+
+/// Until `take` gives false.
+pub(super) fn take_while(file: &[u8], mut take: impl FnMut(Field) -> Result<bool, Stop>) -> Result<(), Stop> {
     let mut unread = Vec::new();
     for piece in pieces(file) {
         unread.extend(piece?);
         let mut rest = &unread[..];
         while let Some(field) = first(rest)? {
             rest = &rest[field.whole.len()..];
-            take(field)?;
+            if !take(field)? {
+                return Ok(());
+            }
         }
         unread.drain(..unread.len() - rest.len());
     }
@@ -60,18 +71,19 @@ fn first(bytes: &[u8]) -> Result<Option<Field<'_>>, Stop> {
             WireType::ThirtyTwoBit => 4,
             WireType::StartGroup | WireType::EndGroup => return None,
         };
-        Some((number, len))
+        Some((number, wire_type, len))
     });
     match head {
         None if bytes.len() < MAX_HEAD_BYTES => Ok(None),
         None => Err(Stop::NotPprof),
-        Some((_, len)) if len.min(rest.len()) > MAX_FIELD_BYTES => {
+        Some((.., len)) if len.min(rest.len()) > MAX_FIELD_BYTES => {
             Err(Corrupt("it has a sample or a definition of more than 2 MiB".into()).into())
         }
-        Some((number, len)) => Ok(rest.get(..len).map(|value| Field {
+        Some((number, wire_type, len)) => Ok(rest.get(..len).map(|value| Field {
             number,
             whole: &bytes[..bytes.len() - rest.len() + len],
             value,
+            wire_type,
         })),
     }
 }

@@ -1,30 +1,29 @@
+use std::ops::Range;
+
 use foldhash::HashMap;
-use profiler_proto::pprof::{self, Label, Line, Location, Mapping, Sample};
+use profiler_model::FileOffset;
+use profiler_proto::pprof::{Label, Mapping, Sample};
 use profiler_proto::v1::{Function, Kind, Thread};
 use prost::Message;
 
 use super::columns::Columns;
-use super::fields::{self, Field, Stop};
-use super::{COMM, FORMAT_VERSION, PID, PROCESS, THREAD, TID};
-use crate::format::budget::{Budget, RECORD_BYTES};
+use super::definitions::{ById, Definitions, FileFunction, FileLocation, known};
+use super::fields::{self, Stop};
+use super::{COMM, FORMAT_VERSION, PID, PROCESS, SAMPLES, THREAD, TID};
+use crate::format::budget::Budget;
 use crate::format::language::kind_by_file;
-use crate::profile::{Corrupt, Frame, FrameId, Profile, StackId, ThreadId, Weight};
+use crate::profile::{Corrupt, FrameId, Profile, StackBuilder, StackId, ThreadId, Weight};
+use crate::symbols::{PackedFrame, PackedFunction};
+use crate::texts::TextId;
 
-/// The numbers of fields in `pprof.proto`.
-const SAMPLES: u32 = 2;
-const STRINGS: u32 = 6;
-const COMMENTS: u32 = 13;
-/// Roughly the memory of a definition here and in the profile, and the most for each byte of its lists.
-const DEFINITION_BYTES: usize = 256;
-const DECODED_BYTES: usize = 12;
 const THREAD_BYTES: usize = 600;
 
 /// `None` if the file is not pprof. It is read twice, since samples may come before what they refer to.
 pub(crate) fn read(bytes: &[u8], budget: &Budget) -> Option<Result<Profile, Corrupt>> {
-    let read = definitions(bytes, budget).and_then(|file| match file.format_version {
-        _ if file.sample_types.is_empty() => Err(Stop::NotPprof),
+    let read = Definitions::read(bytes, budget).and_then(|file| match file.header.format_version {
+        _ if file.header.sample_types.is_empty() => Err(Stop::NotPprof),
         _ if file.strings.is_empty() => Err(undefined("string").into()),
-        ..=FORMAT_VERSION => Reader::new(&file, budget).profile(bytes),
+        ..=FORMAT_VERSION => profile(file, bytes, budget),
         newer => Err(Corrupt(format!("it has format version {newer}, which needs a newer profctl")).into()),
     });
     match read {
@@ -34,25 +33,45 @@ pub(crate) fn read(bytes: &[u8], budget: &Budget) -> Option<Result<Profile, Corr
     }
 }
 
-/// All but the samples.
-fn definitions(bytes: &[u8], budget: &Budget) -> Result<pprof::Profile, Stop> {
-    let mut file = pprof::Profile::default();
-    fields::for_each(bytes, |Field { number, whole, .. }| {
-        match number {
-            SAMPLES | COMMENTS => return Ok(budget.spend(RECORD_BYTES)?),
-            STRINGS => budget.spend(DEFINITION_BYTES + whole.len())?,
-            _ => budget.spend(DEFINITION_BYTES + DECODED_BYTES * whole.len())?,
+fn profile(file: Definitions, bytes: &[u8], budget: &Budget) -> Result<Profile, Stop> {
+    let Definitions { header, texts, strings, functions, locations, lines, addresses, samples } = file;
+    let columns = Columns::of(&header, |index| strings.get(index as usize).map_or("", |id| texts.get(*id)));
+    check_times([columns.coverage.start_unix_ns, columns.coverage.end_unix_ns])?;
+    let mut reader = Reader {
+        profile: Profile { texts: texts.into(), ..Profile::covering(columns.coverage.clone()) },
+        budget,
+        is_ours: header.format_version != 0,
+        strings,
+        locations: ById::default(),
+        frames: Vec::with_capacity(lines.len()),
+        stacks: StackBuilder::default(),
+        threads: Threads::default(),
+    };
+    reader.add_locations(locations, lines, addresses, functions, header.mappings)?;
+
+    let (mut sample, mut left) = (Sample::default(), samples);
+    fields::take_while(bytes, |field| {
+        if field.number == SAMPLES {
+            sample.clear();
+            sample.merge(field.bytes()?)?;
+            reader.add_sample(&mut sample, &columns)?;
+            left -= 1;
         }
-        Ok(file.merge(whole)?)
+        Ok(left > 0)
     })?;
-    Ok(file)
+    Ok(reader.profile)
 }
 
 struct Reader<'a> {
-    file: &'a pprof::Profile,
+    profile: Profile,
     budget: &'a Budget,
-    functions: HashMap<u64, &'a pprof::Function>,
-    mappings: HashMap<u64, &'a Mapping>,
+    is_ours: bool,
+    strings: Vec<TextId>,
+    /// Where in `frames` each has its own.
+    locations: ById<Range<u32>>,
+    frames: Vec<FrameId>,
+    stacks: StackBuilder<u64>,
+    threads: Threads,
 }
 
 /// By a sample's labels and its slice of time.
@@ -79,126 +98,116 @@ fn weight(sample: &Sample, columns: &Columns) -> Result<Weight, Corrupt> {
     Ok(Weight { samples: columns.count.map(value).transpose()?.or_else(by_period).unwrap_or(1), ns })
 }
 
-/// Some tools write -1 for a line or an id that they do not know.
-fn known(number: i64) -> u32 {
-    number.try_into().unwrap_or(0)
-}
-
-impl<'a> Reader<'a> {
-    fn new(file: &'a pprof::Profile, budget: &'a Budget) -> Self {
-        let functions = file.functions.iter().map(|function| (function.id, function)).collect();
-        Self {
-            file,
-            budget,
-            functions,
-            mappings: file.mappings.iter().map(|mapping| (mapping.id, mapping)).collect(),
-        }
-    }
-
-    fn is_ours(&self) -> bool {
-        self.file.format_version != 0
-    }
-
-    fn profile(&self, bytes: &[u8]) -> Result<Profile, Stop> {
-        let columns = Columns::of(self.file);
-        let span = [columns.coverage.start_unix_ns, columns.coverage.end_unix_ns];
-        check_times(span)?;
-        let mut profile = Profile::covering(columns.coverage.clone());
-        let (mut locations, mut threads) = (HashMap::default(), Threads::default());
-        for location in &self.file.locations {
-            locations.insert(location.id, self.frames(&mut profile, location)?);
-        }
-        fields::for_each(bytes, |field| {
-            if field.number != SAMPLES {
-                return Ok(());
+impl Reader<'_> {
+    fn add_locations(
+        &mut self,
+        locations: Vec<FileLocation>,
+        lines: Vec<(u64, u32)>,
+        addresses: Vec<u64>,
+        functions: ById<FileFunction>,
+        mappings: Vec<Mapping>,
+    ) -> Result<(), Corrupt> {
+        let mut by_id = ById::default();
+        mappings.into_iter().for_each(|mapping| by_id.insert(mapping.id, mapping));
+        let (mut lines, mut addresses) = (lines.into_iter(), addresses.into_iter());
+        for location in locations {
+            let mapping = by_id.get(location.mapping).copied().unwrap_or_default();
+            let (module, first) = (self.module(&mapping)?, self.frames.len() as u32);
+            if location.lines == 0 {
+                let address = addresses.next().expect("a location without lines has one");
+                self.add_address(
+                    module,
+                    address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset),
+                );
             }
-            let sample = Sample::decode(field.value)?;
-            let weight = weight(&sample, &columns)?;
-            if weight.ns != 0 {
-                let stack = self.stack(&mut profile, &locations, &sample)?;
-                let slice = if self.is_ours() { [sample.start_unix_ns, sample.end_unix_ns] } else { span };
-                let thread = self.thread_id(&mut profile, &mut threads, sample.labels, slice)?;
-                profile.add_samples(thread, stack, weight);
+            for (function, line) in lines.by_ref().take(location.lines as usize) {
+                self.add_line(module, *functions.get(function).ok_or_else(|| undefined("function"))?, line)?;
             }
-            Ok(())
-        })?;
-        Ok(profile)
-    }
-
-    fn stack(
-        &self,
-        profile: &mut Profile,
-        locations: &HashMap<u64, Vec<FrameId>>,
-        sample: &Sample,
-    ) -> Result<StackId, Corrupt> {
-        let (mut stack, mut depth) = (StackId::EMPTY, 0);
-        for location in sample.locations.iter().rev() {
-            let frames = locations.get(location).ok_or_else(|| undefined("location"))?;
-            depth += frames.len();
-            self.budget.check_stack(profile, depth)?;
-            stack = frames.iter().fold(stack, |caller, frame| profile.add_call(caller, *frame));
+            self.locations.insert(location.id, first..self.frames.len() as u32);
         }
-        // Inlined calls take time here, and no room in the file.
-        self.budget.spend(depth - sample.locations.len())?;
-        Ok(stack)
+        Ok(())
     }
 
-    /// From the outermost of its inlined calls.
-    fn frames(&self, profile: &mut Profile, location: &Location) -> Result<Vec<FrameId>, Corrupt> {
-        let mapping = self.mappings.get(&location.mapping).map_or_else(Mapping::default, |mapping| **mapping);
-        let path = self.text(mapping.file)?;
-        let module = if self.is_ours() { &path } else { path.rsplit('/').next().unwrap_or_default() };
-        if location.lines.is_empty() {
-            let offset = location.address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
-            let name = format!("{module}+{offset:#x}");
-            let function =
-                Function { name, module: module.into(), kind: Kind::Native.into(), ..Function::default() };
-            let function = profile.add_function(function);
-            return Ok(vec![profile.add_frame(Frame { function, file: String::new(), line: 0 })]);
-        }
-        location.lines.iter().rev().map(|line| self.frame(profile, module, line)).collect()
+    fn module(&mut self, mapping: &Mapping) -> Result<TextId, Corrupt> {
+        let path = self.text_id(mapping.file)?;
+        let name = self.profile.texts.get(path).rsplit_once('/').filter(|_| !self.is_ours);
+        Ok(name.map(|(_, name)| name.to_owned()).map_or(path, |name| self.profile.add_text(&name)))
     }
 
-    fn frame(&self, profile: &mut Profile, module: &str, line: &Line) -> Result<FrameId, Corrupt> {
-        let function = self.functions.get(&line.function).ok_or_else(|| undefined("function"))?;
-        self.budget.spend(module.len())?;
-        let file = self.text(function.file)?;
-        let (home_file, kind) = if self.is_ours() {
-            (self.text(function.home_file)?, function.kind)
+    fn add_address(&mut self, module: TextId, offset: u64) {
+        let function = Function::unnamed(self.profile.texts.get(module), FileOffset(offset));
+        let function = self.profile.add_function(function);
+        self.frames.push(self.profile.add_packed_frame(PackedFrame {
+            function,
+            file: TextId::EMPTY,
+            line: 0,
+        }));
+    }
+
+    fn add_line(&mut self, module: TextId, function: FileFunction, line: u32) -> Result<(), Corrupt> {
+        let (name, file) = (self.text_id(function.name.into())?, self.text_id(function.file.into())?);
+        let module_name = self.profile.texts.get(module);
+        self.budget.spend(module_name.len())?;
+        let (home_file, kind) = if self.is_ours {
+            (self.text_id(function.home_file.into())?, function.kind)
         } else {
-            let kernel = (module == "kernel" || module.starts_with("[kernel")).then_some(Kind::Kernel);
-            (file.clone(), kernel.or_else(|| kind_by_file(&file)).unwrap_or_default().into())
+            let kernel =
+                (module_name == "kernel" || module_name.starts_with("[kernel")).then_some(Kind::Kernel);
+            (file, kernel.or_else(|| kind_by_file(self.profile.texts.get(file))).unwrap_or_default().into())
         };
-        let id = profile.add_function(Function {
-            name: self.text(function.name)?,
-            module: module.into(),
+        let function = PackedFunction {
+            name,
+            module,
             file: home_file,
-            line: known(function.start_line),
+            line: function.line,
             kind,
             plumbing: function.plumbing,
-        });
-        Ok(profile.add_frame(Frame { function: id, file, line: known(line.line) }))
+        };
+        let function = self.profile.add_packed_function(function);
+        self.frames.push(self.profile.add_packed_frame(PackedFrame { function, file, line }));
+        Ok(())
     }
 
-    fn thread_id(
-        &self,
-        profile: &mut Profile,
-        threads: &mut Threads,
-        mut labels: Vec<Label>,
-        slice: [i64; 2],
-    ) -> Result<ThreadId, Corrupt> {
+    fn add_sample(&mut self, sample: &mut Sample, columns: &Columns) -> Result<(), Corrupt> {
+        let weight = weight(sample, columns)?;
+        if weight.ns != 0 {
+            let span = [columns.coverage.start_unix_ns, columns.coverage.end_unix_ns];
+            let slice = if self.is_ours { [sample.start_unix_ns, sample.end_unix_ns] } else { span };
+            let (stack, thread) =
+                (self.stack(&sample.locations)?, self.thread_id(&mut sample.labels, slice)?);
+            self.profile.add_samples(thread, stack, weight);
+        }
+        Ok(())
+    }
+
+    fn stack(&mut self, locations: &[u64]) -> Result<StackId, Corrupt> {
+        let frames_of = |id: u64| {
+            let Range { start, end } = self.locations.get(id).ok_or_else(|| undefined("location"))?;
+            Ok(&self.frames[*start as usize..*end as usize])
+        };
+        let depth =
+            locations.iter().map(|id| frames_of(*id).map(<[_]>::len)).sum::<Result<usize, Corrupt>>()?;
+        self.budget.check_stack(&self.profile, depth)?;
+        // Inlined calls take time here, and no room in the file.
+        self.budget.spend(depth - locations.len())?;
+        self.stacks.add(locations.iter().rev().copied(), |caller, id| {
+            Ok(frames_of(id)?.iter().fold(caller, |caller, frame| self.profile.add_call(caller, *frame)))
+        })
+    }
+
+    fn thread_id(&mut self, labels: &mut Vec<Label>, slice: [i64; 2]) -> Result<ThreadId, Corrupt> {
         // Any other number is a measurement, such as the size of an allocation.
-        let is_id = |key: &Vec<u8>| [PID, TID].map(str::as_bytes).contains(&&key[..]);
-        labels
-            .retain(|label| label.number == 0 || self.file.strings.get(label.key as usize).is_none_or(is_id));
-        let key = (labels, slice);
-        if let Some(known) = threads.get(&key) {
+        let is_id = |key: &TextId| [PID, TID].contains(&self.profile.texts.get(*key));
+        labels.retain(|label| label.number == 0 || self.strings.get(label.key as usize).is_none_or(is_id));
+        let key = (labels.clone(), slice);
+        if let Some(known) = self.threads.get(&key) {
             return Ok(*known);
         }
         check_times(slice)?;
-        self.budget.spend(THREAD_BYTES + key.0.capacity() * size_of::<Label>())?;
-        let thread = profile.add_thread(self.thread(&key.0, slice)?);
-        threads.insert(key, thread);
+        self.budget.spend(THREAD_BYTES + size_of_val(&labels[..]))?;
+        let thread = self.thread(labels, slice)?;
+        let thread = self.profile.add_thread(thread);
+        self.threads.insert(key, thread);
         Ok(thread)
     }
 
@@ -217,9 +226,14 @@ impl<'a> Reader<'a> {
         Ok(thread)
     }
 
+    /// Each use of a text is paid for, since most outputs give each a copy.
+    fn text_id(&self, index: i64) -> Result<TextId, Corrupt> {
+        let id = *self.strings.get(index as usize).ok_or_else(|| undefined("string"))?;
+        self.budget.spend(self.profile.texts.get(id).len())?;
+        Ok(id)
+    }
+
     fn text(&self, index: i64) -> Result<String, Corrupt> {
-        let bytes = self.file.strings.get(index as usize).ok_or_else(|| undefined("string"))?;
-        self.budget.spend(bytes.len())?;
-        Ok(String::from_utf8_lossy(bytes).into_owned())
+        Ok(self.profile.texts.get(self.text_id(index)?).into())
     }
 }
