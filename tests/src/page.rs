@@ -8,7 +8,7 @@ use crate::{Background, stdout};
 
 pub struct Page {
     pub address: String,
-    _server: Background,
+    server: Background,
 }
 
 impl Page {
@@ -16,7 +16,11 @@ impl Page {
         let (mut server, mut address) =
             (Background::spawn(ui.stdout(Stdio::piped()).stderr(Stdio::null())), String::new());
         BufReader::new(server.0.stdout.as_mut().unwrap()).read_line(&mut address).unwrap();
-        Self { address: address.trim().into(), _server: server }
+        Self { address: address.trim().into(), server }
+    }
+
+    pub fn pid(&self) -> String {
+        self.server.pid()
     }
 }
 

@@ -3,8 +3,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use profiler_history::{History, Importer, Limits, Uptime};
-use profiler_report::{Coverage, Frame, FrameId, Function, Kind, Profile, StackId, Thread, Weight, input};
+use profiler_history::{History, Importer, Limits, Uptime, distinct_label};
+use profiler_model::{Interner, SampleType, SampleTypes, ThreadLabel, Window};
+use profiler_report::{
+    Coverage, Frame, FrameId, FrameRef, Function, Kind, Profile, StackId, Thread, Weight, input,
+};
 
 use crate::{Interpreter, record};
 
@@ -28,24 +31,166 @@ pub struct Program {
     samples: Vec<StackId>,
 }
 
-pub fn programs(seconds: &str) -> Vec<Program> {
-    let python = || Interpreter::debian().with("PYTHONPATH", xtask::tools::python_packages("wheels"));
-    let wheels = ["mypy", "pandas", "lxml", "numpy"].map(|name| python().run("wheels.py", &[name, seconds]));
-    let commands = wheels.into_iter().chain([Interpreter::debian().run("highlight.py", &[seconds])]);
-    let programs = commands.map(|command| {
-        let profile = input::read(&std::fs::read(&record(&command).file).unwrap(), None).unwrap();
+impl Program {
+    pub fn record(command: &[String]) -> Self {
+        let profile = input::read(&std::fs::read(&record(command).file).unwrap(), None).unwrap();
         let samples: Vec<_> = profile
             .samples()
             .flat_map(|(_, stack, weight)| (0..weight.samples).map(move |_| stack))
             .collect();
         println!("  {} samples of {} distinct stacks", samples.len(), profile.samples().count());
-        Program {
-            calls: profile.stacks().map(|(_, caller, frame)| (caller, frame)).collect(),
-            samples,
-            profile,
+        Self { calls: profile.stacks().map(|(_, caller, frame)| (caller, frame)).collect(), samples, profile }
+    }
+
+    /// A frame, as one service has it.
+    fn frame_of(&self, service: usize, id: FrameId) -> (Function, String, u32) {
+        let (function, frame) = (self.profile.function_of(id), self.profile.frame(id));
+        (
+            Function { module: format!("{}{service}", function.module), ..function.into() },
+            frame.file.into(),
+            frame.line,
+        )
+    }
+
+    /// A recording of `generated_code.py`, replayed with new names for what it generated until it has that many samples.
+    pub fn generated(&self, samples: u64) -> Profile {
+        let (source, mut profile) = (&self.profile, Profile::covering(self.profile.coverage.clone()));
+        let (length_ns, mut left) = (source.coverage.end_unix_ns - source.coverage.start_unix_ns, samples);
+        for round in 0.. {
+            let (mut copies, later_ns) = (Copies::default(), round * length_ns);
+            for (thread, stack, weight) in source.samples() {
+                let stack = copies.stack(self, stack, &mut profile, |profile, id| {
+                    let (mut function, line) =
+                        (Function::from(source.function_of(id)), source.frame(id).line);
+                    if function.file.starts_with("<gen ") {
+                        function.name = function.name.replacen('g', &format!("g{round}x"), 1);
+                        function.file = function.file.replacen(' ', &format!(" {round}x"), 1);
+                    }
+                    let function = profile.add_function(function);
+                    profile.add_frame_ref(FrameRef { function, line, ..source.frame(id) })
+                });
+                let mut thread = source.thread(thread).clone();
+                (thread.start_unix_ns, thread.end_unix_ns) =
+                    (thread.start_unix_ns + later_ns, thread.end_unix_ns + later_ns);
+                let (thread, count) = (profile.add_thread(thread), weight.samples.min(left));
+                profile.add_samples(thread, stack, Weight::of_ticks(count, source.coverage.period_ns));
+                left -= count;
+                if left == 0 {
+                    profile.coverage.end_unix_ns += later_ns;
+                    return profile;
+                }
+            }
         }
-    });
-    programs.collect()
+        unreachable!()
+    }
+}
+
+pub fn programs(seconds: &str) -> Vec<Program> {
+    let python = || Interpreter::debian().with("PYTHONPATH", xtask::tools::python_packages("wheels"));
+    let wheels = ["mypy", "pandas", "lxml", "numpy"].map(|name| python().run("wheels.py", &[name, seconds]));
+    let commands = wheels.into_iter().chain([Interpreter::debian().run("highlight.py", &[seconds])]);
+    commands.map(|command| Program::record(&command)).collect()
+}
+
+trait CallTree {
+    fn call(&mut self, caller: StackId, frame: FrameId) -> StackId;
+}
+
+impl CallTree for Profile {
+    fn call(&mut self, caller: StackId, frame: FrameId) -> StackId {
+        self.add_call(caller, frame)
+    }
+}
+
+impl CallTree for Interner {
+    fn call(&mut self, caller: StackId, frame: FrameId) -> StackId {
+        Interner::call(self, caller, frame)
+    }
+}
+
+/// What a program's stacks and frames have become in one tree.
+#[derive(Default)]
+struct Copies {
+    stacks: Vec<StackId>,
+    frames: HashMap<FrameId, FrameId>,
+}
+
+impl Copies {
+    fn stack<Tree: CallTree>(
+        &mut self,
+        program: &Program,
+        mut stack: StackId,
+        tree: &mut Tree,
+        copy_frame: impl Fn(&mut Tree, FrameId) -> FrameId,
+    ) -> StackId {
+        self.stacks.resize(program.calls.len() + 1, StackId::EMPTY);
+        let mut path = Vec::new();
+        while stack != StackId::EMPTY && self.stacks[stack.index()] == StackId::EMPTY {
+            path.push(stack);
+            stack = program.calls[stack.index() - 1].0;
+        }
+        path.into_iter().rfold(self.stacks[stack.index()], |caller, stack| {
+            let id = program.calls[stack.index() - 1].1;
+            let frame = *self.frames.entry(id).or_insert_with(|| copy_frame(tree, id));
+            self.stacks[stack.index()] = tree.call(caller, frame);
+            self.stacks[stack.index()]
+        })
+    }
+}
+
+fn thread_of(service: usize, tid: u32) -> Thread {
+    let labels = [("unit".into(), format!("s{service}.service"))].into();
+    Thread { pid: service as u32 + 1, tid, labels, ..Thread::default() }
+}
+
+/// Gives the windows that [`window`] would, as a pipeline does, and far more quickly.
+pub struct Host<'a> {
+    programs: &'a [Program],
+    busy_cpus: usize,
+    interner: Interner,
+    services: Vec<(Copies, [ThreadLabel; THREADS as usize])>,
+}
+
+impl<'a> Host<'a> {
+    pub fn new(programs: &'a [Program], services: usize, busy_cpus: usize) -> Self {
+        let services =
+            (0..services).map(|_| (Copies::default(), std::array::from_fn(|_| distinct_label()))).collect();
+        Self { programs, busy_cpus, interner: Interner::default(), services }
+    }
+
+    /// With its threads, in its order.
+    pub fn window(&mut self, start_unix_ns: i64, random: &mut impl FnMut() -> u64) -> (Window, Vec<Thread>) {
+        let (span, definitions) =
+            (start_unix_ns..start_unix_ns + 5 * SECOND, self.interner.definitions().clone());
+        let (mut window, mut threads) =
+            (Window::new(span, PERIOD_NS, SampleTypes::CPU, definitions), Vec::new());
+        let samples = self.busy_cpus * 97 * 5 / self.services.len();
+        for (service, (copies, labels)) in self.services.iter_mut().enumerate() {
+            let program = &self.programs[service % self.programs.len()];
+            for _ in 0..samples {
+                let stack = program.samples[random() as usize % program.samples.len()];
+                let stack = copies.stack(program, stack, &mut self.interner, |interner, id| {
+                    let (function, file, line) = program.frame_of(service, id);
+                    let function = interner.function(&function.into());
+                    interner.frame(Frame { function, file, line })
+                });
+                let tid = random() % THREADS;
+                window.add(
+                    &labels[tid as usize],
+                    stack,
+                    SampleType::Cpu,
+                    Weight { samples: 1, ns: PERIOD_NS },
+                );
+                if window.threads().len() > threads.len() {
+                    threads.push(Thread {
+                        process_name: format!("service{service}"),
+                        ..thread_of(service, tid as u32)
+                    });
+                }
+            }
+        }
+        (window, threads)
+    }
 }
 
 /// Each service replays one program, under names of its own, so that no two share a stack.
@@ -64,32 +209,15 @@ pub fn window(
     };
     let mut window = Profile::covering(coverage);
     for (service, program) in services.clone().map(|service| (service, &programs[service % programs.len()])) {
-        let (mut stacks, mut frames) = (vec![None; program.calls.len() + 1], HashMap::new());
-        stacks[0] = Some(StackId::EMPTY);
-        let threads: Vec<_> = (0..THREADS as u32)
-            .map(|tid| {
-                let labels = [("unit".into(), format!("s{service}.service"))].into();
-                window.add_thread(Thread { pid: service as u32 + 1, tid, labels, ..Thread::default() })
-            })
-            .collect();
+        let mut copies = Copies::default();
+        let threads: Vec<_> =
+            (0..THREADS as u32).map(|tid| window.add_thread(thread_of(service, tid))).collect();
         for _ in 0..busy_cpus * 97 * 5 / services.len() {
-            let (mut stack, mut path) =
-                (program.samples[random() as usize % program.samples.len()], Vec::new());
-            while stacks[stack.index()].is_none() {
-                path.push(stack);
-                stack = program.calls[stack.index() - 1].0;
-            }
-            let leaf = path.into_iter().rev().fold(stacks[stack.index()].unwrap(), |caller, stack| {
-                let id = program.calls[stack.index() - 1].1;
-                let frame = *frames.entry(id).or_insert_with(|| {
-                    let function = program.profile.function_of(id);
-                    let function = window.add_function(Function {
-                        module: format!("{}{service}", function.module),
-                        ..function.clone()
-                    });
-                    window.add_frame(Frame { function, ..program.profile.frame(id).clone() })
-                });
-                *stacks[stack.index()].insert(window.add_call(caller, frame))
+            let stack = program.samples[random() as usize % program.samples.len()];
+            let leaf = copies.stack(program, stack, &mut window, |window, id| {
+                let (function, file, line) = program.frame_of(service, id);
+                let function = window.add_function(function);
+                window.add_frame(Frame { function, file, line })
             });
             window.add_samples(
                 threads[(random() % THREADS) as usize],

@@ -19,7 +19,7 @@ usage: cargo xtask TASK
   dist           build a Debian package, a tarball and an OCI image in target/dist
   manifests      render deploy/kubernetes.yaml from the Helm chart
   bench [PART]   measure what profiling costs, beside other profilers
-  bench history  measure the store on a simulated busy host
+  bench history  measure the store and every command on a simulated busy host, or on `generated` code
   bench fleet    measure ClickHouse with an hour of 1,000 simulated hosts
   lint           check the format of all code, and lint it
   check          lint, and run the unit tests and a few quick live tests
