@@ -19,5 +19,6 @@ mod search;
 pub mod stack;
 #[cfg(test)]
 mod testing;
+pub mod vma_tree;
 pub mod wait;
 pub mod walk;

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::record::mix;
 use crate::runtime::python::Interpreter;
 use crate::search::last_at_most;
 
@@ -9,10 +10,15 @@ use crate::search::last_at_most;
 pub const SESSION_SLOTS: u32 = 8;
 pub const MAX_PROCESSES: u32 = 32 * 1024;
 pub const MAX_PROCESS_MAPPINGS: u32 = 4096;
+/// The array of mappings grows by chunks of 256 KiB.
+pub const CHUNK_MAPPINGS: usize = 1 << 13;
+pub const MAX_MAPPING_CHUNKS: usize = 64;
+/// It begins with so many for each CPU, which are those of the kernel's own views.
+pub const OWN_MAPPINGS: u32 = 64;
 pub const MAX_TABLES: u32 = 16 * 1024;
-/// The array of unwind rows grows by chunks of 4 MiB, up to 2 GiB.
-pub const CHUNK_ROWS: usize = 1 << 19;
-pub const MAX_ROW_CHUNKS: usize = 512;
+/// The array of unwind rows grows by chunks of 2 MiB, up to 2 GiB.
+pub const CHUNK_ROWS: usize = 1 << 18;
+pub const MAX_ROW_CHUNKS: usize = 1024;
 pub const PYTHON_LAYOUTS: u32 = 64;
 pub const MAX_VMS: u32 = 1024;
 /// Slots in the direct-mapped set of code objects whose names the daemon holds.
@@ -61,8 +67,27 @@ pub fn choice_key(pid: u32, slot: u32) -> u64 {
     u64::from(pid) << 32 | u64::from(slot)
 }
 
-/// Present in the map of chosen processes while some session samples everything.
-pub const EVERYTHING_KEY: u64 = SESSION_SLOTS as u64;
+/// Which processes the open sessions may want.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Followed(u64);
+
+impl Followed {
+    pub fn with(self, session: SessionKey) -> Self {
+        Self(self.0 | 1 << if session.samples_everything() { SESSION_SLOTS } else { session.slot() })
+    }
+
+    #[inline(always)]
+    pub fn has_everything(self) -> bool {
+        self.0 >> SESSION_SLOTS != 0
+    }
+
+    /// Whether the session in that slot chooses its processes.
+    #[inline(always)]
+    pub fn has_choices_in(self, slot: u32) -> bool {
+        self.0 >> slot & 1 != 0
+    }
+}
 
 /// Kept for each CPU and session slot, at `cpu * SESSION_SLOTS + slot`.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -78,7 +103,7 @@ pub struct Counters {
 pub struct View {
     /// The view reflects every event until this time, so a later exec voids it.
     pub as_of_ns: u64,
-    /// Never zero, and new whenever the mappings change: it keys the cache of rules.
+    /// New whenever the mappings change: it keys the cache of rules. Zero if it has none.
     pub serial: u32,
     pub first_mapping: u32,
     pub mapping_count: u32,
@@ -87,9 +112,14 @@ pub struct View {
     pub python: Interpreter,
     /// The index of its [`crate::runtime::Vm`], or zero.
     pub vm: u64,
+    /// The `exec_pages` of a sample from before `as_of_ns`, or zero. While the process has so many, it has no new code.
+    pub exec_pages: u64,
 }
 
 impl View {
+    /// Set in the serials of the kernel's own views.
+    pub const OWN_SERIAL: u32 = 1 << 31;
+
     /// `mapping` reads the shared array.
     #[inline(always)]
     pub fn find_mapping<'a>(
@@ -122,6 +152,85 @@ pub struct Mapping {
     pub table: u64,
 }
 
+/// What both the kernel's inode and `stat` say of a file, on overlayfs too. A user can fake all of it but the owner, and
+/// so can confuse only that user's own files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct FileKey {
+    pub size: u64,
+    /// Its low half: overlayfs puts the layer in the high one.
+    pub inode: u32,
+    pub owner: u32,
+    pub changed_seconds: u32,
+    pub changed_nanoseconds: u32,
+}
+
+impl FileKey {
+    pub const VDSO: Self = bytemuck::zeroed();
+
+    #[inline(always)]
+    pub fn digest(&self) -> u64 {
+        mix(mix(self.size, self.inode.into()), self.changed_nanoseconds.into())
+    }
+}
+
+/// Of the keys of a process's files, in the order of their addresses. The daemon need not check files that match it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FilesDigest(pub u64);
+
+impl FilesDigest {
+    /// Of no files. It also says that the kernel wants a view from the daemon.
+    pub const EMPTY: Self = Self(1);
+
+    #[inline(always)]
+    pub fn with(self, key: &FileKey) -> Self {
+        Self(mix(self.0, key.digest()) | 1)
+    }
+}
+
+/// What the daemon has told the kernel about one file, for the kernel's own views.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct KnownFile {
+    /// The index of its [`crate::native::Table`].
+    pub table: u32,
+    pub python_layout: u32,
+    /// A file offset in the interpreter's code, or zero if it holds none.
+    pub landmark: u64,
+    /// Its addresses if each byte of that code were mapped at its file offset.
+    pub python: Interpreter,
+    pub flags: u32,
+    /// The runtime whose launcher it is.
+    pub launched: u32,
+}
+
+impl KnownFile {
+    /// A program whose command line names its script.
+    pub const LAUNCHER: u32 = 1;
+    /// A part of a runtime to which only the daemon can attach.
+    pub const NEEDS_DAEMON: u32 = 2;
+    /// A program that has been seen to load a VM.
+    pub const STARTS_VM: u32 = 4;
+
+    #[inline(always)]
+    pub fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// `None` unless this mapping of the file holds its landmark.
+    #[inline(always)]
+    pub fn interpreter_in(&self, mapping: &Mapping) -> Option<Interpreter> {
+        let is_held =
+            self.landmark.wrapping_sub(mapping.file_offset) < mapping.end.wrapping_sub(mapping.start);
+        let base = mapping.start.wrapping_sub(mapping.file_offset);
+        (self.landmark != 0 && is_held).then_some(Interpreter {
+            runtime: self.python.runtime.wrapping_add(base),
+            code_type: self.python.code_type.wrapping_add(base),
+        })
+    }
+}
+
 /// Byte offsets in the running kernel's structures, from its BTF.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -129,6 +238,8 @@ pub struct KernelLayout {
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
     pub task_mm: u32,
+    pub task_signal: u32,
+    pub signal_live: u32,
     pub task_blocked: u32,
     pub task_comm: u32,
     pub task_state: u32,
@@ -150,6 +261,11 @@ pub struct KernelLayout {
     pub vfsmount_id: u32,
     pub dentry_inode: u32,
     pub inode_number: u32,
+    pub inode_size: u32,
+    pub inode_uid: u32,
+    pub inode_changed_seconds: u32,
+    pub inode_changed_nanoseconds: u32,
+    pub file_inode: u32,
     pub task_cgroups: u32,
     pub css_set_unified: u32,
     /// The state of a controller that is mounted as cgroup v1. Zero if none is.
@@ -161,6 +277,21 @@ pub struct KernelLayout {
     pub node_name: u32,
     pub mm_end_code: u32,
     pub mm_start_stack: u32,
+    pub mm_arg_start: u32,
+    pub mm_arg_end: u32,
+    pub mm_exe_file: u32,
+    pub mm_exec_pages: u32,
+    pub mm_map_count: u32,
+    /// Zero if mappings are not kept in a tree that [`crate::vma_tree`] can read, as before 6.1.
+    pub mm_tree_root: u32,
+    pub vma_start: u32,
+    pub vma_end: u32,
+    pub vma_flags: u32,
+    pub vma_mm: u32,
+    pub vma_file: u32,
+    pub vma_page_offset: u32,
+    pub vma_private: u32,
+    pub special_mapping_name: u32,
     pub pid_level: u32,
     pub pid_numbers: u32,
     pub upid_size: u32,

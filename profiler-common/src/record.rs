@@ -9,6 +9,9 @@ use crate::walk::{MAX_FRAMES, WalkEnd};
 pub const SAMPLE_TAG: u32 = 1;
 pub const CODE_PART_TAG: u32 = 2;
 pub const CGROUP_TAG: u32 = 3;
+pub const COMMAND_LINE_TAG: u32 = 6;
+/// A record that says nothing, and only wakes the daemon.
+pub const WAKE_TAG: u32 = 7;
 
 /// The default of `kernel.perf_event_max_stack`, which bounds the kernel's own walk.
 pub const MAX_KERNEL_FRAMES: usize = 127;
@@ -16,6 +19,8 @@ pub const MAX_KERNEL_FRAMES: usize = 127;
 pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
 /// The longest name, path or line table that the kernel copies. The daemon reads longer ones.
 pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
+/// An interpreter's options and its script fit in this.
+pub const COMMAND_LINE_BYTES: usize = 16 * 1024;
 
 /// Followed by words: kernel addresses, Python entries, asyncio tasks, a VM's own stack, native frames, then copied stack pages.
 /// Each `*_end` is the index at which its part ends, and stacks run from the leaf to the root.
@@ -34,7 +39,8 @@ pub struct SampleHeader {
     pub python_outcome: u32,
     pub native_outcome: u32,
     pub vm_outcome: u32,
-    pub unused: u32,
+    /// How many pages of code the process has mapped, or zero if that was not read.
+    pub exec_pages: u32,
     pub thread: ThreadFacts,
     /// The `SessionKey` whose timer fired.
     pub session: u64,
@@ -46,6 +52,8 @@ pub struct SampleHeader {
     pub time_ns: u64,
     /// The `as_of_ns` of the view that the walk used, or zero.
     pub view_ns: u64,
+    /// Zero unless that view was the kernel's own.
+    pub own_files: crate::maps::FilesDigest,
     /// The stack pointer with which the process began; zero if the sample has no user stack.
     pub first_sp: u64,
     /// The id of the thread's cgroup, or zero.
@@ -252,6 +260,16 @@ pub struct CodePartHeader {
     /// Bytes to a character: 1, 2 or 4.
     pub char_width: u16,
     pub minor_version: u16,
+}
+
+/// Followed by the start of an interpreter's command line. Sent with a sample for which the kernel made its own view.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CommandLineHeader {
+    pub tag: u32,
+    pub pid: u32,
+    pub time_ns: u64,
+    pub runtime: u64,
 }
 
 /// Followed by the names of a cgroup and its ancestors, each ended by a NUL. Sent when it is first seen.

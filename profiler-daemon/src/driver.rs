@@ -35,6 +35,8 @@ use crate::workers::Workers;
 
 /// A storm of wake-ups becomes rounds this far apart.
 const SHORTEST_ROUND: Duration = Duration::from_micros(500);
+/// So many may follow each other at once, as a question to a worker and its answer do.
+const BURST_ROUNDS: u32 = 4;
 const FOLLOW_CPUS_EVERY_NS: u64 = 2 * SECOND;
 
 pub(crate) struct Settings {
@@ -81,6 +83,7 @@ impl Driver {
         let mut kernel = bpf::load((unwind_bytes / size_of::<Row>() as u64) as u32, allows_unsafe_kernel)?;
         kernel.tables.clear(NO_TABLE_SLOT.0, Table::NONE);
         let (runtimes, rules) = (profiler_inspect::runtimes(), Box::new(Rules(kernel.tables.reader())));
+        let makes_own_views = kernel.makes_own_views;
         let executor = Executor {
             kernel,
             lookups: Lookups::new(Opener::new(debuginfod), inbox.clone())?,
@@ -91,12 +94,14 @@ impl Driver {
             archive,
             vitals: Arc::new(Vitals { beat_ns: clock::monotonic_ns().into(), ..Vitals::default() }),
         };
-        let pipeline = Pipeline::new(profiler_pipeline::Config { budget, cgroups, runtimes, rules });
+        let pipeline =
+            Pipeline::new(profiler_pipeline::Config { budget, cgroups, runtimes, rules, makes_own_views });
         Ok(Self { pipeline, executor, inbox, messages, follow_cpus_ns: 0 })
     }
 
     fn run(mut self) -> ! {
         Priority::Urgent.apply();
+        let mut quick_rounds = 0;
         loop {
             self.follow_cpus();
             let has_more = self.round();
@@ -104,7 +109,11 @@ impl Driver {
             if !has_more {
                 self.wait();
             }
-            std::thread::sleep(SHORTEST_ROUND.saturating_sub(ended.elapsed()));
+            let rest = SHORTEST_ROUND.saturating_sub(ended.elapsed());
+            quick_rounds = if rest.is_zero() { 0 } else { BURST_ROUNDS.min(quick_rounds + 1) };
+            if quick_rounds == BURST_ROUNDS {
+                std::thread::sleep(rest);
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use crate::pool::{Claims, Pool, Priority, Settings, TICK};
+use crate::pool::{Claims, IDLE_LIMIT, Pool, Priority, Settings, TICK};
 
 const CLOSING: Settings = Settings {
     name: "close",
@@ -13,6 +13,7 @@ const CLOSING: Settings = Settings {
     most_threads: 16,
     most_in_group: 1,
     most_stuck: 64,
+    idle_limit: IDLE_LIMIT,
     tick: TICK,
 };
 

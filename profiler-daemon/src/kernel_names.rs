@@ -60,6 +60,7 @@ fn names(symbols: &KernelSymbols, addresses: Addresses) -> Names {
             NamedFrame { function, stage: Stage::Body, file: String::new(), line: 0, doubt: None }
         });
         names.sites.push(Vec::from_iter(frame));
+        names.spans.push(symbols.span(address));
     }
     names
 }

@@ -110,6 +110,7 @@ fn budget_bytes(wanted_bytes: u64, limit_bytes: Option<u64>) -> usize {
 
 /// Runs until `shutdown` completes, or the folder of history is gone for good. The socket appears once sampling has begun.
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<()> {
+    profiler_kernel::resident::fix_heap_limits();
     profiler_proto::choose_tls_provider();
     let guard = config.remote.listen.map(|_| config.remote.guard()).transpose()?;
     profiler_kernel::host::require()?;
@@ -141,6 +142,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     let (_socket, listener) = Socket::bind(&config.socket, config.socket_group.as_deref())?;
     tracing::info!("listening on {}", config.socket.display());
     let _ = sd_notify::notify(&[NotifyState::Ready]);
+    give_back_heap();
 
     let (stop, stopped) = watch::channel(());
     let sources = Sources {

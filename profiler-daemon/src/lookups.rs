@@ -9,9 +9,9 @@ use profiler_kernel::{clock, proc};
 use profiler_model::{Caller, Pid};
 use profiler_pipeline::{Event, Lookup, Permission, Refusal};
 
-use crate::binaries::Opener;
+use crate::binaries::{BinaryFile, Opener};
 use crate::inbox::{Inbox, Message};
-use crate::pool::{Claims, Pool, Priority, Settings, TICK};
+use crate::pool::{Claims, IDLE_LIMIT, Pool, Priority, Settings, TICK};
 
 const LOOKING_UP: Settings = Settings {
     name: "lookup",
@@ -20,6 +20,7 @@ const LOOKING_UP: Settings = Settings {
     most_threads: 256,
     most_in_group: 16,
     most_stuck: 256,
+    idle_limit: IDLE_LIMIT,
     tick: TICK,
 };
 
@@ -82,11 +83,19 @@ impl Lookups {
                     )
                 });
             }
+            Lookup::CheckFiles { device, handles } => self.give(Claims::NONE.in_group(device), move || {
+                let binaries = handles.iter().map(BinaryFile::of);
+                Event::FilesChecked(binaries.map(|binary| (binary.id, binary.is_unchanged())).collect())
+            }),
+            Lookup::CommandLine { pid, program, inode } => self
+                .give(Claims::key(Key::Files(pid)), move || {
+                    Event::CommandLine(pid, program, proc::command_line(pid, inode).ok())
+                }),
             Lookup::CheckPermission(key, pid, caller) => {
                 self.give_promptly(move || Event::PermissionChecked(key, pid, permission(&caller, pid)))
             }
             Lookup::WithdrawUnknown(known) => {
-                let (since_ns, mut pids) = (clock::monotonic_ns(), views.started_pids());
+                let (since_ns, mut pids) = (clock::monotonic_ns(), views.chosen_pids());
                 self.give(Claims::NONE, move || {
                     pids.retain(|pid| !known.contains(pid) && proc::is_dead(*pid));
                     Message::Dead { pids, since_ns }

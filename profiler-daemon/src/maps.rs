@@ -1,7 +1,7 @@
 //! Carrying out the commands for the kernel's maps, timers and programs. No target can make one slow.
 
 use profiler_common::native::Rule;
-use profiler_kernel::bpf::{Loaded, NewView, Publication, TableLoad, TableReader};
+use profiler_kernel::bpf::{Loaded, NewFile, NewView, Publication, TableLoad, TableReader};
 use profiler_kernel::clock;
 use profiler_model::FileOffset;
 use profiler_pipeline::{
@@ -18,7 +18,7 @@ pub(crate) struct Given {
 pub(crate) struct Rules(pub(crate) TableReader);
 
 impl UnwindRules for Rules {
-    fn rule(&self, slot: TableSlot, offset: FileOffset) -> Rule {
+    fn rule(&mut self, slot: TableSlot, offset: FileOffset) -> Rule {
         self.0.rule(slot.0, offset)
     }
 }
@@ -36,18 +36,28 @@ pub(crate) fn counters(kernel: &Loaded) -> KernelCounters {
 }
 
 pub(crate) fn execute(command: KernelCommand, kernel: &mut Loaded, Given { records, events }: &mut Given) {
-    let Loaded { rings, timers, views, tables, known, scheduler, probes } = kernel;
+    let Loaded { rings, timers, views, tables, known, scheduler, probes, .. } = kernel;
     match command {
         KernelCommand::Choose { pid, key, children_only } => views.choose(pid, key, children_only),
         KernelCommand::Unchoose(pid, key) => views.unchoose(pid, key),
-        KernelCommand::ChooseEverything(is_chosen) => views.choose_everything(is_chosen),
-        KernelCommand::Publish(ProcessView { pid, as_of_ns, space, mappings, instances, is_vm_starting }) => {
+        KernelCommand::Follow(followed) => views.follow(followed),
+        KernelCommand::WakeForEachEvent(wakes) => rings.wake_for_each_event(wakes),
+        KernelCommand::Publish(ProcessView {
+            pid,
+            as_of_ns,
+            space,
+            mappings,
+            instances,
+            is_vm_starting,
+            exec_pages,
+        }) => {
             let view = NewView {
                 pid,
                 as_of_ns,
                 space: space.0,
                 mappings: &mappings,
                 instances: &instances,
+                exec_pages,
                 is_vm_starting,
             };
             let Publication { is_ignored, lacks_room_for_vm } = views.publish(view);
@@ -55,6 +65,10 @@ pub(crate) fn execute(command: KernelCommand, kernel: &mut Loaded, Given { recor
             events.extend(lacks_room_for_vm.then_some(Event::NoRoomForVm(pid)));
         }
         KernelCommand::Withdraw(pid) => views.withdraw(pid),
+        KernelCommand::DescribeFile { key, known, layout, replaces } => {
+            views.describe_file(NewFile { key, known, layout: layout.as_deref(), replaces })
+        }
+        KernelCommand::ForgetFile(key, slot) => views.forget_file(key, slot.0),
 
         KernelCommand::LoadTable { slot, rows, evictable } => {
             let TableLoad { fits, evicted } = tables.load(slot.0, &rows, evictable.iter().map(|slot| slot.0));

@@ -19,6 +19,16 @@ impl Memory for UserMemory {
     }
 }
 
+pub(crate) struct KernelMemory;
+
+impl Memory for KernelMemory {
+    #[inline(always)]
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        // SAFETY: the helper writes only `into`, and fails on a bad source.
+        unsafe { bpf::bpf_probe_read_kernel(into.as_mut_ptr().cast(), into.len() as u32, address as _) == 0 }
+    }
+}
+
 /// The value at `offset` in a kernel structure, or zero if it is unreadable.
 #[inline(always)]
 pub(crate) fn kernel_field<T: Pod>(structure: u64, offset: u32) -> T {
@@ -37,7 +47,7 @@ pub(crate) fn now_ns() -> u64 {
 
 #[inline(always)]
 pub(crate) fn lookup<K, V>(map: &'static HashMap<K, V>, key: K) -> Option<&'static V> {
-    // SAFETY: the map is preallocated, so an entry's memory outlives its removal.
+    // SAFETY: an entry's memory outlives a program that found it.
     unsafe { map.get(key) }
 }
 

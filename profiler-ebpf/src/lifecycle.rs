@@ -1,11 +1,14 @@
-//! Keeps the maps right across fork and exec, from before the daemon hears of either.
+//! Keeps the maps right across fork, exec and exit, from before the daemon hears of any.
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use profiler_common::maps::{EVERYTHING_KEY, SESSION_SLOTS, SessionKey, View, choice_key};
+use profiler_common::maps::{Followed, KnownFile, SESSION_SLOTS, SessionKey, View, choice_key};
+use profiler_common::record::WAKE_TAG;
 
-use crate::helpers::{lookup, now_ns};
-use crate::maps::{CHOSEN, STARTS, VIEWS};
+use crate::files::{self, File};
+use crate::helpers::{kernel_field, lookup, now_ns};
+use crate::maps::{CHOSEN, FOLLOWED, STARTS, VIEWS, offset};
+use crate::ring;
 use crate::task::Task;
 
 /// When the process's program began, or zero if that was before the daemon.
@@ -21,9 +24,16 @@ pub(crate) fn current_view(pid: u32, start_ns: u64) -> Option<&'static View> {
 }
 
 #[inline(always)]
+fn followed() -> Followed {
+    FOLLOWED.get(0).copied().unwrap_or_default()
+}
+
+#[inline(always)]
 fn is_followed(pid: u32) -> bool {
-    lookup(&CHOSEN, EVERYTHING_KEY).is_some()
-        || (0..SESSION_SLOTS).any(|slot| lookup(&CHOSEN, choice_key(pid, slot)).is_some())
+    let followed = followed();
+    followed.has_everything()
+        || (0..SESSION_SLOTS)
+            .any(|slot| followed.has_choices_in(slot) && lookup(&CHOSEN, choice_key(pid, slot)).is_some())
 }
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
@@ -36,7 +46,7 @@ pub(crate) fn on_fork(context: RawTracePointContext) -> u32 {
     if child == 0 {
         return 0;
     }
-    for slot in 0..SESSION_SLOTS {
+    for slot in (0..SESSION_SLOTS).filter(|slot| followed().has_choices_in(*slot)) {
         let key = choice_key(child, slot);
         if let Some(session) = lookup(&CHOSEN, choice_key(parent, slot)) {
             let _ = CHOSEN.insert(key, *session & !SessionKey::CHILDREN_ONLY, 0);
@@ -58,9 +68,31 @@ pub(crate) fn on_fork(context: RawTracePointContext) -> u32 {
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 pub(crate) fn on_exec(_: RawTracePointContext) -> u32 {
-    let pid = Task::current().leader().id();
-    if pid != 0 && is_followed(pid) && STARTS.insert(pid, now_ns(), 0).is_err() {
+    let task = Task::current();
+    let (pid, now) = (task.id(), now_ns());
+    if pid == 0 || !is_followed(pid) {
+        return 0;
+    }
+    if STARTS.insert(pid, now, 0).is_err() {
         let _ = VIEWS.remove(pid);
+    }
+    let key = File::executable(kernel_field(task.0, offset!(task_mm))).key();
+    let is_plain = files::known(&key).is_some_and(|known| !known.has(KnownFile::STARTS_VM));
+    if files::is_new_below(task.root_mount(), key.digest(), now) || !is_plain {
+        let record = u64::from(WAKE_TAG);
+        // SAFETY: the record is this one word.
+        unsafe { ring::output((&raw const record).cast(), size_of::<u64>() as u64, true) };
+    }
+    0
+}
+
+/// The process stays chosen, since freeing its memory may take long.
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+pub(crate) fn on_last_exit(_: RawTracePointContext) -> u32 {
+    let task = Task::current();
+    if kernel_field::<u32>(kernel_field(task.0, offset!(task_signal)), offset!(signal_live)) == 0 {
+        let pid = task.leader().id();
+        let _ = (STARTS.remove(pid), VIEWS.remove(pid));
     }
     0
 }

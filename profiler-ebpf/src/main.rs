@@ -13,11 +13,13 @@
 
 mod arch;
 mod cgroup;
+mod files;
 mod helpers;
 mod kernel_code;
 mod lifecycle;
 mod maps;
 mod native;
+mod own_view;
 mod probe;
 mod python;
 mod ration;

@@ -6,8 +6,9 @@ use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use profiler_common::maps::{
-    CHUNK_ROWS, Counters, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS, KernelLayout, MAX_PROCESSES, MAX_ROW_CHUNKS,
-    MAX_TABLES, MAX_VMS, Mapping, PYTHON_LAYOUTS, SESSION_SLOTS, View,
+    CHUNK_MAPPINGS, CHUNK_ROWS, Counters, FileKey, Followed, KNOWN_CGROUP_SLOTS, KNOWN_CODE_SLOTS,
+    KernelLayout, KnownFile, MAX_MAPPING_CHUNKS, MAX_PROCESSES, MAX_ROW_CHUNKS, MAX_TABLES, MAX_VMS, Mapping,
+    PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
@@ -44,18 +45,26 @@ pub(crate) static RECORDS: RingBuf = RingBuf::with_byte_size(1, 0);
 #[map]
 pub(crate) static COUNTERS: Array<Counters> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 
+#[map]
+pub(crate) static FOLLOWED: Array<Followed> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// From `choice_key` to the session that chose the process.
 #[map]
-pub(crate) static CHOSEN: HashMap<u64, u64> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+pub(crate) static CHOSEN: HashMap<u64, u64> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 #[map]
-pub(crate) static VIEWS: HashMap<u32, View> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+pub(crate) static VIEWS: HashMap<u32, View> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 /// From a pid to when it last forked off or called exec.
 #[map]
-pub(crate) static STARTS: HashMap<u32, u64> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+pub(crate) static STARTS: HashMap<u32, u64> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+#[map]
+pub(crate) static FILES: HashMap<FileKey, KnownFile> =
+    HashMap::with_max_entries(MAX_TABLES, BPF_F_NO_PREALLOC);
 
 // The daemon writes these through mmap: timer programs do not run on a CPU that is updating a map.
-#[map]
-pub(crate) static MAPPINGS: Array<Mapping> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[btf_map]
+static MAPPINGS: ArrayOfMaps<
+    btf_maps::Array<Mapping, CHUNK_MAPPINGS, { BPF_F_MMAPABLE as usize }>,
+    MAX_MAPPING_CHUNKS,
+> = ArrayOfMaps::new();
 #[map]
 pub(crate) static TABLES: Array<Table> = Array::with_max_entries(MAX_TABLES, BPF_F_MMAPABLE);
 #[btf_map]
@@ -109,3 +118,17 @@ pub(crate) static WAITS: HashMap<u64, ThreadWait> =
 pub(crate) static WAIT_PLACES: Array<Place> = Array::with_max_entries(PLACES, 0);
 #[map]
 pub(crate) static PACES: PerCpuArray<Pace> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+pub(crate) fn mapping(index: u32) -> Option<&'static Mapping> {
+    MAPPINGS.get_value(index / CHUNK_MAPPINGS as u32, &(index % CHUNK_MAPPINGS as u32))
+}
+
+/// Only for those that are this CPU's.
+#[inline(always)]
+pub(crate) fn mapping_mut(index: u32) -> Option<&'static mut Mapping> {
+    let entry =
+        MAPPINGS.get_value_ptr_mut(index / CHUNK_MAPPINGS as u32, &(index % CHUNK_MAPPINGS as u32))?;
+    // SAFETY: a chunk lives as long as the program, and nothing else uses these entries.
+    Some(unsafe { &mut *entry })
+}

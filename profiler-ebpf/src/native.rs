@@ -9,7 +9,7 @@ use profiler_common::runtime::{Memories, Vm, Walker};
 use profiler_common::walk::{LoopBody, MAX_FRAMES, Step, WalkEnd};
 
 use crate::helpers::{UserMemory, repeat};
-use crate::maps::{MAPPINGS, ROWS, TABLES};
+use crate::maps::{self, ROWS, TABLES};
 use crate::scratch::Scratch;
 use crate::task::Task;
 use crate::{ring, vm};
@@ -32,7 +32,7 @@ impl LoopBody<Scratch> for TakeFrame {
     fn run(scratch: &mut Scratch) -> bool {
         let (view, address) = (&scratch.view, scratch.native.address());
         let rule = scratch.rules.get_or_find(view.serial, address, || {
-            let Some(mapping) = view.find_mapping(address, |index| MAPPINGS.get(index)) else {
+            let Some(mapping) = view.find_mapping(address, maps::mapping) else {
                 return Rule::NEEDS_TABLE;
             };
             let file_offset = address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
@@ -40,8 +40,8 @@ impl LoopBody<Scratch> for TakeFrame {
             // SAFETY: a valid reference. The daemon changes it meanwhile, so it is read once, whole.
             let table = unsafe { core::ptr::from_ref(table).cast::<u64>().read_volatile() };
             let table: Table = bytemuck::must_cast(table);
-            table.rule(file_offset, |index| {
-                ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32)).copied()
+            table.rule(file_offset, &mut scratch.hints, |index| {
+                ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32))
             })
         });
         let step = match vm::of(scratch) {

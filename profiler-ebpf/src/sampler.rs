@@ -10,9 +10,9 @@ use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, Sessi
 
 use crate::helpers::{entry_mut, lookup};
 use crate::maps::{CHOSEN, COUNTERS};
-use crate::scratch::SCRATCH;
+
 use crate::task::Task;
-use crate::{arch, cgroup, ring, stack};
+use crate::{arch, cgroup, ring, scratch, stack};
 
 #[perf_event]
 pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
@@ -36,7 +36,7 @@ fn sample(context: &PerfEventContext) -> Option<()> {
     // SAFETY: these entries are this CPU's, and the kernel runs one timer program on it at a time.
     let (cpu, scratch, counters) = unsafe {
         let cpu = bpf::bpf_get_smp_processor_id();
-        (cpu, entry_mut(&SCRATCH, cpu)?, entry_mut(&COUNTERS, cpu * SESSION_SLOTS + session.slot())?)
+        (cpu, scratch::of_this_cpu()?, entry_mut(&COUNTERS, cpu * SESSION_SLOTS + session.slot())?)
     };
     let cgroup = cgroup::identify(task, &mut scratch.cgroup);
     if cgroup & CGROUP_IGNORED != 0 && session.slot() == ALWAYS_ON_SLOT {

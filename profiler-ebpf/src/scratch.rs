@@ -1,10 +1,14 @@
 //! The memory in which a stack is walked and its record is made.
 
-use aya_ebpf::macros::map;
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_INNER_MAP;
+use aya_ebpf::btf_maps::{self, ArrayOfMaps};
+use aya_ebpf::helpers::generated as bpf;
+use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::Array;
 use profiler_common::maps::View;
 use profiler_common::memory::PageCache;
-use profiler_common::native::{NativeWalk, RuleCache};
+use profiler_common::native::{NativeWalk, RowHints, RuleCache};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
 use profiler_common::runtime::python::PythonWalk;
 use profiler_common::runtime::{Thread, VmWalk};
@@ -20,6 +24,7 @@ pub(crate) struct Scratch {
     pub(crate) vm: VmWalk,
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,
+    pub(crate) hints: RowHints,
     /// The index of the layout that `python` has, plus one.
     pub(crate) layout_number: u64,
     pub(crate) has_sampled: u64,
@@ -44,11 +49,35 @@ pub(crate) struct Scratch {
     pub(crate) part_header: CodePartHeader,
     pub(crate) part: [u8; MAX_CODE_PART_BYTES],
     pub(crate) cgroup: crate::cgroup::Description,
+    pub(crate) own: crate::own_view::OwnView,
+    /// For the last record of a thread, which a timer may interrupt.
+    pub(crate) brief: crate::wait::Brief,
 }
 
 // The daemon sets the sizes.
-/// One for each CPU's timer. A per-CPU map's values cannot exceed 32 KiB.
-#[map]
-pub(crate) static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+/// One for each CPU that has been online. The first array has those below [`FIRST_CPUS`], and a later CPU has an array
+/// of its own. A per-CPU map would have one for every slot that a CPU could be plugged into.
+#[btf_map]
+static SCRATCH: ArrayOfMaps<
+    btf_maps::Array<[u64; size_of::<Scratch>() / 8], 1, { BPF_F_INNER_MAP as usize }>,
+    1,
+> = ArrayOfMaps::new();
 #[map]
 pub(crate) static PROBE_SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+
+#[unsafe(no_mangle)]
+static FIRST_CPUS: Global<u32> = Global::new(0);
+
+/// `None` until the daemon has seen this CPU come online.
+///
+/// # Safety
+/// No other program may use the same fields meanwhile.
+#[inline(always)]
+pub(crate) unsafe fn of_this_cpu() -> Option<&'static mut Scratch> {
+    // SAFETY: the helper takes no arguments, the entry has the size of a `Scratch`, and the caller vouches for the rest.
+    unsafe {
+        let cpu = bpf::bpf_get_smp_processor_id();
+        let (array, index) = if cpu < FIRST_CPUS.load() { (0, cpu) } else { (cpu, 0) };
+        Some(&mut *SCRATCH.get_value_ptr_mut(array, &index)?.cast())
+    }
+}

@@ -12,7 +12,7 @@ use crate::helpers::{UserMemory, now_ns, repeat};
 use crate::lifecycle::{current_view, start_ns};
 use crate::scratch::Scratch;
 use crate::task::{Task, UserMode, current_typed, user_mode};
-use crate::{arch, native, python, ration, ring, vm};
+use crate::{arch, native, own_view, python, ration, ring, vm};
 
 /// Starts a record with no frames.
 #[inline(always)]
@@ -23,9 +23,9 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     (header.kernel_end, header.python_end, header.native_end) = (0, 0, 0);
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
     (header.vm_end, header.vm_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
-    (header.tasks_end, header.thread) = (0, bytemuck::zeroed());
+    (header.tasks_end, header.thread, header.exec_pages) = (0, bytemuck::zeroed(), 0);
     (header.native_outcome, header.access) = (WalkEnd::Root as u32, bytemuck::zeroed());
-    header.time_ns = now_ns();
+    (header.time_ns, header.own_files.0) = (now_ns(), 0);
     (scratch.words.len, scratch.words.digest) = (0, 0);
     (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
     (scratch.sent_bytes, scratch.is_over_share) = (0, 0);
@@ -76,6 +76,10 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     scratch.words.digest = start_ns;
     scratch.thread.begin(header, &scratch.native.registers, ProcessKey::new(header.pid, start_ns));
     scratch.thread.entering = entering;
+    // A probed process is held until the daemon has described it.
+    if header.probe == 0 {
+        own_view::replace_if_stale(scratch);
+    }
     profiler_common::stack::walk(scratch, |scratch| {
         if with_native {
             native::walk(scratch);

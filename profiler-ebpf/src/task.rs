@@ -64,11 +64,14 @@ impl Task {
         (access.uid, access.gid) =
             (kernel_field(cred, offset!(cred_uid)), kernel_field(cred, offset!(cred_gid)));
         let fs: u64 = kernel_field(self.0, offset!(task_fs));
-        let mount: u64 = kernel_field(fs, offset!(fs_root_mount));
-        let mount_id = mount.wrapping_add_signed((offset!(vfsmount_id) as i32).into());
-        access.root_mount = kernel_field::<u32>(mount_id, 0).into();
+        access.root_mount = root_mount(fs);
         let inode = kernel_field(kernel_field(fs, offset!(fs_root_dentry)), offset!(dentry_inode));
         access.root_inode = kernel_field(inode, offset!(inode_number));
+    }
+
+    #[inline(always)]
+    pub(crate) fn root_mount(self) -> u64 {
+        root_mount(kernel_field(self.0, offset!(task_fs)))
     }
 
     #[inline(always)]
@@ -80,6 +83,12 @@ impl Task {
     pub(crate) fn thread_pointer(self) -> u64 {
         arch::thread_pointer(self.0)
     }
+}
+
+#[inline(always)]
+fn root_mount(fs: u64) -> u64 {
+    let mount: u64 = kernel_field(fs, offset!(fs_root_mount));
+    kernel_field::<u32>(mount.wrapping_add_signed((offset!(vfsmount_id) as i32).into()), 0).into()
 }
 
 /// The current task, as a pointer that the verifier knows.

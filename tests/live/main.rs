@@ -5,6 +5,7 @@ mod accounting;
 mod api;
 mod bad_input;
 mod calls;
+mod churn;
 mod compiled;
 mod daemon;
 mod diff;

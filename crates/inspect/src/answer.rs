@@ -1,22 +1,18 @@
 //! A worker's answer to each request.
 
 use std::fs::File;
-use std::io::Read;
 
 use profiler_model::RuntimeId;
-use profiler_model::inspection::{Facts, Failure, Reply, Request};
+use profiler_model::inspection::{Facts, Reply, Request};
 use profiler_model::runtime::{Build, Walker};
 
 use crate::binary::{compile_table, segments, with_elf};
 use crate::call::names;
-use crate::files::{Companion, Companions, ReadErrors, Result, unreadable};
+use crate::files::{Companion, Companions, Result, unreadable};
 use crate::memory::PageCopies;
 use crate::runtime::{RUNTIMES, by_id, damaged_instance};
 use crate::symbolize::{NativeSymbols, PerfMaps, VmNames};
 use crate::{probe, walk};
-
-/// An interpreter's options and its script fit in this.
-const COMMAND_LINE_BYTES: u64 = 16 * 1024;
 
 /// What a worker keeps from one request to the next.
 #[derive(Default)]
@@ -50,7 +46,12 @@ pub(crate) fn answer(
         Request::NameGenerated { program, addresses } => {
             Reply::Names(caches.perf_maps.name(program, &file?, &addresses)?)
         }
-        Request::NameScript { runtime } => Reply::Script(by_id(runtime)?.name_script(&command_line(&file?)?)),
+        Request::NameScripts(lines) => Reply::Scripts(
+            lines
+                .iter()
+                .map(|line| Ok(by_id(line.runtime)?.name_script(&line.bytes)))
+                .collect::<Result<_>>()?,
+        ),
         Request::NameCode { runtime, codes } => {
             let runtime = by_id(runtime)?;
             Reply::Names(names(codes.iter().flat_map(|code| runtime.name_code(code))))
@@ -100,12 +101,4 @@ pub(crate) fn inspect(file: &File) -> Result<Facts> {
         }
         Ok(facts)
     })
-}
-
-fn command_line(file: &File) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    match ReadErrors::default().reader(file, 0).take(COMMAND_LINE_BYTES).read_to_end(&mut bytes) {
-        Ok(0) => Err(Failure::Unavailable("its command line is empty".into())),
-        read => read.map(|_| bytes).map_err(unreadable),
-    }
 }

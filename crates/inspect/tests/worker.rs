@@ -268,8 +268,10 @@ wait()
     let mut worker = Worker::default();
     let build = facts(&mut worker, &python).builds.remove(0);
     let runtime = build.runtime;
-    let script_name = ask(&mut worker, Request::NameScript { runtime }, in_proc("cmdline"));
-    assert!(matches!(script_name, Ok(Reply::Script(Some(name))) if Path::new(&name) == script));
+    let line =
+        profiler_model::inspection::CommandLine { runtime, bytes: fs::read(in_proc("cmdline")).unwrap() };
+    let scripts = worker.call(&Request::NameScripts(vec![line]), None, |_| None);
+    assert!(matches!(scripts, Ok(Reply::Scripts(names)) if names == [script.to_str().map(String::from)]));
     let loaded = LoadedBuild { bias: evaluator - build.landmark, build };
     let Attach::Done(instance) = runtimes()[usize::from(runtime.0)].attach(&[loaded]) else {
         panic!("not attached")

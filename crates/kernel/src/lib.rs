@@ -12,4 +12,6 @@ pub mod host;
 #[cfg(feature = "sampling")]
 pub mod proc;
 #[cfg(feature = "sampling")]
+pub mod resident;
+#[cfg(feature = "sampling")]
 pub mod symbols;

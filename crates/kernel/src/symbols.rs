@@ -73,6 +73,15 @@ impl KernelSymbols {
         self.name_at(name).filter(|_| u64::from(low - start) < LONGEST_FUNCTION)
     }
 
+    /// The addresses that have the same name for good. Loaded code may be replaced.
+    pub fn span(&self, address: u64) -> Option<Range<u64>> {
+        let low = address.checked_sub(KERNEL_CODE_START).filter(|_| !is_loaded_kernel_code(address))? as u32;
+        let next = self.functions.partition_point(|(start, _)| *start <= low);
+        let [start, end] = [self.functions.get(next.checked_sub(1)?)?, self.functions.get(next)?]
+            .map(|(start, _)| KERNEL_CODE_START + u64::from(*start));
+        Some(start..end.min(start.saturating_add(LONGEST_FUNCTION)))
+    }
+
     fn name_at(&self, start: u32) -> Option<&str> {
         self.names[start as usize..].lines().next()
     }
@@ -128,6 +137,9 @@ mod tests {
             let start = offsets.iter().filter(|offset| **offset <= probe).max().filter(|start| probe - **start < LONGEST_FUNCTION);
             let expected = offsets.iter().position(|offset| Some(offset) == start).map(|index| format!("f{index}"));
             prop_assert_eq!(symbols.name(KERNEL_CODE_START + probe), expected.as_deref());
+            if let Some(span) = symbols.span(KERNEL_CODE_START + probe).filter(|span| span.contains(&(KERNEL_CODE_START + probe))) {
+                prop_assert_eq!([symbols.name(span.start), symbols.name(span.end - 1)], [expected.as_deref(); 2]);
+            }
         }
     }
 }

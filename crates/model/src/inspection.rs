@@ -24,8 +24,8 @@ pub enum Request {
 
     /// With a program's perf map. Gives [`Reply::Names`].
     NameGenerated { program: ProgramId, addresses: Vec<u64> },
-    /// With a process's `cmdline`. Gives [`Reply::Script`].
-    NameScript { runtime: RuntimeId },
+    /// With no file. Gives [`Reply::Scripts`], one for each command line.
+    NameScripts(Vec<CommandLine>),
     /// With no file. Gives [`Reply::Names`]: a site for each instruction of each code object in turn. A site without
     /// frames is one that the interpreter made for its own use.
     NameCode { runtime: RuntimeId, codes: Vec<CodeToName> },
@@ -58,7 +58,7 @@ pub enum Reply {
     Rows(#[serde(with = "pods")] Vec<Row>),
     Names(Names),
     Plan(Plan),
-    Script(Option<String>),
+    Scripts(Vec<Option<String>>),
     Attach(Attach),
     /// One for each entry, and the parts of the code objects that they name.
     Code(Vec<ReadCode>, Vec<CodePartBytes>),
@@ -66,6 +66,14 @@ pub enum Reply {
     Samples(Vec<RawSample>, Vec<CodePartBytes>),
     /// The languages whose calls may pass no probe, as under a JIT, each with the reason and the fix.
     Uncounted(Vec<(Kind, String)>),
+}
+
+/// The start of an interpreter's arguments, each ended by a NUL.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CommandLine {
+    pub runtime: RuntimeId,
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
 }
 
 /// Each completes a sentence about the file. Only [`Self::Malformed`] is a fact about it: after any other, ask again.
@@ -123,6 +131,8 @@ pub struct Names {
     pub functions: Vec<Function>,
     /// For each site that was asked about, its function and then the calls inlined into that. Empty if it has no name.
     pub sites: Vec<Vec<NamedFrame>>,
+    /// For each site or for none: the offsets or addresses around it that have the same frames.
+    pub spans: Vec<Option<std::ops::Range<u64>>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,8 +2,10 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+
+use profiler_common::maps::FileKey;
 
 use crate::id::{BinaryId, Pid, Tid};
 
@@ -18,13 +20,24 @@ pub struct Mapped {
     pub device: u64,
     /// Zero for memory without a file.
     pub inode: u64,
-    pub path: PathBuf,
+    pub path: Arc<Path>,
+}
+
+/// A file as its mappings name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileIdentity {
+    device: u64,
+    inode: u64,
 }
 
 impl Mapped {
     /// A 32-bit process has another vDSO than ours, at a low address.
     pub fn is_vdso(&self) -> bool {
         self.path.as_os_str() == VDSO && self.range.start > u64::from(u32::MAX)
+    }
+
+    pub fn identity(&self) -> FileIdentity {
+        FileIdentity { device: self.device, inode: self.inode }
     }
 
     /// Anonymous memory that is shared has an inode, and no program in it.
@@ -55,6 +68,10 @@ pub enum ProcessEvent {
         pid: Pid,
         tid: Tid,
         mapped: Mapped,
+    },
+    /// Of any thread but the first.
+    ThreadStart {
+        pid: Pid,
     },
     /// Of any thread. The process may or may not live on.
     ThreadExit {
@@ -115,5 +132,9 @@ pub struct OpenedFile {
     /// As the first process to map it saw it.
     pub path: PathBuf,
     pub inode: u64,
+    pub key: FileKey,
+    pub changed_unix_ns: i64,
+    /// Whether the device and inode of the mapping that it was opened for can mean no other file while it is held.
+    pub is_pinned: bool,
     pub handle: Handle,
 }

@@ -2,7 +2,8 @@
 
 use bytemuck::Contiguous;
 use profiler_common::record::{
-    CGROUP_TAG, CODE_PART_TAG, CgroupHeader, CodePart, CodePartHeader, SAMPLE_TAG, SampleHeader,
+    CGROUP_TAG, CODE_PART_TAG, COMMAND_LINE_TAG, CgroupHeader, CodePart, CodePartHeader, CommandLineHeader,
+    SAMPLE_TAG, SampleHeader, WAKE_TAG,
 };
 
 use profiler_common::runtime::python::Name;
@@ -16,6 +17,8 @@ pub enum Record<'a> {
     CodePart(CodePartHeader, CodePart, &'a [u8]),
     WaitEnd(WaitEnd),
     Cgroup(CgroupHeader, &'a [u8]),
+    CommandLine(CommandLineHeader, &'a [u8]),
+    Wake,
 }
 
 /// One stack as the kernel took it: from a timer, a probe or the start of a wait.
@@ -77,6 +80,8 @@ impl<'a> Record<'a> {
             }
             WAIT_END_TAG => Some(Self::WaitEnd(rest.read()?)),
             CGROUP_TAG => Some(Self::Cgroup(rest.read()?, rest.0)),
+            COMMAND_LINE_TAG => Some(Self::CommandLine(rest.read()?, rest.0)),
+            WAKE_TAG => Some(Self::Wake),
             _ => None,
         }
     }

@@ -84,6 +84,9 @@ pub enum Attach {
     Refused(String),
 }
 
+/// By [`RuntimeId`].
+pub type Registry = std::rc::Rc<[&'static dyn Runtime]>;
+
 pub trait Runtime: Sync {
     /// `builds` are all of this runtime's in one process. It is called again whenever they change.
     fn attach(&self, builds: &[LoadedBuild]) -> Attach;

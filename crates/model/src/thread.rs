@@ -101,7 +101,7 @@ pub struct ProcessName {
 
 impl ProcessName {
     pub fn new(comm: String) -> Self {
-        Self::default().renamed(comm)
+        Self { comm: Arc::new(comm.into()), script: Arc::default() }
     }
 
     pub fn renamed(&self, comm: String) -> Self {

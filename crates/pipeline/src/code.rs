@@ -1,6 +1,7 @@
 //! The names and line tables of the code objects that the kernel has met, as it sent them. A worker reads them.
 
 use std::cmp::Reverse;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -16,6 +17,8 @@ use crate::round::Round;
 pub(crate) const UNKNOWN_CODE: CodeId = CodeId(1);
 
 const KEEP_UNUSED_NS: u64 = 120 * SECOND;
+/// Most copies are of processes that have gone.
+const KEEP_UNUSED_COPY_NS: u64 = 30 * SECOND;
 /// What an entry costs beyond its parts' bytes.
 const ENTRY_BYTES: usize = 400;
 
@@ -25,6 +28,8 @@ struct Code {
     parts: [Option<Arc<CodePartBytes>>; 3],
     /// Its missing parts cannot be read.
     is_settled: bool,
+    /// An earlier code object with the same contents, whose parts and sites it shares.
+    original: Option<CodeId>,
     used_ns: u64,
     /// The kernel has been told to send it again, but samples on their way may still use it.
     is_forgotten: bool,
@@ -32,7 +37,17 @@ struct Code {
 
 impl Code {
     fn bytes(&self) -> usize {
-        ENTRY_BYTES + self.parts.iter().flatten().map(|part| part.bytes.len()).sum::<usize>()
+        let own_parts = self.parts.iter().flatten().filter(|_| self.original.is_none());
+        ENTRY_BYTES + own_parts.map(|part| part.bytes.len()).sum::<usize>()
+    }
+
+    /// All that its names are made of. `None` until every part has come.
+    fn contents(&self) -> Option<[(u32, u16, u16, &[u8]); 3]> {
+        let [name, file, lines] = self.parts.each_ref().map(|part| {
+            let CodePartBytes { header, bytes } = part.as_deref()?;
+            Some((header.first_line, header.char_width, header.minor_version, &bytes[..]))
+        });
+        Some([name?, file?, lines?])
     }
 }
 
@@ -46,17 +61,20 @@ pub(crate) struct CodeParts {
 
 pub(crate) struct CodeCatalog {
     codes: HashMap<CodeId, Code>,
+    /// By a hash of their contents. Each process that runs a function has its own id for it.
+    originals: HashMap<u64, CodeId>,
     bytes: usize,
     budget_bytes: usize,
 }
 
 impl CodeCatalog {
     pub(crate) fn new(budget_bytes: usize) -> Self {
-        Self { codes: HashMap::default(), bytes: 0, budget_bytes }
+        Self { codes: HashMap::default(), originals: HashMap::default(), bytes: 0, budget_bytes }
     }
 
     pub(crate) fn learn(&mut self, part: CodePartBytes, now_ns: u64) {
-        let code = self.codes.entry(CodeId(part.header.code)).or_insert_with(|| {
+        let id = CodeId(part.header.code);
+        let code = self.codes.entry(id).or_insert_with(|| {
             self.bytes += ENTRY_BYTES;
             Code::default()
         });
@@ -64,7 +82,31 @@ impl CodeCatalog {
         if let Some(slot @ None) = code.parts.get_mut(part.header.part as usize) {
             self.bytes += part.bytes.len();
             *slot = Some(part.into());
+            if let Some(hash) = code.contents().map(|contents| self.originals.hasher().hash_one(contents)) {
+                self.share(id, hash);
+            }
         }
+    }
+
+    fn share(&mut self, id: CodeId, hash: u64) {
+        let first = self.originals.entry(hash).or_insert(id);
+        if *first != id
+            && let [Some(original), Some(copy)] = self.codes.get_disjoint_mut([&*first, &id])
+            && original.contents() == copy.contents()
+        {
+            self.bytes -= copy.bytes() - ENTRY_BYTES;
+            (copy.parts, copy.original) = (original.parts.clone(), Some(*first));
+            original.used_ns = copy.used_ns;
+        } else {
+            *first = id;
+        }
+    }
+
+    /// The id under which its sites are kept, if that is another.
+    pub(crate) fn original_of(&mut self, id: CodeId, now_ns: u64) -> Option<CodeId> {
+        let code = self.codes.get_mut(&id)?;
+        code.used_ns = now_ns;
+        code.original
     }
 
     /// Without this, each sample would wake the daemon, which would then run between two ticks in the thread's stead.
@@ -88,13 +130,16 @@ impl CodeCatalog {
     /// Forgets the code that has gone longest unused, with a sweep's notice. Every sample up to the last sweep must be in.
     pub(crate) fn sweep(&mut self, round: &mut Round) {
         self.codes.retain(|_, code| !code.is_forgotten);
+        self.originals.retain(|_, id| self.codes.contains_key(id));
         let mut newest_first: Vec<_> = self.codes.iter_mut().collect();
-        newest_first.sort_unstable_by_key(|(_, code)| Reverse(code.used_ns));
+        if self.bytes > self.budget_bytes / 2 {
+            newest_first.sort_unstable_by_key(|(_, code)| Reverse(code.used_ns));
+        }
         self.bytes = 0;
         for (id, code) in newest_first {
             self.bytes += code.bytes();
-            code.is_forgotten =
-                self.bytes > self.budget_bytes / 2 || code.used_ns + KEEP_UNUSED_NS < round.now.ns;
+            let kept_ns = if code.original.is_some() { KEEP_UNUSED_COPY_NS } else { KEEP_UNUSED_NS };
+            code.is_forgotten = self.bytes > self.budget_bytes / 2 || code.used_ns + kept_ns < round.now.ns;
             if code.is_forgotten {
                 round.kernel(KernelCommand::ForgetCode(*id));
             }
@@ -114,5 +159,32 @@ impl CodeCatalog {
             self.codes.remove(&id);
             round.kernel(KernelCommand::ForgetCode(id));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use profiler_common::record::CodePartHeader;
+
+    use super::*;
+
+    #[test]
+    fn only_code_with_all_the_same_contents_is_a_copy() {
+        let mut catalog = CodeCatalog::new(1 << 20);
+        let codes = [
+            (["f", "a.py", "1"], 1),
+            (["f", "a.py", "1"], 1),
+            (["f", "b.py", "1"], 1),
+            (["f", "a.py", "1"], 2),
+        ];
+        for ((texts, first_line), code) in codes.into_iter().zip(10..) {
+            for (text, part) in texts.into_iter().zip(0..) {
+                let header = CodePartHeader { code, part, first_line, ..bytemuck::zeroed() };
+                catalog.learn(CodePartBytes { header, bytes: text.into() }, 0);
+            }
+        }
+        let originals = [10, 11, 12, 13].map(|id| catalog.original_of(CodeId(id), 0));
+        assert_eq!(originals, [None, Some(CodeId(10)), None, None]);
+        assert_eq!(catalog.bytes, 4 * ENTRY_BYTES + 3 * 6);
     }
 }

@@ -5,10 +5,12 @@
 
 use profiler_common::maps::{ALWAYS_ON_SLOT, SessionKey};
 use profiler_common::wait::WaitEnd;
-use profiler_model::inspection::{CodePartBytes, Failure, Reply};
+use profiler_model::inspection::{CodePartBytes, CommandLine, Failure, Reply};
 use profiler_model::process::ProcessEvent;
 use profiler_model::record::{RawSample, Record, SamplePool};
+use profiler_model::runtime::Registry;
 use profiler_model::time::{MILLISECOND, SECOND};
+use profiler_model::{Pid, RuntimeId};
 
 use crate::binaries::Binaries;
 use crate::cgroups::Cgroups;
@@ -31,6 +33,7 @@ enum Timed {
     Process(ProcessEvent),
     Sample(Box<RawSample>),
     WaitEnd(WaitEnd),
+    CommandLine(Pid, CommandLine),
 }
 
 /// What has been pushed and not yet applied.
@@ -59,11 +62,12 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(Config { budget, cgroups, runtimes, rules }: Config) -> Self {
+    pub fn new(Config { budget, cgroups, runtimes, rules, makes_own_views }: Config) -> Self {
+        let registry = Registry::from(runtimes);
         Self {
             input: Input::default(),
-            binaries: Binaries::new(),
-            processes: Processes::new(runtimes.into()),
+            binaries: Binaries::new(registry.clone()),
+            processes: Processes::new(registry, makes_own_views),
             cgroups: Cgroups::new(&cgroups),
             codes: CodeCatalog::new(budget.cache_bytes()),
             waits: Waits::default(),
@@ -93,6 +97,11 @@ impl Pipeline {
                 self.codes.learn(CodePartBytes { header, bytes: bytes.into() }, *ring_had_room_ns)
             }
             Some(Record::Cgroup(header, names)) => self.cgroups.learn(&header, names),
+            Some(Record::CommandLine(header, bytes)) => {
+                let line = CommandLine { runtime: RuntimeId(header.runtime as _), bytes: bytes.into() };
+                timed.push((header.time_ns, Timed::CommandLine(Pid(header.pid), line)));
+            }
+            Some(Record::Wake) => {}
             None => tracing::error!("the kernel programs sent a malformed record"),
         }
     }
@@ -114,15 +123,20 @@ impl Pipeline {
         let (early, late): (Vec<_>, Vec<_>) = self.input.events.drain(..).partition(precedes_records);
         early.into_iter().for_each(|event| self.handle(event, &mut samples, round));
         self.apply_timed(&mut samples, round);
-        let has_news_of_files = late
-            .iter()
-            .any(|event| matches!(event, Event::Opened(..) | Event::Inspected(Ticket::Facts(_), _)));
+        let has_news_of_files = late.iter().any(|event| {
+            matches!(
+                event,
+                Event::Opened(..) | Event::FilesChecked(_) | Event::Inspected(Ticket::Facts(_), _)
+            )
+        });
         late.into_iter().for_each(|event| self.handle(event, &mut samples, round));
         if has_news_of_files {
             self.processes.note_progress();
         }
+
         // Before samples are stored, since the kernel is waiting for the mappings.
-        self.processes.publish(round);
+        self.processes.publish(&mut self.binaries, round);
+        self.binaries.ask_for_checks(round);
 
         self.sessions.reserve();
         let released = self.backlog.take_ready(round);
@@ -137,9 +151,12 @@ impl Pipeline {
         sessions.advance(clock.uptime_ns, upstream, round);
         sessions.answer_questions(binaries, upstream, round);
         sites.ask(round);
+        processes.scripts.ask(round);
 
         let is_idle = was_idle && backlog.is_empty() && sessions.is_idle();
-        round.wake_at(round.now.ns + if is_idle { IDLE_ROUND_NS } else { ROUND_NS });
+        // Samples that are stored together find more in the processor's caches.
+        let can_rest = is_idle || processes.is_batching() && sessions.is_idle();
+        round.wake_at(round.now.ns + if can_rest { IDLE_ROUND_NS } else { ROUND_NS });
         self.input.timed.first().into_iter().for_each(|(time_ns, _)| round.wake_at(*time_ns));
         (self.input.ring_had_room_ns, self.deadline_ns) = (round.now.ns, round.deadline_ns);
     }
@@ -149,7 +166,11 @@ impl Pipeline {
         input.timed.sort_by_key(|(time_ns, _)| *time_ns);
         let due = input.timed.partition_point(|(time_ns, _)| *time_ns <= round.now.ns);
         for (time_ns, timed) in input.timed.drain(..due) {
+            if let Timed::Sample(raw) = &timed {
+                processes.note_sample(&raw.header, binaries, round);
+            }
             match timed {
+                Timed::CommandLine(pid, line) => _ = processes.take_command_line(pid, line),
                 Timed::Process(ProcessEvent::Throttled) => {
                     sessions.note_throttling(round.now.to_unix_ns(time_ns))
                 }
@@ -178,6 +199,7 @@ impl Pipeline {
                 }
             }
         }
+        processes.add_pending_of_living(binaries, round);
     }
 
     /// Gives an event to the stage that it is for.
@@ -224,9 +246,13 @@ impl Pipeline {
                 processes.note_life((pid, program), life, checked_ns)
             }
             Event::Opened(id, opened) => binaries.opened(id, opened, round),
-            Event::TableLoaded { slot, fits, evicted } => {
-                binaries.table_loaded(slot, fits, &evicted, round.now.ns)
+            Event::FilesChecked(checked) => checked
+                .into_iter()
+                .for_each(|(binary, is_unchanged)| binaries.checked(binary, is_unchanged, round)),
+            Event::CommandLine(pid, program, bytes) => {
+                processes.command_line_read((pid, program), bytes, round.now.ns)
             }
+            Event::TableLoaded { slot, fits, evicted } => binaries.table_loaded(slot, fits, &evicted, round),
             Event::Inspected(ticket, reply) => self.take_reply(ticket, reply, round),
         }
     }
@@ -240,7 +266,7 @@ impl Pipeline {
             Ticket::Table(binary) => binaries.compiled(binary, reply, round),
             Ticket::Names(source) => sites.named(source, reply, now_ns),
             Ticket::Attach(pid, program) => processes.vm_attached((pid, program), reply, now_ns),
-            Ticket::Script(pid, program) => processes.script_named((pid, program), reply, now_ns),
+            Ticket::Scripts => processes.scripts.named(reply, now_ns),
             Ticket::ReadCode(program) => backlog.read((Read::Code, program), reply, codes, round),
             Ticket::StepThroughVm(program) => backlog.read((Read::VmFrames, program), reply, codes, round),
             Ticket::WalkThreads(pid) => waits.walked(pid, reply, codes, now_ns),
@@ -290,6 +316,7 @@ impl Pipeline {
         if round.is_due(&mut self.next_sweep_ns, SWEEP_EVERY_NS) {
             self.assembler.sweep();
             self.sites.sweep(round);
+            self.processes.scripts.hurry();
             self.cgroups.sweep(round);
             self.binaries.sweep(round);
             self.waits.sweep(round.now.ns);

@@ -1,11 +1,15 @@
 //! From an address to its rule: a file's rows, and a cache before them.
 
+use core::borrow::Borrow;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::Rule;
+use crate::record::mix;
 use crate::search::last_at_most;
 
 const CACHED_RULES: usize = 2048;
+const HINTS: usize = 16 * 1024;
 
 /// `rule` holds from `file_offset` until the next row's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -35,7 +39,12 @@ impl Table {
     }
 
     #[inline(always)]
-    pub fn rule(self, file_offset: u64, row: impl Fn(u32) -> Option<Row>) -> Rule {
+    pub fn rule<R: Borrow<Row>>(
+        self,
+        file_offset: u64,
+        hints: &mut RowHints,
+        row: impl Fn(u32) -> Option<R>,
+    ) -> Rule {
         if self.rows == 0 {
             return match self {
                 Self::NONE => Rule::FRAME_POINTER,
@@ -43,13 +52,27 @@ impl Table {
                 _ => Rule::NEEDS_TABLE,
             };
         }
-        let start = |index: u32| row(index).map(|row| u64::from(row.file_offset));
-        match row(last_at_most::<{ Self::MAX_ROWS.ilog2() }>(self.first_row, self.rows, file_offset, start)) {
-            Some(row) if u64::from(row.file_offset) <= file_offset => row.rule,
+        let start = |index: u32| row(index).map(|row| u64::from(row.borrow().file_offset));
+        let hint = &mut hints.0[mix(self.first_row.into(), file_offset) as usize % HINTS];
+        if hint.wrapping_sub(self.first_row) < self.rows - 1
+            && start(hint.wrapping_add(1)).is_some_and(|next| file_offset < next)
+            && let Some(row) = row(*hint).filter(|row| u64::from(row.borrow().file_offset) <= file_offset)
+        {
+            return row.borrow().rule;
+        }
+        *hint = last_at_most::<{ Self::MAX_ROWS.ilog2() }>(self.first_row, self.rows, file_offset, start);
+        match row(*hint) {
+            Some(row) if u64::from(row.borrow().file_offset) <= file_offset => row.borrow().rule,
             _ => Rule::NO_INFO,
         }
     }
 }
+
+/// The row that was last found for a table and an offset, in any process. Each is checked against the rows, so none is
+/// ever out of date.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct RowHints([u32; HINTS]);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -67,11 +90,11 @@ impl RuleCache {
     #[inline(always)]
     pub fn get_or_find(&mut self, view_serial: u32, address: u64, find: impl FnOnce() -> Rule) -> Rule {
         let cached = &mut self.0[(address ^ address >> 11) as usize % CACHED_RULES];
-        if cached.address == address && cached.view_serial == view_serial && view_serial != 0 {
+        if view_serial != 0 && cached.address == address && cached.view_serial == view_serial {
             return cached.rule;
         }
         let rule = find();
-        if rule != Rule::NEEDS_TABLE && rule != Rule::TABLES_FULL {
+        if view_serial != 0 && rule != Rule::NEEDS_TABLE && rule != Rule::TABLES_FULL {
             *cached = CachedRule { address, view_serial, rule };
         }
         rule

@@ -7,11 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use profiler_common::maps;
 use profiler_inspect::worker::Companion;
-use profiler_kernel::files::{Origin, PathHandle};
+use profiler_kernel::files::{Origin, PathHandle, changed_unix_ns};
 use profiler_model::BinaryId;
 use profiler_model::inspection::Failure;
-use profiler_model::process::{Handle, OpenedFile};
+use profiler_model::process::{Handle, Mapped, OpenedFile};
 
 use super::debuginfod::Debuginfod;
 use crate::held::Held;
@@ -20,10 +21,10 @@ use crate::pool::Heartbeat;
 /// Tells one file from another, and from what it was before it was written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct FileKey {
-    pub(super) device: u64,
-    pub(super) inode: u64,
-    size: u64,
-    changed: (i64, i64),
+    device: u64,
+    inode: u64,
+    changed_unix_ns: i64,
+    in_kernel: maps::FileKey,
 }
 
 impl FileKey {
@@ -31,8 +32,14 @@ impl FileKey {
         Self {
             device: stat.dev(),
             inode: stat.ino(),
-            size: stat.len(),
-            changed: (stat.ctime(), stat.ctime_nsec()),
+            changed_unix_ns: changed_unix_ns(stat),
+            in_kernel: maps::FileKey {
+                size: stat.len(),
+                inode: stat.ino() as u32,
+                owner: stat.uid(),
+                changed_seconds: stat.ctime() as u32,
+                changed_nanoseconds: stat.ctime_nsec() as u32,
+            },
         }
     }
 }
@@ -50,11 +57,11 @@ struct Descriptors {
 
 pub(crate) struct BinaryFile {
     pub(crate) id: BinaryId,
-    pub(super) key: FileKey,
+    key: FileKey,
     /// As the first process to map it saw it.
     path: PathBuf,
     contents: (u64, i64, i64),
-    pub(super) pins_inode: bool,
+    pins_inode: bool,
     descriptors: Held<Descriptors>,
     debuginfod: Arc<Debuginfod>,
 }
@@ -79,8 +86,41 @@ impl BinaryFile {
         }
     }
 
-    pub(super) fn opened(self: Arc<Self>) -> OpenedFile {
-        OpenedFile { id: self.id, path: self.path.clone(), inode: self.key.inode, handle: Handle::new(self) }
+    pub(super) fn opened_for(self: Arc<Self>, mapped: &Mapped) -> OpenedFile {
+        let FileKey { inode, changed_unix_ns, in_kernel, .. } = self.key;
+        let (key, is_pinned) = if mapped.is_vdso() {
+            (maps::FileKey::VDSO, true)
+        } else {
+            (in_kernel, self.is_pinned_as(mapped))
+        };
+        OpenedFile {
+            id: self.id,
+            path: self.path.clone(),
+            inode,
+            key,
+            changed_unix_ns,
+            is_pinned,
+            handle: Handle::new(self),
+        }
+    }
+
+    fn is_pinned_as(&self, mapped: &Mapped) -> bool {
+        self.pins_inode && (self.mapped_device(), self.key.inode) == (mapped.device, mapped.inode)
+    }
+
+    /// Whether the mapping's numbers can mean only this file, and it has not changed since it was mapped.
+    pub(super) fn is_behind(&self, mapped: &Mapped, mapped_unix_ns: i64) -> bool {
+        self.is_pinned_as(mapped) && self.key.changed_unix_ns < mapped_unix_ns && self.is_unchanged()
+    }
+
+    /// Since it was opened.
+    pub(crate) fn is_unchanged(&self) -> bool {
+        self.handle().metadata().is_ok_and(|stat| FileKey::of(&stat) == self.key)
+    }
+
+    /// As a mapping gives it.
+    fn mapped_device(&self) -> u64 {
+        u64::from(rustix::fs::major(self.key.device)) | u64::from(rustix::fs::minor(self.key.device)) << 32
     }
 
     /// The file in an [`OpenedFile`]'s handle.

@@ -5,7 +5,7 @@ mod file;
 
 use std::fs::Metadata;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -31,7 +31,7 @@ pub(crate) fn unavailable(error: io::Error) -> Failure {
 struct MappingKey {
     device: u64,
     inode: u64,
-    path: PathBuf,
+    path: Arc<Path>,
 }
 
 #[derive(Default)]
@@ -65,13 +65,13 @@ impl Opener {
     /// The file behind a mapping of thread `tid`'s process, which had it mapped at `mapped_unix_ns`.
     pub(crate) fn open(&self, tid: Tid, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result<OpenedFile> {
         if mapped.is_vdso() {
-            return Ok(self.vdso.clone().ok_or(io::ErrorKind::NotFound)?.opened());
+            return Ok(self.vdso.clone().ok_or(io::ErrorKind::NotFound)?.opened_for(mapped));
         }
         let mapping = MappingKey { device: mapped.device, inode: mapped.inode, path: mapped.path.clone() };
         let last = self.registry().by_mapping.get(&mapping).and_then(Weak::upgrade);
-        // Most mappings are of a file that is held already, and this takes one system call.
-        if let Some(last) = last.as_ref().filter(|last| is_still_the_one(last, mapped)) {
-            return Ok(last.clone().opened());
+        // At the start, each process is asked about the same few files.
+        if let Some(last) = last.as_ref().filter(|last| last.is_behind(mapped, mapped_unix_ns)) {
+            return Ok(last.clone().opened_for(mapped));
         }
         let binary = match files::mapped_file(tid, mapped, mapped_unix_ns) {
             Ok(found) => self.register(found, &mapped.path, || Origin::of_binary(tid).ok()),
@@ -82,7 +82,7 @@ impl Opener {
         if by_mapping.len() < MAX_TABLES as usize || by_mapping.contains_key(&mapping) {
             by_mapping.insert(mapping, Arc::downgrade(&binary));
         }
-        Ok(binary.opened())
+        Ok(binary.opened_for(mapped))
     }
 
     fn register(
@@ -110,14 +110,6 @@ impl Opener {
     }
 }
 
-/// Whether the mapping's numbers can mean only this file, and it has not changed.
-fn is_still_the_one(binary: &BinaryFile, mapped: &Mapped) -> bool {
-    let device = rustix::fs::makedev(mapped.device as u32, (mapped.device >> 32) as u32);
-    binary.pins_inode
-        && (binary.key.device, binary.key.inode) == (device, mapped.inode)
-        && binary.handle().metadata().is_ok_and(|stat| FileKey::of(&stat) == binary.key)
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::MetadataExt;
@@ -139,8 +131,8 @@ mod tests {
             let stat = path.metadata().unwrap();
             let device =
                 u64::from(rustix::fs::major(stat.dev())) | u64::from(rustix::fs::minor(stat.dev())) << 32;
-            let mapped = Mapped { range: 0..1, file_offset: 0, device, inode: stat.ino(), path };
-            Self { opener: Opener::new(Debuginfod::new(&[], PathBuf::new())), mapped, _folder: folder }
+            let mapped = Mapped { range: 0..1, file_offset: 0, device, inode: stat.ino(), path: path.into() };
+            Self { opener: Opener::new(Debuginfod::new(&[], Default::default())), mapped, _folder: folder }
         }
 
         fn open(&self) -> io::Result<OpenedFile> {

@@ -23,9 +23,8 @@ use self::queue::Queue;
 use self::watchdog::{GiveUp, Running};
 pub(crate) use self::watchdog::{Heartbeat, TICK};
 
-/// After this long without work a thread ends, and gives back its tools, such as its child and that child's caches.
-const IDLE_LIMIT: Duration = Duration::from_secs(120);
-/// The same, if another thread is idle too.
+pub(crate) const IDLE_LIMIT: Duration = Duration::from_secs(120);
+/// For a thread that is idle while another is too.
 const SPARE_IDLE_LIMIT: Duration = Duration::from_secs(3);
 const URGENT_NICE: i32 = -10;
 
@@ -52,6 +51,8 @@ pub(crate) struct Settings {
     pub(crate) priority: Priority,
     /// How long a job waits behind others before one more thread steps in.
     pub(crate) patience: Duration,
+    /// After this long without work a thread ends, and gives back its tools, such as its child and that child's caches.
+    pub(crate) idle_limit: Duration,
     pub(crate) most_threads: usize,
     pub(crate) most_in_group: usize,
     /// So many stuck jobs count against neither of those.
@@ -239,15 +240,15 @@ impl<Key: Copy + Eq + Hash + Send + 'static, Tools: Default + 'static> Shared<Ke
 
     /// False if the thread is to end.
     fn await_work(&self, rank: usize) -> bool {
-        let idle_since = Instant::now();
+        let (idle_since, idle_limit) = (Instant::now(), self.settings.idle_limit);
         loop {
-            thread::park_timeout(if rank == 0 { IDLE_LIMIT } else { SPARE_IDLE_LIMIT });
+            thread::park_timeout(if rank == 0 { idle_limit } else { SPARE_IDLE_LIMIT });
             let threads = &mut self.state().threads;
             if let Activity::Busy(_) = threads[rank] {
                 return true;
             }
             let is_spare = threads[..rank].iter().any(|activity| matches!(activity, Activity::Idle(_)));
-            if idle_since.elapsed() >= if is_spare { SPARE_IDLE_LIMIT } else { IDLE_LIMIT } {
+            if idle_since.elapsed() >= if is_spare { SPARE_IDLE_LIMIT } else { idle_limit } {
                 threads[rank] = Activity::Absent;
                 return false;
             }

@@ -13,6 +13,7 @@ const QUICK: Settings = Settings {
     most_threads: 8,
     most_in_group: 2,
     most_stuck: 0,
+    idle_limit: IDLE_LIMIT,
     tick: NEVER,
 };
 

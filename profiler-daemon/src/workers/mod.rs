@@ -15,7 +15,7 @@ use self::question::Question;
 use self::subject::Key;
 use crate::binaries::unavailable;
 use crate::inbox::Inbox;
-use crate::pool::{Claims, Heartbeat, Pool, Priority, Settings, TICK};
+use crate::pool::{Claims, Heartbeat, IDLE_LIMIT, Pool, Priority, Settings, TICK};
 
 const PARSING: Settings = Settings {
     name: "",
@@ -24,6 +24,7 @@ const PARSING: Settings = Settings {
     most_threads: 16,
     most_in_group: 4,
     most_stuck: 64,
+    idle_limit: IDLE_LIMIT,
     tick: TICK,
 };
 /// What is in a process's memory goes with it, and a process may be held until it has been read.
@@ -37,6 +38,9 @@ const READING_MEMORY: Settings = Settings {
     most_stuck: 256,
     ..PARSING
 };
+
+/// A worker that keeps nothing between requests takes a megabyte or two, and a few milliseconds to start again.
+const FORGETFUL_IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 type Lane = Pool<Key, Worker>;
 
@@ -52,12 +56,12 @@ pub(crate) struct Workers {
 
 impl Workers {
     pub(crate) fn new(inbox: Inbox) -> io::Result<Self> {
-        let parsing = |name| Lane::new(Settings { name, ..PARSING });
+        let forgetful = |name| Lane::new(Settings { name, idle_limit: FORGETFUL_IDLE_LIMIT, ..PARSING });
         Ok(Self {
-            inspect: parsing("inspect")?,
-            tables: parsing("unwind")?,
-            names: parsing("symbolize")?,
-            plans: parsing("probes")?,
+            inspect: forgetful("inspect")?,
+            tables: forgetful("unwind")?,
+            names: Lane::new(Settings { name: "symbolize", ..PARSING })?,
+            plans: forgetful("probes")?,
             memory: Lane::new(READING_MEMORY)?,
             inbox,
         })
@@ -65,7 +69,7 @@ impl Workers {
 
     pub(crate) fn ask(&self, ticket: Ticket, subject: Subject, request: Request) {
         let lane = match (&subject, &request) {
-            (Subject::Nothing | Subject::Memory { .. } | Subject::CommandLine { .. }, _) => &self.memory,
+            (Subject::Nothing | Subject::Memory { .. }, _) => &self.memory,
             (_, Request::Inspect) => &self.inspect,
             (_, Request::CompileTable) => &self.tables,
             (_, Request::PlanProbes { .. }) => &self.plans,

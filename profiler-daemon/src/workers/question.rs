@@ -47,7 +47,7 @@ mod tests {
         let question = Question::new(Ticket::Facts(BinaryId(1)), Request::Inspect, inbox);
         question.answer(Err(Failure::Stalled));
         assert!(question.take_request().is_err());
-        question.answer(Ok(Reply::Script(None)));
+        question.answer(Ok(Reply::Scripts(Vec::new())));
         let sent = Vec::from_iter(messages.try_iter());
         assert!(matches!(sent[..], [Message::Event(Event::Inspected(_, Err(Failure::Stalled)))]));
     }

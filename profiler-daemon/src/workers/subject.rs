@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 
 use profiler_inspect::worker::{Companion, Worker};
-use profiler_kernel::files::{self, PerfMap};
+use profiler_kernel::files::PerfMap;
 use profiler_kernel::proc;
 use profiler_model::inspection::{Failure, Reply};
 use profiler_model::process::Handle;
@@ -37,9 +37,7 @@ pub(super) fn claims(subject: &Subject) -> Claims<Key> {
         Subject::PerfMap { pid, handle } => {
             Claims::key(Key::PerfMap(*pid)).in_group(perf_map_device(handle).unwrap_or(PROCESSES))
         }
-        Subject::Memory { pid, .. } | Subject::CommandLine { pid, .. } => {
-            Claims::key(Key::Process(*pid)).in_group(PROCESSES)
-        }
+        Subject::Memory { pid, .. } => Claims::key(Key::Process(*pid)).in_group(PROCESSES),
     }
 }
 
@@ -73,9 +71,6 @@ pub(super) fn call(
             kept(handle, || proc::memory(*pid, *tid)).and_then(File::try_clone)
         }
         Subject::PerfMap { pid, handle } => perf_map(*pid, handle).and_then(|map| map.open()),
-        Subject::CommandLine { pid, inode } => {
-            proc::command_line(*pid, *inode).and_then(|bytes| files::in_memory("cmdline", &bytes))
-        }
     };
     ask(Some(file.map_err(unavailable)?), &|_| None)
 }

@@ -20,16 +20,15 @@ use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle;
 use crate::maps::{WAIT_CONTROL, offset};
 use crate::task::{Task, UserMode, user_mode};
-use crate::{cgroup, ring};
+use crate::{cgroup, ring, scratch};
 
 const TASK_NEW: u32 = 0x800;
 
-/// The first is the census's, and each other a CPU's. The daemon sets the size.
 #[map]
-static BRIEF_SCRATCH: Array<Brief> = Array::with_max_entries(1, 0);
+static CENSUS_SCRATCH: Array<Brief> = Array::with_max_entries(1, 0);
 
 #[repr(C)]
-struct Brief {
+pub(crate) struct Brief {
     wait: WaitHeader,
     header: SampleHeader,
     kernel: [u64; MAX_KERNEL_FRAMES],
@@ -92,7 +91,7 @@ fn exit(task: Task) -> Option<()> {
     }
     // SAFETY: whoever claims the entry has it to itself.
     let brief = unsafe {
-        let brief = entry_mut(&BRIEF_SCRATCH, bpf::bpf_get_smp_processor_id() + 1)?;
+        let brief = &mut scratch::of_this_cpu()?.brief;
         (atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(&raw mut brief.is_claimed, 1) == 0)
             .then_some(brief)?
     };
@@ -127,7 +126,7 @@ pub(crate) extern "C" fn on_census(visit: &Visit) -> u32 {
 #[inline(always)]
 fn count(typed: *mut task_struct) -> Option<()> {
     // SAFETY: the daemon runs one census at a time.
-    let (control, brief) = (WAIT_CONTROL.get(0)?, unsafe { entry_mut(&BRIEF_SCRATCH, 0)? });
+    let (control, brief) = (WAIT_CONTROL.get(0)?, unsafe { entry_mut(&CENSUS_SCRATCH, 0)? });
     // Through a map, so that the verifier takes it for a number.
     brief.wait.task = typed as u64;
     let task = Task(core::hint::black_box(&*brief).wait.task);

@@ -1,7 +1,7 @@
 //! What happens at each switch and each waking.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated as bpf;
+
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::maps::CGROUP_IGNORED;
@@ -16,9 +16,9 @@ use crate::arch::UserRegisters;
 use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle::start_ns;
 use crate::maps::{LOST_WAIT_ENDS, PACES, WAIT_CONTROL, WAIT_PLACES, offset};
-use crate::scratch::SCRATCH;
+
 use crate::task::{Task, current_typed};
-use crate::{cgroup, ring, stack};
+use crate::{cgroup, ring, scratch, stack};
 
 /// For so long after its start, the daemon may not know what a process runs.
 const YOUNG_NS: u64 = 3_000_000_000;
@@ -143,7 +143,7 @@ fn take_stack(context: &RawTracePointContext, task: Task, thread: &mut ThreadWai
         return None;
     }
     // SAFETY: it is this CPU's, and with interrupts off no timer can use it.
-    let scratch = unsafe { entry_mut(&SCRATCH, bpf::bpf_get_smp_processor_id())? };
+    let scratch = unsafe { scratch::of_this_cpu()? };
     let is_preempted = context.arg::<u64>(0) & 1 != 0;
     thread.cause.task_state =
         if is_preempted { 0 } else { kernel_field::<u32>(task.0, offset!(task_state)).into() };

@@ -43,7 +43,12 @@ impl NativeSymbols {
         let mut symbols =
             known.map_or_else(|| Symbols::open(file, companions), |(_, symbols)| Ok(symbols))?;
 
-        let names = names(file_offsets.iter().map(|offset| symbols.calls(module, *offset, companions)));
+        let mut spans = Vec::new();
+        let names = names(file_offsets.iter().map(|offset| {
+            let calls = symbols.calls(module, *offset, companions);
+            spans.push(symbols.span(*offset, &calls));
+            calls
+        }));
         // Symbols that lack what could not be read are not kept.
         companions.errors.check()?;
         let mut copied_bytes = 0;
@@ -53,7 +58,7 @@ impl NativeSymbols {
         });
         self.0.push_front((binary, symbols));
         self.0.truncate(OPEN_FILES);
-        Ok(names)
+        Ok(Names { spans, ..names })
     }
 }
 
@@ -126,9 +131,25 @@ impl Symbols {
         calls
     }
 
-    fn native_calls(&self, module: &str, address: u64, file_offset: FileOffset) -> Vec<Call> {
+    fn function_at(&self, address: u64) -> Option<&Range<u64>> {
         let before = &self.functions[..self.functions.partition_point(|function| function.start <= address)];
-        let start = before.last().filter(|function| address < function.end).map(|function| function.start);
+        before.last().filter(|function| address < function.end)
+    }
+
+    /// The file offsets of the function there, if it has no lines and one symbol, or none, from end to end.
+    fn span(&self, file_offset: FileOffset, calls: &[Call]) -> Option<Range<u64>> {
+        let is_bare = matches!(calls, [call] if call.line == 0 && call.file.is_empty());
+        let is_plain = self.compiled.is_none() && self.go.is_none();
+        let address = self.segments.address(file_offset).filter(|_| is_bare && is_plain)?;
+        let function = self.function_at(address)?;
+        let symbol = |address| self.symbol(address).map(|sym| (sym.addr, sym.code_info.is_some()));
+        let [first, here, last] = [function.start, address, function.end - 1].map(symbol);
+        let FileOffset(start) = self.segments.file_offset(function.start)?;
+        (first == here && here == last).then(|| start..start.saturating_add(function.end - function.start))
+    }
+
+    fn native_calls(&self, module: &str, address: u64, file_offset: FileOffset) -> Vec<Call> {
+        let start = self.function_at(address).map(|function| function.start);
 
         // A symbol without a size would claim all that follows it, other functions included.
         let covers = |sym: &Sym| {

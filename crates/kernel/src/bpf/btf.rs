@@ -1,6 +1,7 @@
 //! Offsets in the kernel's structures, from its BTF. Programs written in Rust have no CO-RE.
 
 use profiler_common::maps::KernelLayout;
+use profiler_common::vma_tree::{PIVOTS, PIVOTS_BESIDE_GAPS};
 use profiler_model::bytes::Cursor;
 
 use super::error::{Error, Result};
@@ -23,6 +24,11 @@ pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<Kern
     };
     let controller = controller.and_then(|name| types.constant(&format!("{name}_cgrp_id")));
     let subsystems = offset("css_set", "subsys")?;
+    let changed = offset("inode", "i_ctime").or_else(|_| offset("inode", "__i_ctime"));
+    let has_slots_after = |node, pivots: u64| offset(node, "slot").ok() == Some(8 + 8 * pivots as u32);
+    let knows_tree =
+        has_slots_after("maple_range_64", PIVOTS) && has_slots_after("maple_arange_64", PIVOTS_BESIDE_GAPS);
+    let tree_root = offset("mm_struct", "mm_mt").ok().zip(offset("maple_tree", "ma_root").ok());
     Ok(KernelLayout {
         task_cgroups: offset("task_struct", "cgroups")?,
         css_set_unified: offset("css_set", "dfl_cgrp")?,
@@ -42,6 +48,17 @@ pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<Kern
         vfsmount_id: offset("mount", "mnt_id")?.wrapping_sub(offset("mount", "mnt")?),
         dentry_inode: offset("dentry", "d_inode")?,
         inode_number: offset("inode", "i_ino")?,
+        inode_size: offset("inode", "i_size")?,
+        inode_uid: offset("inode", "i_uid")?,
+        // Up to 6.10 they are one `timespec64`.
+        inode_changed_seconds: changed
+            .as_ref()
+            .map_or_else(|_| offset("inode", "i_ctime_sec"), |time| Ok(*time))?,
+        inode_changed_nanoseconds: changed
+            .map_or_else(|_| offset("inode", "i_ctime_nsec"), |time| Ok(time + 8))?,
+        file_inode: offset("file", "f_inode")?,
+        task_signal: offset("task_struct", "signal")?,
+        signal_live: offset("signal_struct", "live")?,
         task_group_leader: offset("task_struct", "group_leader")?,
         task_thread_pid: offset("task_struct", "thread_pid")?,
         task_mm: offset("task_struct", "mm")?,
@@ -56,6 +73,20 @@ pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<Kern
         task_fsbase: offset("task_struct", "thread")? + offset(THREAD_POINTER[0], THREAD_POINTER[1])?,
         mm_end_code: offset("mm_struct", "end_code")?,
         mm_start_stack: offset("mm_struct", "start_stack")?,
+        mm_arg_start: offset("mm_struct", "arg_start")?,
+        mm_arg_end: offset("mm_struct", "arg_end")?,
+        mm_exe_file: offset("mm_struct", "exe_file")?,
+        mm_exec_pages: offset("mm_struct", "exec_vm")?,
+        mm_map_count: offset("mm_struct", "map_count")?,
+        mm_tree_root: tree_root.filter(|_| knows_tree).map_or(0, |(tree, root)| tree + root),
+        vma_start: offset("vm_area_struct", "vm_start")?,
+        vma_end: offset("vm_area_struct", "vm_end")?,
+        vma_flags: offset("vm_area_struct", "vm_flags").or_else(|_| offset("vm_area_struct", "flags"))?,
+        vma_mm: offset("vm_area_struct", "vm_mm")?,
+        vma_file: offset("vm_area_struct", "vm_file")?,
+        vma_page_offset: offset("vm_area_struct", "vm_pgoff")?,
+        vma_private: offset("vm_area_struct", "vm_private_data")?,
+        special_mapping_name: offset("vm_special_mapping", "name")?,
         pid_level: offset("pid", "level")?,
         pid_numbers: offset("pid", "numbers")?,
         upid_size: types.structure("upid").ok_or_else(|| Error::NotInBtf("upid".into()))?.size,

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "raw system calls and memory shared with the kernel")]
 
 mod btf;
+mod chunks;
 mod error;
 mod hash_map;
 mod known;
@@ -23,13 +24,15 @@ mod views;
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use aya::EbpfLoader;
 use aya::maps::Map;
-use aya::programs::PerfEvent;
+use aya::programs::{PerfEvent, ProgramFd};
 use aya_log::EbpfLogger;
-use profiler_common::maps::SESSION_SLOTS;
+use profiler_common::maps::{CHUNK_MAPPINGS, MAX_MAPPING_CHUNKS, OWN_MAPPINGS, SESSION_SLOTS};
 
+use self::chunks::{Chunks, CpuScratch};
 pub use self::error::Error;
 use self::error::Result;
 use self::hash_map::{KernelMap, Plain};
@@ -46,7 +49,7 @@ pub use self::tables::{TableLoad, TableReader, Tables};
 pub use self::timers::Timers;
 pub use self::uprobe::{Attached, UprobeProgram};
 use self::views::ViewMaps;
-pub use self::views::{NewView, Publication, Views};
+pub use self::views::{NewFile, NewView, Publication, Views};
 use crate::host::{BTF_PATH, Kernel};
 
 const RING_BYTES_PER_CPU: u32 = 2 << 20;
@@ -54,7 +57,6 @@ const RING_BYTES: std::ops::RangeInclusive<u32> = 8 << 20..=64 << 20;
 /// How many threads can be inside a probe at once.
 const PROBES_AT_ONCE: std::ops::RangeInclusive<u32> = 8..=32;
 const PID_NAMESPACE: &str = "/proc/self/ns/pid";
-const MAPPING_ENTRIES: u32 = 128 * 1024;
 
 /// The parts of the kernel side. Each keeps loaded and attached what it needs.
 pub struct Loaded {
@@ -65,6 +67,8 @@ pub struct Loaded {
     pub known: KnownIds,
     pub scheduler: Scheduler,
     pub probes: ProbeMaps,
+    /// Whether the programs can read a process's mappings, and so walk one that the daemon has not described.
+    pub makes_own_views: bool,
 }
 
 pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
@@ -80,11 +84,12 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
     let online_cpus = aya::util::online_cpus().map_err(|(path, error)| Error::Unreadable(path, error))?;
     let ring_bytes = (online_cpus.len() as u32).min(1024).next_power_of_two() * RING_BYTES_PER_CPU;
 
-    let probes_at_once = (2 * possible_cpus).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
+    let first_cpus = online_cpus.iter().max().map_or(1, |last| last + 1);
+    let probes_at_once = (2 * online_cpus.len() as u32).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
 
     let running = Kernel::running();
     let preallocated =
-        (!running.version.allocates_in_tracepoints()).then(|| object::preallocating("WAITS")).transpose()?;
+        (!running.version.allocates_in_tracepoints()).then(object::preallocating).transpose()?;
     let mut loader = EbpfLoader::new();
     let layout = Plain(layout.join().expect("a panic ends the daemon")?);
     let object = loader
@@ -93,9 +98,8 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
         .map_max_entries("RECORDS", ring_bytes.clamp(*RING_BYTES.start(), *RING_BYTES.end()))
         .override_global("PROBES_AT_ONCE", &probes_at_once, true)
         .map_max_entries("SCRATCH", possible_cpus)
-        .map_max_entries("BRIEF_SCRATCH", possible_cpus + 1)
+        .override_global("FIRST_CPUS", &first_cpus, true)
         .map_max_entries("COUNTERS", possible_cpus * SESSION_SLOTS)
-        .map_max_entries("MAPPINGS", MAPPING_ENTRIES)
         .load(preallocated.as_deref().map_or(PROGRAMS, bytemuck::cast_slice))
         .map_err(|error| Error::MapsRefused(error.into()))?;
     let programs = Programs::new(object);
@@ -104,15 +108,10 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
     }
 
     let links = [
+        programs.attach("on_last_exit", "sched_process_exit")?,
         programs.attach("on_fork", "sched_process_fork")?,
         programs.attach("on_exec", "sched_process_exec")?,
     ];
-    let on_tick = {
-        let mut on_tick = programs.get("on_tick")?;
-        let on_tick: &mut PerfEvent = (&mut *on_tick).try_into()?;
-        on_tick.load().map_err(|error| Error::refused("the sampler", &error.to_string()))?;
-        on_tick.fd()?.try_clone()?
-    };
     let descriptor = |(name, map): (&str, &Map)| match map {
         Map::Array(data)
         | Map::PerCpuArray(data)
@@ -125,25 +124,40 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
     let log = EbpfLogger::init(&mut programs.object())?;
 
     let take = |name: &str| programs.object().take_map(name).ok_or_else(|| Error::missing(name));
+    let (definitions, types) = object::parse().map(|(object, types)| (object, Arc::new(types)))?;
+    let chunks = |name| Chunks::new(take(name)?, name, (&definitions, &types));
+    let (rows, mappings, scratch) = (chunks("ROWS")?, chunks("MAPPINGS")?, chunks("SCRATCH")?);
+    // Each waits for the kernel, while the verifier works.
+    let (on_tick, rows, mappings, scratch) = std::thread::scope(|scope| {
+        let rows = scope.spawn(|| SharedArray::growing(rows, unwind_rows));
+        let mappings =
+            scope.spawn(|| SharedArray::growing(mappings, (CHUNK_MAPPINGS * MAX_MAPPING_CHUNKS) as u32));
+        let scratch = scope.spawn(|| CpuScratch::new(scratch, first_cpus));
+        (load_sampler(&programs), joined(rows), joined(mappings), joined(scratch))
+    });
     let view_maps = ViewMaps {
+        followed: SharedArray::new(take("FOLLOWED")?)?,
+        files: KernelMap::new(take("FILES")?)?,
         chosen: KernelMap::new(take("CHOSEN")?)?,
         views: KernelMap::new(take("VIEWS")?)?,
         starts: KernelMap::new(take("STARTS")?)?,
-        mappings: Arena::new(SharedArray::new(take("MAPPINGS")?)?),
+        mappings: Arena::new(mappings?),
         layouts: SharedArray::new(take("LAYOUTS")?)?,
         vms: Arena::new(SharedArray::new(take("VMS")?)?),
         _links: links,
     };
-    let rows = Arena::new(SharedArray::growing(take("ROWS")?, "ROWS", unwind_rows)?);
+
     Ok(Loaded {
+        makes_own_views: layout.0.mm_tree_root != 0,
         rings: Rings::open(take("RECORDS")?.try_into()?, log, online_cpus)?,
         timers: Timers::new(
-            on_tick,
+            on_tick?,
+            scratch?,
             SharedArray::new(take("COUNTERS")?)?,
             SharedArray::new(take("RATIONS")?)?,
         ),
-        views: Views::new(view_maps),
-        tables: Tables::new(SharedArray::new(take("TABLES")?)?, rows),
+        views: Views::new(view_maps, possible_cpus * OWN_MAPPINGS)?,
+        tables: Tables::new(SharedArray::new(take("TABLES")?)?, Arena::new(rows?)),
         known: KnownIds {
             code: SharedArray::new(take("KNOWN_CODE")?)?,
             cgroups: SharedArray::new(take("KNOWN_CGROUPS")?)?,
@@ -151,4 +165,15 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
         scheduler: Scheduler::new(programs.clone(), take)?,
         probes: ProbeMaps::new(programs.clone(), take, all, probes_at_once)?,
     })
+}
+
+fn load_sampler(programs: &Programs) -> Result<ProgramFd> {
+    let mut on_tick = programs.get("on_tick")?;
+    let on_tick: &mut PerfEvent = (&mut *on_tick).try_into()?;
+    on_tick.load().map_err(|error| Error::refused("the sampler", &error.to_string()))?;
+    Ok(on_tick.fd()?.try_clone()?)
+}
+
+fn joined<T>(thread: std::thread::ScopedJoinHandle<T>) -> T {
+    thread.join().expect("a panic ends the daemon")
 }

@@ -1,11 +1,12 @@
 //! The programs' object file, for what aya's loader cannot make of it.
 
+use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 
 use aya_obj::Object;
-use aya_obj::generated::bpf_attr;
+use aya_obj::generated::{bpf_attr, bpf_map_type};
 use aya_obj::maps::bpf_map_def;
-use object::{Object as _, ObjectSection, ObjectSymbol};
+use object::{Object as _, ObjectSection};
 
 use super::error::{Error, Result};
 use super::perf::bpf_open;
@@ -27,16 +28,33 @@ pub(super) fn parse() -> Result<(Object, OwnedFd)> {
     Ok((object, types.map_err(Error::TypesRefused)?))
 }
 
-/// A copy, aligned as aya wants it, in which a hash map has lost its one flag: the one against preallocation.
-pub(super) fn preallocating(map: &str) -> Result<Vec<u64>> {
+/// A copy, aligned as aya wants it, in which each hash map has lost its one flag: the one against preallocation.
+pub(super) fn preallocating() -> Result<Vec<u64>> {
     let file = object::File::parse(PROGRAMS).map_err(Error::object)?;
-    let position = || {
-        let symbol = file.symbol_by_name(map)?;
-        let (start, _) = file.section_by_index(symbol.section_index()?).ok()?.file_range()?;
-        Some((start + symbol.address()) as usize)
-    };
-    let flags = position().ok_or_else(|| Error::missing(map))? + std::mem::offset_of!(bpf_map_def, map_flags);
+    let section = file.section_by_name("maps").and_then(|section| section.file_range());
+    let (start, len) = section.ok_or_else(|| Error::missing("maps"))?;
     let mut copy: Vec<u64> = bytemuck::pod_collect_to_vec(PROGRAMS);
-    bytemuck::cast_slice_mut::<_, u8>(&mut copy)[flags..flags + size_of::<u32>()].fill(0);
+    let words: &mut [u32] = bytemuck::cast_slice_mut(&mut copy);
+    let definitions = &mut words[start as usize / 4..][..len as usize / 4];
+    for definition in definitions.chunks_exact_mut(size_of::<bpf_map_def>() / 4) {
+        if definition[offset_of!(bpf_map_def, map_type) / 4] == bpf_map_type::BPF_MAP_TYPE_HASH as u32 {
+            definition[offset_of!(bpf_map_def, map_flags) / 4] = 0;
+        }
+    }
     Ok(copy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_hash_maps_lose_their_flag() {
+        let flags = |bytes: &[u8]| {
+            let maps = Object::parse(bytes).unwrap().maps;
+            ["WAITS", "VIEWS", "FILES", "TABLES"].map(|name| maps[name].map_flags() != 0)
+        };
+        assert_eq!(flags(PROGRAMS), [true; 4]);
+        assert_eq!(flags(bytemuck::cast_slice(&preallocating().unwrap())), [false, false, false, true]);
+    }
 }

@@ -11,6 +11,8 @@ use profiler_common::maps::SessionKey;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const RING_BYTES: usize = 256 * 1024;
+/// Unless the bell is on, a ring wakes the daemon only when it holds so much.
+const WAKING_BYTES: u32 = RING_BYTES as u32 / 8 * 3;
 /// A mapping with the longest path.
 const LONGEST_RECORD_BYTES: usize = 4352;
 
@@ -38,15 +40,17 @@ fn open(config: u32, cpu: u32, configure: impl FnOnce(&mut sys::perf_event_attr)
 
 /// A user's processes share one allowance for rings, which another root user of perf may have taken.
 /// Beyond it a ring counts as locked memory.
-fn map_ring(event: &OwnedFd) -> io::Result<MmapRaw> {
+fn map_rings(event: &OwnedFd, bell: &OwnedFd) -> io::Result<(MmapRaw, MmapRaw)> {
     let maximum = getrlimit(Resource::Memlock).maximum;
     setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum })?;
-    let bytes = rustix::param::page_size() + RING_BYTES;
-    MmapOptions::new().len(bytes).map_raw(event).map_err(|error| match maximum {
+    let (bytes, bell_bytes) = (rustix::param::page_size() + RING_BYTES, 2 * rustix::param::page_size());
+    // The kernel overwrites a ring that is mapped read-only, so the bell's need not be drained.
+    let with_bell = |ring| Ok((ring, MmapOptions::new().len(bell_bytes).map_raw_read_only(bell)?));
+    MmapOptions::new().len(bytes).map_raw(event).and_then(with_bell).map_err(|error| match maximum {
         Some(limit) if error.kind() == io::ErrorKind::PermissionDenied => io::Error::other(format!(
             "it needs {} KiB of locked memory for each CPU, but this user's share of kernel.perf_event_mlock_kb \
              is used up and the limit is {} KiB: grant CAP_IPC_LOCK, or raise `ulimit -l`",
-            bytes >> 10,
+            (bytes + bell_bytes) >> 10,
             limit >> 10
         )),
         _ => error,
@@ -60,29 +64,38 @@ pub(super) struct EventRing {
     event: OwnedFd,
     memory: MmapRaw,
     unread: Vec<u8>,
+    /// It gets the same records, and wakes the daemon for each. That takes an interrupt, so it can be turned off.
+    bell: (OwnedFd, MmapRaw),
 }
 
-impl AsFd for EventRing {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
-    }
+fn open_side_band(cpu: u32, waking_bytes: u32) -> io::Result<OwnedFd> {
+    open(sys::PERF_COUNT_SW_DUMMY, cpu, |attr| {
+        attr.read_format = sys::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
+        attr.set_mmap(1);
+        attr.set_mmap2(1);
+        attr.set_comm(1);
+        attr.set_comm_exec(1);
+        attr.set_task(1);
+        attr.set_watermark(1);
+        attr.__bindgen_anon_2.wakeup_watermark = waking_bytes;
+    })
 }
 
 impl EventRing {
     pub(super) fn open(cpu: u32) -> io::Result<Self> {
-        let event = open(sys::PERF_COUNT_SW_DUMMY, cpu, |attr| {
-            attr.read_format = sys::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
-            attr.set_mmap(1);
-            attr.set_mmap2(1);
-            attr.set_comm(1);
-            attr.set_comm_exec(1);
-            attr.set_task(1);
-            // Wake at the first byte: a new program's stacks depend on its mappings being known.
-            attr.set_watermark(1);
-            attr.__bindgen_anon_2.wakeup_watermark = 1;
-        })?;
-        let memory = map_ring(&event)?;
-        Ok(Self { cpu, enabled_ns: 0, event, memory, unread: Vec::new() })
+        // The kernel writes to the newer event first, so a record is there when the bell rings for it.
+        let (bell, event) = (open_side_band(cpu, 1)?, open_side_band(cpu, WAKING_BYTES)?);
+        let (memory, bell_memory) = map_rings(&event, &bell)?;
+        Ok(Self { cpu, enabled_ns: 0, event, memory, unread: Vec::new(), bell: (bell, bell_memory) })
+    }
+
+    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.event.as_fd(), self.bell.0.as_fd()]
+    }
+
+    pub(super) fn set_bell(&self, is_on: bool) {
+        // SAFETY: the request touches no memory of ours.
+        unsafe { ioctls::PAUSE_OUTPUT(self.bell.0.as_raw_fd(), (!is_on).into()) };
     }
 
     /// Whether it has been enabled since this was last asked.

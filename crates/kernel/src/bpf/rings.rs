@@ -1,6 +1,6 @@
 //! What the kernel sends: the programs' records, and perf's events of processes.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
@@ -15,6 +15,8 @@ pub struct Rings {
     records: RingBuf<MapData>,
     log: EbpfLogger<&'static dyn log::Log>,
     pub(super) events: Vec<EventRing>,
+    wakes_for_each_event: bool,
+    paths: side_band::Paths,
 }
 
 impl Rings {
@@ -24,7 +26,13 @@ impl Rings {
         cpus: Vec<u32>,
     ) -> Result<Self> {
         let open = |cpu| EventRing::open(cpu).map_err(|error| Error::PerfEvent(cpu, error));
-        Ok(Self { records, log, events: cpus.into_iter().map(open).collect::<Result<_>>()? })
+        Ok(Self {
+            records,
+            log,
+            wakes_for_each_event: true,
+            paths: Default::default(),
+            events: cpus.into_iter().map(open).collect::<Result<_>>()?,
+        })
     }
 
     pub fn cpus(&self) -> usize {
@@ -39,14 +47,21 @@ impl Rings {
         online.retain(|cpu| self.events.iter().all(|ring| ring.cpu != *cpu));
         let before = self.events.len();
         self.events.extend(online.into_iter().filter_map(|cpu| EventRing::open(cpu).ok()));
+        self.events[before..].iter().for_each(|ring| ring.set_bell(self.wakes_for_each_event));
         self.events.len() > before
+    }
+
+    /// Otherwise the events of processes wake the daemon only when they pile up.
+    pub fn wake_for_each_event(&mut self, wakes: bool) {
+        self.wakes_for_each_event = wakes;
+        self.events.iter().for_each(|ring| ring.set_bell(wakes));
     }
 
     /// The descriptors that become readable when there is something to drain.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         // SAFETY: the ring buffer owns the descriptor for as long as `self` is borrowed.
         let records = unsafe { BorrowedFd::borrow_raw(self.records.as_raw_fd()) };
-        self.events.iter().map(AsFd::as_fd).chain([records])
+        self.events.iter().flat_map(EventRing::descriptors).chain([records])
     }
 
     /// Passes on what the programs have sent, and their log messages to our log.
@@ -61,7 +76,7 @@ impl Rings {
     /// `Blind` and `Recovered` enclose the time in which some may be missing.
     pub fn drain_events(&mut self, mut receive: impl FnMut(u64, ProcessEvent)) {
         let mut parse = |record: &[u8]| {
-            if let Some((time_ns, event)) = side_band::parse(record) {
+            if let Some((time_ns, event)) = side_band::parse(record, &mut self.paths) {
                 receive(time_ns, event);
             }
         };

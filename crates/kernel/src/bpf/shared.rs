@@ -3,16 +3,17 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aya::maps::{ArrayOfMaps, Map, MapData};
+use aya::maps::{Map, MapData};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 use range_alloc::RangeAllocator;
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 
+use super::chunks::Chunks;
 use super::error::{Error, Result};
 
 /// Each word of an entry is read and written atomically. `T` must be made of whole, aligned words.
@@ -25,47 +26,30 @@ pub(super) struct SharedArray<T> {
     entry: PhantomData<T>,
 }
 
-/// The arrays that make up one which grows. They are mapped side by side.
-struct Chunks {
-    list: ArrayOfMaps<MapData>,
-    /// Kernel 6.1 takes a chunk only if it has types, as the one that aya showed it had.
-    definition: (aya_obj::Map, OwnedFd),
-    entries_each: u32,
-    made: Vec<MapData>,
-}
-
 impl<T: Pod> SharedArray<T> {
-    /// It takes the kernel's memory only as it is filled. What is not yet reads as zeros.
-    pub(super) fn growing(list: Map, name: &str, len: u32) -> Result<Self> {
-        let (object, types) = super::object::parse()?;
-        let chunk = object.maps[name]
-            .inner()
-            .ok_or_else(|| Error::object("a list of maps does not say what they are"))?;
-        let entries_each = chunk.max_entries();
-        let reserved = len.next_multiple_of(entries_each) as usize * size_of::<T>();
+    /// It takes the kernel's memory only as it is filled. What is not yet reads as zeros. The chunks are mapped side by side.
+    pub(super) fn growing(chunks: Chunks, len: u32) -> Result<Self> {
+        let reserved = len.next_multiple_of(chunks.entries_each()) as usize * size_of::<T>();
         let memory = MmapOptions::new().len(reserved).no_reserve_swap().map_anon()?.into();
-        let chunks =
-            Chunks { list: list.try_into()?, definition: (chunk, types), entries_each, made: Vec::new() };
         let array = Self { memory, len, chunks: Some(chunks.into()), _map: None, entry: PhantomData };
         array.grow_to(1).map(|()| array)
     }
 
-    /// Adding a chunk waits for a grace period of the kernel's: some tens of milliseconds.
     fn grow_to(&self, len: u32) -> Result<()> {
         let Some(mut chunks) = self.chunks.as_ref().map(RefCell::borrow_mut) else { return Ok(()) };
-        while chunks.made.len() < len.min(self.len).div_ceil(chunks.entries_each) as usize {
-            let (index, bytes) = (chunks.made.len(), chunks.entries_each as usize * size_of::<T>());
-            let (definition, types) = &chunks.definition;
-            let chunk = MapData::create(definition.clone(), "chunk", Some(types.as_fd()))?;
+        let (entries_each, bytes) = (chunks.entries_each(), chunks.entries_each() as usize * size_of::<T>());
+        for index in chunks.len()..len.min(self.len).div_ceil(entries_each) {
+            let chunk = chunks.create(entries_each)?;
             // SAFETY: it replaces a part of our own reservation, to which nothing has been written.
             unsafe {
-                let (place, access) =
-                    (self.memory.as_mut_ptr().add(index * bytes), ProtFlags::READ | ProtFlags::WRITE);
+                let (place, access) = (
+                    self.memory.as_mut_ptr().add(index as usize * bytes),
+                    ProtFlags::READ | ProtFlags::WRITE,
+                );
                 mmap(place.cast(), bytes, access, MapFlags::SHARED | MapFlags::FIXED, chunk.fd(), 0)
                     .map_err(std::io::Error::from)?;
             }
-            chunks.list.set(index as u32, &chunk, 0)?;
-            chunks.made.push(chunk);
+            chunks.set(index, chunk)?;
         }
         Ok(())
     }

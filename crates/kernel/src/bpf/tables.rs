@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use profiler_common::native::{Row, Rule, Table};
+use profiler_common::native::{Row, RowHints, Rule, Table};
 use profiler_model::FileOffset;
 
 use super::shared::{Arena, Run, SharedArray};
@@ -19,12 +19,16 @@ struct TableMaps {
 }
 
 /// Reads the tables in shared memory, which takes no system call.
-pub struct TableReader(Rc<TableMaps>);
+pub struct TableReader(Rc<TableMaps>, Box<RowHints>);
 
 impl TableReader {
     /// The rule that the kernel would find.
-    pub fn rule(&self, slot: u32, FileOffset(offset): FileOffset) -> Rule {
-        self.0.tables.get(slot).unwrap_or(Table::NONE).rule(offset, |index| self.0.rows.array.get(index))
+    pub fn rule(&mut self, slot: u32, FileOffset(offset): FileOffset) -> Rule {
+        self.0
+            .tables
+            .get(slot)
+            .unwrap_or(Table::NONE)
+            .rule(offset, &mut self.1, |index| self.0.rows.array.get(index))
     }
 }
 
@@ -51,7 +55,7 @@ impl Tables {
     }
 
     pub fn reader(&self) -> TableReader {
-        TableReader(self.maps.clone())
+        TableReader(self.maps.clone(), bytemuck::zeroed_box())
     }
 
     pub fn used_bytes(&self) -> u64 {

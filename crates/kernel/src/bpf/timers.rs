@@ -10,6 +10,7 @@ use profiler_common::maps::{Counters, SESSION_SLOTS, SessionKey};
 use profiler_common::ration::Ration;
 use profiler_model::time::{Moment, SECOND};
 
+use super::chunks::CpuScratch;
 use super::error::{Error, Result};
 use super::perf::Timer;
 use super::rings::Rings;
@@ -20,6 +21,7 @@ const MAX_SAMPLE_RATE: &str = "/proc/sys/kernel/perf_event_max_sample_rate";
 
 pub struct Timers {
     on_tick: ProgramFd,
+    scratch: CpuScratch,
     counters: SharedArray<Counters>,
     rations: SharedArray<Ration>,
     started: HashMap<SessionKey, Started>,
@@ -44,10 +46,11 @@ fn start(on_tick: &ProgramFd, rings: &Rings, session: SessionKey, period_ns: u64
 impl Timers {
     pub(super) fn new(
         on_tick: ProgramFd,
+        scratch: CpuScratch,
         counters: SharedArray<Counters>,
         rations: SharedArray<Ration>,
     ) -> Self {
-        Self { on_tick, counters, rations, started: HashMap::default() }
+        Self { on_tick, scratch, counters, rations, started: HashMap::default() }
     }
 
     pub fn set_ration(&self, session: SessionKey, ration: Ration) {
@@ -70,6 +73,11 @@ impl Timers {
 
     /// Starts every timer again, on the CPUs that `rings` has now. Gives their sessions.
     pub fn restart(&mut self, rings: &Rings) -> Vec<SessionKey> {
+        for ring in &rings.events {
+            if let Err(error) = self.scratch.cover(ring.cpu) {
+                tracing::error!("CPU {} cannot be sampled: {}", ring.cpu, error.describe());
+            }
+        }
         for (session, Started { period_ns, timer }) in &mut self.started {
             *timer = None;
             let started = start(&self.on_tick, rings, *session, *period_ns);

@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use aya::programs::raw_trace_point::RawTracePointLink;
 use foldhash::HashMap;
 use profiler_common::maps::{
-    EVERYTHING_KEY, MAX_PROCESS_MAPPINGS, Mapping, SESSION_SLOTS, SessionKey, View, choice_key,
+    FileKey, Followed, KnownFile, MAX_PROCESS_MAPPINGS, Mapping, SESSION_SLOTS, SessionKey, View, choice_key,
 };
 use profiler_common::runtime::Vm;
 use profiler_common::runtime::python::Layout;
@@ -14,6 +14,7 @@ use profiler_model::Pid;
 use profiler_model::runtime::{Instance, Walker};
 use profiler_model::time::MILLISECOND;
 
+use super::error::{Error, Result};
 use super::hash_map::KernelMap;
 use super::shared::{Arena, Run, SharedArray};
 use crate::clock;
@@ -24,14 +25,16 @@ const GRACE_NS: u64 = 200 * MILLISECOND;
 const FIXED_VMS: [Vm; 2] = [Vm::NONE, Vm::STARTING];
 
 pub(super) struct ViewMaps {
+    pub(super) followed: SharedArray<Followed>,
+    pub(super) files: KernelMap<FileKey, KnownFile>,
     pub(super) chosen: KernelMap<u64, u64>,
     pub(super) views: KernelMap<u32, View>,
     pub(super) starts: KernelMap<u32, u64>,
     pub(super) mappings: Arena<Mapping>,
     pub(super) layouts: SharedArray<Layout>,
     pub(super) vms: Arena<Vm>,
-    /// Of the programs that note forks and execs in these maps.
-    pub(super) _links: [RawTracePointLink; 2],
+    /// Of the programs that note forks, execs and exits in these maps.
+    pub(super) _links: [RawTracePointLink; 3],
 }
 
 pub struct NewView<'a> {
@@ -44,6 +47,16 @@ pub struct NewView<'a> {
     /// One that is the same allocation as in an earlier view has not changed.
     pub instances: &'a [Rc<Instance>],
     pub is_vm_starting: bool,
+    pub exec_pages: u32,
+}
+
+pub struct NewFile<'a> {
+    pub key: FileKey,
+    /// Its `python_layout` is filled in from `layout`.
+    pub known: KnownFile,
+    pub layout: Option<&'a Layout>,
+    /// Otherwise it gives way to another file with that key.
+    pub replaces: bool,
 }
 
 pub struct Publication {
@@ -73,6 +86,7 @@ struct Placed {
 pub struct Views {
     maps: ViewMaps,
     _fixed_vms: Option<Run>,
+    _own_mappings: Run,
     last_serial: u32,
     layouts: Vec<Layout>,
     spaces: HashMap<u64, Weak<PlacedSpace>>,
@@ -83,9 +97,12 @@ pub struct Views {
 }
 
 impl Views {
-    pub(super) fn new(maps: ViewMaps) -> Self {
+    pub(super) fn new(maps: ViewMaps, own_mappings: u32) -> Result<Self> {
+        let own = maps.mappings.store(&vec![bytemuck::zeroed(); own_mappings as usize]);
         let (layouts, spaces, vms, published, retired) = Default::default();
-        Self {
+        Ok(Self {
+            _own_mappings: own
+                .ok_or_else(|| Error::object("the array of mappings is too small for so many CPUs"))?,
             _fixed_vms: maps.vms.store(&FIXED_VMS),
             maps,
             last_serial: 0,
@@ -94,7 +111,7 @@ impl Views {
             vms,
             published,
             retired,
-        }
+        })
     }
 
     pub fn choose(&mut self, Pid(pid): Pid, session: SessionKey, children_only: bool) {
@@ -106,17 +123,30 @@ impl Views {
         self.maps.chosen.remove(choice_key(pid, session.slot()));
     }
 
-    pub fn choose_everything(&mut self, is_chosen: bool) {
-        if is_chosen {
-            self.maps.chosen.insert(EVERYTHING_KEY, 0);
-        } else {
-            self.maps.chosen.remove(EVERYTHING_KEY);
+    pub fn follow(&mut self, followed: Followed) {
+        self.maps.followed.set(0, followed);
+    }
+
+    /// By any session, or by the kernel at a fork.
+    pub fn chosen_pids(&self) -> Vec<Pid> {
+        self.maps.chosen.keys().into_iter().map(|key| Pid((key >> 32) as u32)).collect()
+    }
+
+    /// Without room for its interpreter's layout, it is left to the daemon's views.
+    pub fn describe_file(&mut self, NewFile { key, known, layout, replaces }: NewFile) {
+        if !replaces && self.maps.files.get(key).is_some() {
+            return;
+        }
+        if let Some(python_layout) = layout.map_or(Some(0), |layout| self.layout_index(layout)) {
+            self.maps.files.insert(key, KnownFile { python_layout, ..known });
         }
     }
 
-    /// The processes whose fork or exec the kernel has noted.
-    pub fn started_pids(&self) -> Vec<Pid> {
-        self.maps.starts.keys().into_iter().map(Pid).collect()
+    /// Unless another file with that key has been described since.
+    pub fn forget_file(&mut self, key: FileKey, table: u32) {
+        if self.maps.files.get(key).is_some_and(|known| known.table == table) {
+            self.maps.files.remove(key);
+        }
     }
 
     /// Whether the kernel has noted a fork or an exec of this pid after that time.
@@ -154,6 +184,7 @@ impl Views {
             python_layout,
             python,
             vm: placed.vm.as_ref().map_or(new.is_vm_starting.into(), |vm| vm.run.range.start.into()),
+            exec_pages: new.exec_pages.into(),
         };
         self.maps.views.insert(pid.0, view);
         let replaced = self.published.insert(pid, placed);
@@ -161,11 +192,13 @@ impl Views {
         Publication { is_ignored: self.has_started_since(pid, as_of_ns), lacks_room_for_vm }
     }
 
-    /// Removes all that the maps hold of a process.
+    /// Removes a process's view, and every choice of it.
     pub fn withdraw(&mut self, pid: Pid) {
         self.maps.views.remove(pid.0);
-        self.maps.starts.remove(pid.0);
-        (0..SESSION_SLOTS).for_each(|slot| self.maps.chosen.remove(choice_key(pid.0, slot)));
+        let followed = self.maps.followed.get(0).unwrap_or_default();
+        (0..SESSION_SLOTS)
+            .filter(|slot| followed.has_choices_in(*slot))
+            .for_each(|slot| self.maps.chosen.remove(choice_key(pid.0, slot)));
         let withdrawn = self.published.remove(&pid);
         self.retire(withdrawn);
     }
@@ -192,7 +225,7 @@ impl Views {
         self.spaces.get(&id).and_then(Weak::upgrade).or_else(|| {
             let run =
                 self.maps.mappings.store(&mappings[..mappings.len().min(MAX_PROCESS_MAPPINGS as usize)])?;
-            self.last_serial = self.last_serial.wrapping_add(1).max(1);
+            self.last_serial = ((self.last_serial + 1) % View::OWN_SERIAL).max(1);
             let space = Rc::new(PlacedSpace { id, serial: self.last_serial, run });
             self.spaces.insert(id, Rc::downgrade(&space));
             Some(space)

@@ -21,14 +21,14 @@ pub fn mapped_file(tid: Tid, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result
         // Before 6.8, a mapping on overlayfs shows the inode of the layer below, which `stat` may not.
         let is_overlaid = || {
             handle.is_on(&[libc::OVERLAYFS_SUPER_MAGIC])
-                && std::fs::read_link(&link).is_ok_and(|path| path == mapped.path)
+                && std::fs::read_link(&link).is_ok_and(|path| path == *mapped.path)
         };
         handle.check(|stat| stat.ino() == mapped.inode || is_overlaid()).map(|stat| (handle, stat))
     };
     // A file that took the place of a deleted one often gets its inode too.
     let is_unchanged = |stat: &Metadata| {
-        let changed_ns = stat.ctime().saturating_mul(SECOND as i64).saturating_add(stat.ctime_nsec());
-        stat.ino() == mapped.inode && !(mapped_unix_ns..=crate::clock::unix_ns()).contains(&changed_ns)
+        stat.ino() == mapped.inode
+            && !(mapped_unix_ns..=crate::clock::unix_ns()).contains(&changed_unix_ns(stat))
     };
     // The process may have put anything at the path by now, and chosen its own file's inode to match.
     // So only the very file is opened with our rights. The kernel's path for it has no links.
@@ -48,6 +48,10 @@ pub fn mapped_file(tid: Tid, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result
     };
     // The link is gone once the mapping is split, and the root once the process has exited.
     by_link().or_else(|_| by_path(&format!("/proc/{tid}/root"))).or_else(|_| by_path("/"))
+}
+
+pub fn changed_unix_ns(stat: &Metadata) -> i64 {
+    stat.ctime().saturating_mul(SECOND as i64).saturating_add(stat.ctime_nsec())
 }
 
 /// These two give a file another device in `stat` than in its mapping.
@@ -79,13 +83,9 @@ pub fn vdso() -> io::Result<PathHandle> {
         maps.iter().find(|map| map.pathname == MMapPath::Vdso).ok_or(io::ErrorKind::NotFound)?.address;
     let mut image = vec![0; (end - start) as usize];
     File::open("/proc/self/mem")?.read_exact_at(&mut image, start)?;
-    PathHandle::of(&in_memory("vdso", &image)?)
-}
-
-/// A file with these contents, to be read from its start.
-pub fn in_memory(name: &str, contents: &[u8]) -> io::Result<File> {
-    let file = File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?);
-    file.write_all_at(contents, 0).map(|()| file)
+    let file = File::from(rustix::fs::memfd_create("vdso", MemfdFlags::CLOEXEC)?);
+    file.write_all_at(&image, 0)?;
+    PathHandle::of(&file)
 }
 
 #[cfg(test)]

@@ -7,6 +7,6 @@ mod perf_map;
 mod user;
 
 pub use self::handle::PathHandle;
-pub use self::mapped::{in_memory, mapped_file, vdso};
+pub use self::mapped::{changed_unix_ns, mapped_file, vdso};
 pub use self::origin::Origin;
 pub use self::perf_map::PerfMap;

@@ -11,8 +11,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use procfs::process::{Process, StatFlags};
+use profiler_common::record::COMMAND_LINE_BYTES;
 use profiler_model::process::{Life, Mapped, Scanned};
 use profiler_model::{Pid, Tid};
 
@@ -20,9 +22,6 @@ pub use self::permission::{exists, may_probe, tracer_of};
 pub use self::threads::{RollCall, Thread};
 use crate::arch::is_user_address;
 use crate::host::proc::{numbers_in, status_field};
-
-/// An interpreter's options and its script fit in this.
-const COMMAND_LINE_BYTES: u64 = 16 * 1024;
 
 /// `None` if the process has gone.
 pub fn scan(Pid(pid): Pid) -> Option<Scanned> {
@@ -53,7 +52,7 @@ fn executable_mapping(line: &[u8]) -> Option<Mapped> {
         file_offset: hex(offset)?,
         device: hex(major)? | hex(minor)? << 32,
         inode: inode.parse().ok()?,
-        path: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+        path: Path::new(OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start())).into(),
     })
 }
 
@@ -106,7 +105,7 @@ pub fn memory(pid: Pid, tid: Tid) -> io::Result<File> {
 /// The start of the arguments of a process whose executable has this inode.
 pub fn command_line(pid: Pid, inode: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(format!("/proc/{pid}/cmdline"))?.take(COMMAND_LINE_BYTES).read_to_end(&mut bytes)?;
+    File::open(format!("/proc/{pid}/cmdline"))?.take(COMMAND_LINE_BYTES as u64).read_to_end(&mut bytes)?;
     // After another exec, these would be some other program's arguments.
     if bytes.is_empty() || std::fs::metadata(format!("/proc/{pid}/exe"))?.ino() != inode {
         return Err(io::Error::other("the process no longer runs that program"));
@@ -138,7 +137,7 @@ mod tests {
             let line = |permissions| {
                 [format!("{start:08x}-{:08x} {permissions} 00026000 fe:00 {inode}     ", start + 1).as_bytes(), &path].concat()
             };
-            let mapped = Mapped { range: start..start + 1, file_offset: 0x26000, device: 0xfe, inode, path: OsStr::from_bytes(&path).into() };
+            let mapped = Mapped { range: start..start + 1, file_offset: 0x26000, device: 0xfe, inode, path: Path::new(OsStr::from_bytes(&path)).into() };
             prop_assert_eq!(executable_mapping(&line("r-xp")), Some(mapped));
             prop_assert_eq!(executable_mapping(&line("rw-p")), None);
         }
@@ -172,8 +171,8 @@ mod tests {
     fn finds_our_own_code() {
         let here = finds_our_own_code as fn() as usize as u64;
         let scanned = scan(Pid(std::process::id())).unwrap();
-        assert!(scanned.mappings.iter().all(|mapped| mapped.path != *"[vsyscall]"));
+        assert!(scanned.mappings.iter().all(|mapped| *mapped.path != *Path::new("[vsyscall]")));
         let mapped = scanned.mappings.iter().find(|mapped| mapped.range.contains(&here)).unwrap();
-        assert_eq!(mapped.path, std::env::current_exe().unwrap());
+        assert_eq!(*mapped.path, std::env::current_exe().unwrap());
     }
 }

@@ -7,11 +7,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use profiler_model::inspection::{Failure, Segments};
-use profiler_model::process::OpenedFile;
+use profiler_model::process::{Mapped, OpenedFile};
 use profiler_model::runtime::{Build, Role};
 use profiler_model::time::SECOND;
-use profiler_model::{BinaryId, FileOffset};
+use profiler_model::{BinaryId, FileOffset, Pid, Tid};
 
+use super::description::Description;
 use crate::protocol::{OpenId, Subject, TableSlot};
 use crate::retry::Retry;
 
@@ -68,6 +69,9 @@ pub(crate) struct Binary {
     /// Whether a name in it has been wanted.
     pub(crate) has_sites: Cell<bool>,
     pub(super) mapped_ns: Cell<u64>,
+    pub(super) description: OnceCell<Description>,
+    pub(super) described_ns: Cell<u64>,
+    pub(super) starts_vm: Cell<bool>,
     pub(super) inspection: RefCell<Retry>,
     pub(super) compilation: RefCell<Retry>,
     pub(super) table: Cell<TableState>,
@@ -86,7 +90,22 @@ impl Binary {
     pub(super) fn new(file: OpenedFile, slot: TableSlot) -> Self {
         let (facts, sampled_ns, has_sites, mapped_ns, inspection, compilation, table, problems) =
             Default::default();
-        Self { file, slot, facts, sampled_ns, has_sites, mapped_ns, inspection, compilation, table, problems }
+        let (description, described_ns, starts_vm) = Default::default();
+        Self {
+            file,
+            slot,
+            description,
+            described_ns,
+            starts_vm,
+            facts,
+            sampled_ns,
+            has_sites,
+            mapped_ns,
+            inspection,
+            compilation,
+            table,
+            problems,
+        }
     }
 
     pub(crate) fn id(&self) -> BinaryId {
@@ -141,10 +160,12 @@ impl Binary {
 /// The file behind one mapping, from before it has been opened.
 pub(crate) struct MappedFile {
     pub(crate) id: OpenId,
-    /// Its device and inode.
-    pub(crate) identity: (u64, u64),
-    pub(super) path: Box<Path>,
-    pub(super) asked_ns: u64,
+    pub(crate) mapped: Mapped,
+    pub(super) thread: (Pid, Tid),
+    pub(super) mapped_unix_ns: i64,
+    /// What a mapping with its device and inode last led to.
+    pub(crate) likely: Option<Rc<Binary>>,
+    pub(super) asked_ns: Cell<Option<u64>>,
     /// With the time of the answer. `None` if it could not be opened.
     pub(super) opened: OnceCell<(u64, Option<Rc<Binary>>)>,
 }
@@ -164,10 +185,10 @@ impl MappedFile {
 
     /// Whether it can be expected to be open soon.
     pub(crate) fn awaits_open(&self, now_ns: u64) -> bool {
-        self.is_opening() && now_ns < self.asked_ns + SLOWEST_OPEN_NS
+        self.is_opening() && self.asked_ns.get().is_none_or(|asked_ns| now_ns < asked_ns + SLOWEST_OPEN_NS)
     }
 
     pub(crate) fn module(&self) -> String {
-        module_name(&self.path)
+        module_name(&self.mapped.path)
     }
 }

@@ -77,12 +77,13 @@ impl Binaries {
         idle.into_iter().map(|binary| binary.slot).collect()
     }
 
-    pub(crate) fn table_loaded(&self, slot: TableSlot, fits: bool, evicted: &[TableSlot], now_ns: u64) {
+    pub(crate) fn table_loaded(&self, slot: TableSlot, fits: bool, evicted: &[TableSlot], round: &mut Round) {
         for binary in self.by_id.values() {
             if binary.slot == slot && fits {
                 binary.table.set(TableState::Loaded);
+                binary.describe(round);
             } else if binary.slot == slot {
-                binary.table.set(TableState::NoRoom { since_ns: now_ns });
+                binary.table.set(TableState::NoRoom { since_ns: round.now.ns });
                 binary.report(Job::CompileTable, "its unwind table did not fit; raise --unwind-memory");
             } else if evicted.contains(&binary.slot) {
                 binary.table.take();

@@ -1,6 +1,6 @@
 //! Which sessions sample which processes.
 
-use profiler_common::maps::SessionKey;
+use profiler_common::maps::{Followed, SessionKey};
 use profiler_model::{Pid, ProgramId};
 
 use super::{Process, Processes};
@@ -11,9 +11,15 @@ impl Processes {
     /// Before any process is chosen for it.
     pub(crate) fn open_session(&mut self, key: SessionKey, round: &mut Round) {
         self.sessions.push(key);
-        if key.samples_everything() {
-            round.kernel(KernelCommand::ChooseEverything(true));
-        }
+        // It may end the batching.
+        round.wake_at(round.now.ns);
+        self.follow(round);
+    }
+
+    fn follow(&self, round: &mut Round) {
+        round.kernel(KernelCommand::Follow(
+            self.sessions.iter().copied().fold(Followed::default(), Followed::with),
+        ));
     }
 
     /// With its future children. False if it was chosen already.
@@ -43,9 +49,9 @@ impl Processes {
             process.children_chosen_by.retain(|other| *other != key);
         }
         if !self.follows_everything() {
-            round.kernel(KernelCommand::ChooseEverything(false));
             self.forget(|process| process.sessions().next().is_none(), round);
         }
+        self.follow(round);
     }
 
     pub(super) fn follows_everything(&self) -> bool {
@@ -85,6 +91,8 @@ impl Processes {
 
     /// Whether more can be expected to be known soon of some program up to `newest`.
     pub(crate) fn is_settling(&self, newest: ProgramId, now_ns: u64) -> bool {
-        self.all.values().any(|process| process.program.id <= newest && process.program.is_settling(now_ns))
+        self.all.values().any(|process| {
+            process.program.id <= newest && !process.is_dead() && process.program.is_settling(now_ns)
+        })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use profiler_common::maps::{ALWAYS_ON_SLOT, MAX_PROCESS_MAPPINGS};
-use profiler_model::process::{Life, Mapped, ProcessEvent, Scanned};
+use profiler_common::maps::MAX_PROCESS_MAPPINGS;
+use profiler_model::process::{Life, ProcessEvent, Scanned};
 use profiler_model::time::MILLISECOND;
-use profiler_model::{Pid, ProcessName, ProgramId, Tid};
+use profiler_model::{Pid, ProcessName, ProgramId};
 
 use super::process::{FEW_REGIONS, Liveness};
 use super::space::Region;
@@ -26,9 +26,22 @@ impl Processes {
         binaries: &mut Binaries,
         round: &mut Round,
     ) {
+        self.pace.note_event(round.now.ns);
         match event {
-            ProcessEvent::Fork { parent, child } => self.fork(parent, child, round),
-            ProcessEvent::Exec { pid, name } if self.all.contains_key(&pid) => self.exec(pid, name),
+            ProcessEvent::Fork { parent, child } => {
+                if self.pace.is_batching() {
+                    self.add_pending(parent, binaries, round);
+                } else {
+                    self.add_and_want(parent, binaries, round);
+                }
+                self.fork(parent, child, time_ns, round);
+            }
+            ProcessEvent::ThreadStart { pid } => {
+                self.all
+                    .entry(pid)
+                    .and_modify(|process| process.threads = process.threads.map(|threads| threads + 1));
+            }
+            ProcessEvent::Exec { pid, name } if self.all.contains_key(&pid) => self.exec(pid, name, time_ns),
             ProcessEvent::Rename { pid, name } => {
                 self.all.entry(pid).and_modify(|process| process.name = process.name.renamed(name));
             }
@@ -36,18 +49,28 @@ impl Processes {
             ProcessEvent::ThreadExit { pid, is_leader } => {
                 let Some(process) = self.all.get_mut(&pid) else { return };
                 process.leader_has_exited |= is_leader;
-                self.exiting.insert(pid);
-                if is_leader && process.chosen_by.iter().any(|key| key.slot() != ALWAYS_ON_SLOT) {
+                process.threads =
+                    process.threads.filter(|_| !self.is_blind).map(|threads| threads.saturating_sub(1));
+                // A recording goes on until the process has freed its memory, which only `/proc` tells.
+                match process.threads.filter(|_| !process.is_recorded()) {
+                    Some(0) => {
+                        process.die(round.now.ns);
+                        self.has_dead = true;
+                    }
+                    Some(_) => {}
+                    None => _ = self.exiting.insert(pid),
+                }
+                if is_leader && process.is_recorded() {
                     self.next_exit_check_ns = self.next_exit_check_ns.min(time_ns + CHECK_RECORDED_EXIT_NS);
                 }
             }
             ProcessEvent::Blind => self.is_blind = true,
-            ProcessEvent::Recovered => self.recover(round),
+            ProcessEvent::Recovered => self.recover(binaries, round),
             ProcessEvent::Exec { .. } | ProcessEvent::Throttled => {}
         }
     }
 
-    fn fork(&mut self, parent: Pid, child: Pid, round: &mut Round) {
+    fn fork(&mut self, parent: Pid, child: Pid, time_ns: u64, round: &mut Round) {
         if child.0 == 0 {
             return;
         }
@@ -67,6 +90,9 @@ impl Processes {
         let process = Process {
             chosen_by: parent.sessions().collect(),
             published: parent.published.clone(),
+            has_view: self.all.get(&child).is_some_and(|last_owner| last_owner.has_view),
+            threads: Some(1),
+            started_ns: time_ns,
             ..Process::new(name, program)
         };
         // The kernel has done this, but forgetting the pid's last owner may have undone it.
@@ -80,48 +106,24 @@ impl Processes {
         }
     }
 
-    fn exec(&mut self, pid: Pid, name: String) {
+    fn exec(&mut self, pid: Pid, name: String, time_ns: u64) {
         let program = self.new_program(pid);
         let Some(process) = self.all.get_mut(&pid) else { return };
-        process.name = ProcessName::new(name);
+        (process.name, process.started_ns) = (ProcessName::new(name), time_ns);
         process.replace_program(program);
         process.outlives_leader |= process.leader_has_exited;
         self.changed.insert(pid);
     }
 
-    fn map(
-        &mut self,
-        (pid, tid): (Pid, Tid),
-        mapped: Mapped,
-        time_ns: u64,
-        binaries: &mut Binaries,
-        round: &mut Round,
-    ) {
-        let Some(process) = self.all.get_mut(&pid) else { return };
-        let (range, file_offset) = (mapped.range.clone(), mapped.file_offset);
-        let region = Region::new(range, file_offset, binaries.open((pid, tid), mapped, time_ns, round));
-        if process.program.is_scanning() && process.mapped_during_scan.len() < MAX_PROCESS_MAPPINGS as usize {
-            process.mapped_during_scan.push((time_ns, region.clone()));
-        }
-        let space = process.program.space().with(region, time_ns);
-        // perf reports no unmapping, so what has gone would pile up, and keep its files open.
-        let is_crowded = space.regions.len() > process.rescan_at_regions;
-        if space.regions.len() <= 2 * process.rescan_at_regions {
-            process.program.set_space(space.into());
-        }
-        self.changed.insert(pid);
-        if is_crowded {
-            self.scan(pid, round);
-        }
-    }
-
-    fn recover(&mut self, round: &mut Round) {
+    fn recover(&mut self, binaries: &mut Binaries, round: &mut Round) {
         tracing::warn!("process events may have been lost; reading /proc again");
         self.is_blind = false;
         for pid in self.all.keys().copied().collect::<Vec<_>>() {
             // It may run another program by now, and a look at `/proc` that is under way may be from before that.
+            self.add_pending(pid, binaries, round);
             let program = self.new_program(pid);
             let Some(process) = self.all.get_mut(&pid) else { continue };
+            process.threads = None;
             program.inherit(&process.program);
             process.replace_program(program);
             self.scan(pid, round);
@@ -178,13 +180,14 @@ impl Processes {
         process.outlives_leader |= tid != pid.leader();
         let regions = mappings.into_iter().take(MAX_PROCESS_MAPPINGS as usize).map(|mapped| {
             let (range, file_offset) = (mapped.range.clone(), mapped.file_offset);
-            Region::new(range, file_offset, binaries.open((pid, tid), mapped, asked_ns, round))
+            Region::new(range, file_offset, binaries.file((pid, tid), mapped, asked_ns, round))
         });
         let space = program.space().rescanned(regions.collect());
         let space = since.into_iter().fold(space, |space, (time_ns, region)| space.with(region, time_ns));
         process.rescan_at_regions = FEW_REGIONS.max(2 * space.regions.len());
         program.set_space(Rc::new(space));
         program.lacks_scan.set(false);
+        program.want_files(binaries, round);
     }
 
     pub(crate) fn note_life(&mut self, (pid, id): (Pid, ProgramId), life: Life, checked_ns: u64) {
@@ -223,14 +226,17 @@ impl Processes {
                 was_checking
             });
         }
-        if self.has_dead || !self.exiting.is_empty() {
+        if self.has_dead && !self.pace.is_batching() || !self.exiting.is_empty() {
             round.wake_at(self.next_exit_check_ns);
         }
     }
 
     pub(super) fn forget(&mut self, is_done: impl Fn(&Process) -> bool, round: &mut Round) {
-        for (pid, _) in self.all.extract_if(|_, process| is_done(process)) {
-            round.kernel(KernelCommand::Withdraw(pid));
+        for (pid, process) in self.all.extract_if(|_, process| is_done(process)) {
+            // At its exit the kernel has removed the view that it inherited.
+            if process.has_view || !process.is_dead() || process.sessions().next().is_some() {
+                round.kernel(KernelCommand::Withdraw(pid));
+            }
         }
     }
 }

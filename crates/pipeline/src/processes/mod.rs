@@ -2,33 +2,42 @@
 
 mod choice;
 mod lifecycle;
+mod mappings;
+mod pace;
 mod process;
 mod program;
 mod runtimes;
+mod scripts;
 mod space;
 
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use profiler_common::maps::SessionKey;
-use profiler_model::inspection::{Failure, Reply};
+use profiler_model::inspection::{CommandLine, Failure, Reply};
+use profiler_model::runtime::Registry;
 use profiler_model::{Pid, ProgramId};
 
+use self::pace::Pace;
 pub(crate) use self::process::Process;
 pub(crate) use self::program::Program;
-pub(crate) use self::runtimes::{Attachment, Registry};
+pub(crate) use self::runtimes::Attachment;
+use self::scripts::Scripts;
 pub(crate) use self::space::{AddressSpace, Region};
+use crate::binaries::Binaries;
 use crate::protocol::SpaceId;
 use crate::round::Round;
 
 pub(crate) struct Processes {
     all: HashMap<Pid, Process>,
     sessions: Vec<SessionKey>,
+    /// Those that may live, and have pending mappings.
+    with_pending: Vec<Pid>,
     /// Those whose view in the kernel is out of date.
     changed: HashSet<Pid>,
     /// Those whose view was published before all their files were opened and inspected.
     unsettled: HashSet<Pid>,
-    /// Those with a file or a script's name that is to be asked for again.
+    /// Those with a file or a command line that is to be asked for again.
     retrying: HashSet<Pid>,
     /// Those that have lost a thread since they were last seen alive.
     exiting: HashSet<Pid>,
@@ -40,10 +49,13 @@ pub(crate) struct Processes {
     last_program: ProgramId,
     last_space: SpaceId,
     registry: Registry,
+    empty_space: Rc<AddressSpace>,
+    pace: Pace,
+    pub(crate) scripts: Scripts,
 }
 
 impl Processes {
-    pub(crate) fn new(registry: Registry) -> Self {
+    pub(crate) fn new(registry: Registry, may_batch: bool) -> Self {
         let (all, sessions, changed, unsettled, retrying, exiting, last_program) = Default::default();
         Self {
             all,
@@ -57,12 +69,20 @@ impl Processes {
             is_blind: false,
             last_program,
             last_space: SpaceId(0),
+            with_pending: Vec::new(),
+            empty_space: Rc::default(),
+            pace: Pace::new(may_batch),
+            scripts: Scripts::default(),
             registry,
         }
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.all.len()
+    pub(crate) fn living(&self) -> usize {
+        self.all.values().filter(|process| !process.is_dead()).count()
+    }
+
+    pub(crate) fn is_batching(&self) -> bool {
+        self.pace.is_batching()
     }
 
     pub(crate) fn get(&self, pid: Pid) -> Option<&Process> {
@@ -71,7 +91,7 @@ impl Processes {
 
     pub(crate) fn new_program(&mut self, pid: Pid) -> Rc<Program> {
         self.last_program.0 += 1;
-        Rc::new(Program::new(self.last_program, pid, self.registry.clone()))
+        Rc::new(Program::new(self.last_program, pid, self.registry.clone(), self.empty_space.clone()))
     }
 
     /// The process in which the kernel took a sample, even if its events were missed. `None` if what we know of it, or
@@ -133,31 +153,51 @@ impl Processes {
         }
     }
 
-    pub(crate) fn script_named(
+    /// From `/proc`.
+    pub(crate) fn command_line_read(
         &mut self,
         (pid, id): (Pid, ProgramId),
-        reply: Result<Reply, Failure>,
+        bytes: Option<Vec<u8>>,
         now_ns: u64,
     ) {
         let Some(process) = self.all.get_mut(&pid).filter(|process| process.program.id == id) else { return };
-        if process.script.settle(reply.as_ref().err(), now_ns) {
-            process.name.learn_script(if let Ok(Reply::Script(script)) = reply { script } else { None });
-        } else {
+        let launcher = process.launcher();
+        let line = bytes.zip(launcher).map(|(bytes, (_, runtime))| CommandLine { runtime, bytes });
+        if !line.is_some_and(|line| self.take_command_line(pid, line)) {
+            let failure = Failure::Unavailable(String::new());
+            self.all
+                .entry(pid)
+                .and_modify(|process| _ = process.reading_command_line.settle(Some(&failure), now_ns));
             self.retrying.insert(pid);
         }
     }
 
+    /// False if it is still wanted.
+    pub(crate) fn take_command_line(&mut self, pid: Pid, line: CommandLine) -> bool {
+        let process = self.all.get_mut(&pid).filter(|process| process.lacks_command_line());
+        process.filter(|_| !self.is_blind).is_none_or(|process| {
+            process.has_command_line = self.scripts.add(process.name.clone(), line);
+            process.has_command_line
+        })
+    }
+
     /// Every event until now must have been applied.
-    pub(crate) fn publish(&mut self, round: &mut Round) {
+    pub(crate) fn publish(&mut self, binaries: &mut Binaries, round: &mut Round) {
         // A new view would vouch for mappings that may be another program's. Reading `/proc` brings one.
         if self.is_blind {
             return;
         }
-        for pid in self.changed.drain() {
-            let Some(process) = self.all.get_mut(&pid).filter(|process| !process.program.is_scanning())
+        let can_wait = |process: &Process| {
+            self.pace.is_batching() && !process.is_dead() && process.can_wait_for_view(round.now.ns)
+        };
+        let due = Vec::from_iter(self.changed.extract_if(|pid| !self.all.get(pid).is_some_and(can_wait)));
+        for pid in due {
+            let Some(process) =
+                self.all.get_mut(&pid).filter(|process| !process.program.is_scanning() && !process.is_dead())
             else {
                 continue;
             };
+            process.program.want_files(binaries, round);
             if process.publish(&mut self.last_space, round) {
                 self.unsettled.insert(pid);
             }
@@ -170,10 +210,14 @@ impl Processes {
 
     pub(crate) fn tidy(&mut self, round: &mut Round) {
         self.check_exits(round);
+
+        if !self.pace.is_batching() {
+            self.scripts.hurry();
+        }
         for pid in std::mem::take(&mut self.retrying) {
             let Some(process) = self.all.get_mut(&pid).filter(|process| !process.is_dead()) else { continue };
-            process.ask_for_script(round);
-            let lacks_script = process.script.is_failing() && !process.name.knows_script();
+            process.ask_for_command_line(round);
+            let lacks_script = process.reading_command_line.is_failing() && process.lacks_command_line();
             let lacks_file = process.reopening.is_failing()
                 && (process.program.lacks_scan.get() || process.program.space().has_unopened());
             if lacks_file && process.reopening.is_due(round.now.ns) {

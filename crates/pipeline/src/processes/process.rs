@@ -2,17 +2,31 @@
 
 use std::rc::{Rc, Weak};
 
-use profiler_common::maps::{Mapping, SessionKey};
-use profiler_model::ProcessName;
-use profiler_model::inspection::{Failure, Request};
+use profiler_common::maps::{ALWAYS_ON_SLOT, Mapping, SessionKey};
+
+use profiler_model::inspection::Failure;
+use profiler_model::process::Mapped;
+use profiler_model::time::SECOND;
+use profiler_model::{ProcessName, RuntimeId, Tid};
 
 use super::program::Program;
 use super::space::{AddressSpace, Region};
-use crate::protocol::{KernelCommand, ProcessView, SpaceId, Subject, Ticket};
+use crate::protocol::{KernelCommand, Lookup, ProcessView, SpaceId, Ticket};
 use crate::retry::Retry;
 use crate::round::Round;
 
 pub(super) const FEW_REGIONS: usize = 1024;
+/// After its last thread's exit event a process still frees its memory. It is kept for so long after each sample of that.
+const LINGER_NS: u64 = SECOND / 2;
+
+/// Most processes of a busy host have gone by this age.
+const YOUNG_NS: u64 = SECOND / 5;
+
+pub(super) struct PendingMapping {
+    pub(super) tid: Tid,
+    pub(super) mapped: Mapped,
+    pub(super) time_ns: u64,
+}
 
 /// The mappings that were last published. A fork starts with its parent's.
 #[derive(Clone)]
@@ -41,16 +55,25 @@ pub(crate) struct Process {
     pub(super) chosen_by: Vec<SessionKey>,
     pub(super) children_chosen_by: Vec<SessionKey>,
     pub(super) liveness: Liveness,
+    /// When it last forked off or called exec, or zero if that was not seen.
+    pub(super) started_ns: u64,
+    /// Known only if every one was seen to start.
+    pub(super) threads: Option<u32>,
     pub(crate) leader_has_exited: bool,
     /// It runs on without its first thread, which is the one that probes are tied to.
     pub(crate) outlives_leader: bool,
     /// What it has mapped while `/proc` was being read, each with its time.
     pub(super) mapped_during_scan: Vec<(u64, Region)>,
+    /// What it has mapped that its program's space lacks so far.
+    pub(super) pending: Vec<PendingMapping>,
     pub(super) rescan_at_regions: usize,
     /// For files that could not be opened.
     pub(super) reopening: Retry,
-    pub(super) script: Retry,
+    pub(super) reading_command_line: Retry,
+    pub(super) has_command_line: bool,
     pub(super) published: Option<Published>,
+    /// Whether a view has been published under its pid.
+    pub(super) has_view: bool,
 }
 
 impl Process {
@@ -66,7 +89,12 @@ impl Process {
             mapped_during_scan: Vec::new(),
             rescan_at_regions: FEW_REGIONS,
             reopening: Retry::default(),
-            script: Retry::default(),
+            reading_command_line: Retry::default(),
+            has_command_line: false,
+            has_view: false,
+            threads: None,
+            started_ns: 0,
+            pending: Vec::new(),
             published: None,
         }
     }
@@ -74,7 +102,9 @@ impl Process {
     /// What was asked about the last one is never answered.
     pub(super) fn replace_program(&mut self, program: Rc<Program>) {
         std::mem::replace(&mut self.program, program).scan_ns.take();
-        (self.script, self.reopening, self.mapped_during_scan) = Default::default();
+        (self.reading_command_line, self.has_command_line) = Default::default();
+        (self.reopening, self.mapped_during_scan) = Default::default();
+        self.pending.clear();
     }
 
     /// `/proc` or one of its files could not be read. If it lives on, that is tried again, ever more seldom.
@@ -86,6 +116,26 @@ impl Process {
 
     pub(super) fn sessions(&self) -> impl Iterator<Item = SessionKey> {
         self.chosen_by.iter().chain(&self.children_chosen_by).copied()
+    }
+
+    /// Whether a session other than history chose it.
+    pub(super) fn is_recorded(&self) -> bool {
+        self.chosen_by.iter().any(|key| key.slot() != ALWAYS_ON_SLOT)
+    }
+
+    /// Whether it may soon have gone, and until then the kernel's own views do.
+    pub(super) fn can_wait_for_view(&self, now_ns: u64) -> bool {
+        now_ns < self.started_ns + YOUNG_NS && !self.program.needs_view.get()
+    }
+
+    pub(super) fn die(&mut self, now_ns: u64) {
+        self.liveness = Liveness::Dead { since_ns: now_ns + LINGER_NS };
+    }
+
+    pub(super) fn linger(&mut self, now_ns: u64) {
+        if self.is_dead() {
+            self.die(now_ns);
+        }
     }
 
     pub(super) fn is_dead(&self) -> bool {
@@ -113,15 +163,22 @@ impl Process {
             mappings: mappings.clone(),
             instances: runtimes.instances().cloned().collect(),
             is_vm_starting: runtimes.is_starting(),
+            exec_pages: if unsettled == (0, 0) { program.exec_pages.get() } else { 0 },
         }));
+        if (runtimes.vm().is_some() || runtimes.is_starting())
+            && let Some(executable) = program.executable.borrow().as_ref().and_then(|file| file.binary())
+        {
+            executable.note_vm(round);
+        }
         drop(runtimes);
+        self.has_view = true;
         self.published = Some(Published { space: Rc::downgrade(&space), unsettled, id, mappings });
         // A chosen process will be sampled soon, so its tables are not left until a sample asks.
         if !self.chosen_by.is_empty() {
             space.binaries().for_each(|binary| binary.want_table(round));
         }
         self.ask_about_vm(round);
-        self.ask_for_script(round);
+        self.ask_for_command_line(round);
         unsettled != (0, 0)
     }
 
@@ -136,18 +193,25 @@ impl Process {
         }
     }
 
-    pub(super) fn ask_for_script(&mut self, round: &mut Round) {
-        if self.name.knows_script() || !self.script.is_due(round.now.ns) {
-            return;
-        }
-        let (program, space) = (&self.program, self.program.space());
-        let launcher = space.binaries().find_map(|binary| {
+    pub(super) fn lacks_command_line(&self) -> bool {
+        !self.has_command_line && !self.name.knows_script()
+    }
+
+    /// The launcher that it runs, if any: its inode and its runtime.
+    pub(super) fn launcher(&self) -> Option<(u64, RuntimeId)> {
+        self.program.space().binaries().find_map(|binary| {
             let build = binary.facts.get()?.builds.iter().find(|build| build.is_launcher)?;
             Some((binary.file.inode, build.runtime))
-        });
-        if let Some((inode, runtime)) = launcher.filter(|_| self.script.begin(round.now.ns)) {
-            let subject = Subject::CommandLine { pid: program.pid, inode };
-            round.inspect(Ticket::Script(program.pid, program.id), subject, Request::NameScript { runtime });
+        })
+    }
+
+    pub(super) fn ask_for_command_line(&mut self, round: &mut Round) {
+        if self.lacks_command_line()
+            && self.reading_command_line.is_due(round.now.ns)
+            && let Some((inode, _)) = self.launcher()
+        {
+            self.reading_command_line.begin(round.now.ns);
+            round.look_up(Lookup::CommandLine { pid: self.program.pid, program: self.program.id, inode });
         }
     }
 }

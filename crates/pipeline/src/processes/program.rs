@@ -1,14 +1,16 @@
 //! What a process runs, from a fork or an exec to its next exec. Its samples keep it for as long as they need it.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::rc::Rc;
 
 use profiler_model::process::Handle;
+use profiler_model::runtime::Registry;
 use profiler_model::time::SECOND;
 use profiler_model::{Pid, ProgramId, Tid};
 
-use super::runtimes::{Registry, Runtimes};
+use super::runtimes::Runtimes;
 use super::space::AddressSpace;
+use crate::binaries::{Binaries, MappedFile};
 use crate::protocol::Subject;
 use crate::round::Round;
 
@@ -23,24 +25,33 @@ pub(crate) struct Program {
     pub(super) scan_ns: Cell<Option<u64>>,
     /// It does, until that has succeeded.
     pub(crate) lacks_scan: Cell<bool>,
+    /// Known only if its exec was seen.
+    pub(super) executable: RefCell<Option<Rc<MappedFile>>>,
+    /// Whether a sample has shown that the kernel's own views will not do.
+    pub(super) needs_view: Cell<bool>,
+    /// As its last sample gave it, or zero.
+    pub(super) exec_pages: Cell<u32>,
     pub(super) runtimes: RefCell<Runtimes>,
     /// Whether `runtimes` has seen all that will be known of `space`.
     has_final_runtimes: Cell<bool>,
     registry: Registry,
-    memory: Handle,
-    perf_map: Handle,
+    memory: OnceCell<Handle>,
+    perf_map: OnceCell<Handle>,
     /// Whether a name in its generated code has been wanted.
     pub(crate) has_generated_sites: Cell<bool>,
 }
 
 impl Program {
-    pub(super) fn new(id: ProgramId, pid: Pid, registry: Registry) -> Self {
-        let (space, scan_ns, lacks_scan, runtimes, has_final_runtimes, memory, perf_map, has_generated_sites) =
+    pub(super) fn new(id: ProgramId, pid: Pid, registry: Registry, space: Rc<AddressSpace>) -> Self {
+        let (scan_ns, lacks_scan, runtimes, has_final_runtimes, memory, perf_map, has_generated_sites) =
             Default::default();
         Self {
             id,
             pid,
-            space,
+            space: space.into(),
+            executable: RefCell::default(),
+            exec_pages: Cell::default(),
+            needs_view: Cell::default(),
             scan_ns,
             lacks_scan,
             runtimes,
@@ -65,6 +76,12 @@ impl Program {
     pub(super) fn set_space(&self, space: Rc<AddressSpace>) {
         self.space.replace(space);
         self.has_final_runtimes.set(false);
+    }
+
+    pub(super) fn want_files(&self, binaries: &mut Binaries, round: &mut Round) {
+        if !self.has_final_runtimes.get() {
+            self.space.borrow().files().for_each(|file| binaries.want(file, round));
+        }
     }
 
     /// As far as its binaries have been inspected.
@@ -108,10 +125,10 @@ impl Program {
 
     /// `tid` is a thread that was lately alive: the leader may have exited.
     pub(crate) fn memory(&self, tid: Tid) -> Subject {
-        Subject::Memory { pid: self.pid, tid, handle: self.memory.clone() }
+        Subject::Memory { pid: self.pid, tid, handle: self.memory.get_or_init(Handle::default).clone() }
     }
 
     pub(crate) fn perf_map(&self) -> Subject {
-        Subject::PerfMap { pid: self.pid, handle: self.perf_map.clone() }
+        Subject::PerfMap { pid: self.pid, handle: self.perf_map.get_or_init(Handle::default).clone() }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use profiler_common::runtime::Vm;
 use profiler_model::inspection::{Failure, Reply, Request};
-use profiler_model::runtime::{Attach, Attached, Instance, LoadedBuild, Runtime, Walker};
+use profiler_model::runtime::{Attach, Attached, Instance, LoadedBuild, Registry, Walker};
 use profiler_model::time::SECOND;
 use profiler_model::{BinaryId, Function, RuntimeId};
 
@@ -14,8 +14,6 @@ use super::space::AddressSpace;
 use crate::binaries::{Binary, Job};
 
 const LONGEST_REST_NS: u64 = 10 * SECOND;
-
-pub(crate) type Registry = Rc<[&'static dyn Runtime]>;
 
 /// Forks share it.
 pub(crate) struct Attachment {

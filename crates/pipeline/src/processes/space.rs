@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use profiler_common::maps::{MAX_PROCESS_MAPPINGS, Mapping};
+use profiler_common::maps::{FilesDigest, MAX_PROCESS_MAPPINGS, Mapping};
 use profiler_model::FileOffset;
 
 use crate::binaries::{Binary, MappedFile};
@@ -65,7 +65,7 @@ impl Region {
         match (&self.file, &other.file) {
             (None, None) => true,
             (Some(ours), Some(theirs)) => {
-                ours.identity == theirs.identity && self.offset_of(0) == other.offset_of(0)
+                ours.mapped.identity() == theirs.mapped.identity() && self.offset_of(0) == other.offset_of(0)
             }
             _ => false,
         }
@@ -113,8 +113,16 @@ impl AddressSpace {
         self.regions.iter().filter_map(Region::binary)
     }
 
-    fn files(&self) -> impl Iterator<Item = &Rc<MappedFile>> {
+    pub(super) fn files(&self) -> impl Iterator<Item = &Rc<MappedFile>> {
         self.regions.iter().filter_map(|region| region.file.as_ref())
+    }
+
+    /// As the kernel would give it, if each file that is not open yet is its likely binary.
+    pub(super) fn likely_digest(&self) -> Option<FilesDigest> {
+        self.files().try_fold(FilesDigest::EMPTY, |digest, file| {
+            let binary = if file.is_opening() { file.likely.as_ref() } else { file.binary() };
+            Some(digest.with(&binary?.file.key))
+        })
     }
 
     /// How many of its files are being opened, and how many have yet to be inspected.

@@ -4,10 +4,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use profiler_common::maps::{Mapping, SessionKey};
+use profiler_common::maps::{FileKey, Followed, KnownFile, Mapping, SessionKey};
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{Probe, ProbeControl, ProbeLease};
 use profiler_common::ration::Ration;
+use profiler_common::runtime::python::Layout;
 use profiler_common::wait::WaitControl;
 use profiler_model::inspection::Request;
 use profiler_model::process::{Handle, Mapped};
@@ -46,12 +47,23 @@ pub enum KernelCommand {
         children_only: bool,
     },
     Unchoose(Pid, SessionKey),
-    /// Whether some session samples every process.
-    ChooseEverything(bool),
+    Follow(Followed),
+    /// Otherwise the events of processes come in batches. At first it does.
+    WakeForEachEvent(bool),
     /// May give `ViewIgnored` or `NoRoomForVm`.
     Publish(ProcessView),
-    /// Removes all that the maps hold of a process.
+    /// Removes a process's view, and every choice of it.
     Withdraw(Pid),
+    /// For the kernel's own views, with the layout of the interpreter that it holds.
+    DescribeFile {
+        key: FileKey,
+        known: KnownFile,
+        layout: Option<Box<Layout>>,
+        /// Otherwise it gives way to another file with that key.
+        replaces: bool,
+    },
+    /// Unless another file with that key has been described since.
+    ForgetFile(FileKey, TableSlot),
 
     /// Gives `TableLoaded`. To make room it unloads the tables of `evictable`, in order, as far as is needed.
     LoadTable {
@@ -109,6 +121,8 @@ pub struct ProcessView {
     pub instances: Vec<Rc<Instance>>,
     /// It has a VM whose code cannot be walked yet.
     pub is_vm_starting: bool,
+    /// As a sample gave it, if the view has all that was mapped by then. Otherwise zero.
+    pub exec_pages: u32,
 }
 
 pub enum Lookup {
@@ -123,6 +137,10 @@ pub enum Lookup {
     CheckLife(Pid, ProgramId),
     /// Gives `Opened`. The process had the file mapped at `mapped_unix_ns`.
     Open { id: OpenId, pid: Pid, tid: Tid, mapped: Mapped, mapped_unix_ns: i64 },
+    /// Gives `FilesChecked`, for the handles of `OpenedFile`s on one device.
+    CheckFiles { device: u64, handles: Vec<Handle> },
+    /// Gives `CommandLine`, if the process's executable still has this inode after the read.
+    CommandLine { pid: Pid, program: ProgramId, inode: u64 },
     /// Gives `PermissionChecked`.
     CheckPermission(SessionKey, Pid, Caller),
     /// Withdraws from the kernel's maps the dead processes that are not among these. They came and went unseen.
@@ -144,11 +162,6 @@ pub enum Subject {
     PerfMap {
         pid: Pid,
         handle: Handle,
-    },
-    /// `Unavailable` too if it is empty, or if the process's executable no longer has this inode after the read.
-    CommandLine {
-        pid: Pid,
-        inode: u64,
     },
 }
 

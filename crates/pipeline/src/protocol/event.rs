@@ -58,6 +58,10 @@ pub enum Event {
         checked_ns: u64,
     },
     Opened(OpenId, Result<OpenedFile, String>),
+    /// Each with whether it is unchanged since it was opened.
+    FilesChecked(Vec<(BinaryId, bool)>),
+    /// `None` if the process no longer runs that executable, or its arguments cannot be read.
+    CommandLine(Pid, ProgramId, Option<Vec<u8>>),
     Inspected(Ticket, Result<Reply, Failure>),
 
     KeeperStarted(SessionKey, Result<(), Refusal>),

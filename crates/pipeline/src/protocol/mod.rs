@@ -24,12 +24,14 @@ pub struct Config {
     /// By [`RuntimeId`].
     pub runtimes: Vec<&'static dyn Runtime>,
     pub rules: Box<dyn UnwindRules>,
+    /// Whether the kernel can walk a process that has not been published.
+    pub makes_own_views: bool,
 }
 
 /// The unwind tables that the kernel has. They lie in shared memory, so reading them is no I/O.
 pub trait UnwindRules {
     /// The rule that the kernel would find.
-    fn rule(&self, slot: TableSlot, offset: FileOffset) -> Rule;
+    fn rule(&mut self, slot: TableSlot, offset: FileOffset) -> Rule;
 }
 
 /// The time of one round. Read it before the rings are drained, and after the other events are collected.
@@ -75,7 +77,7 @@ pub enum Ticket {
     Names(Source),
     Plan(SessionKey, BinaryId),
     Attach(Pid, ProgramId),
-    Script(Pid, ProgramId),
+    Scripts,
     ReadCode(ProgramId),
     StepThroughVm(ProgramId),
     WalkThreads(Pid),

@@ -1,6 +1,7 @@
 //! Tests that replay events into a pipeline, in orders and at times that a real kernel would seldom give.
 
 mod budgets;
+mod churn;
 mod programs;
 mod races;
 mod records;

@@ -19,7 +19,13 @@ pub(super) const FUNCTION_BYTES: u64 = 0x100;
 
 pub(super) fn mapping(file: &str) -> Mapped {
     let inode = file.bytes().fold(1, |hash, byte| mix(hash, byte.into()));
-    Mapped { range: BASE..2 * BASE, file_offset: 0, device: 1, inode, path: file.into() }
+    Mapped {
+        range: BASE..2 * BASE,
+        file_offset: 0,
+        device: 1,
+        inode,
+        path: std::path::Path::new(file).into(),
+    }
 }
 
 pub(super) fn address_of(function: u64) -> u64 {
@@ -61,7 +67,7 @@ fn names(names: impl Iterator<Item = Function>) -> Reply {
     let frame = |function| {
         vec![NamedFrame { function, stage: Stage::Body, file: String::new(), line: 0, doubt: None }]
     };
-    Reply::Names(Names { sites: (0..functions.len()).map(frame).collect(), functions })
+    Reply::Names(Names { sites: (0..functions.len()).map(frame).collect(), functions, spans: Vec::new() })
 }
 
 pub(super) fn reply(subject: &Subject, request: Request) -> Reply {

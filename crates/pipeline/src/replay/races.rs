@@ -109,7 +109,10 @@ fn a_view_that_the_kernel_ignored_is_published_again() {
 #[test]
 fn a_pid_that_is_used_again_outlives_the_news_of_its_last_owners_death() {
     let mut world = world();
-    world.spawn(2, "old");
+    // Its threads are not known, since it began unseen.
+    world.running.insert(Pid(2), "old");
+    world.sample_copy(2, &[0]);
+    world.settle();
     world.hold(|command| matches!(command, Command::Lookup(Lookup::CheckLife(..))));
     world.happen(ProcessEvent::ThreadExit { pid: Pid(2), is_leader: true });
     world.pass(1);
@@ -122,7 +125,7 @@ fn a_pid_that_is_used_again_outlives_the_news_of_its_last_owners_death() {
     assert!(world.views.contains_key(&Pid(2)));
     world.running.remove(&Pid(2));
     world.happen(ProcessEvent::ThreadExit { pid: Pid(2), is_leader: true });
-    world.pass(1);
+    world.pass(2);
     assert!(!world.views.contains_key(&Pid(2)));
 }
 

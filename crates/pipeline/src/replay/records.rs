@@ -1,5 +1,6 @@
 //! The records that the made-up kernel sends. Stacks are given as their functions' numbers, from the root.
 
+use profiler_common::maps::{FileKey, FilesDigest};
 use profiler_common::memory::PAGE_WORDS;
 use profiler_common::probe::{Probe, ProbeKind};
 use profiler_common::record::{CopySpan, SAMPLE_TAG, SampleHeader};
@@ -7,10 +8,11 @@ use profiler_common::wait::{Cause, Totals, WAIT_TAG, WaitHeader};
 use profiler_common::walk::WalkEnd;
 use profiler_model::Pid;
 
-use super::programs::address_of;
+use super::programs::{address_of, mapping};
 use super::world::World;
 
 const STACK: u64 = 0x7000_0000;
+pub(super) const EXEC_PAGES: u32 = 1024;
 
 fn frames(functions: &[u64]) -> Vec<u64> {
     functions
@@ -38,6 +40,7 @@ impl World {
             session: self.key.0,
             view_ns: view.map_or(0, |view| view.as_of_ns),
             first_sp: 2 * STACK,
+            exec_pages: EXEC_PAGES,
             time_ns: self.tick(),
             ..bytemuck::zeroed()
         }
@@ -51,6 +54,13 @@ impl World {
     /// A tick whose stack the kernel walked.
     pub(super) fn sample(&mut self, pid: u32, functions: &[u64]) {
         let header = self.header(pid, 0, functions.len());
+        self.push_sample(header, &frames(functions));
+    }
+
+    /// A tick for which the kernel made its own view, and found that one file.
+    pub(super) fn sample_with_own_view(&mut self, pid: u32, file: &str, functions: &[u64]) {
+        let own_files = FilesDigest::EMPTY.with(&FileKey { size: mapping(file).inode, ..FileKey::default() });
+        let header = SampleHeader { own_files, view_ns: self.now.ns, ..self.header(pid, 0, functions.len()) };
         self.push_sample(header, &frames(functions));
     }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use profiler_common::maps::SessionKey;
+use profiler_common::maps::{FileKey, SessionKey};
 use profiler_common::native::{Row, Rule};
 use profiler_model::budget::Budget;
 use profiler_model::inspection::{Failure, ProbeSpec};
@@ -24,7 +24,7 @@ const START: Moment = Moment { ns: 1000 * SECOND, unix_ns: 1_800_000_001 * SECON
 struct Tables(Rc<RefCell<HashSet<TableSlot>>>);
 
 impl UnwindRules for Tables {
-    fn rule(&self, slot: TableSlot, FileOffset(offset): FileOffset) -> Rule {
+    fn rule(&mut self, slot: TableSlot, FileOffset(offset): FileOffset) -> Rule {
         match offset {
             _ if !self.0.borrow().contains(&slot) => Rule::NEEDS_TABLE,
             ..FUNCTION_BYTES => Rule::ROOT,
@@ -44,6 +44,7 @@ pub(super) struct World {
     pub(super) held: Vec<Command>,
     pub(super) counters: KernelCounters,
     pub(super) views: HashMap<Pid, ProcessView>,
+    pub(super) wakes_for_each_event: bool,
     pub(super) archive: Vec<Arc<Window>>,
     pub(super) answers: Vec<(RequestId, Answer)>,
     /// The session that was last begun.
@@ -92,7 +93,13 @@ impl World {
         let tables = Rc::<RefCell<HashSet<TableSlot>>>::default();
         let rules = Box::new(Tables(tables.clone()));
         let budget = Budget::new(budget_bytes);
-        let config = Config { budget: budget.clone(), cgroups: Vec::new(), runtimes: vec![&Toy], rules };
+        let config = Config {
+            budget: budget.clone(),
+            cgroups: Vec::new(),
+            runtimes: vec![&Toy],
+            rules,
+            makes_own_views: true,
+        };
         let (running, held, counters, views, archive, answers) = Default::default();
         let (pipeline, holds) = (Pipeline::new(config), Box::new(|_: &Command| false));
         Self {
@@ -107,6 +114,7 @@ impl World {
             archive,
             answers,
             key: SessionKey(0),
+            wakes_for_each_event: true,
             tables,
             last_request: 0,
         }
@@ -248,9 +256,14 @@ impl World {
         match command {
             KernelCommand::Publish(view) => drop(self.views.insert(view.pid, view)),
             KernelCommand::Withdraw(pid) => drop(self.views.remove(&pid)),
+            KernelCommand::WakeForEachEvent(wakes) => self.wakes_for_each_event = wakes,
             KernelCommand::SetRation(key, _) => self.key = key,
             KernelCommand::ClearTable(_, table) => {
-                assert_eq!(table.rule(0, |_| None::<Row>), Rule::NEEDS_TABLE, "every file here has a table");
+                assert_eq!(
+                    table.rule(0, &mut bytemuck::zeroed_box(), |_| None::<Row>),
+                    Rule::NEEDS_TABLE,
+                    "every file here has a table"
+                );
             }
             KernelCommand::LoadTable { slot, .. } => {
                 self.tables.borrow_mut().insert(slot);
@@ -293,8 +306,27 @@ impl World {
                 Event::Life { pid, program, life, checked_ns: self.now.ns }
             }
             Lookup::Open { id, mapped, .. } => {
-                let (inode, handle) = (mapped.inode, Handle::new(mapped.path.clone()));
-                Event::Opened(id, Ok(OpenedFile { id: BinaryId(inode), path: mapped.path, inode, handle }))
+                let (inode, handle) = (mapped.inode, Handle::new(mapped.path.to_path_buf()));
+                let (key, path) = (FileKey { size: inode, ..FileKey::default() }, mapped.path.to_path_buf());
+                let file = OpenedFile {
+                    id: BinaryId(inode),
+                    path,
+                    inode,
+                    key,
+                    changed_unix_ns: 0,
+                    is_pinned: true,
+                    handle,
+                };
+                Event::Opened(id, Ok(file))
+            }
+            Lookup::CheckFiles { handles, .. } => {
+                let paths = handles.iter().filter_map(|handle| handle.get::<std::path::PathBuf>()?.to_str());
+                Event::FilesChecked(
+                    paths.map(|path| (BinaryId(programs::mapping(path).inode), true)).collect(),
+                )
+            }
+            Lookup::CommandLine { pid, program, .. } => {
+                Event::CommandLine(pid, program, self.running.get(&pid).map(|_| b"read".into()))
             }
             Lookup::CheckPermission(key, pid, _) => Event::PermissionChecked(key, pid, Permission::Allowed),
             Lookup::WithdrawUnknown(_) => return None,

@@ -123,10 +123,15 @@ impl Barrier {
                 (Step::Samples | Step::Counted, _) if names_ns == 0 => Step::Passed,
                 (Step::Samples | Step::Counted, _) => {
                     upstream.sites.hurry();
+                    upstream.processes.scripts.hurry();
                     self.time_ns = now_ns;
                     Step::Names
                 }
-                (Step::Names, _) if now_ns < self.deadline_ns() && awaits_names(self.time_ns, stalled_ns) => {
+                (Step::Names, _)
+                    if now_ns < self.deadline_ns()
+                        && (awaits_names(self.time_ns, stalled_ns)
+                            || upstream.processes.scripts.are_awaited()) =>
+                {
                     round.wake_at(self.deadline_ns());
                     return false;
                 }

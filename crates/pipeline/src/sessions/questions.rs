@@ -135,7 +135,7 @@ impl Sessions {
             .iter()
             .filter(|session| !session.is_history() && (session.has_started() || !session.is_abandoned));
         Status {
-            processes: upstream.processes.len(),
+            processes: upstream.processes.living(),
             sessions: listed.map(Session::status).collect(),
             problems: binaries.problems(now_ns).into_iter().take(MOST_PROBLEMS).collect(),
             always_on: self.history().map(|session| (session.status(), session.store.counters.report())),

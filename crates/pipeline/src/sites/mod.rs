@@ -2,6 +2,7 @@
 
 mod queue;
 mod site;
+mod spans;
 
 use std::cmp::Reverse;
 use std::rc::{Rc, Weak};
@@ -17,6 +18,7 @@ pub(crate) use self::queue::{Location, Origin};
 use self::queue::{Queue, Wanted};
 use self::site::SITE_BYTES;
 pub(crate) use self::site::{InternedFrame, Site, SiteFrame};
+use self::spans::Spans;
 use crate::binaries::MappedFile;
 use crate::code::CodeParts;
 use crate::processes::Program;
@@ -32,6 +34,7 @@ const MOST_CHECKED: usize = 8192;
 #[derive(Default)]
 pub(crate) struct Sites {
     cache: HashMap<Location, Rc<Site>>,
+    spans: Spans,
     bytes: usize,
     budget_bytes: usize,
     queues: HashMap<Source, Queue>,
@@ -53,7 +56,11 @@ impl Sites {
     }
 
     pub(crate) fn get(&self, location: Location, now_ns: u64) -> Option<Rc<Site>> {
-        self.cache.get(&location).inspect(|site| site.used_ns.set(now_ns)).cloned()
+        self.spans
+            .get(location)
+            .or_else(|| self.cache.get(&location))
+            .inspect(|site| site.used_ns.set(now_ns))
+            .cloned()
     }
 
     /// A new site, which is to be named.
@@ -95,6 +102,8 @@ impl Sites {
     }
 
     pub(crate) fn unopened(&mut self, file: &MappedFile) -> Rc<Site> {
+        // Its places get other sites once it is open.
+        self.epoch += 1;
         self.fixed(Location::Unopened(file.id), || site::not_read(file.module()))
     }
 
@@ -127,7 +136,7 @@ impl Sites {
         let names = reply
             .and_then(|reply| if let Reply::Names(names) = reply { Ok(names) } else { Err(unexpected()) });
         let (asked, is_answered) = (queue.settle(names.as_ref().err(), now_ns), names.is_ok());
-        let Names { functions, sites } = names.unwrap_or_default();
+        let Names { functions, sites, spans } = names.unwrap_or_default();
         let is_plumbing = matches!(&queue.origin, Origin::Binary(binary) if binary.is_plumbing());
         let functions: Vec<Arc<Function>> = (functions.into_iter())
             .map(|function| {
@@ -138,7 +147,7 @@ impl Sites {
             })
             .collect();
         let (mut named, mut is_stale) = (sites.into_iter(), false);
-        for Wanted { location, site, .. } in asked {
+        for (Wanted { location, site, .. }, index) in asked.into_iter().zip(0..) {
             let given = named.next();
             let is_hidden = matches!(source, Source::Code(_)) && given.is_some();
             let frames = given.into_iter().flatten().filter_map(|frame| {
@@ -167,6 +176,12 @@ impl Sites {
             }
             site.set(frames);
             self.bytes += site.bytes() - SITE_BYTES;
+            if let Some(Some(span)) = spans.get(index) {
+                let is_new = self.spans.add(location, span, &site);
+                if self.spans.get(location).is_some() && self.cache.remove(&location).is_some() && !is_new {
+                    self.bytes = self.bytes.saturating_sub(site.bytes());
+                }
+            }
             // A JIT reuses its memory, so such a name holds only for a moment. Memory that could not be read may be later.
             let is_fleeting = matches!(location, Location::Generated(..))
                 || !is_answered && matches!(location, Location::Vm(..));
@@ -228,10 +243,14 @@ impl Sites {
         }
     }
 
+    fn all(&self) -> impl Iterator<Item = &Rc<Site>> {
+        self.cache.values().chain(self.spans.sites())
+    }
+
     /// Drops the sites that have long been unused, and then those that have gone longest, until a quarter of the budget is free.
     fn trim(&mut self, now_ns: u64) {
         let mut newest_first: Vec<_> =
-            self.cache.values().map(|site| (Reverse(site.used_ns.get()), site.bytes())).collect();
+            self.all().map(|site| (Reverse(site.used_ns.get()), site.bytes())).collect();
         newest_first.sort_unstable();
         let mut bytes = 0;
         let first_dropped = newest_first.into_iter().find(|(Reverse(used_ns), more)| {
@@ -241,8 +260,9 @@ impl Sites {
         if let Some((Reverse(dropped_ns), _)) = first_dropped {
             self.cache.retain(|_, site| site.used_ns.get() > dropped_ns);
             self.cache.shrink_to_fit();
+            self.spans.retain(|site| site.used_ns.get() > dropped_ns);
         }
-        self.bytes = self.cache.values().map(|site| site.bytes()).sum();
+        self.bytes = self.all().map(|site| site.bytes()).sum();
         self.functions.retain(|function| Arc::strong_count(function) > 1);
         self.functions.shrink_to_fit();
     }

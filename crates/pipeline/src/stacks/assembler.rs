@@ -70,6 +70,10 @@ impl Assembler {
             let runtimes = sample.program.runtimes();
             (runtimes.vm().cloned(), runtimes.interpreter().cloned())
         };
+        // The kernel's own view has found one, in a file that is being opened.
+        if interpreter.is_none() && !sample.raw.interpreted().is_empty() {
+            patience.wait_for(Blocker::Attach(sample.program.clone()))?;
+        }
         // First, while the code objects are still as the sample found them.
         if reads::unread_code(&sample.raw).next().is_some() {
             if interpreter.is_some() {

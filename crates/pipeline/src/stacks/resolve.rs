@@ -115,22 +115,21 @@ pub(super) struct Resolver<'a> {
 impl Resolver<'_> {
     fn site(&self, place: Place, sites: &mut Sites, codes: &mut CodeCatalog) -> Rc<Site> {
         let (program, now_ns) = (&self.sample.program, self.sample.received_ns);
+        if let (Place::Code(code, instruction), Some(interpreter)) = (place, self.interpreter) {
+            let location = |code| Location::Code(interpreter.instance.runtime, code, instruction);
+            return sites.get(location(code), now_ns).unwrap_or_else(|| {
+                let original = codes.original_of(code, now_ns).map(location);
+                original.and_then(|original| sites.get(original, now_ns)).unwrap_or_else(|| {
+                    let (origin, parts) = (Origin::Code(interpreter.clone()), codes.get(code, now_ns));
+                    sites.add(original.unwrap_or(location(code)), origin, Some(parts), now_ns)
+                })
+            });
+        }
         let mut site = |location, origin: &dyn Fn() -> Origin| {
-            sites.get(location, now_ns).unwrap_or_else(|| {
-                let code = if let Location::Code(_, code, _) = location {
-                    Some(codes.get(code, now_ns))
-                } else {
-                    None
-                };
-                sites.add(location, origin(), code, now_ns)
-            })
+            sites.get(location, now_ns).unwrap_or_else(|| sites.add(location, origin(), None, now_ns))
         };
-        let address = match (place, self.interpreter, self.vm) {
-            (Place::Code(code, instruction), Some(interpreter), _) => {
-                let location = Location::Code(interpreter.instance.runtime, code, instruction);
-                return site(location, &|| Origin::Code(interpreter.clone()));
-            }
-            (Place::Vm(frame), _, Some(vm)) => {
+        let address = match (place, self.vm) {
+            (Place::Vm(frame), Some(vm)) => {
                 return site(Location::Vm(program.id, frame), &|| {
                     Origin::Vm(program.clone(), vm.clone(), self.sample.thread.tid)
                 });

@@ -44,7 +44,8 @@ impl Sample {
         round: &mut Round,
     ) -> Self {
         let header = raw.header;
-        let (pid, has_view) = (Pid(header.pid), header.view_ns != 0 || header.first_sp == 0);
+        let has_view = header.view_ns != 0 && header.own_files.0 == 0 || header.first_sp == 0;
+        let pid = Pid(header.pid);
         let process = processes.sampled(pid, SessionKey(header.session), has_view, round);
         let (process_name, program) =
             process.map(|process| (process.name.clone(), process.program.clone())).unwrap_or_else(|| {

@@ -1,16 +1,19 @@
 //! bench [SECTION]...: what profiling costs, beside the peers that are installed.
 
+mod churn;
 mod meter;
 mod peers;
 mod sections;
 mod targets;
 mod waits;
 
-const SECTIONS: [(&str, fn()); 8] = [
+const SECTIONS: [(&str, fn()); 10] = [
     ("floor", sections::floor),
     ("python", sections::python),
     ("native", sections::native),
     ("host", sections::host),
+    ("churn", churn::builds),
+    ("exec", churn::exec_loop),
     ("rate", sections::rate),
     ("start", sections::start),
     ("scaling", sections::scaling),
@@ -23,9 +26,9 @@ fn main() {
     assert!(wanted.iter().all(|name| names.contains(&&**name)), "the sections are {names:?}");
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            // The kernel times BPF programs while this is open, which would cost a switch more than they do.
-            let _statistics =
-                (name != "waits").then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap());
+            // The kernel times BPF programs while this is open, which would cost a switch or an exec more than they do.
+            let _statistics = (!["waits", "exec"].contains(&name))
+                .then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap());
             section();
         }
     }

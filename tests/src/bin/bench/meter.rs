@@ -102,3 +102,8 @@ pub(crate) fn steady(daemon: &Daemon, warm_up: Duration, length: Duration) -> St
         whole_percent: 100.0 - 100.0 * more("incomplete") as f64 / more("stored").max(1) as f64,
     }
 }
+
+pub(crate) fn median<const N: usize>(mut values: [f64; N]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[N / 2]
+}

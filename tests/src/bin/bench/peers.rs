@@ -56,10 +56,10 @@ pub(crate) fn austin(pid: &str) -> Cost {
 }
 
 /// Recording and report together. The kernel's copying of each stack is charged to the target, and is left out.
-pub(crate) fn perf(pid: &str) -> Cost {
+pub(crate) fn perf(pid: &str, hz: u32) -> Cost {
     let scratch = Scratch::default();
     let script = format!(
-        "perf record -q -F997 -ecpu-clock --call-graph=dwarf --no-buildid-cache -operf.data -p {pid} sleep {SECONDS}
+        "perf record -q -F{hz} -ecpu-clock --call-graph=dwarf --no-buildid-cache -operf.data -p {pid} sleep {SECONDS}
         perf report -iperf.data --stdio --no-inline >/dev/null; times; perf script -iperf.data -Ftid -G | wc -l"
     );
     let printed = stdout(

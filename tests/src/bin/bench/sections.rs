@@ -11,7 +11,7 @@ use crate::targets::{chain, crowd, python as in_python, spawn};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn cpus() -> usize {
+pub(crate) fn cpus() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
@@ -24,7 +24,7 @@ fn cells(steady: &Steady) -> String {
     format!("{bpf:.1} + {user:.1} = {:.1} | {:.1}%", user + bpf, steady.whole_percent)
 }
 
-fn heading(title: &str, columns: &[&str]) {
+pub(crate) fn heading(title: &str, columns: &[&str]) {
     println!("\n## {title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }
 
@@ -97,7 +97,7 @@ pub(crate) fn native() {
         // It stops at 200 frames, and perf at 127 or at 8 KiB of stack.
         let lightswitch = (!name.starts_with("500")).then(|| peers::lightswitch(&target.pid())).flatten();
         let lightswitch = lightswitch.map_or("not run".into(), |bpf| times(bpf, ours.cost.bpf));
-        let perf = times(peers::perf(&target.pid()).total(), ours.cost.total());
+        let perf = times(peers::perf(&target.pid(), 997).total(), ours.cost.total());
         println!("| {name} | {} | {lightswitch} | {perf} |", cells(&ours));
     }
 }
