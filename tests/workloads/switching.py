@@ -1,11 +1,13 @@
 """Generators, coroutines and greenlets, each suspended beside another that is running.
 
-Prints the time that each took.
+Prints the time that each took. It is measured around `burn`, whose own figure lacks
+what comes before its first reading of the clock, such as cold pages and collections.
 """
 
 import asyncio
 import json
 from collections import Counter
+from time import thread_time
 
 from burning import burn
 from greenlet import getcurrent, greenlet
@@ -17,7 +19,9 @@ times = Counter()
 
 def inner_generator():
     while True:
-        yield burn(SECONDS)
+        start = thread_time()
+        burn(SECONDS)
+        yield thread_time() - start
 
 
 def outer_generator():
@@ -34,7 +38,9 @@ def second_consumer(generator):
 
 async def awaited():
     await asyncio.sleep(0)
-    return burn(SECONDS)
+    start = thread_time()
+    burn(SECONDS)
+    return thread_time() - start
 
 
 async def first_task():
@@ -52,7 +58,9 @@ async def both_tasks():
 
 
 def green_work(name):
-    times[name] += burn(SECONDS)
+    start = thread_time()
+    burn(SECONDS)
+    times[name] += thread_time() - start
     getcurrent().parent.switch()
 
 

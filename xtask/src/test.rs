@@ -1,8 +1,9 @@
 //! Running the tests.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::shell::{cargo, is_root, output, run};
 
 /// For our own crates alone, so that dependencies and build scripts are not built again.
@@ -18,6 +19,8 @@ const QUICK_LIVE: [&str; 6] = [
     "calls::native_functions_are_counted_when_matched",
     "api::grpcurl_lists_and_calls_the_api",
 ];
+
+const LONGEST_CAUSE: usize = 600;
 
 fn cargo_test() -> Command {
     let mut test = cargo();
@@ -41,7 +44,19 @@ pub(crate) fn live(filters: &[&str]) -> Result<()> {
         let keep = "PROFILERD_TOOLS,CARGO,CARGO_HOME,CARGO_TARGET_DIR,RUSTUP_HOME,RUSTUP_TOOLCHAIN";
         live.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", format!("sudo --preserve-env={keep}"));
     }
-    run(&mut live)
+    let mut tests = live.stdout(Stdio::piped()).spawn()?;
+    let (mut panics, mut is_message) = (Vec::new(), false);
+    for line in BufReader::new(tests.stdout.take().context("the tests have no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        let is_heading = line.contains(" panicked at ");
+        if std::mem::replace(&mut is_message, is_heading) || is_heading {
+            panics.push(format!("{line:.LONGEST_CAUSE$}"));
+        }
+    }
+    // Again at the end, since a guest's console can bury them.
+    ensure!(tests.wait()?.success(), "live tests failed:\n{}", panics.join("\n"));
+    Ok(())
 }
 
 pub(crate) fn quick_live() -> Result<()> {

@@ -1,7 +1,7 @@
 //! The names and line tables of the code objects that the kernel has met, as it sent them. A worker reads them.
 
 use std::cmp::Reverse;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -42,7 +42,7 @@ impl Code {
     }
 
     /// All that its names are made of. `None` until every part has come.
-    fn contents(&self) -> Option<[(u32, u16, u16, &[u8]); 3]> {
+    fn contents(&self) -> Option<[impl Hash + Eq + '_; 3]> {
         let [name, file, lines] = self.parts.each_ref().map(|part| {
             let CodePartBytes { header, bytes } = part.as_deref()?;
             Some((header.first_line, header.char_width, header.minor_version, &bytes[..]))

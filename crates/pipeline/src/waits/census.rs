@@ -14,6 +14,8 @@ pub(super) struct Census {
     last_ns: u64,
     /// How long the last one took.
     length_ns: u64,
+    /// Until then history has it as often as a recording.
+    hurried_until_ns: u64,
 }
 
 impl Census {
@@ -32,11 +34,20 @@ impl Census {
     }
 
     pub(super) fn taken(&mut self, began_ns: u64, ended_ns: u64) {
-        *self = Self { is_under_way: false, last_ns: ended_ns, length_ns: ended_ns - began_ns };
+        (self.is_under_way, self.last_ns, self.length_ns) = (false, ended_ns, ended_ns - began_ns);
+    }
+
+    /// Some thread has long waits, and no stack for them.
+    pub(super) fn hurry(&mut self, now_ns: u64) {
+        self.hurried_until_ns = now_ns + HISTORY_REST_NS;
     }
 
     pub(super) fn advance(&mut self, is_recording: bool, round: &mut Round) {
-        let rest_ns = if is_recording { RECORDING_REST_NS } else { HISTORY_REST_NS };
+        let rest_ns = if is_recording || round.now.ns < self.hurried_until_ns {
+            RECORDING_REST_NS
+        } else {
+            HISTORY_REST_NS
+        };
         // With very many threads it takes a hundredth of the time at most.
         let next_ns = self.last_ns + rest_ns.max(100 * self.length_ns).min(2 * HISTORY_REST_NS);
         if next_ns <= round.now.ns { self.take(round) } else { round.wake_at(next_ns) }

@@ -63,6 +63,10 @@ impl Ledger {
         self.untold.heard_ns
     }
 
+    pub(super) fn lacks_long_sample(&self) -> bool {
+        self.untold.lacks_long_sample()
+    }
+
     /// Its label for time that has no stack.
     pub(super) fn bare(&self, state: State) -> ThreadLabel {
         ThreadLabel { state, gil_waiters: None, tasks: None, ..self.thread.clone() }

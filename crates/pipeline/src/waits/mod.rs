@@ -133,9 +133,12 @@ impl Waits {
         let is_admitted = cgroups.admit(header.cgroup, round);
         let mut sample = Sample::new(raw, cgroups.get(header.cgroup), processes, round);
         let context = Context { processes, now: round.now };
-        self.threads
-            .begin(&mut sample, is_admitted, (self.generation, &self.sessions), context)
-            .then_some(sample)
+        let is_wanted =
+            self.threads.begin(&mut sample, is_admitted, (self.generation, &self.sessions), context);
+        if self.threads.ledgers.get(&task).is_some_and(|ledger| ledger.lacks_long_sample()) {
+            self.census.hurry(round.now.ns);
+        }
+        is_wanted.then_some(sample)
     }
 
     pub(crate) fn end(&mut self, end: &WaitEnd, processes: &Processes, now: Moment) {

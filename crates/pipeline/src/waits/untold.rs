@@ -15,11 +15,20 @@ const ENOUGH_SAMPLES: usize = 64;
 /// So many of those that have had their share are kept, for time that has no samples of its own.
 const SPARE_SAMPLES: usize = 4;
 
+/// The class of waits from 134 ms to half a second.
+const LONGEST_SAMPLED: usize = UNSAMPLED - 1;
+
 struct Sampled<T> {
     wait: T,
     /// The time that it is likely to stand for.
     claim_ns: u64,
     end_ns: u64,
+}
+
+impl<T> Sampled<T> {
+    fn is_near(&self, span_ns: &Range<u64>) -> bool {
+        span_ns.start <= self.end_ns + NEAR_NS && self.end_ns <= span_ns.end + NEAR_NS
+    }
 }
 
 /// Time that falls to one sampled wait, or to none.
@@ -70,11 +79,8 @@ impl<T: Clone> Pool<T> {
     /// The shares lie side by side in the span, in the order of their samples.
     fn share_out(&mut self, shares: &mut Vec<Share<T>>) {
         let (owed_ns, span_ns) = (std::mem::take(&mut self.owed_ns), self.span_ns.clone());
-        let is_near = |sampled: &Sampled<T>| {
-            span_ns.start <= sampled.end_ns + NEAR_NS && sampled.end_ns <= span_ns.end + NEAR_NS
-        };
-        self.fresh.retain(is_near);
-        self.spare.retain(is_near);
+        self.fresh.retain(|sampled| sampled.is_near(&span_ns));
+        self.spare.retain(|sampled| sampled.is_near(&span_ns));
         if !self.fresh.is_empty() {
             self.spare = std::mem::take(&mut self.fresh);
         }
@@ -122,6 +128,14 @@ impl<T: Clone> Untold<T> {
             *known_ns += length_ns;
         }
         self.heard_ns = self.heard_ns.max(until_ns);
+    }
+
+    /// Whether it is owed waits that outlast a quick census's rest, and has no stack to give them to.
+    pub(super) fn lacks_long_sample(&self) -> bool {
+        let pool = &self.pools[LONGEST_SAMPLED];
+        pool.owed_ns > 0
+            && pool.fresh.is_empty()
+            && !pool.spare.iter().any(|sampled| sampled.is_near(&pool.span_ns))
     }
 
     /// Shares out what is ripe by then, or with no time everything. Each share comes with its class.
