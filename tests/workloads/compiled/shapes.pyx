@@ -5,7 +5,8 @@ cimport cython
 
 cdef extern from *:
     """
-    #define BURN(n) for (volatile long burnt = 0; burnt < (n); burnt++) {}
+    /* A chain of products is as slow wherever it lies. A volatile counter is ten times faster at some addresses. */
+    #define BURN(n) for (unsigned long left = (n), x = 1; left--; x *= x) { __asm__ volatile("" : "+r"(x)); }
 
     __attribute__((noipa)) static void plain_c(void (*callback)(void *), void *data) {
         callback(data);
