@@ -117,9 +117,6 @@ pub struct View {
 }
 
 impl View {
-    /// Set in the serials of the kernel's own views.
-    pub const OWN_SERIAL: u32 = 1 << 31;
-
     /// `mapping` reads the shared array.
     #[inline(always)]
     pub fn find_mapping<'a>(

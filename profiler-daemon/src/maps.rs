@@ -18,7 +18,7 @@ pub(crate) struct Given {
 pub(crate) struct Rules(pub(crate) TableReader);
 
 impl UnwindRules for Rules {
-    fn rule(&mut self, slot: TableSlot, offset: FileOffset) -> Rule {
+    fn rule(&self, slot: TableSlot, offset: FileOffset) -> Rule {
         self.0.rule(slot.0, offset)
     }
 }

@@ -10,7 +10,7 @@ use profiler_common::maps::{
     KernelLayout, KnownFile, MAX_MAPPING_CHUNKS, MAX_PROCESSES, MAX_ROW_CHUNKS, MAX_TABLES, MAX_VMS, Mapping,
     PYTHON_LAYOUTS, SESSION_SLOTS, View,
 };
-use profiler_common::native::{Row, Table};
+use profiler_common::native::{FoundRule, Row, Table};
 use profiler_common::probe::{ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
 use profiler_common::ration::{ACCOUNTS_OF_EACH_KIND, Account, Ration};
 use profiler_common::runtime::Vm;
@@ -67,6 +67,8 @@ static MAPPINGS: ArrayOfMaps<
 > = ArrayOfMaps::new();
 #[map]
 pub(crate) static TABLES: Array<Table> = Array::with_max_entries(MAX_TABLES, BPF_F_MMAPABLE);
+#[map]
+pub(crate) static FOUND_RULES: Array<FoundRule> = Array::with_max_entries(FoundRule::ENTRIES, BPF_F_MMAPABLE);
 #[btf_map]
 pub(crate) static ROWS: ArrayOfMaps<
     btf_maps::Array<Row, CHUNK_ROWS, { BPF_F_MMAPABLE as usize }>,

@@ -3,13 +3,13 @@
 use profiler_common::arch::pthread_self;
 use profiler_common::maps::CHUNK_ROWS;
 use profiler_common::memory::{Memory, PAGE_WORDS};
-use profiler_common::native::{Rule, Table};
+use profiler_common::native::{FoundRule, Rule, Table};
 use profiler_common::record::{CopySpan, SAMPLE_WORDS};
 use profiler_common::runtime::{Memories, Vm, Walker};
 use profiler_common::walk::{LoopBody, MAX_FRAMES, Step, WalkEnd};
 
 use crate::helpers::{UserMemory, repeat};
-use crate::maps::{self, ROWS, TABLES};
+use crate::maps::{self, FOUND_RULES, ROWS, TABLES};
 use crate::scratch::Scratch;
 use crate::task::Task;
 use crate::{ring, vm};
@@ -31,18 +31,13 @@ impl LoopBody<Scratch> for TakeFrame {
     #[inline(always)]
     fn run(scratch: &mut Scratch) -> bool {
         let (view, address) = (&scratch.view, scratch.native.address());
+        let is_caller = scratch.native.frames != 0;
         let rule = scratch.rules.get_or_find(view.serial, address, || {
             let Some(mapping) = view.find_mapping(address, maps::mapping) else {
                 return Rule::NEEDS_TABLE;
             };
             let file_offset = address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
-            let Some(table) = TABLES.get(mapping.table as u32) else { return Rule::NEEDS_TABLE };
-            // SAFETY: a valid reference. The daemon changes it meanwhile, so it is read once, whole.
-            let table = unsafe { core::ptr::from_ref(table).cast::<u64>().read_volatile() };
-            let table: Table = bytemuck::must_cast(table);
-            table.rule(file_offset, &mut scratch.hints, |index| {
-                ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32))
-            })
+            find_rule(mapping.table as u32, file_offset, is_caller)
         });
         let step = match vm::of(scratch) {
             None => scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words),
@@ -56,6 +51,34 @@ impl LoopBody<Scratch> for TakeFrame {
             }
         }
     }
+}
+
+/// Only a caller's is kept: a leaf can be anywhere.
+#[inline(always)]
+fn find_rule(slot: u32, file_offset: u64, is_caller: bool) -> Rule {
+    let Some(table) = TABLES.get(slot) else { return Rule::NEEDS_TABLE };
+    // No row starts beyond this.
+    let offset = file_offset.min(u32::MAX.into()) as u32;
+    let Some(entry) = FOUND_RULES.get_ptr_mut(FoundRule::index(slot, offset)) else {
+        return Rule::NEEDS_TABLE;
+    };
+    // SAFETY: both are valid. The daemon and other CPUs change them meanwhile, so each is read once, whole.
+    let (table, found): (Table, FoundRule) = unsafe {
+        let table = core::ptr::from_ref(table).cast::<u64>().read_volatile();
+        (bytemuck::must_cast(table), bytemuck::must_cast(entry.cast::<u64>().read_volatile()))
+    };
+    if table.has_rows() && found.is_for(slot, offset) {
+        return found.rule;
+    }
+    let rule = table
+        .rule(file_offset, |index| ROWS.get_value(index / CHUNK_ROWS as u32, &(index % CHUNK_ROWS as u32)));
+    if table.has_rows() && is_caller {
+        // SAFETY: as above.
+        unsafe {
+            entry.cast::<u64>().write_volatile(bytemuck::must_cast(FoundRule::new(slot, offset, rule)))
+        };
+    }
+    rule
 }
 
 #[inline(always)]

@@ -84,12 +84,10 @@ pub(crate) fn replace_if_stale(scratch: &mut Scratch) {
 impl OwnView {
     #[inline(always)]
     fn make(&mut self, mm: u64, now_ns: u64) {
-        let serial = self.view.serial.wrapping_add(1) | View::OWN_SERIAL;
         self.view = bytemuck::zeroed();
         // SAFETY: the helper takes no arguments.
         self.view.first_mapping = unsafe { bpf::bpf_get_smp_processor_id() }.wrapping_mul(OWN_MAPPINGS);
-        (self.view.serial, self.view.as_of_ns, self.mm, self.files) =
-            (serial, now_ns, mm, FilesDigest::EMPTY);
+        (self.view.as_of_ns, self.mm, self.files) = (now_ns, mm, FilesDigest::EMPTY);
         (self.has_ended, self.needs_daemon, self.has_generated_code, self.launcher) = (0, 0, 0, 0);
         self.tree.start(kernel_field(mm, offset!(mm_tree_root)));
         repeat::<TakeVma, _>(MOST_STEPS, self);

@@ -8,7 +8,7 @@ use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::Array;
 use profiler_common::maps::View;
 use profiler_common::memory::PageCache;
-use profiler_common::native::{NativeWalk, RowHints, RuleCache};
+use profiler_common::native::{NativeWalk, RuleCache};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
 use profiler_common::runtime::python::PythonWalk;
 use profiler_common::runtime::{Thread, VmWalk};
@@ -24,7 +24,7 @@ pub(crate) struct Scratch {
     pub(crate) vm: VmWalk,
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,
-    pub(crate) hints: RowHints,
+
     /// The index of the layout that `python` has, plus one.
     pub(crate) layout_number: u64,
     pub(crate) has_sampled: u64,

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use profiler_common::record::CodePart;
+use profiler_common::record::{CodePart, CodePartHeader};
 use profiler_model::CodeId;
 use profiler_model::inspection::CodePartBytes;
 use profiler_model::time::SECOND;
@@ -21,6 +21,8 @@ const KEEP_UNUSED_NS: u64 = 120 * SECOND;
 const KEEP_UNUSED_COPY_NS: u64 = 30 * SECOND;
 /// What an entry costs beyond its parts' bytes.
 const ENTRY_BYTES: usize = 400;
+/// A larger part's memory is not used again, since a small one might keep it.
+const SPARE_BYTES: usize = 512;
 
 #[derive(Default)]
 struct Code {
@@ -63,16 +65,33 @@ pub(crate) struct CodeCatalog {
     codes: HashMap<CodeId, Code>,
     /// By a hash of their contents. Each process that runs a function has its own id for it.
     originals: HashMap<u64, CodeId>,
+    spare: Vec<Arc<CodePartBytes>>,
     bytes: usize,
     budget_bytes: usize,
 }
 
 impl CodeCatalog {
     pub(crate) fn new(budget_bytes: usize) -> Self {
-        Self { codes: HashMap::default(), originals: HashMap::default(), bytes: 0, budget_bytes }
+        Self {
+            codes: HashMap::default(),
+            originals: HashMap::default(),
+            spare: Vec::new(),
+            bytes: 0,
+            budget_bytes,
+        }
     }
 
-    pub(crate) fn learn(&mut self, part: CodePartBytes, now_ns: u64) {
+    /// A part that the ring buffer holds. Most are copies, whose memory goes round.
+    pub(crate) fn learn_from_ring(&mut self, header: CodePartHeader, bytes: &[u8], now_ns: u64) {
+        let mut part = self.spare.pop().unwrap_or_else(|| CodePartBytes { header, bytes: Vec::new() }.into());
+        let contents = Arc::make_mut(&mut part);
+        contents.header = header;
+        bytes.clone_into(&mut contents.bytes);
+        self.learn(part, now_ns);
+    }
+
+    pub(crate) fn learn(&mut self, part: impl Into<Arc<CodePartBytes>>, now_ns: u64) {
+        let part = part.into();
         let id = CodeId(part.header.code);
         let code = self.codes.entry(id).or_insert_with(|| {
             self.bytes += ENTRY_BYTES;
@@ -81,7 +100,7 @@ impl CodeCatalog {
         (code.used_ns, code.is_forgotten) = (now_ns, false);
         if let Some(slot @ None) = code.parts.get_mut(part.header.part as usize) {
             self.bytes += part.bytes.len();
-            *slot = Some(part.into());
+            *slot = Some(part);
             if let Some(hash) = code.contents().map(|contents| self.originals.hasher().hash_one(contents)) {
                 self.share(id, hash);
             }
@@ -95,7 +114,13 @@ impl CodeCatalog {
             && original.contents() == copy.contents()
         {
             self.bytes -= copy.bytes() - ENTRY_BYTES;
-            (copy.parts, copy.original) = (original.parts.clone(), Some(*first));
+            let copied = std::mem::replace(&mut copy.parts, original.parts.clone());
+            // In the order in which the next code's are taken, so that each has about the room that it needs.
+            self.spare.clear();
+            self.spare.extend(
+                copied.into_iter().flatten().rev().filter(|part| part.bytes.capacity() <= SPARE_BYTES),
+            );
+            copy.original = Some(*first);
             original.used_ns = copy.used_ns;
         } else {
             *first = id;
@@ -164,7 +189,6 @@ impl CodeCatalog {
 
 #[cfg(test)]
 mod tests {
-    use profiler_common::record::CodePartHeader;
 
     use super::*;
 

@@ -5,7 +5,7 @@
 
 use profiler_common::maps::{ALWAYS_ON_SLOT, SessionKey};
 use profiler_common::wait::WaitEnd;
-use profiler_model::inspection::{CodePartBytes, CommandLine, Failure, Reply};
+use profiler_model::inspection::{CommandLine, Failure, Reply};
 use profiler_model::process::ProcessEvent;
 use profiler_model::record::{RawSample, Record, SamplePool};
 use profiler_model::runtime::Registry;
@@ -94,7 +94,7 @@ impl Pipeline {
             Some(Record::Sample(raw)) => timed.push((raw.header.time_ns, Timed::Sample(raw))),
             Some(Record::WaitEnd(end)) => timed.push((end.end_ns, Timed::WaitEnd(end))),
             Some(Record::CodePart(header, _, bytes)) => {
-                self.codes.learn(CodePartBytes { header, bytes: bytes.into() }, *ring_had_room_ns)
+                self.codes.learn_from_ring(header, bytes, *ring_had_room_ns)
             }
             Some(Record::Cgroup(header, names)) => self.cgroups.learn(&header, names),
             Some(Record::CommandLine(header, bytes)) => {

@@ -6,7 +6,7 @@ mod tests;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use self::table::{Row, RowHints, RuleCache, Table};
+pub use self::table::{FoundRule, Row, RuleCache, Table};
 use crate::arch::ENTRY_STACK_BYTES;
 pub use crate::arch::{Cfa, Registers, Rule, Saved};
 use crate::memory::{Memory, PageCache};

@@ -1,15 +1,15 @@
-//! From an address to its rule: a file's rows, and a cache before them.
+//! From an address to its rule: a file's rows, and the caches before them.
 
 use core::borrow::Borrow;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::Rule;
+use crate::maps::MAX_TABLES;
 use crate::record::mix;
 use crate::search::last_at_most;
 
 const CACHED_RULES: usize = 2048;
-const HINTS: usize = 16 * 1024;
 
 /// `rule` holds from `file_offset` until the next row's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -39,13 +39,13 @@ impl Table {
     }
 
     #[inline(always)]
-    pub fn rule<R: Borrow<Row>>(
-        self,
-        file_offset: u64,
-        hints: &mut RowHints,
-        row: impl Fn(u32) -> Option<R>,
-    ) -> Rule {
-        if self.rows == 0 {
+    pub fn has_rows(self) -> bool {
+        self.rows != 0
+    }
+
+    #[inline(always)]
+    pub fn rule<R: Borrow<Row>>(self, file_offset: u64, row: impl Fn(u32) -> Option<R>) -> Rule {
+        if !self.has_rows() {
             return match self {
                 Self::NONE => Rule::FRAME_POINTER,
                 Self::NO_ROOM => Rule::TABLES_FULL,
@@ -53,26 +53,54 @@ impl Table {
             };
         }
         let start = |index: u32| row(index).map(|row| u64::from(row.borrow().file_offset));
-        let hint = &mut hints.0[mix(self.first_row.into(), file_offset) as usize % HINTS];
-        if hint.wrapping_sub(self.first_row) < self.rows - 1
-            && start(hint.wrapping_add(1)).is_some_and(|next| file_offset < next)
-            && let Some(row) = row(*hint).filter(|row| u64::from(row.borrow().file_offset) <= file_offset)
-        {
-            return row.borrow().rule;
-        }
-        *hint = last_at_most::<{ Self::MAX_ROWS.ilog2() }>(self.first_row, self.rows, file_offset, start);
-        match row(*hint) {
+        let index = last_at_most::<{ Self::MAX_ROWS.ilog2() }>(self.first_row, self.rows, file_offset, start);
+        match row(index) {
             Some(row) if u64::from(row.borrow().file_offset) <= file_offset => row.borrow().rule,
             _ => Rule::NO_INFO,
         }
     }
 }
 
-/// The row that was last found for a table and an offset, in any process. Each is checked against the rows, so none is
-/// ever out of date.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct RowHints([u32; HINTS]);
+/// An entry of the cache that all processes and CPUs share, from a table's slot and a file offset to their rule. It is one
+/// word, so that it changes atomically. A new process finds its callers here, and so touches none of the rows' pages.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(8))]
+pub struct FoundRule {
+    /// The slot, and the bits of the offset that the entry's index lacks.
+    tag: u32,
+    pub rule: Rule,
+}
+
+const _: () = assert!(MAX_TABLES <= FoundRule::ENTRIES);
+
+impl FoundRule {
+    pub const ENTRIES: u32 = 32 * 1024;
+
+    #[inline(always)]
+    pub fn index(slot: u32, file_offset: u32) -> u32 {
+        (file_offset ^ mix(Self::tag(slot, file_offset).into(), 0) as u32) % Self::ENTRIES
+    }
+
+    #[inline(always)]
+    fn tag(slot: u32, file_offset: u32) -> u32 {
+        file_offset & !(Self::ENTRIES - 1) | slot
+    }
+
+    #[inline(always)]
+    pub fn new(slot: u32, file_offset: u32, rule: Rule) -> Self {
+        Self { tag: Self::tag(slot, file_offset), rule }
+    }
+
+    /// It must be from their index. An empty entry is slot 0's, which never has rows.
+    #[inline(always)]
+    pub fn is_for(self, slot: u32, file_offset: u32) -> bool {
+        self.tag == Self::tag(slot, file_offset)
+    }
+
+    pub fn slot(self) -> u32 {
+        self.tag % Self::ENTRIES
+    }
+}
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -82,6 +110,7 @@ struct CachedRule {
     rule: Rule,
 }
 
+/// By address, for the daemon's views. The kernel's own have no serial, and seldom serve twice.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct RuleCache([CachedRule; CACHED_RULES]);

@@ -157,7 +157,11 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
             SharedArray::new(take("RATIONS")?)?,
         ),
         views: Views::new(view_maps, possible_cpus * OWN_MAPPINGS)?,
-        tables: Tables::new(SharedArray::new(take("TABLES")?)?, Arena::new(rows?)),
+        tables: Tables::new(
+            SharedArray::new(take("TABLES")?)?,
+            Arena::new(rows?),
+            SharedArray::new(take("FOUND_RULES")?)?,
+        ),
         known: KnownIds {
             code: SharedArray::new(take("KNOWN_CODE")?)?,
             cgroups: SharedArray::new(take("KNOWN_CGROUPS")?)?,

@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use profiler_common::native::{Row, RowHints, Rule, Table};
+use profiler_common::native::{FoundRule, Row, Rule, Table};
 use profiler_model::FileOffset;
 
 use super::shared::{Arena, Run, SharedArray};
@@ -19,16 +19,12 @@ struct TableMaps {
 }
 
 /// Reads the tables in shared memory, which takes no system call.
-pub struct TableReader(Rc<TableMaps>, Box<RowHints>);
+pub struct TableReader(Rc<TableMaps>);
 
 impl TableReader {
     /// The rule that the kernel would find.
-    pub fn rule(&mut self, slot: u32, FileOffset(offset): FileOffset) -> Rule {
-        self.0
-            .tables
-            .get(slot)
-            .unwrap_or(Table::NONE)
-            .rule(offset, &mut self.1, |index| self.0.rows.array.get(index))
+    pub fn rule(&self, slot: u32, FileOffset(offset): FileOffset) -> Rule {
+        self.0.tables.get(slot).unwrap_or(Table::NONE).rule(offset, |index| self.0.rows.array.get(index))
     }
 }
 
@@ -40,22 +36,24 @@ pub struct TableLoad {
 
 pub struct Tables {
     maps: Rc<TableMaps>,
+    found: SharedArray<FoundRule>,
     by_slot: HashMap<u32, Rc<Run>>,
     /// Every container has a file of its own for one library, and they share its rows.
     by_content: HashMap<u64, Weak<Run>>,
 }
 
 impl Tables {
-    pub(super) fn new(tables: SharedArray<Table>, rows: Arena<Row>) -> Self {
+    pub(super) fn new(tables: SharedArray<Table>, rows: Arena<Row>, found: SharedArray<FoundRule>) -> Self {
         Self {
             maps: Rc::new(TableMaps { tables, rows }),
+            found,
             by_slot: HashMap::default(),
             by_content: HashMap::default(),
         }
     }
 
     pub fn reader(&self) -> TableReader {
-        TableReader(self.maps.clone(), bytemuck::zeroed_box())
+        TableReader(self.maps.clone())
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -81,6 +79,10 @@ impl Tables {
         };
         self.by_content.retain(|_, run| run.strong_count() > 0);
         self.by_content.insert(hash, Rc::downgrade(&run));
+        // The slot may have been another file's.
+        (0..self.found.len())
+            .filter(|index| self.found.get(*index).is_some_and(|found| found.slot() == slot))
+            .for_each(|index| self.found.set(index, bytemuck::zeroed()));
         self.maps.tables.set(slot, Table::new(run.range.start, rows.len() as u32));
         self.by_slot.insert(slot, run);
         TableLoad { fits: true, evicted }

@@ -225,7 +225,7 @@ impl Views {
         self.spaces.get(&id).and_then(Weak::upgrade).or_else(|| {
             let run =
                 self.maps.mappings.store(&mappings[..mappings.len().min(MAX_PROCESS_MAPPINGS as usize)])?;
-            self.last_serial = ((self.last_serial + 1) % View::OWN_SERIAL).max(1);
+            self.last_serial = self.last_serial.wrapping_add(1).max(1);
             let space = Rc::new(PlacedSpace { id, serial: self.last_serial, run });
             self.spaces.insert(id, Rc::downgrade(&space));
             Some(space)

@@ -31,7 +31,7 @@ pub struct Config {
 /// The unwind tables that the kernel has. They lie in shared memory, so reading them is no I/O.
 pub trait UnwindRules {
     /// The rule that the kernel would find.
-    fn rule(&mut self, slot: TableSlot, offset: FileOffset) -> Rule;
+    fn rule(&self, slot: TableSlot, offset: FileOffset) -> Rule;
 }
 
 /// The time of one round. Read it before the rings are drained, and after the other events are collected.

@@ -24,7 +24,7 @@ const START: Moment = Moment { ns: 1000 * SECOND, unix_ns: 1_800_000_001 * SECON
 struct Tables(Rc<RefCell<HashSet<TableSlot>>>);
 
 impl UnwindRules for Tables {
-    fn rule(&mut self, slot: TableSlot, FileOffset(offset): FileOffset) -> Rule {
+    fn rule(&self, slot: TableSlot, FileOffset(offset): FileOffset) -> Rule {
         match offset {
             _ if !self.0.borrow().contains(&slot) => Rule::NEEDS_TABLE,
             ..FUNCTION_BYTES => Rule::ROOT,
@@ -259,11 +259,7 @@ impl World {
             KernelCommand::WakeForEachEvent(wakes) => self.wakes_for_each_event = wakes,
             KernelCommand::SetRation(key, _) => self.key = key,
             KernelCommand::ClearTable(_, table) => {
-                assert_eq!(
-                    table.rule(0, &mut bytemuck::zeroed_box(), |_| None::<Row>),
-                    Rule::NEEDS_TABLE,
-                    "every file here has a table"
-                );
+                assert_eq!(table.rule(0, |_| None::<Row>), Rule::NEEDS_TABLE, "every file here has a table");
             }
             KernelCommand::LoadTable { slot, .. } => {
                 self.tables.borrow_mut().insert(slot);

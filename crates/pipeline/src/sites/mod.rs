@@ -58,9 +58,8 @@ impl Sites {
     pub(crate) fn get(&self, location: Location, now_ns: u64) -> Option<Rc<Site>> {
         self.spans
             .get(location)
-            .or_else(|| self.cache.get(&location))
+            .or_else(|| self.cache.get(&location).cloned())
             .inspect(|site| site.used_ns.set(now_ns))
-            .cloned()
     }
 
     /// A new site, which is to be named.

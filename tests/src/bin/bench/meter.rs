@@ -81,10 +81,9 @@ pub(crate) struct Steady {
 pub(crate) fn steady(daemon: &Daemon, warm_up: Duration, length: Duration) -> Steady {
     std::thread::sleep(warm_up);
     daemon.table(&["--limit=1"]);
-    let pids = daemon.pids();
-    let (first, before) = (daemon.status(), Reading::of(&pids));
+    let (first, before) = (daemon.status(), Reading::of(&daemon.pids()));
     std::thread::sleep(length);
-    let (last, after) = (daemon.status(), Reading::of(&pids));
+    let (last, after) = (daemon.status(), Reading::of(&daemon.pids()));
     let count = |status: &Value, name: &str| match status[name].as_object() {
         Some(reasons) => reasons.values().map(|count| count.as_u64().unwrap()).sum(),
         None => status[name].as_u64().unwrap(),
