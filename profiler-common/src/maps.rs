@@ -150,7 +150,7 @@ pub struct Mapping {
 }
 
 /// What both the kernel's inode and `stat` say of a file, on overlayfs too. A user can fake all of it but the owner, and
-/// so can confuse only that user's own files.
+/// so can confuse only that user's own files. Files on FUSE are never described.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct FileKey {

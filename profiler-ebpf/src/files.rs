@@ -8,7 +8,7 @@ use crate::maps::{FILES, KNOWN_CODE, offset};
 
 /// Above its nanoseconds, a change time has a flag.
 const NANOSECONDS: u32 = u32::MAX >> 1;
-/// About half a minute. The daemon keeps an unused file open for longer.
+/// About half a minute. The daemon keeps an unused file open for longer, unless it has very many.
 const REMEMBERED_NS: u64 = 1 << 35;
 
 /// A `struct file`.

@@ -38,7 +38,7 @@ pub(crate) struct OwnView {
     /// Whether it has a file that only the daemon can describe.
     needs_daemon: u64,
     has_generated_code: u64,
-    /// The file of a program whose command line names its script, or zero.
+    /// The digest of a file whose command line names its script, or zero. On overlayfs it has two `struct file`s.
     launcher: u64,
     command_line: CommandLineHeader,
     arguments: [u8; COMMAND_LINE_BYTES],
@@ -74,7 +74,7 @@ pub(crate) fn replace_if_stale(scratch: &mut Scratch) {
             own.files = FilesDigest::EMPTY;
         }
         scratch.is_urgent |= u64::from(is_new | (own.files == FilesDigest::EMPTY));
-        if own.launcher == File::executable(mm).0 {
+        if own.launcher != 0 && own.launcher == File::executable(mm).key().digest() {
             own.send_command_line(header);
         }
     }
@@ -153,7 +153,7 @@ fn add_code(own: &mut OwnView, vma: u64) -> Option<()> {
         (own.view.python, own.view.python_layout) = (python, known.python_layout);
     }
     if known.has(KnownFile::LAUNCHER) {
-        (own.launcher, own.command_line.runtime) = (file.0, known.launched.into());
+        (own.launcher, own.command_line.runtime) = (key.digest(), known.launched.into());
     }
     (!known.has(KnownFile::NEEDS_DAEMON)).then_some(())
 }

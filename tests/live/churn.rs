@@ -125,6 +125,23 @@ fn a_short_container_of_an_image_that_is_known_has_names() {
 }
 
 #[test]
+fn short_pythons_in_a_container_are_known_by_their_script() {
+    let scratch = Scratch::default();
+    let daemon = busy_host(&scratch);
+    let script = format!(
+        "mkdir empty root; mount -t overlay -o lowerdir={}:empty none root
+        for _ in $(seq 12); do root/bin/python3.13 -S {} 3 {SECONDS}; done",
+        xtask::tools::python_home("3.13").display(),
+        workload("deep.py")
+    );
+    stdout(daemon.inside("unshare").args(["--mount", "sh", "-ec", &script]).current_dir(scratch.path("")));
+    let table = daemon.table(&["--comm=python3.13", "--by=process"]);
+    // The first few may have gone before the interpreter's file was inspected.
+    let named = table.rows.iter().filter(|row| row.name.ends_with("deep.py")).count();
+    assert!(named >= 8, "{:?}", table.rows);
+}
+
+#[test]
 fn a_short_guile_has_its_frames_from_the_start() {
     let scratch = Scratch::default();
     let daemon = busy_host(&scratch);

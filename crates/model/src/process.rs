@@ -132,7 +132,8 @@ pub struct OpenedFile {
     /// As the first process to map it saw it.
     pub path: PathBuf,
     pub inode: u64,
-    pub key: FileKey,
+    /// `None` if another file may well have the same.
+    pub key: Option<FileKey>,
     pub changed_unix_ns: i64,
     /// Whether the device and inode of the mapping that it was opened for can mean no other file while it is held.
     pub is_pinned: bool,

@@ -30,8 +30,9 @@ struct Code {
     parts: [Option<Arc<CodePartBytes>>; 3],
     /// Its missing parts cannot be read.
     is_settled: bool,
-    /// An earlier code object with the same contents, whose parts and sites it shares.
-    original: Option<CodeId>,
+    /// Set if it shares the parts of an earlier code object. All such copies keep their sites under this hash of the
+    /// contents, which no process can choose.
+    shared: Option<CodeId>,
     used_ns: u64,
     /// The kernel has been told to send it again, but samples on their way may still use it.
     is_forgotten: bool,
@@ -39,7 +40,7 @@ struct Code {
 
 impl Code {
     fn bytes(&self) -> usize {
-        let own_parts = self.parts.iter().flatten().filter(|_| self.original.is_none());
+        let own_parts = self.parts.iter().flatten().filter(|_| self.shared.is_none());
         ENTRY_BYTES + own_parts.map(|part| part.bytes.len()).sum::<usize>()
     }
 
@@ -120,7 +121,7 @@ impl CodeCatalog {
             self.spare.extend(
                 copied.into_iter().flatten().rev().filter(|part| part.bytes.capacity() <= SPARE_BYTES),
             );
-            copy.original = Some(*first);
+            copy.shared = Some(CodeId(hash));
             original.used_ns = copy.used_ns;
         } else {
             *first = id;
@@ -128,10 +129,10 @@ impl CodeCatalog {
     }
 
     /// The id under which its sites are kept, if that is another.
-    pub(crate) fn original_of(&mut self, id: CodeId, now_ns: u64) -> Option<CodeId> {
+    pub(crate) fn shared_id(&mut self, id: CodeId, now_ns: u64) -> Option<CodeId> {
         let code = self.codes.get_mut(&id)?;
         code.used_ns = now_ns;
-        code.original
+        code.shared
     }
 
     /// Without this, each sample would wake the daemon, which would then run between two ticks in the thread's stead.
@@ -163,7 +164,7 @@ impl CodeCatalog {
         self.bytes = 0;
         for (id, code) in newest_first {
             self.bytes += code.bytes();
-            let kept_ns = if code.original.is_some() { KEEP_UNUSED_COPY_NS } else { KEEP_UNUSED_NS };
+            let kept_ns = if code.shared.is_some() { KEEP_UNUSED_COPY_NS } else { KEEP_UNUSED_NS };
             code.is_forgotten = self.bytes > self.budget_bytes / 2 || code.used_ns + kept_ns < round.now.ns;
             if code.is_forgotten {
                 round.kernel(KernelCommand::ForgetCode(*id));
@@ -200,6 +201,7 @@ mod tests {
             (["f", "a.py", "1"], 1),
             (["f", "b.py", "1"], 1),
             (["f", "a.py", "1"], 2),
+            (["f", "a.py", "1"], 1),
         ];
         for ((texts, first_line), code) in codes.into_iter().zip(10..) {
             for (text, part) in texts.into_iter().zip(0..) {
@@ -207,8 +209,9 @@ mod tests {
                 catalog.learn(CodePartBytes { header, bytes: text.into() }, 0);
             }
         }
-        let originals = [10, 11, 12, 13].map(|id| catalog.original_of(CodeId(id), 0));
-        assert_eq!(originals, [None, Some(CodeId(10)), None, None]);
-        assert_eq!(catalog.bytes, 4 * ENTRY_BYTES + 3 * 6);
+        let shared = [10, 11, 12, 13, 14].map(|id| catalog.shared_id(CodeId(id), 0));
+        assert_eq!(shared, [None, shared[1], None, None, shared[1]]);
+        assert!(shared[1].is_some_and(|id| id != CodeId(10)));
+        assert_eq!(catalog.bytes, 5 * ENTRY_BYTES + 3 * 6);
     }
 }

@@ -62,6 +62,8 @@ pub(crate) struct BinaryFile {
     path: PathBuf,
     contents: (u64, i64, i64),
     pins_inode: bool,
+    /// An image's files have fixed times, in whole seconds, and a FUSE server says what it likes.
+    has_own_key: bool,
     descriptors: Held<Descriptors>,
     debuginfod: Arc<Debuginfod>,
 }
@@ -74,13 +76,14 @@ impl BinaryFile {
         origin: Option<Origin>,
         debuginfod: Arc<Debuginfod>,
     ) -> Self {
-        let path = path.as_os_str().as_bytes();
+        let (path, pins_inode) = (path.as_os_str().as_bytes(), binary.pins_inode());
         Self {
             id,
             key: FileKey::of(&stat),
             path: OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into(),
             contents: contents(&stat),
-            pins_inode: binary.pins_inode(),
+            pins_inode,
+            has_own_key: stat.ctime_nsec() != 0 && (pins_inode || binary.has_true_metadata()),
             descriptors: Held::new(Descriptors { binary, origin, downloaded: OnceLock::new() }),
             debuginfod,
         }
@@ -89,9 +92,9 @@ impl BinaryFile {
     pub(super) fn opened_for(self: Arc<Self>, mapped: &Mapped) -> OpenedFile {
         let FileKey { inode, changed_unix_ns, in_kernel, .. } = self.key;
         let (key, is_pinned) = if mapped.is_vdso() {
-            (maps::FileKey::VDSO, true)
+            (Some(maps::FileKey::VDSO), true)
         } else {
-            (in_kernel, self.is_pinned_as(mapped))
+            (self.has_own_key.then_some(in_kernel), self.is_pinned_as(mapped))
         };
         OpenedFile {
             id: self.id,

@@ -81,6 +81,11 @@ impl PathHandle {
         ])
     }
 
+    /// Whether a kernel vouches for its owner and times.
+    pub fn has_true_metadata(&self) -> bool {
+        rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type != libc::FUSE_SUPER_MAGIC)
+    }
+
     pub(super) fn is_on(&self, file_systems: &[libc::c_long]) -> bool {
         rustix::fs::fstatfs(&self.file).is_ok_and(|system| file_systems.contains(&system.f_type))
     }

@@ -48,10 +48,11 @@ impl Binary {
     /// Does nothing until it has been inspected.
     pub(super) fn describe(&self, round: &mut Round) {
         let Some(Description { mut known, layout }) = self.description.get().cloned() else { return };
+        let Some(key) = self.file.key else { return };
         known.table = self.slot.0;
         known.flags |= KnownFile::STARTS_VM * u32::from(self.starts_vm.get());
         let replaces = self.starts_vm.get() || self.table.get() != TableState::Absent;
-        round.kernel(KernelCommand::DescribeFile { key: self.file.key, known, layout, replaces });
+        round.kernel(KernelCommand::DescribeFile { key, known, layout, replaces });
         self.described_ns.set(round.now.ns);
     }
 

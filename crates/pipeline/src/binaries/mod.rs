@@ -142,7 +142,9 @@ impl Binaries {
         unused.sort_unstable();
         let kept = unused.partition_point(|(unused_ns, _)| *unused_ns < KEEP_UNUSED_NS).min(MOST_UNUSED);
         for binary in unused[kept..].iter().filter_map(|(_, id)| self.by_id.remove(id)) {
-            round.kernel(KernelCommand::ForgetFile(binary.file.key, binary.slot));
+            if let Some(key) = binary.file.key {
+                round.kernel(KernelCommand::ForgetFile(key, binary.slot));
+            }
             binary.unload_table(round);
             self.free_slots.push_back(binary.slot);
         }

@@ -32,6 +32,11 @@ impl MappedFile {
         round.look_up(Lookup::Open { id, pid, tid, mapped, mapped_unix_ns: self.mapped_unix_ns });
     }
 
+    /// What the kernel saw before the mapping was made says nothing of it.
+    pub(crate) fn likely_at(&self, unix_ns: i64) -> Option<&Rc<Binary>> {
+        self.likely.as_ref().filter(|_| self.mapped_unix_ns <= unix_ns)
+    }
+
     /// It is its likely binary.
     pub(crate) fn confirm(&self, round: &mut Round) {
         self.likely.iter().for_each(|binary| binary.describe_if_due(round));

@@ -34,7 +34,7 @@ impl Processes {
                 } else {
                     self.add_and_want(parent, binaries, round);
                 }
-                self.fork(parent, child, time_ns, round);
+                self.fork(parent, child, round);
             }
             ProcessEvent::ThreadStart { pid } => {
                 self.all
@@ -70,7 +70,7 @@ impl Processes {
         }
     }
 
-    fn fork(&mut self, parent: Pid, child: Pid, time_ns: u64, round: &mut Round) {
+    fn fork(&mut self, parent: Pid, child: Pid, round: &mut Round) {
         if child.0 == 0 {
             return;
         }
@@ -92,7 +92,7 @@ impl Processes {
             published: parent.published.clone(),
             has_view: self.all.get(&child).is_some_and(|last_owner| last_owner.has_view),
             threads: Some(1),
-            started_ns: time_ns,
+
             ..Process::new(name, program)
         };
         // The kernel has done this, but forgetting the pid's last owner may have undone it.
@@ -109,7 +109,7 @@ impl Processes {
     fn exec(&mut self, pid: Pid, name: String, time_ns: u64) {
         let program = self.new_program(pid);
         let Some(process) = self.all.get_mut(&pid) else { return };
-        (process.name, process.started_ns) = (ProcessName::new(name), time_ns);
+        (process.name, process.exec_ns) = (ProcessName::new(name), time_ns);
         process.replace_program(program);
         process.outlives_leader |= process.leader_has_exited;
         self.changed.insert(pid);
@@ -170,6 +170,7 @@ impl Processes {
         // It may have become another program of the same name.
         if process.name.knows_script() || !process.name.learn_comm(&name) {
             process.name = ProcessName::new(name);
+            (process.reading_command_line, process.has_command_line) = Default::default();
         }
         if process.is_dead() {
             process.liveness = Liveness::Alive;

@@ -23,9 +23,10 @@ impl Processes {
         round: &mut Round,
     ) {
         let Some(process) = self.all.get_mut(&pid) else { return };
+        process.revive();
         let is_familiar = binaries.is_familiar(&mapped, round.now.ns);
         if process.pending.is_empty() {
-            self.with_pending.push(pid);
+            self.with_pending.insert(pid);
             process.pending.reserve(USUAL_MAPPINGS);
         }
         process.pending.push(PendingMapping { tid, mapped, time_ns });
@@ -52,7 +53,8 @@ impl Processes {
         if !process.pending.is_empty() {
             self.add_pending(pid, binaries, round);
         }
-        if header.own_files.0 != 0 && program.space().likely_digest() == Some(header.own_files) {
+        let seen = program.space().likely_digest(round.now.to_unix_ns(header.view_ns));
+        if header.own_files.0 != 0 && seen == Some(header.own_files) {
             program.space().files().filter(|file| file.is_opening()).for_each(|file| file.confirm(round));
         } else {
             program.needs_view.set(true);
@@ -73,7 +75,7 @@ impl Processes {
                 // A probing session must know what even the briefest process ran.
                 Some(process) if process.is_dead() && !process.is_recorded() => {}
                 Some(process) if self.pace.is_batching() && process.can_wait_for_view(round.now.ns) => {
-                    self.with_pending.push(pid);
+                    self.with_pending.insert(pid);
                 }
                 _ => self.add_and_want(pid, binaries, round),
             }

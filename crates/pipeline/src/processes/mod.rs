@@ -32,7 +32,7 @@ pub(crate) struct Processes {
     all: HashMap<Pid, Process>,
     sessions: Vec<SessionKey>,
     /// Those that may live, and have pending mappings.
-    with_pending: Vec<Pid>,
+    with_pending: HashSet<Pid>,
     /// Those whose view in the kernel is out of date.
     changed: HashSet<Pid>,
     /// Those whose view was published before all their files were opened and inspected.
@@ -69,7 +69,7 @@ impl Processes {
             is_blind: false,
             last_program,
             last_space: SpaceId(0),
-            with_pending: Vec::new(),
+            with_pending: HashSet::default(),
             empty_space: Rc::default(),
             pace: Pace::new(may_batch),
             scripts: Scripts::default(),

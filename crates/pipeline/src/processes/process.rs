@@ -55,8 +55,8 @@ pub(crate) struct Process {
     pub(super) chosen_by: Vec<SessionKey>,
     pub(super) children_chosen_by: Vec<SessionKey>,
     pub(super) liveness: Liveness,
-    /// When it last forked off or called exec, or zero if that was not seen.
-    pub(super) started_ns: u64,
+    /// When it last called exec, or zero if that was not seen.
+    pub(super) exec_ns: u64,
     /// Known only if every one was seen to start.
     pub(super) threads: Option<u32>,
     pub(crate) leader_has_exited: bool,
@@ -93,7 +93,7 @@ impl Process {
             has_command_line: false,
             has_view: false,
             threads: None,
-            started_ns: 0,
+            exec_ns: 0,
             pending: Vec::new(),
             published: None,
         }
@@ -123,13 +123,21 @@ impl Process {
         self.chosen_by.iter().any(|key| key.slot() != ALWAYS_ON_SLOT)
     }
 
-    /// Whether it may soon have gone, and until then the kernel's own views do.
+    /// Whether it may soon have gone, and until then the kernel's own views do. A fork cannot wait: the view that it has
+    /// inherited is freed.
     pub(super) fn can_wait_for_view(&self, now_ns: u64) -> bool {
-        now_ns < self.started_ns + YOUNG_NS && !self.program.needs_view.get()
+        self.exec_ns != 0 && now_ns < self.exec_ns + YOUNG_NS && !self.program.needs_view.get()
     }
 
     pub(super) fn die(&mut self, now_ns: u64) {
         self.liveness = Liveness::Dead { since_ns: now_ns + LINGER_NS };
+    }
+
+    /// It has mapped code. perf reports an exit at the exec of a program that is set-uid or cannot be read.
+    pub(super) fn revive(&mut self) {
+        if self.threads == Some(0) {
+            (self.threads, self.liveness, self.leader_has_exited) = (Some(1), Liveness::Alive, false);
+        }
     }
 
     pub(super) fn linger(&mut self, now_ns: u64) {

@@ -10,6 +10,8 @@ use crate::round::Round;
 /// Beyond this, a process is called by its interpreter alone.
 const MOST_BYTES: usize = 4 << 20;
 const ENTRY_BYTES: usize = 256;
+/// A line may take one part in so many of the room that is left, so the longest are refused first.
+const FAIR_PARTS: usize = 128;
 
 #[derive(Default)]
 pub(crate) struct Scripts {
@@ -18,6 +20,8 @@ pub(crate) struct Scripts {
     bytes: usize,
     /// So many of them are with a worker.
     asked: usize,
+    /// How many have left the queue.
+    answered: u64,
     retry: Retry,
     is_hurried: bool,
 }
@@ -25,7 +29,7 @@ pub(crate) struct Scripts {
 impl Scripts {
     /// False if there is no room.
     pub(super) fn add(&mut self, name: ProcessName, line: CommandLine) -> bool {
-        let has_room = self.bytes < MOST_BYTES;
+        let has_room = self.bytes + FAIR_PARTS * line.bytes.len() < MOST_BYTES;
         if has_room {
             self.bytes += ENTRY_BYTES + line.bytes.len();
             self.queue.push((name, line));
@@ -33,13 +37,15 @@ impl Scripts {
         has_room
     }
 
-    pub(crate) fn hurry(&mut self) {
+    /// Gives how many it has ever been given.
+    pub(crate) fn hurry(&mut self) -> u64 {
         self.is_hurried = self.queue.len() > self.asked;
+        self.answered + self.queue.len() as u64
     }
 
-    /// Whether those that were hurried can be expected soon.
-    pub(crate) fn are_awaited(&self) -> bool {
-        (self.is_hurried || self.retry.is_asking()) && !self.retry.is_failing()
+    /// Whether some of the first `count` can be expected soon.
+    pub(crate) fn awaits(&self, count: u64) -> bool {
+        self.answered < count && !self.retry.is_failing()
     }
 
     pub(crate) fn ask(&mut self, round: &mut Round) {
@@ -57,8 +63,10 @@ impl Scripts {
             );
         let asked = std::mem::take(&mut self.asked);
         if !self.retry.settle(scripts.as_ref().err(), now_ns) {
-            return self.hurry();
+            self.hurry();
+            return;
         }
+        self.answered += asked as u64;
         let mut scripts = scripts.into_iter().flatten();
         for (name, line) in self.queue.drain(..asked) {
             self.bytes -= ENTRY_BYTES + line.bytes.len();

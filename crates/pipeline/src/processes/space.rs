@@ -117,11 +117,11 @@ impl AddressSpace {
         self.regions.iter().filter_map(|region| region.file.as_ref())
     }
 
-    /// As the kernel would give it, if each file that is not open yet is its likely binary.
-    pub(super) fn likely_digest(&self) -> Option<FilesDigest> {
+    /// As the kernel would have given it at that time, if each file that is not open yet is its likely binary.
+    pub(super) fn likely_digest(&self, unix_ns: i64) -> Option<FilesDigest> {
         self.files().try_fold(FilesDigest::EMPTY, |digest, file| {
-            let binary = if file.is_opening() { file.likely.as_ref() } else { file.binary() };
-            Some(digest.with(&binary?.file.key))
+            let binary = if file.is_opening() { file.likely_at(unix_ns) } else { file.binary() };
+            Some(digest.with(&binary?.file.key?))
         })
     }
 

@@ -134,3 +134,25 @@ fn a_view_vouches_for_a_samples_amount_of_code_only_once_its_files_are_known() {
     world.settle();
     assert_eq!(world.views[&Pid(300)].exec_pages, super::records::EXEC_PAGES);
 }
+
+#[test]
+fn the_exit_that_perf_reports_at_a_set_uid_exec_is_no_death() {
+    let mut world = busy_world();
+    world.spawn(300, "true");
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), is_leader: true });
+    let (pid, mapped) = (Pid(300), super::programs::mapping("true"));
+    world.happen(ProcessEvent::Map { pid, tid: pid.leader(), mapped });
+    world.pass(3);
+    assert!(world.views.contains_key(&pid));
+    assert_eq!(world.status().processes, 2);
+}
+
+#[test]
+fn a_fork_gets_a_view_of_its_own_at_once() {
+    let mut world = busy_world();
+    world.spawn(300, "true");
+    world.pass(2);
+    world.happen(ProcessEvent::Fork { parent: Pid(300), child: Pid(301) });
+    world.settle();
+    assert!(!world.wakes_for_each_event && world.views.contains_key(&Pid(301)));
+}

@@ -303,7 +303,8 @@ impl World {
             }
             Lookup::Open { id, mapped, .. } => {
                 let (inode, handle) = (mapped.inode, Handle::new(mapped.path.to_path_buf()));
-                let (key, path) = (FileKey { size: inode, ..FileKey::default() }, mapped.path.to_path_buf());
+                let (key, path) =
+                    (Some(FileKey { size: inode, ..FileKey::default() }), mapped.path.to_path_buf());
                 let file = OpenedFile {
                     id: BinaryId(inode),
                     path,

@@ -72,13 +72,15 @@ pub(super) struct Barrier {
     demands: Demands,
     step: Step,
     start_ns: u64,
+    /// How many command lines had come when it began to wait for names.
+    scripts: u64,
     /// What came until then is waited for.
     pub(super) time_ns: u64,
 }
 
 impl Barrier {
     pub(super) fn new(time_ns: u64, demands: Demands) -> Self {
-        Self { demands, step: Step::Start, start_ns: time_ns, time_ns }
+        Self { demands, step: Step::Start, start_ns: time_ns, scripts: 0, time_ns }
     }
 
     /// `awaits_names` is given the time until which samples matter, and the patience with a stalled worker.
@@ -123,14 +125,14 @@ impl Barrier {
                 (Step::Samples | Step::Counted, _) if names_ns == 0 => Step::Passed,
                 (Step::Samples | Step::Counted, _) => {
                     upstream.sites.hurry();
-                    upstream.processes.scripts.hurry();
+                    self.scripts = upstream.processes.scripts.hurry();
                     self.time_ns = now_ns;
                     Step::Names
                 }
                 (Step::Names, _)
                     if now_ns < self.deadline_ns()
                         && (awaits_names(self.time_ns, stalled_ns)
-                            || upstream.processes.scripts.are_awaited()) =>
+                            || upstream.processes.scripts.awaits(self.scripts)) =>
                 {
                     round.wake_at(self.deadline_ns());
                     return false;

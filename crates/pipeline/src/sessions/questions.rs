@@ -117,7 +117,9 @@ impl Sessions {
                     Some(Answer::Status(self.status(binaries, upstream, round.now.ns).into()))
                 }
                 (Topic::OpenWindows, _) => Some(Answer::OpenWindows {
-                    windows: session.map(|index| self.all[index].store.snapshot()),
+                    windows: session.map(|index| {
+                        self.all[index].store.snapshot_for_question(question.barrier.time_ns, round.now.ns)
+                    }),
                     as_of_unix_ns: round.now.unix_ns,
                 }),
                 (Topic::Probes(id, _), None) => Some(Answer::Refused(Refusal::NoSuchSession(id))),

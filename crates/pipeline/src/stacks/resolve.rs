@@ -118,10 +118,10 @@ impl Resolver<'_> {
         if let (Place::Code(code, instruction), Some(interpreter)) = (place, self.interpreter) {
             let location = |code| Location::Code(interpreter.instance.runtime, code, instruction);
             return sites.get(location(code), now_ns).unwrap_or_else(|| {
-                let original = codes.original_of(code, now_ns).map(location);
-                original.and_then(|original| sites.get(original, now_ns)).unwrap_or_else(|| {
+                let shared = codes.shared_id(code, now_ns).map(location);
+                shared.and_then(|shared| sites.get(shared, now_ns)).unwrap_or_else(|| {
                     let (origin, parts) = (Origin::Code(interpreter.clone()), codes.get(code, now_ns));
-                    sites.add(original.unwrap_or(location(code)), origin, Some(parts), now_ns)
+                    sites.add(shared.unwrap_or(location(code)), origin, Some(parts), now_ns)
                 })
             });
         }

@@ -17,6 +17,8 @@ use crate::sites::Sites;
 /// After this, history stores a sample without the names that it lacks. Until then a crash loses it.
 const LONGEST_WAIT_NS: u64 = 600 * SECOND;
 
+const MOMENT_NS: u64 = SECOND / 10;
+
 /// Looking through what goes on waiting takes a few hundredths of the time at most.
 const REST_FOR_ENTRY_NS: u64 = 5000;
 /// Names are asked for out of turn once so much more waits for them.
@@ -154,8 +156,17 @@ impl Store {
 
     /// All that it holds. The samples that wait for names go on waiting, and are shown with stand-ins.
     pub(crate) fn snapshot(&mut self) -> Vec<Arc<Window>> {
+        self.snapshot_until(u64::MAX)
+    }
+
+    /// New stacks come while a question waits for names. If that was only a moment, they are left for the next question.
+    pub(crate) fn snapshot_for_question(&mut self, asked_ns: u64, now_ns: u64) -> Vec<Arc<Window>> {
+        self.snapshot_until(if now_ns < asked_ns + MOMENT_NS { asked_ns } else { u64::MAX })
+    }
+
+    fn snapshot_until(&mut self, time_ns: u64) -> Vec<Arc<Window>> {
         let (paths, mut late) = (self.with_stand_ins(), BTreeMap::new());
-        for (key, row) in &self.unnamed.rows {
+        for (key, row) in self.unnamed.rows.iter().filter(|(_, row)| row.since_ns <= time_ns) {
             let window = late.entry(key.window_ns).or_insert_with(|| self.windows.blank(key.window_ns));
             window.add(&key.thread, paths[key.node].stack, key.sample_type, row.weight);
         }
