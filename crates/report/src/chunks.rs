@@ -18,8 +18,8 @@ pub fn split(profile: &Profile) -> impl Iterator<Item = ProfileChunk> {
         file: frame.file.into(),
         line: frame.line,
     });
-    let mut samples = profile.samples.iter().map(|((thread, stack), weight)| {
-        let mut frames: Vec<u32> = profile.leaf_to_root(*stack).map(|frame| frame.0).collect();
+    let mut samples = profile.samples().map(|(thread, stack, weight)| {
+        let mut frames: Vec<u32> = profile.leaf_to_root(stack).map(|frame| frame.0).collect();
         frames.reverse();
         v1::Sample { thread: thread.0, frames, count: weight.samples, time_ns: weight.ns }
     });

@@ -16,6 +16,7 @@ mod markers;
 mod measure;
 mod profile;
 mod rewrite;
+mod samples;
 mod state;
 mod symbols;
 #[cfg(test)]
@@ -34,7 +35,7 @@ pub use profiler_proto::v1::{
 
 pub use self::accounting::calls::Calls;
 pub use self::accounting::listing::{Listing, Subject};
-pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, summary, table};
+pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, into_first_rows, summary, table};
 pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
 pub use self::holes::Covered;
 pub use self::markers::marker;

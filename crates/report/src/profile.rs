@@ -9,14 +9,14 @@ use profiler_proto::v1::{Coverage, Function, Kind, Thread};
 use crate::calls::Calls;
 use crate::dense::DenseSet;
 use crate::holes::Covered;
+use crate::samples::Samples;
+pub use crate::samples::ThreadId;
 use crate::symbols::{FrameRef, FunctionRef, PackedFrame, PackedFunction};
 use crate::texts::{TextCopies, TextId, Texts};
 
 pub(crate) type Set<T> = indexmap::IndexSet<T, RandomState>;
 pub(crate) type Map<K, V> = indexmap::IndexMap<K, V, RandomState>;
 
-/// With its hash and its place in an index.
-pub(crate) const SAMPLE_BYTES: usize = 56;
 /// The least that the allocator takes for a string, beyond its text.
 const STRING_BYTES: usize = 24;
 
@@ -28,9 +28,6 @@ pub(crate) fn thread_bytes(thread: &Thread) -> usize {
     let nodes = thread.labels.len().min(1) + thread.labels.len() / 12 * 2;
     size_of::<Thread>() + 24 + 560 * nodes + texts.map(|text| STRING_BYTES + text.len()).sum::<usize>()
 }
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ThreadId(pub(crate) u32);
 
 /// Why some bytes are not a profile.
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +43,7 @@ pub struct Profile {
     pub(crate) frames: DenseSet<PackedFrame>,
     pub(crate) threads: Set<Thread>,
     pub(crate) calls: Calls,
-    pub(crate) samples: Map<(ThreadId, StackId), Weight>,
+    pub(crate) samples: Samples,
     pub(crate) thread_bytes: usize,
 }
 
@@ -57,7 +54,7 @@ impl Profile {
 
     pub fn reserve(&mut self, stacks: usize, samples: usize) {
         self.calls.reserve(stacks);
-        self.samples.reserve(samples);
+        self.samples.weights.reserve(samples);
     }
 
     /// One without samples, in which this one's texts have the same numbers.
@@ -121,12 +118,12 @@ impl Profile {
     }
 
     pub fn add_samples(&mut self, thread: ThreadId, stack: StackId, weight: Weight) {
-        *self.samples.entry((thread, stack)).or_default() += weight;
+        self.samples.add(thread, stack, weight);
     }
 
     pub fn total(&self) -> Weight {
         let mut total = Weight::default();
-        self.samples.values().for_each(|weight| total += *weight);
+        self.samples.weights.iter().for_each(|weight| total += *weight);
         total
     }
 
@@ -137,8 +134,8 @@ impl Profile {
 
     /// How many samples the `marked` stacks have.
     pub(crate) fn samples_on(&self, marked: &[bool]) -> u64 {
-        let counts = self.samples.iter().filter(|((_, stack), _)| marked[stack.index()]);
-        counts.fold(0, |sum, (_, weight)| sum.saturating_add(weight.samples))
+        let counts = self.samples.iter().filter(|(_, stack, _)| marked[stack.index()]);
+        counts.fold(0, |sum, (.., weight)| sum.saturating_add(weight.samples))
     }
 
     pub fn threads(&self) -> impl Iterator<Item = &Thread> {
@@ -146,13 +143,13 @@ impl Profile {
     }
 
     pub fn samples(&self) -> impl Iterator<Item = (ThreadId, StackId, Weight)> {
-        self.samples.iter().map(|((thread, stack), weight)| (*thread, *stack, *weight))
+        self.samples.iter()
     }
 
     /// Roughly the memory that it takes.
     pub fn bytes(&self) -> usize {
         let symbols = self.texts.bytes() + self.functions.bytes() + self.frames.bytes();
-        symbols + self.thread_bytes + self.calls.bytes() + SAMPLE_BYTES * self.samples.len()
+        symbols + self.thread_bytes + self.calls.bytes() + self.samples.bytes()
     }
 
     /// Adds another profile's samples, span and losses to this one's. Both must have one [`crate::Measure`].
@@ -214,8 +211,8 @@ impl Profile {
         keep_sample: impl Fn(ThreadId, StackId) -> bool,
         mut copy_frame: impl FnMut(&mut Self, PackedFrame) -> Option<FrameId>,
     ) {
-        let kept = || source.samples.iter().filter(|((thread, stack), _)| keep_sample(*thread, *stack));
-        let needed = source.stacks_needed_by(kept().map(|((_, stack), _)| *stack));
+        let kept = || source.samples.iter().filter(|(thread, stack, _)| keep_sample(*thread, *stack));
+        let needed = source.stacks_needed_by(kept().map(|(_, stack, _)| stack));
         let mut frames: Vec<Option<Option<FrameId>>> = vec![None; source.frames.len()];
         let mut stacks = vec![StackId::EMPTY; source.stack_count()];
         for (stack, caller, id) in source.stacks().filter(|(stack, ..)| needed[stack.index()]) {
@@ -226,10 +223,10 @@ impl Profile {
         }
 
         let mut threads = vec![None; source.threads.len()];
-        for ((thread, stack), weight) in kept() {
+        for (thread, stack, weight) in kept() {
             let thread = *threads[thread.0 as usize]
-                .get_or_insert_with(|| self.add_thread(source.thread(*thread).clone()));
-            self.add_samples(thread, stacks[stack.index()], *weight);
+                .get_or_insert_with(|| self.add_thread(source.thread(thread).clone()));
+            self.add_samples(thread, stacks[stack.index()], weight);
         }
     }
 

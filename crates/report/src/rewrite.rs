@@ -5,7 +5,7 @@ use std::sync::Arc;
 use profiler_proto::v1::Thread;
 
 use crate::dense::DenseSet;
-use crate::profile::{Map, Profile, StackId, ThreadId};
+use crate::profile::{Map, Profile, StackId, ThreadId, Weight};
 use crate::symbols::{PackedFrame, PackedFunction};
 use crate::texts::{TextCopies, Texts};
 
@@ -35,7 +35,7 @@ impl Profile {
         for (caller, frame) in calls.iter() {
             stacks.push(new.add_call(stacks[caller.index()], frames[frame.0 as usize]));
         }
-        for ((thread, stack), weight) in samples {
+        for (thread, stack, weight) in samples.iter() {
             new.add_samples(thread, stacks[stack.index()], weight);
         }
         new
@@ -45,7 +45,7 @@ impl Profile {
         let (threads, samples) = (std::mem::take(&mut self.threads), std::mem::take(&mut self.samples));
         self.thread_bytes = 0;
         let threads: Vec<_> = threads.iter().map(|old| self.add_thread(thread(old))).collect();
-        for ((thread, stack), weight) in samples {
+        for (thread, stack, weight) in samples.iter() {
             self.add_samples(threads[thread.0 as usize], stack, weight);
         }
         self
@@ -74,7 +74,7 @@ impl Profile {
     pub(crate) fn samples_by<'a, K: std::hash::Hash + Eq>(
         &'a self,
         key: impl Fn(&'a Thread) -> K,
-    ) -> impl Iterator<Item = (K, Vec<(ThreadId, StackId)>)> {
+    ) -> impl Iterator<Item = (K, Vec<(ThreadId, StackId, Weight)>)> {
         let mut groups = Map::<K, (u64, Vec<_>)>::default();
         let mut group_of = vec![None; self.threads.len()];
         for (thread, stack, weight) in self.samples() {
@@ -86,7 +86,7 @@ impl Profile {
             });
             let (ns, samples) = &mut groups[group];
             *ns = ns.saturating_add(weight.ns);
-            samples.push((thread, stack));
+            samples.push((thread, stack, weight));
         }
         groups.sort_by_key(|_, (ns, _)| std::cmp::Reverse(*ns));
         groups.into_iter().map(|(key, (_, samples))| (key, samples))

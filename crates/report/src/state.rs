@@ -55,7 +55,8 @@ impl Profile {
         is_cut: impl Fn(FunctionRef) -> bool,
     ) -> Self {
         let groups: Vec<_> = self.samples_by(roots).collect();
-        let (calls, weights) = (std::mem::take(&mut self.calls), std::mem::take(&mut self.samples));
+        let calls = std::mem::take(&mut self.calls);
+        self.samples = Default::default();
         let mut copies = StackCopies::of_calls(&calls);
         for (roots, samples) in groups {
             let root = roots.into_iter().fold(StackId::EMPTY, |caller, function| {
@@ -64,7 +65,7 @@ impl Profile {
                 self.add_call(caller, frame)
             });
             copies.forget();
-            for (thread, stack) in samples {
+            for (thread, stack, weight) in samples {
                 let call = |caller, frame| {
                     if root != StackId::EMPTY && is_cut(self.function_of(frame)) {
                         root
@@ -73,7 +74,7 @@ impl Profile {
                     }
                 };
                 let copy = copies.get(stack, root, call);
-                self.add_samples(thread, copy, weights[&(thread, stack)]);
+                self.add_samples(thread, copy, weight);
             }
         }
         self
@@ -117,10 +118,11 @@ impl Profile {
     pub fn holding_gil(mut self) -> Self {
         let waiters = |thread: &Thread| thread.labels.get(label::GIL_WAITERS)?.parse().ok();
         let waiters: Vec<u64> = self.threads().map(|thread| waiters(thread).unwrap_or(0)).collect();
-        self.samples.retain(|(thread, _), weight| {
-            *weight = Weight { ns: weight.ns.saturating_mul(waiters[thread.0 as usize]), ..*weight };
-            weight.ns > 0
-        });
+        for (thread, stack, weight) in std::mem::take(&mut self.samples).iter() {
+            if let ns @ 1.. = weight.ns.saturating_mul(waiters[thread.0 as usize]) {
+                self.add_samples(thread, stack, Weight { ns, ..weight });
+            }
+        }
         (self.coverage.measure, self.coverage.unfocused_ns) = (OTHERS_WAITING.into(), 0);
         self
     }

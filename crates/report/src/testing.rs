@@ -85,10 +85,10 @@ pub(crate) fn build(samples: &[FlatSample]) -> Profile {
 pub(crate) fn flatten(profile: &Profile) -> Vec<FlatSample> {
     let describe =
         |id| (profile.function_of(id).into(), profile.frame(id).file.into(), profile.frame(id).line);
-    let flat = profile.samples.iter().map(|((thread, stack), weight)| {
-        let mut stack: Vec<_> = profile.leaf_to_root(*stack).map(describe).collect();
+    let flat = profile.samples().map(|(thread, stack, weight)| {
+        let mut stack: Vec<_> = profile.leaf_to_root(stack).map(describe).collect();
         stack.reverse();
-        FlatSample { thread: profile.thread(*thread).clone(), stack, weight: *weight }
+        FlatSample { thread: profile.thread(thread).clone(), stack, weight }
     });
     flat.collect()
 }

@@ -42,11 +42,11 @@ impl Profile {
     }
 
     fn name_empty_stacks(&mut self, view: FrameView) {
-        if self.samples.keys().all(|(_, stack)| *stack != StackId::EMPTY) {
+        if self.samples().all(|(_, stack, _)| stack != StackId::EMPTY) {
             return;
         }
         let named = self.add_root(empty_stack(view));
-        for ((thread, stack), weight) in std::mem::take(&mut self.samples) {
+        for (thread, stack, weight) in std::mem::take(&mut self.samples).iter() {
             self.add_samples(thread, if stack == StackId::EMPTY { named } else { stack }, weight);
         }
     }

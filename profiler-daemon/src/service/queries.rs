@@ -14,7 +14,7 @@ use profiler_proto::v1::{
     GetProfileRequest, GetTableRequest, GetTimelineRequest, Mode, ProfileChunk, Table, Timeline,
 };
 use profiler_report::collector::{Limit, Shape};
-use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector, first_rows};
+use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector, into_first_rows};
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
@@ -84,7 +84,7 @@ impl Queries {
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
         let shape = Shape::Table { key: by.clone(), view, rows: limit };
         let rank = move |past: Past, query: Query, labeller: &dyn Labeller| {
-            Ok(first_rows(&past.into_profile(query, labeller)?, &by, sort, limit))
+            Ok(into_first_rows(past.into_profile(query, labeller)?, &by, sort, limit))
         };
         let (table, reservation) =
             self.answer(caller, request.profile.unwrap_or_default(), shape, rank).await?;

@@ -1,7 +1,7 @@
 //! Answers that do not fit in their memory.
 
 use profiler_proto::v1::Filter;
-use profiler_report::{Kind, SortBy, Table, WalkEnd, first_rows, marker, table};
+use profiler_report::{Kind, SortBy, Table, WalkEnd, first_rows, into_first_rows, marker, table};
 
 use super::heap::peak_of;
 use super::*;
@@ -212,5 +212,28 @@ fn a_filter_says_when_stored_samples_had_lost_their_callers() {
         let read = host.ask(&Shape::Profile, &filter, Limit::NONE).unwrap();
         assert_eq!(read.coverage, host.truth(&filter).coverage);
         assert_eq!(read.coverage.missing.len(), usize::from(is_in_doubt), "{filter:?}");
+    }
+}
+
+#[test]
+fn a_table_takes_a_few_hundred_bytes_for_each_function() {
+    let (host, all) = (host(&[Hog::NewFunctions; 5], 0, 1 << 30, 97), &Filter::default());
+    let truth = functions(&host.truth(all));
+    let limit = Limit { bytes: LEAST_BYTES + 300 * truth.rows.len(), may_fold: false };
+    assert!(truth.rows.len() > 30_000);
+    assert_eq!(functions(&host.ask(&by(GroupBy::Function, FrameView::All), all, limit).unwrap()), truth);
+}
+
+#[test]
+fn a_table_with_all_its_rows_keeps_the_limit() {
+    let (host, key) = (host(&[Hog::NewFunctions; 5], 0, 1 << 30, 97), GroupBy::Function.into());
+    let shape = Shape::Table { key: GroupBy::Function.into(), view: FrameView::All, rows: usize::MAX };
+    for (bytes, is_whole) in [(4 * LEAST_BYTES, false), (12 * LEAST_BYTES, true)] {
+        let (table, peak) = peak_of(|| {
+            let profile = host.ask(&shape, &Filter::default(), within(bytes)).unwrap();
+            into_first_rows(profile, &key, SortBy::Self_, usize::MAX)
+        });
+        assert!(peak <= bytes, "{peak} of {bytes}");
+        assert_eq!((table.samples, table.folded.is_empty()), (5 * 8 * 40 + 60, is_whole));
     }
 }

@@ -30,9 +30,8 @@ impl Calls<'_> {
     pub fn stacks(&self) -> Profile {
         let has_native = self
             .hits
-            .samples
-            .keys()
-            .any(|(_, stack)| self.counted_leaf(*stack).is_some_and(|leaf| !is_managed(&leaf)));
+            .samples()
+            .any(|(_, stack, _)| self.counted_leaf(stack).is_some_and(|leaf| !is_managed(&leaf)));
         self.keep_calls(has_native, |_| true)
     }
 
@@ -63,19 +62,17 @@ impl Calls<'_> {
         let mut rows = Map::<Function, CallRow>::default();
         for with_native in [false, true] {
             let hits = self.keep_calls(with_native, |leaf| is_managed(leaf) != with_native);
-            let time = self.time.part(
-                |_, _| !hits.samples.is_empty(),
-                |function| self.shows(self.time, function, with_native),
-            );
+            let time = self
+                .time
+                .part(|_, _| hits.samples.len() > 0, |function| self.shows(self.time, function, with_native));
             let called = tally(&hits, &time).into_iter().filter(|(_, counts)| counts.ncalls > 0);
             add_rows(&mut rows, called, &doubts);
             // Frames that a stack lacks may be the caller, or the function itself.
             let marked = hits.stacks_with_marker();
             let cut: Set<_> = hits
-                .samples
-                .keys()
-                .filter(|(_, stack)| marked[stack.index()])
-                .filter_map(|(_, stack)| hits.leaf_to_root(*stack).next())
+                .samples()
+                .filter(|(_, stack, _)| marked[stack.index()])
+                .filter_map(|(_, stack, _)| hits.leaf_to_root(stack).next())
                 .collect();
             for row in cut
                 .into_iter()

@@ -94,10 +94,10 @@ impl Tally {
 
 pub(crate) fn count_threads(profile: &Profile, key_of_thread: &[u32]) -> Tally {
     let mut tally = Tally::default();
-    for ((thread, _), weight) in &profile.samples {
+    for (thread, _, weight) in profile.samples() {
         let sums = tally.sums_mut(key_of_thread[thread.0 as usize] as usize);
-        sums.at_leaf += *weight;
-        sums.on_stack += *weight;
+        sums.at_leaf += weight;
+        sums.on_stack += weight;
     }
     tally
 }
@@ -155,8 +155,8 @@ impl StackKeys {
     pub(crate) fn visit(self, profile: &Profile, mut visitor: impl FnMut(Visit)) {
         let key_of = self.key_of;
         let mut below = vec![Weight::default(); profile.stack_count()];
-        for ((_, stack), weight) in &profile.samples {
-            below[stack.index()] += *weight;
+        for (_, stack, weight) in profile.samples() {
+            below[stack.index()] += weight;
         }
         // The empty stack stands for none.
         let mut first_callee = vec![StackId::EMPTY; profile.stack_count()];

@@ -68,6 +68,11 @@ impl Rows {
         (keys.into_iter().map(|key| self.tally.counts(key).row(self.keys.row(key))), left_out)
     }
 
+    fn fill(&self, table: Table, sort: SortBy, limit: usize) -> Table {
+        let (rows, left_out) = self.ranked(sort, limit, |_| true);
+        Table { rows: rows.collect(), rows_left_out: left_out as u64, ..table }
+    }
+
     fn all(&self, sort: SortBy) -> Vec<Row> {
         self.ranked(sort, usize::MAX, |_| true).0.collect()
     }
@@ -79,12 +84,17 @@ pub fn table(profile: &Profile, key: impl Into<Key>, sort: SortBy) -> Table {
 
 /// A table that has at most `limit` rows.
 pub fn first_rows(profile: &Profile, key: &Key, sort: SortBy, limit: usize) -> Table {
-    let all = Rows::of(profile, key);
-    let (rows, left_out) = all.ranked(sort, limit, |_| true);
-    Table { rows_left_out: left_out as u64, ..table_of(profile, rows.collect()) }
+    Rows::of(profile, key).fill(summary(profile), sort, limit)
 }
 
-/// Roughly the memory that [`first_rows`] takes, with its table encoded.
+/// The same, and the profile is freed before the rows take their memory.
+pub fn into_first_rows(profile: Profile, key: &Key, sort: SortBy, limit: usize) -> Table {
+    let (rows, table) = (Rows::of(&profile, key), summary(&profile));
+    drop(profile);
+    rows.fill(table, sort, limit)
+}
+
+/// Roughly the memory that [`into_first_rows`] takes at most, with its profile and with its table encoded.
 pub(crate) fn table_bytes(profile: &Profile, key: &Key, limit: usize) -> usize {
     /// A row's name, module and file, as strings and then encoded.
     const ROW_TEXT_BYTES: usize = 200;
@@ -94,7 +104,9 @@ pub(crate) fn table_bytes(profile: &Profile, key: &Key, limit: usize) -> usize {
     };
     let key_bytes = Keys::KEY_BYTES + Tally::KEY_BYTES + 2 * size_of::<u32>();
     let row_bytes = size_of::<Row>() + ROW_TEXT_BYTES + (own_texts + profile.texts.bytes()) / keys.max(1);
-    count::VISIT_BYTES * profile.stack_count() + own_texts + key_bytes * keys + row_bytes * keys.min(limit)
+    let (counting, shown) =
+        (profile.bytes() + count::VISIT_BYTES * profile.stack_count(), row_bytes * keys.min(limit));
+    own_texts + key_bytes * keys + counting.max(profile.texts.bytes() + shown)
 }
 
 /// A table's totals, and what it misses.

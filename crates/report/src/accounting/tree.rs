@@ -40,10 +40,10 @@ impl Tree {
             let label = (!process.is_empty()).then(|| self.labels.of_name(process));
             let root = label.map_or(0, |label| self.child(0, label));
             nodes.forget();
-            for (thread, stack) in samples {
+            for (_, stack, weight) in samples {
                 let node =
                     nodes.get(stack, root, |parent, frame| self.child(parent, label_of[frame.0 as usize]));
-                leaves.push((node as usize, profile.samples[&(thread, stack)]));
+                leaves.push((node as usize, weight));
             }
         }
         drop((label_of, nodes));

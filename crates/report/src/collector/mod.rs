@@ -104,6 +104,11 @@ impl<'a> Collector<'a> {
         &mut self.profile.coverage
     }
 
+    /// What the profile leaves of the limit.
+    pub fn room(&self) -> usize {
+        self.limit.bytes.saturating_sub(self.profile.bytes())
+    }
+
     /// One for each source, and only one at a time.
     pub fn new_catalog(&self) -> Catalog {
         Catalog::new(self.shape.clone(), self.limit.bytes / 8)
@@ -214,10 +219,9 @@ impl<'a> Collector<'a> {
         let beside_source = most.saturating_sub(self.source_bytes).max(most / 4);
         let table = match &self.shape {
             Shape::Table { key, rows, .. } => table_bytes(profile, key, *rows),
-            Shape::Profile => 0,
+            Shape::Profile => profile.bytes(),
         };
-        profile.bytes() + scratch > beside_source / 8 * eighths
-            || profile.bytes() + table > most / 8 * eighths
+        profile.bytes() + scratch > beside_source / 8 * eighths || table > most / 8 * eighths
     }
 
     fn keep_limit(&mut self, catalog: &mut Catalog) -> Result<(), Refusal> {

@@ -11,7 +11,8 @@ use super::traits::Traits;
 use crate::dense::{DenseSet, INDEX_BYTES};
 use crate::filter::Selector;
 use crate::markers::marker;
-use crate::profile::{FrameId, FunctionId, Map, Profile, SAMPLE_BYTES, Set, StackId, ThreadId, thread_bytes};
+use crate::profile::{FrameId, FunctionId, Map, Profile, Set, StackId, ThreadId, thread_bytes};
+use crate::samples::SAMPLE_BYTES;
 use crate::symbols::{PackedFrame, PackedFunction};
 use crate::texts::{TEXT_BYTES, Texts};
 
@@ -164,8 +165,8 @@ impl Folded {
         shape: &Shape,
         merges: Vec<(Thread, Vec<usize>)>,
     ) {
-        let mut samples: Vec<_> = std::mem::take(&mut profile.samples).into_iter().collect();
-        self.fold_stacks(profile, shape, samples.iter_mut().map(|(key, _)| key));
+        let (mut samples, mut weights) = std::mem::take(&mut profile.samples).into_parts();
+        self.fold_stacks(profile, shape, samples.iter_mut());
 
         let mut is_kept = vec![true; profile.threads.len()];
         merges.iter().flat_map(|(_, parts)| parts).for_each(|part| is_kept[*part] = false);
@@ -177,14 +178,16 @@ impl Folded {
         let kept = profile.threads().map(|thread| (thread.pid, thread.process_name.clone()));
         self.0 = kept.filter_map(|process| self.0.swap_remove_entry(&process)).collect();
 
-        let stacks = drop_unused(profile, samples.iter().map(|((_, stack), _)| *stack));
+        let stacks = drop_unused(profile, samples.iter().map(|(_, stack)| *stack));
         // Piece by piece, so that the samples are never there twice.
         let piece = samples.len().div_ceil(16);
         while !samples.is_empty() {
-            for ((thread, stack), weight) in samples.drain(samples.len().saturating_sub(piece)..) {
+            let rest = samples.len().saturating_sub(piece);
+            for ((thread, stack), weight) in samples.drain(rest..).zip(weights.drain(rest..)) {
                 profile.add_samples(ThreadId(threads[thread.0 as usize]), stacks[stack.index()], weight);
             }
             samples.shrink_to_fit();
+            weights.shrink_to_fit();
         }
         profile.thread_bytes = profile.threads().map(thread_bytes).sum();
     }

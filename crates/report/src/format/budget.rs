@@ -1,9 +1,12 @@
 //! Limits on reading. A small file can describe a huge profile, so what it may take follows its size.
 
 use std::cell::Cell;
+use std::hash::Hash;
+
+use profiler_proto::v1::Thread;
 
 use crate::label;
-use crate::profile::{Corrupt, Profile};
+use crate::profile::{Corrupt, Profile, Set};
 use crate::rewrite::StackCopies;
 
 pub(crate) const MAX_DEPTH: usize = 1 << 16;
@@ -27,6 +30,11 @@ fn out_of_proportion() -> Corrupt {
     )
 }
 
+fn owner_of_copy(thread: &Thread) -> impl Hash + Eq {
+    let labels = [label::STATE, label::TASK_CHAIN].map(|key| thread.labels.get(key));
+    (&thread.process_name, thread.pid, &thread.name, thread.tid, labels)
+}
+
 impl Budget {
     pub(crate) fn for_file_of(bytes: usize) -> Self {
         let [bytes, most_stacks] = [BYTES, STACKS].map(|(least, for_each)| least + for_each * bytes);
@@ -41,17 +49,14 @@ impl Budget {
 
     /// Some views give each process, thread, state or task a copy of the stacks that it has.
     pub(crate) fn check_copies(&self, profile: &Profile) -> Result<(), Corrupt> {
-        if profile.threads.len().saturating_mul(profile.stack_count()) <= self.most_stacks {
+        let owners: Set<_> = profile.threads().map(owner_of_copy).collect();
+        if owners.len().saturating_mul(profile.stack_count()) <= self.most_stacks {
             return Ok(());
         }
-        let groups = profile.samples_by(|thread| {
-            let labels = [label::STATE, label::TASK_CHAIN].map(|key| thread.labels.get(key));
-            (&thread.process_name, thread.pid, &thread.name, thread.tid, labels)
-        });
         let (mut copies, mut count) = (StackCopies::of(profile), 0);
-        for (_, samples) in groups {
+        for (_, samples) in profile.samples_by(owner_of_copy) {
             copies.forget();
-            samples.into_iter().for_each(|(_, stack)| copies.get(stack, (), |(), _| count += 1));
+            samples.into_iter().for_each(|(_, stack, _)| copies.get(stack, (), |(), _| count += 1));
             if count > self.most_stacks {
                 return Err(out_of_proportion());
             }

@@ -10,7 +10,7 @@ use profiler_proto::v1::{Kind, Unit};
 
 use super::json::kind_name;
 use super::names::file_or_module;
-use crate::profile::{Map, Profile};
+use crate::profile::{Map, Profile, Weight};
 use crate::rewrite::StackCopies;
 use crate::text::{place, short_path};
 
@@ -67,18 +67,18 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
             firefox.set_thread_samples_weight_type(thread, WeightType::Bytes);
         }
         copies.forget();
-        samples.sort_by_key(|(thread, _)| profile.thread(*thread).start_unix_ns);
+        samples.sort_by_key(|(thread, ..)| profile.thread(*thread).start_unix_ns);
         // Within a slice of time, stacks lie end to end.
         let mut time_ns = 0u64;
-        for key in samples {
-            let stack = copies.get(key.1, None, |caller, frame| {
+        for (slice, stack, Weight { ns, .. }) in samples {
+            let stack = copies.get(stack, None, |caller, frame| {
                 let frame =
                     firefox.intern_frame(thread, functions[profile.frame(frame).function.0 as usize].clone());
                 Some(firefox.intern_stack(thread, caller, frame))
             });
-            let slice_ns = profile.thread(key.0).start_unix_ns.saturating_sub(coverage.start_unix_ns);
+            let slice_ns = profile.thread(slice).start_unix_ns.saturating_sub(coverage.start_unix_ns);
             time_ns = time_ns.max(slice_ns.max(0) as u64);
-            let periods = profile.samples[&key].ns.saturating_add(period_ns / 2) / period_ns;
+            let periods = ns.saturating_add(period_ns / 2) / period_ns;
             let weight = i32::try_from(periods)
                 .map_err(|_| io::Error::other("a stack weighs more than Firefox's format can hold"))?;
             let spent_ns = periods.saturating_mul(interval_ns);
@@ -87,7 +87,7 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
                 thread,
                 at,
                 stack,
-                CpuDelta::from_nanos(if crate::state::is_waiting(profile.thread(key.0)) {
+                CpuDelta::from_nanos(if crate::state::is_waiting(profile.thread(slice)) {
                     0
                 } else {
                     spent_ns

@@ -92,9 +92,9 @@ pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool) -> io::R
     };
     let processes = profile.samples_by(|thread| (&thread.process_name, thread.pid));
     let profiles = processes.map(|((name, pid), mut samples)| {
-        samples.sort_by_key(|(thread, _)| profile.thread(*thread).start_unix_ns);
-        let weights: Vec<u64> = samples.iter().map(|key| profile.samples[key].ns).collect();
-        let stacks = samples.into_iter().map(|(_, id)| Stack { profile, numbers: &numbers, id });
+        samples.sort_by_key(|(thread, ..)| profile.thread(*thread).start_unix_ns);
+        let weights: Vec<u64> = samples.iter().map(|(.., weight)| weight.ns).collect();
+        let stacks = samples.into_iter().map(|(_, id, _)| Stack { profile, numbers: &numbers, id });
         let name = if pid == 0 { name.clone() } else { format!("{name} (pid {pid})") };
         let name = if profile.coverage.measure.is_empty() {
             name

@@ -21,7 +21,11 @@ pub fn read(file: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
     };
     Budget::for_file_of(file.len()).check_copies(&profile)?;
     if let Some(period_ns) = period_ns.filter(|_| profile.coverage.unit() == Unit::Samples) {
-        profile.samples.values_mut().for_each(|weight| weight.ns = weight.samples.saturating_mul(period_ns));
+        profile
+            .samples
+            .weights
+            .iter_mut()
+            .for_each(|weight| weight.ns = weight.samples.saturating_mul(period_ns));
         profile.coverage.period_ns = period_ns;
         profile.coverage.set_unit(Unit::Nanoseconds);
     }

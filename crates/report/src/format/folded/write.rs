@@ -30,7 +30,7 @@ pub fn write(out: &mut impl Write, profile: &Profile, with_lines: bool, limit: u
         node_of[stack.index()] = nodes.insert(node_of[caller.index()], frame);
     }
     let mut lines = Map::<(TextId, StackId), u64>::default();
-    for ((thread, stack), weight) in &profile.samples {
+    for (thread, stack, weight) in profile.samples() {
         let ns = lines.entry((process_labels[thread.0 as usize], node_of[stack.index()])).or_default();
         *ns = ns.saturating_add(weight.ns);
     }
