@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use profiler_model::Weight;
 use serde::{Deserialize, Serialize};
 
-use crate::{DAMAGED, Error, NOT_WRITTEN, Result};
+use crate::encoded::Encoded;
+use crate::{DAMAGED, NOT_WRITTEN, Result};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Counts {
@@ -18,41 +19,31 @@ pub(crate) struct Counts {
     pub(crate) threads: Vec<ThreadCounts>,
 }
 
-fn take<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T> {
-    let (value, rest) = postcard::take_from_bytes(bytes).map_err(|_| Error::Damaged)?;
-    *bytes = rest;
-    Ok(value)
-}
-
-/// Passes over a list of varints. Each byte that has its top bit set makes the list one byte longer.
-fn skip_list(bytes: &mut &[u8]) -> Result<()> {
-    let mut left: usize = take(bytes)?;
-    while left > 0 {
-        left = bytes
-            .split_off(..left)
-            .ok_or(Error::Damaged)?
-            .iter()
-            .map(|byte| u32::from(byte >> 7))
-            .sum::<u32>() as usize;
-    }
-    Ok(())
-}
-
 impl Counts {
-    /// Threads that are not wanted come without samples. Passing over those is far quicker than decoding them.
-    pub(crate) fn decode(mut bytes: &[u8], is_wanted: impl Fn(u32) -> bool) -> Result<Self> {
-        let (definitions, lost, throttled, has_waits, len): (_, _, _, _, usize) = take(&mut bytes)?;
-        let threads = (0..len).map(|_| {
-            let thread = take(&mut bytes)?;
-            let (steps, counts) = match is_wanted(thread) {
-                true => take(&mut bytes)?,
-                false => {
-                    skip_list(&mut bytes).and_then(|()| skip_list(&mut bytes)).map(|()| Default::default())?
-                }
-            };
-            Ok(ThreadCounts { thread, steps, counts })
-        });
-        Ok(Self { definitions, lost, throttled, has_waits, threads: threads.collect::<Result<_>>()? })
+    /// What [`Self::definitions`] would be.
+    pub(crate) fn definitions_of(bytes: &[u8]) -> Result<i64> {
+        Encoded(bytes).take()
+    }
+
+    /// Threads that are not wanted are left out. If that is all, one stays without its samples, to show that there were some.
+    pub(crate) fn decode(bytes: &[u8], is_wanted: impl Fn(u32) -> bool) -> Result<Self> {
+        let (mut encoded, mut threads, mut unwanted) = (Encoded(bytes), Vec::new(), None);
+        let (definitions, lost, throttled, has_waits) = encoded.take()?;
+        for _ in 0..encoded.number()? {
+            let thread = encoded.number()?;
+            if is_wanted(thread) {
+                let (steps, counts) = encoded.take()?;
+                threads.push(ThreadCounts { thread, steps, counts });
+            } else {
+                encoded.skip_list()?;
+                encoded.skip_list()?;
+                unwanted = Some(thread);
+            }
+        }
+        if let Some(thread) = unwanted.filter(|_| threads.is_empty()) {
+            threads = vec![ThreadCounts { thread, steps: Vec::new(), counts: Vec::new() }];
+        }
+        Ok(Self { definitions, lost, throttled, has_waits, threads })
     }
 
     /// The memory that it takes while it is read.
@@ -101,6 +92,16 @@ impl ThreadCounts {
         stacks.zip(self.counts.iter().copied())
     }
 
+    /// The new numbers must be in the same order.
+    pub(crate) fn renumber(&mut self, new: impl Fn(u32) -> u32) {
+        let (mut stack, mut last) = (0u32, 0);
+        for step in &mut self.steps {
+            stack = stack.saturating_add(*step);
+            *step = new(stack) - last;
+            last += *step;
+        }
+    }
+
     pub(crate) fn weights(&self, period_ns: u64) -> impl Iterator<Item = (u32, Weight)> {
         self.stacks().map(move |(stack, samples)| (stack, Weight::of_ticks(samples, period_ns)))
     }
@@ -134,9 +135,9 @@ mod tests {
             let lost = [("full".into(), 300)].into();
             let mut counts = Counts { definitions: 200, lost, throttled: 3, has_waits: true, threads: ThreadCounts::group(rows) };
             let bytes = encode(&counts);
-            for thread in counts.threads.iter_mut().filter(|each| !is_wanted(each.thread)) {
-                (thread.steps, thread.counts) = Default::default();
-            }
+            let last = counts.threads.last().map(|last| ThreadCounts { thread: last.thread, steps: Vec::new(), counts: Vec::new() });
+            counts.threads.retain(|each| is_wanted(each.thread));
+            counts.threads.extend(last.filter(|_| counts.threads.is_empty()));
             prop_assert_eq!(encode(&Counts::decode(&bytes, is_wanted).unwrap()), encode(&counts));
             prop_assert!(Counts::decode(&bytes[..cut.index(bytes.len())], is_wanted).is_err());
         }

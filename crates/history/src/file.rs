@@ -98,7 +98,7 @@ pub(crate) fn version(path: &Path) -> Option<u32> {
     number(60).filter(|version| is_ours && *version < 256)
 }
 
-/// Rows never change, so a reader needs no transaction, and holds up the writer for one row at most.
+/// Rows never change, so a reader needs no transaction, and holds up the writer for a few rows at most.
 pub(crate) struct HistoryFile(Connection, Unpacker);
 
 /// Making zstd's context takes longer than unpacking most rows.
@@ -141,6 +141,12 @@ impl HistoryFile {
             rusqlite::Transaction::new_unchecked(&self.0, rusqlite::TransactionBehavior::Immediate)?;
         change()?;
         Ok(transaction.commit()?)
+    }
+
+    /// Under one lock, which holds up the writer.
+    pub(crate) fn read_together(&self, read: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _transaction = self.0.unchecked_transaction()?;
+        read()
     }
 
     pub(crate) fn origin(&self) -> Result<Origin> {

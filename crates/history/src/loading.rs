@@ -1,8 +1,8 @@
 //! Reading a file's definitions into a catalog: all of them, or as many as there is room for.
 
 use foldhash::HashMap;
+use profiler_report::Selector;
 use profiler_report::collector::{Catalog, Detail, Limit};
-use profiler_report::{Selector, Thread};
 
 use crate::counts::Counts;
 use crate::definitions::Definitions;
@@ -33,7 +33,7 @@ impl Loader {
 
     /// A window's, without the samples of threads that are known to be unwanted.
     pub(crate) fn counts(&self, file: &HistoryFile, id: i64) -> Result<Counts> {
-        Counts::decode(&file.encoded_counts(id)?, |thread| !matches!(self.catalog.pid(thread), Ok(None)))
+        Counts::decode(&file.encoded_counts(id)?, |thread| !self.catalog.is_unwanted(thread))
     }
 
     pub(crate) fn read_row(&mut self, file: &HistoryFile, selector: &Selector) -> Result<()> {
@@ -45,7 +45,7 @@ impl Loader {
         };
         self.row_bytes = self.row_bytes.max(bytes.as_ref().map_or(0, Vec::len) + row.borrowed_bytes());
         for thread in std::mem::take(&mut row.threads) {
-            self.catalog.define_thread(Thread::from(thread), selector);
+            thread.define(&mut self.catalog, selector);
         }
         self.is_cut_short = self.catalog.define(&row.into_batch(), selector).is_err();
         self.rows += i64::from(!self.is_cut_short);

@@ -1,40 +1,25 @@
-//! Queries.
+//! Reading a span of history.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 use profiler_model::time::hull;
 use profiler_report::collector::{Collector, Limit, Shape};
-use profiler_report::{Coverage, Covered, GroupBy, Profile, Selector, Steps};
+use profiler_report::{Coverage, Covered, GroupBy, Profile, Steps};
 
-use crate::counts::add_losses;
+use crate::counts::{Counts, add_losses};
 use crate::error::unless_damaged;
+use crate::excerpt::Excerpt;
 use crate::file::{HistoryFile, Window};
 use crate::loading::Loader;
+use crate::query::Query;
 use crate::salvage::lost;
 use crate::{Error, NO_WAITS, Result, Sampled, stretches, sums};
 
 /// SQLite's cache of an open file, and zstd's context.
 const FILE_BYTES: usize = 5 << 18;
-
-pub struct Query<'a> {
-    /// Unix time. It is widened to whole windows.
-    pub span: Range<i64>,
-    pub selector: &'a Selector,
-    pub shape: &'a Shape,
-    /// For the profile, the table if it is for one, and the reading.
-    pub limit: Limit,
-    pub is_cancelled: &'a AtomicBool,
-}
-
-impl<'a> Query<'a> {
-    pub(crate) fn collector(&self, coverage: Coverage) -> Collector<'a> {
-        Collector::new(coverage, self.selector, self.shape.clone(), self.limit)
-    }
-}
 
 /// What queries and the writer tell each other.
 #[derive(Default)]
@@ -194,10 +179,17 @@ fn read_file(
     // A late window does not tell that its time was idle but for its own samples.
     let holes = Vec::from_iter(listed.stores_idle.then(|| i64::MIN..sums::file_start(&windows)));
     let mut left = windows_to_read(&windows, &query.span, steps.as_deref());
+    let file_bytes = FILE_BYTES + size_of_val(&windows[..]);
+    // The rest is for the row that is being read.
+    let room = collector.room().saturating_sub(file_bytes) / 8 * 7;
+    let Excerpt { catalog, counts: read_ahead, counts_bytes } =
+        Excerpt::read(&file, &left, query, collector.new_catalog(), room)?
+            .unwrap_or_else(|| Excerpt::empty(collector.new_catalog()));
     let mut reader = Reader {
         file: &file,
         query,
-        loader: Loader::new(collector.new_catalog()),
+        loader: Loader::new(catalog),
+        read_ahead,
         collector,
         steps,
         is_whole,
@@ -205,8 +197,8 @@ fn read_file(
         holes,
         lacks_waits: false,
         is_selective: false,
-        counts_bytes: 0,
-        file_bytes: FILE_BYTES + size_of_val(&windows[..]),
+        counts_bytes,
+        file_bytes,
     };
     while let Some(&window) = left.front() {
         let mut parts = sums::parts(&windows, window).peekable();
@@ -255,16 +247,14 @@ struct Reader<'a, 'b> {
     /// The query wants them. All of a file is from one run of the daemon.
     lacks_waits: bool,
     loader: Loader,
+    /// If the catalog has only an excerpt, the counts of all the windows that are left.
+    read_ahead: VecDeque<Counts>,
     /// The file's definitions are too many to hold, so the catalog has only those that the span uses.
     is_selective: bool,
     /// For the open file and its list of windows.
     file_bytes: usize,
     /// Of the largest window so far, so that there is room for the next.
     counts_bytes: usize,
-}
-
-fn check_cancelled(is_cancelled: &AtomicBool) -> Result<()> {
-    if is_cancelled.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
 }
 
 impl Reader<'_, '_> {
@@ -286,11 +276,11 @@ impl Reader<'_, '_> {
 
     /// False if they are damaged. `left` has the windows that are still to be added.
     fn define_up_to(&mut self, row: i64, left: &VecDeque<&Window>) -> Result<bool> {
-        let Query { selector, limit, is_cancelled, .. } = *self.query;
+        let Query { selector, limit, .. } = *self.query;
         let was_selective = self.is_selective;
         // A selection is made once, for all the windows, so it needs the whole file.
         while self.loader.lacks(if self.is_selective { i64::MAX } else { row }) {
-            check_cancelled(is_cancelled)?;
+            self.query.check_cancelled()?;
             self.loader.read_row(self.file, selector)?;
             if self.loader.catalog.held_bytes() > self.catalog_bytes() {
                 self.loader.catalog.hold_none();
@@ -301,7 +291,7 @@ impl Reader<'_, '_> {
         if self.is_selective && !was_selective {
             // The profile has made room for about that much already.
             let share = Limit { bytes: self.catalog_bytes(), ..limit };
-            let ids = left.iter().map(|window| check_cancelled(is_cancelled).map(|()| window.id));
+            let ids = left.iter().map(|window| self.query.check_cancelled().map(|()| window.id));
             self.loader.select(self.file, selector, share, ids)?;
         }
         Ok(self.loader.has(row))
@@ -309,8 +299,9 @@ impl Reader<'_, '_> {
 
     /// If it is damaged, its samples count as lost, unless it `has_parts` to read instead: then this is false.
     fn add(&mut self, window: &Window, has_parts: bool, left: &VecDeque<&Window>) -> Result<bool> {
-        check_cancelled(self.query.is_cancelled)?;
-        let counts = match unless_damaged(self.loader.counts(self.file, window.id))? {
+        self.query.check_cancelled()?;
+        let counts = self.read_ahead.pop_front().map_or_else(|| self.loader.counts(self.file, window.id), Ok);
+        let counts = match unless_damaged(counts)? {
             Some(counts) if self.define_up_to(counts.definitions, left)? => counts,
             _ => {
                 self.is_whole = false;

@@ -1,4 +1,5 @@
 mod archive;
+mod excerpt;
 mod files;
 mod folding;
 mod heap;

@@ -1,6 +1,7 @@
 //! Choosing samples by their thread and by the functions on their stacks.
 
 use profiler_common::walk::WalkEnd;
+use profiler_model::State;
 use profiler_proto::v1::{Filter, Mode, Thread};
 use regex::Regex;
 
@@ -23,6 +24,22 @@ pub struct BadFilter {
 pub(crate) struct Matches {
     pub(crate) focus: bool,
     pub(crate) ignore: bool,
+}
+
+/// A [`Thread`]'s ids and names.
+#[derive(Clone, Copy)]
+pub struct ThreadRef<'a> {
+    pub pid: u32,
+    pub tid: u32,
+    pub process_name: &'a str,
+    pub comm: &'a str,
+    pub name: &'a str,
+}
+
+impl<'a> From<&'a Thread> for ThreadRef<'a> {
+    fn from(Thread { pid, tid, process_name, comm, name, .. }: &'a Thread) -> Self {
+        Self { pid: *pid, tid: *tid, process_name, comm, name }
+    }
 }
 
 /// A [`Filter`] that has been checked.
@@ -61,17 +78,29 @@ impl Selector {
     }
 
     pub fn accepts(&self, thread: &Thread) -> bool {
+        self.accepts_ref(thread.into(), |key| thread.labels.get(key).map(String::as_str))
+    }
+
+    /// `label` gives the thread's value for a key.
+    pub fn accepts_ref<'a>(&self, thread: ThreadRef, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         let Filter { pids, comms, threads, .. } = &self.filter;
-        !(self.filter.mode() == Mode::Cpu && crate::state::is_waiting(thread))
-            && (pids.is_empty() || pids.contains(&thread.pid))
+        let is_waiting = || label(label::STATE).is_some_and(|state| State::waiting_names().contains(&state));
+        (pids.is_empty() || pids.contains(&thread.pid))
             && self
                 .labels
                 .iter()
-                .all(|(key, values)| values.iter().any(|value| has_label(thread, key, value)))
+                .all(|(key, values)| values.iter().any(|value| has_label(&label, key, value)))
             && (comms.is_empty() || comms.iter().any(|name| is_process_named(thread, name)))
             && (threads.is_empty()
-                || threads.contains(&thread.name)
+                || threads.iter().any(|name| name == thread.name)
                 || threads.contains(&thread.tid.to_string()))
+            && !(self.filter.mode() == Mode::Cpu && is_waiting())
+    }
+
+    /// Whether it asks for some threads by their names, ids or labels.
+    pub fn chooses_threads(&self) -> bool {
+        let Filter { pids, comms, threads, labels, .. } = &self.filter;
+        !(pids.is_empty() && comms.is_empty() && threads.is_empty() && labels.is_empty())
     }
 
     pub(crate) fn matches(&self, name: &str) -> Matches {
@@ -157,30 +186,25 @@ impl Profile {
     }
 }
 
-fn has_label(thread: &Thread, key: &str, wanted: &str) -> bool {
-    let Some(value) = thread.labels.get(key) else { return false };
+fn has_label<'a>(label: impl Fn(&str) -> Option<&'a str>, key: &str, wanted: &str) -> bool {
+    let Some(value) = label(key) else { return false };
     value == wanted
         || match key {
             label::CGROUP => std::path::Path::new(value).starts_with(wanted),
             label::UNIT => value.strip_suffix(".service") == Some(wanted),
             label::CONTAINER => {
                 wanted.len() >= SHORTEST_CONTAINER_ID
-                    && thread.labels.get(label::CONTAINER_ID).is_some_and(|id| id.starts_with(wanted))
+                    && label(label::CONTAINER_ID).is_some_and(|id| id.starts_with(wanted))
             }
             _ => false,
         }
 }
 
-fn is_process_named(thread: &Thread, name: &str) -> bool {
-    let program = thread.process_name.strip_prefix(&thread.comm).and_then(|rest| rest.strip_prefix(' '));
+fn is_process_named(thread: ThreadRef, name: &str) -> bool {
+    let program = thread.process_name.strip_prefix(thread.comm).and_then(|rest| rest.strip_prefix(' '));
     let program = program.map(|program| program.strip_prefix("-m ").unwrap_or(program));
-    [
-        Some(&*thread.process_name),
-        Some(&thread.comm),
-        program,
-        program.and_then(|path| path.rsplit('/').next()),
-    ]
-    .contains(&Some(name))
+    [Some(thread.process_name), Some(thread.comm), program, program.and_then(|path| path.rsplit('/').next())]
+        .contains(&Some(name))
 }
 
 #[cfg(test)]
@@ -213,10 +237,7 @@ mod tests {
     #[test]
     fn a_python_program_answers_to_each_part_of_its_name() {
         let answers = |process_name: &str, name| {
-            is_process_named(
-                &Thread { process_name: process_name.into(), comm: "python3".into(), ..Thread::default() },
-                name,
-            )
+            is_process_named(ThreadRef { pid: 0, tid: 0, process_name, comm: "python3", name: "" }, name)
         };
         assert!(
             ["python3 srv/app.py", "python3", "srv/app.py", "app.py"]

@@ -36,7 +36,7 @@ pub use profiler_proto::v1::{
 pub use self::accounting::calls::Calls;
 pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, into_first_rows, summary, table};
-pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector};
+pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector, ThreadRef};
 pub use self::holes::Covered;
 pub use self::markers::marker;
 pub use self::measure::Measure;

@@ -10,7 +10,8 @@ use profiler_report::{Coverage, Labeller, Profile, Selector, Steps, WALL, weight
 
 use super::shared::Sampling;
 use crate::error::Result;
-use crate::reading::{Query, View};
+use crate::query::Query;
+use crate::reading::View;
 use crate::sampled::Sampled;
 use crate::{MOST_STEPS, NO_WAITS, NOT_WRITTEN};
 

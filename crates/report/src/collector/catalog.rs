@@ -221,7 +221,7 @@ impl Catalog {
     /// Threads are numbered from 0. One whose names and labels cannot be afforded counts as too many.
     pub fn define_thread(&mut self, thread: Thread, selector: &Selector) {
         if !selector.accepts(&thread) {
-            return self.threads.push(PackedThread { pid: 0, tid: 0, template: None, copy: None });
+            return self.define_unwanted_thread();
         }
         let owner = thread.pid;
         let thread = self.shape.thread(thread);
@@ -244,6 +244,16 @@ impl Catalog {
             *self.template_bytes_by_pid.entry(owner).or_default() += bytes;
         }
         self.threads.push(PackedThread { pid, tid, template: Some(index as u32), copy: None });
+    }
+
+    pub fn define_unwanted_thread(&mut self) {
+        self.threads.push(PackedThread { pid: 0, tid: 0, template: None, copy: None });
+    }
+
+    /// False for one that is not defined yet.
+    #[inline]
+    pub fn is_unwanted(&self, thread: u32) -> bool {
+        self.threads.get(thread as usize).is_some_and(|thread| thread.template.is_none())
     }
 
     /// `None` for a thread that is not wanted.
