@@ -2,11 +2,15 @@
 
 use core::ops::Deref;
 
-use crate::memory::{Memory, PageCache};
+use crate::arch::{ENTRY_STACK_BYTES, RED_ZONE_BYTES};
+use crate::memory::{Memory, PageCache, Stack};
 use crate::record::{SampleHeader, Words};
 use crate::runtime::python::{Interpreter, MAX_TASKS, PythonWalk};
 use crate::runtime::{Thread, Vm, VmWalk, Walker};
 use crate::walk::{LoopBody, Step, WalkEnd};
+
+/// Only the first thread's stack has a known end.
+const LIKELY_STACK_BYTES: u64 = 256 << 10;
 
 /// What a walk reads and writes.
 pub struct State<'a, M> {
@@ -47,8 +51,14 @@ pub trait Host: Sized {
 /// Appends each part to the words, and notes in the header where and how it ends. `native` appends the native frames.
 #[inline(always)]
 pub fn walk<H: Host>(host: &mut H, native: impl FnOnce(&mut H)) {
-    let State { header, pages, .. } = host.state();
+    let State { thread, header, pages, .. } = host.state();
     pages.clear();
+    let used_bytes = header.first_sp.wrapping_sub(thread.sp).min(LIKELY_STACK_BYTES);
+    pages.expect(
+        Stack::Native,
+        thread.sp.wrapping_sub(RED_ZONE_BYTES),
+        RED_ZONE_BYTES + used_bytes + ENTRY_STACK_BYTES,
+    );
     let not_known = WalkEnd::InterpreterNotKnown as u32;
     (header.python_outcome, header.vm_outcome) = (not_known, not_known);
     walk_python(host);

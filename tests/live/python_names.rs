@@ -95,6 +95,25 @@ fn code_is_not_confused_with_its_successor() {
     });
 }
 
+/// A runtime that is begun again repeats its addresses, its counts and its serial numbers.
+#[test]
+fn code_is_not_confused_with_that_of_a_finalized_interpreter() {
+    let scratch = Scratch::default();
+    let names = Vec::from_iter((10..22).map(|index| format!("made_{index}")));
+    let script = |name| format!("from burning import burn\ndef {name}(): burn(0.02)\n{name}()");
+    let scripts = Vec::from_iter(names.iter().map(script));
+    let versions = ["3.12", "3.13", "3.14"].map(|version| Interpreter::embedded(&scratch, version, &[]));
+    in_pairs(versions, |python| {
+        let python = python.with("PYTHONPATH", workload(""));
+        let arguments = Vec::from_iter(scripts.iter().map(String::as_str));
+        let table = record_prepared(&python.command_line(&arguments)).table(&["--focus=^burn$"]);
+        let mut made =
+            Vec::from_iter(table.rows.iter().map(|row| &row.name).filter(|name| name.starts_with("made_")));
+        made.sort();
+        assert_eq!(made, Vec::from_iter(&names));
+    });
+}
+
 #[test]
 fn the_daemon_names_what_the_kernel_cannot_read() {
     in_pairs(Interpreter::versions(), |python| {

@@ -62,17 +62,23 @@ impl Interpreter {
             let home = python_home(version).to_str().unwrap().to_owned();
             let stripped = scratch.path(&format!("stripped-{version}"));
             stdout(Command::new("strip").args(["-o", &stripped, &format!("{home}/bin/python")]));
-            let flags = ["-DLAUNCHER", &format!("-L{home}/lib"), &format!("-lpython{version}")];
             // conda-forge has no shared library of 3.15.
-            let shared =
-                (version != "3.15").then(|| scratch.compile("embed.c", &format!("shared-{version}"), &flags));
-            builds.extend(shared.into_iter().chain([stripped]).map(|program| {
-                Self::new(version, program)
-                    .with("PYTHONHOME", &home)
-                    .with("LD_LIBRARY_PATH", format!("{home}/lib"))
-            }));
+            builds.extend((version != "3.15").then(|| Self::embedded(scratch, version, &["-DLAUNCHER"])));
+            builds.push(Self::away_from_home(version, stripped));
         }
         builds
+    }
+
+    /// `embed.c`, linked with a version's shared library.
+    pub fn embedded(scratch: &Scratch, version: &'static str, flags: &[&str]) -> Self {
+        let library = [&*format!("-L{}/lib", python_home(version).display()), &format!("-lpython{version}")];
+        let program = scratch.compile("embed.c", &format!("shared-{version}"), &[flags, &library].concat());
+        Self::away_from_home(version, program)
+    }
+
+    fn away_from_home(version: &'static str, program: String) -> Self {
+        let home = python_home(version);
+        Self::new(version, program).with("PYTHONHOME", &home).with("LD_LIBRARY_PATH", home.join("lib"))
     }
 
     pub fn with(mut self, variable: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {

@@ -37,6 +37,14 @@ pub(crate) struct Load {
     pub(crate) argument: Option<u8>,
 }
 
+/// Where a count is kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Counter {
+    Global(u64),
+    /// At this offset in some structure.
+    Field(u32),
+}
+
 /// A function with all its pieces.
 #[derive(Default)]
 pub(crate) struct Routine {

@@ -17,8 +17,8 @@ pub(crate) fn glibc_tls_vector(thread_pointer: u64) -> u64 {
     thread_pointer.wrapping_add(8)
 }
 
-/// Where glibc keeps the thread's values of the first 32 keys, 16 bytes apart.
+/// Where glibc keeps the thread's values of the first 32 keys. Before each is a count of its key's creations and deletions.
 #[inline(always)]
 pub(crate) fn glibc_key_values(thread_pointer: u64) -> u64 {
-    thread_pointer.wrapping_add(0x318)
+    thread_pointer.wrapping_add(0x310)
 }

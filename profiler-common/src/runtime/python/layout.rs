@@ -44,7 +44,11 @@ pub struct Layout {
     pub interpreter_jit: u32,
     /// `_code_object_generation`, which counts the code objects that have been freed. Optional.
     pub interpreter_freed_code: u32,
-    /// `id`, where there is that count.
+    /// `func_state.next_version`, which in 3.13 counts those that have been made. Optional.
+    pub interpreter_made_code: u32,
+    /// How far from `_PyRuntime` 3.12 keeps that count, `_Py_next_func_version`. Optional.
+    pub runtime_made_code: i32,
+    /// `id`, where an interpreter has one of those counts.
     pub interpreter_id: u32,
     pub thread_interpreter: u32,
     /// Up to 3.11 the GIL itself; after that, a pointer to it. One is set.

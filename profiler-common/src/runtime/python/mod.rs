@@ -1,6 +1,7 @@
 //! The CPython stack walker.
 
 mod code;
+mod interpreter;
 mod layout;
 mod tasks;
 #[cfg(test)]
@@ -14,7 +15,7 @@ pub use self::layout::{FrameStyle, Interpreter, Layout};
 pub use self::tasks::{MAX_TASKS, Name};
 use self::thread::{Found, ThreadSearch};
 use super::{Thread, Walker};
-use crate::memory::{Memory, PAGE_BYTES, PageCache};
+use crate::memory::{Memory, PageCache, Stack};
 pub use crate::record::ThreadFacts;
 use crate::record::{PythonEntry, SAMPLE_WORDS, Words, mix};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
@@ -26,6 +27,10 @@ const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
 const PLAIN_FRAMES: u64 = 8;
 /// They are taken so only within this many words of the output.
 const PLAIN_WORDS: u64 = 1 << 15;
+/// The usual size of a chunk of a thread's frame stack.
+const CHUNK_BYTES: u64 = 16 * 1024;
+/// A frame that lies this close to its callee probably has its callers around it too.
+const NEAR_BYTES: u64 = 1024;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// Owners from this value up mark the shim that an evaluator puts below its frames.
 const OWNED_BY_EVALUATOR: u8 = 3;
@@ -43,6 +48,8 @@ pub struct PythonWalk {
     search: ThreadSearch,
     /// The next frame to read; zero while the thread is still being searched for.
     frame: u64,
+    /// The last frame that `take_frame` read.
+    callee: u64,
     /// The `_PyCFrame` of the evaluator that runs `frame`.
     c_frame: u64,
     /// The free part of the thread's frame stack.
@@ -141,7 +148,7 @@ impl PythonWalk {
     }
 
     /// After `start`, for a sample: has it read `thread` and `task`, and lets it skip the code objects that earlier walks with this `term` have read, if the
-    /// interpreter has freed none since. Then `leaf` and `leaf_makes_generator` mean nothing.
+    /// interpreter has replaced none since. Then `leaf` and `leaf_makes_generator` mean nothing.
     #[inline(always)]
     fn read_thread_too(&mut self, term: u64) {
         self.term = term;
@@ -173,7 +180,7 @@ impl PythonWalk {
         let step = if self.entering[0] != 0 {
             self.take_entering(memory, pages, out)
         } else if self.frame == 0 {
-            self.find_leaf(memory)
+            self.find_leaf(memory, pages)
         } else if self.take_plain_frames(pages, out) {
             Some(Step::Continue)
         } else {
@@ -213,44 +220,38 @@ impl PythonWalk {
     }
 
     #[inline(always)]
-    fn find_leaf(&mut self, memory: &impl Memory) -> Option<Step> {
-        let layout = &self.layout;
-        let thread = match self.search.step(layout, self.interpreter.runtime, memory)? {
+    fn find_leaf(&mut self, memory: &impl Memory, pages: &mut PageCache) -> Option<Step> {
+        let (layout, runtime, search) = (&self.layout, self.interpreter.runtime, &mut self.search);
+        match search.step(layout, runtime, memory)? {
             Found::NotYet => return Some(Step::Continue),
             Found::NoThreadState => return Some(Step::End(WalkEnd::Root)),
-            Found::ThreadState(thread) => thread,
-        };
-        let mut frame = memory.word(at(thread, layout.thread_frame))?;
+            Found::ThreadState => {}
+        }
+        let mut frame = search.field(memory, layout.thread_frame)?;
         if layout.frame_style == FrameStyle::ENTRY_FLAGS
             || layout.frame_style == FrameStyle::C_FRAME_AND_SHIMS
         {
             self.c_frame = frame;
             frame = memory.word(at(frame, layout.c_frame_current))?;
         }
-        if self.term != 0
-            && let Some(interpreter) = memory.word(at(thread, layout.thread_interpreter))
-        {
+        [self.free_start, self.free_end] = search.free_frames(layout, memory);
+        pages.expect(Stack::Interpreted, self.free_start.wrapping_sub(CHUNK_BYTES), CHUNK_BYTES);
+        // A probe has identified the frame that it enters already.
+        if self.term != 0 {
+            self.code.process ^= mix(search.restarts, 0);
+        }
+        if self.term != 0 && search.read_interpreter(layout, runtime, memory).is_some() {
             // A later one, without frames, is of another interpreter.
             if frame != 0 || self.thread.gil == 0 {
-                self.thread =
-                    ThreadFacts::read(layout, [self.interpreter.runtime, interpreter, thread], memory)
-                        .unwrap_or_default();
+                self.thread = search.facts(layout, runtime, memory).unwrap_or_default();
             }
             if layout.thread_task != 0 {
-                self.task = memory.word(at(thread, layout.thread_task)).unwrap_or(0);
+                self.task = search.field(memory, layout.thread_task).unwrap_or(0);
             }
-            if layout.interpreter_freed_code != 0
-                && let Some(id) = memory.word(at(interpreter, layout.interpreter_id))
-                && let Some(freed) = memory.word(at(interpreter, layout.interpreter_freed_code))
-            {
-                self.code.share_epoch(mix(mix(mix(self.term, 0), id), freed));
+            if let Some(generation) = search.interpreter.code_generation(layout, runtime, memory) {
+                self.code.share_epoch(mix(mix(self.term, 0), generation));
             }
         }
-        let mut free = [0u64; 2];
-        if layout.thread_free_frames != 0 {
-            memory.read(at(thread, layout.thread_free_frames), bytemuck::bytes_of_mut(&mut free));
-        }
-        [self.free_start, self.free_end] = free;
         self.frame = frame;
         // With no frames here, the search goes on: the thread may be running another interpreter.
         Some(Step::Continue)
@@ -261,12 +262,13 @@ impl PythonWalk {
     #[inline(always)]
     fn take_plain_frames(&mut self, pages: &PageCache, out: &mut Words) -> bool {
         let (layout, first) = (&self.layout, self.frame);
-        let page = first & !(PAGE_BYTES - 1);
+        let page = pages.held_from(first);
         let is_plain_style = layout.frame_style != FrameStyle::PER_CALL && layout.frame_bytecode_index == 0;
         if !is_plain_style
             || self.frames.wrapping_sub(1) >= u64::from(MAX_FRAMES) - PLAIN_FRAMES
             || !pages.holds(first)
             || !pages.holds(at(first, layout.frame_owner))
+            || pages.held_from(at(first, layout.frame_owner)) != page
             || (page < self.free_end && self.free_start <= first)
             || (page <= self.passed && self.passed <= first)
         {
@@ -304,6 +306,10 @@ impl PythonWalk {
         let frame = self.frame;
         if frame & 7 != 0 || frame == self.passed {
             return None;
+        }
+        // A generator's frame lies alone in the heap.
+        if core::mem::replace(&mut self.callee, frame).abs_diff(frame) > NEAR_BYTES {
+            pages.fetch_alone(memory, frame, self.layout.frame_owner.max(self.layout.frame_instruction) + 8);
         }
         let previous = pages.word(memory, at(frame, self.layout.frame_previous))?;
         let per_call = self.layout.frame_style == FrameStyle::PER_CALL;

@@ -143,22 +143,63 @@ fn code_at_a_reused_address_gets_another_id() {
     assert_ne!(id(b"foo\0junk"), id(b"fob\0junk"));
 }
 
-#[test]
-fn code_is_read_again_only_once_some_has_been_freed_or_the_term_is_over() {
+/// Whether each walk gives the first one's id. A walk is a function's name, a count of code objects, and a term.
+fn are_alike<const N: usize>(counting: impl Fn(&mut Layout), walks: [(&[u8; 3], u64, u64); N]) -> [bool; N] {
     let mut walk = start(FrameStyle::SHIMS);
-    (walk.layout.thread_interpreter, walk.layout.interpreter_freed_code) = (40, 16);
-    let mut id = |name: &[u8; 8], freed: u64, term: u64| {
+    walk.layout.thread_interpreter = 40;
+    counting(&mut walk.layout);
+    let ids = walks.map(|(name, count, term)| {
         let mut ram = process(frame(0), &[(frame(1), 0, 0), (0, 3, 0)]);
         ram.put_bytes(NAME + 32, name);
         ram.put(THREAD + 40, &[BASE + 0x100]);
-        ram.put(BASE + 0x110, &[freed]);
+        ram.put(BASE + 0x110, &[count]);
         walk.start(THREAD_POINTER, 1);
         walk.read_thread_too(term);
         entries(&ram, &mut walk).0[0].code
+    });
+    ids.map(|id| id == ids[0])
+}
+
+#[test]
+fn code_is_read_again_only_once_some_has_been_freed_or_made_or_the_term_is_over() {
+    let countings: [fn(&mut Layout); 3] = [
+        |layout| (layout.interpreter_freed_code, layout.interpreter_id) = (16, 24),
+        |layout| (layout.interpreter_made_code, layout.interpreter_id) = (16, 24),
+        |layout| layout.runtime_made_code = 0x110,
+    ];
+    for counting in countings {
+        let walks = [(b"foo", 7, 1), (b"fob", 7, 1), (b"fob", 8, 1), (b"foo", 8, 2), (b"fob", 8, 0)];
+        assert_eq!(are_alike(counting, walks), [true, true, false, true, false]);
+    }
+}
+
+#[test]
+fn code_is_always_read_without_a_count_or_with_one_that_has_wrapped() {
+    assert_eq!(are_alike(|_| {}, [(b"foo", 7, 1), (b"fob", 7, 1)]), [true, false]);
+    let counting = |layout: &mut Layout| layout.runtime_made_code = 0x110;
+    assert_eq!(are_alike(counting, [(b"foo", 0, 1), (b"fob", 0, 1)]), [true, false]);
+}
+
+#[test]
+fn the_gil_leads_to_a_thread_only_while_that_thread_holds_it() {
+    const GIL: u64 = BASE + 0x180;
+    let walk = |holder, locked| {
+        let (mut ram, mut walk) =
+            (process(frame(0), &[(frame(1), 0, 0), (0, 3, 0)]), start(FrameStyle::SHIMS));
+        (walk.layout.thread_interpreter, walk.layout.interpreter_gil, walk.layout.interpreter_id) =
+            (40, 16, 24);
+        ram.put(THREAD + 40, &[BASE + 0x100]);
+        ram.put(BASE + 0x110, &[GIL]);
+        ram.put(GIL, &[holder, locked]);
+        walk.read_thread_too(1);
+        let (entries, end) = entries(&ram, &mut walk);
+        assert_eq!((entries.len(), end, walk.thread.gil), (2, WalkEnd::Root, GIL));
+        (walk.thread.has(ThreadFacts::HOLDS_GIL), ram.reads.get())
     };
-    let [old, new] = [b"foo\0junk", b"fob\0junk"];
-    let ids = [id(old, 7, 1), id(new, 7, 1), id(new, 8, 1), id(old, 8, 2), id(new, 8, 0)];
-    assert_eq!(ids.map(|id| id == ids[0]), [true, true, false, true, false]);
+    let [(ours, fewest), (released, _), (theirs, more)] =
+        [walk(THREAD, 1), walk(THREAD, 0), walk(BASE + 0x200, 1)];
+    assert_eq!([ours, released, theirs], [true, false, false]);
+    assert!(fewest < more, "{fewest} reads, and {more} through the list");
 }
 
 #[test]

@@ -2,18 +2,22 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::interpreter::InterpreterState;
 use super::{Layout, at};
 use crate::arch::{glibc_key_values, pthread_self};
-use crate::memory::Memory;
+use crate::memory::{Excerpt, Memory};
 use crate::record::ThreadFacts;
 
 /// How many keys' values glibc keeps in the thread's descriptor.
 const GLIBC_INLINE_KEYS: u64 = 32;
+/// In `_status`.
+const ATTACHED: u64 = 1 << 4;
 
 pub(super) enum Found {
     NotYet,
     NoThreadState,
-    ThreadState(u64),
+    /// The search's methods now read it.
+    ThreadState,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -23,6 +27,13 @@ pub(super) struct ThreadSearch {
     next_interpreter: u64,
     next_thread: u64,
     steps: u64,
+    /// Grows when the runtime is finalized and begun again, which repeats its addresses, counts and serial numbers.
+    /// Zero unless the pthread key has led to the thread.
+    pub(super) restarts: u64,
+    /// The last state that was tried, and its first fields.
+    thread: u64,
+    fields: Excerpt,
+    pub(super) interpreter: InterpreterState,
 }
 
 impl ThreadSearch {
@@ -32,14 +43,18 @@ impl ThreadSearch {
     pub(super) fn start(&mut self, thread_pointer: u64) {
         self.thread_pointer = thread_pointer;
         self.steps = 0;
+        self.interpreter.forget();
     }
 
-    /// Tries the pthread key, then each interpreter's list of threads. `None` if a list is torn.
+    /// Tries the pthread key or else the GIL's holder, then each interpreter's list of threads. `None` if a list is torn.
     #[inline(always)]
     pub(super) fn step(&mut self, layout: &Layout, runtime: u64, memory: &impl Memory) -> Option<Found> {
-        self.steps += 1;
-        let candidate = if self.steps == 1 {
+        (self.steps, self.restarts) = (self.steps + 1, 0);
+        let is_listed = self.steps > 2;
+        self.thread = if self.steps == 1 && layout.runtime_thread_key != 0 {
             self.by_key(layout, runtime, memory).unwrap_or(0)
+        } else if self.steps == 1 {
+            self.by_gil(layout, runtime, memory).unwrap_or(0)
         } else if self.steps == 2 {
             // The runtime's page is not resident until the interpreter starts.
             self.next_interpreter = memory.word(at(runtime, layout.runtime_interpreters)).unwrap_or(0);
@@ -48,68 +63,84 @@ impl ThreadSearch {
         } else if self.steps > u64::from(Self::MAX_STEPS) {
             return None;
         } else if self.next_thread != 0 {
-            let thread = self.next_thread;
-            self.next_thread = memory.word(at(thread, layout.thread_next))?;
-            thread
+            self.next_thread
         } else if self.next_interpreter != 0 {
             let interpreter = self.next_interpreter;
-            self.next_thread = memory.word(at(interpreter, layout.interpreter_threads))?;
             self.next_interpreter = memory.word(at(interpreter, layout.interpreter_next))?;
-            0
+            memory.word(at(interpreter, layout.interpreter_threads))?
         } else {
             return Some(Found::NoThreadState);
         };
-        let is_ours = candidate != 0
-            && memory.word(at(candidate, layout.thread_id)) == Some(pthread_self(self.thread_pointer));
-        Some(if is_ours { Found::ThreadState(candidate) } else { Found::NotYet })
+        if self.thread == 0 {
+            return Some(Found::NotYet);
+        }
+        self.fields.take(memory, self.thread, (layout.thread_id + 8).max(layout.thread_free_frames + 16));
+        if is_listed {
+            self.next_thread = self.field(memory, layout.thread_next)?;
+        }
+        let is_ours = self.field(memory, layout.thread_id) == Some(pthread_self(self.thread_pointer));
+        Some(if is_ours { Found::ThreadState } else { Found::NotYet })
     }
 
     #[inline(always)]
-    fn by_key(&self, layout: &Layout, runtime: u64, memory: &impl Memory) -> Option<u64> {
-        if layout.runtime_thread_key == 0 {
-            return None;
-        }
+    fn by_key(&mut self, layout: &Layout, runtime: u64, memory: &impl Memory) -> Option<u64> {
         // A `Py_tss_t` is a flag and then the key.
         let key = memory.word(at(runtime, layout.runtime_thread_key))? >> 32;
         if key >= GLIBC_INLINE_KEYS {
             return None;
         }
-        memory.word(glibc_key_values(self.thread_pointer).wrapping_add(key * 16))
+        let [creations_and_deletions, state] =
+            memory.pair(glibc_key_values(self.thread_pointer).wrapping_add(key * 16))?;
+        self.restarts = creations_and_deletions / 2;
+        Some(state)
     }
-}
-
-impl ThreadFacts {
-    /// In `_status`.
-    const ATTACHED: u64 = 1 << 4;
 
     #[inline(always)]
-    pub(super) fn read(
-        layout: &Layout,
-        [runtime, interpreter, thread]: [u64; 3],
-        memory: &impl Memory,
-    ) -> Option<Self> {
-        let mut gil = if layout.runtime_gil == 0 {
-            memory.word(at(interpreter, layout.interpreter_gil))?
-        } else {
-            at(runtime, layout.runtime_gil)
-        };
-        let (mut held, mut flags) = ([0u64; 2], 0);
-        let may_collect = if layout.thread_status != 0 && memory.word(gil)? as u32 == 0 {
-            gil = 0;
-            memory.word(at(thread, layout.thread_status))? & Self::ATTACHED != 0
-        } else {
-            memory.read(at(gil, layout.gil_holder), bytemuck::bytes_of_mut(&mut held));
-            flags = u64::from(held[0] == thread && held[1] as u32 == 1) * Self::HOLDS_GIL;
-            flags != 0
-        };
-        let collecting = if layout.runtime_collecting == 0 {
-            at(interpreter, layout.interpreter_collecting)
-        } else {
-            at(runtime, layout.runtime_collecting)
-        };
-        if may_collect && memory.word(collecting)? as u32 != 0 {
-            flags |= Self::COLLECTS;
+    fn by_gil(&mut self, layout: &Layout, runtime: u64, memory: &impl Memory) -> Option<u64> {
+        let newest = memory.word(at(runtime, layout.runtime_interpreters))?;
+        self.interpreter.read(layout, [runtime, newest], memory)?;
+        self.interpreter.gil_holder(layout, memory)
+    }
+
+    #[inline(always)]
+    pub(super) fn field(&self, memory: &impl Memory, offset: u32) -> Option<u64> {
+        self.fields.field(memory, at(self.thread, offset))
+    }
+
+    /// The part of its frame stack that is free, or zeros.
+    #[inline(always)]
+    pub(super) fn free_frames(&self, layout: &Layout, memory: &impl Memory) -> [u64; 2] {
+        if layout.thread_free_frames == 0 {
+            return [0; 2];
         }
-        Some(Self { gil, flags })
+        self.fields.pair(memory, at(self.thread, layout.thread_free_frames)).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub(super) fn read_interpreter(
+        &mut self,
+        layout: &Layout,
+        runtime: u64,
+        memory: &impl Memory,
+    ) -> Option<()> {
+        let address = self.field(memory, layout.thread_interpreter)?;
+        self.interpreter.read(layout, [runtime, address], memory)
+    }
+
+    /// Once its interpreter has been read.
+    #[inline(always)]
+    pub(super) fn facts(&self, layout: &Layout, runtime: u64, memory: &impl Memory) -> Option<ThreadFacts> {
+        let (interpreter, mut facts) = (&self.interpreter, ThreadFacts::default());
+        let may_collect = if layout.thread_status != 0 && !interpreter.is_gil_enabled(memory)? {
+            self.field(memory, layout.thread_status)? & ATTACHED != 0
+        } else {
+            let holds_gil = interpreter.gil_holder(layout, memory) == Some(self.thread);
+            (facts.gil, facts.flags) = (interpreter.gil, u64::from(holds_gil) * ThreadFacts::HOLDS_GIL);
+            holds_gil
+        };
+        if may_collect && interpreter.is_collecting(layout, runtime, memory)? {
+            facts.flags |= ThreadFacts::COLLECTS;
+        }
+        Some(facts)
     }
 }

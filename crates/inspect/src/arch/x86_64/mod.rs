@@ -1,6 +1,7 @@
 //! x86-64.
 
 pub(crate) mod cfi;
+mod counter;
 pub(crate) mod frame_analysis;
 mod frame_state;
 pub(crate) mod gaps;
@@ -12,6 +13,7 @@ pub(crate) mod probe_site;
 use object::elf::{R_X86_64_DTPMOD64, R_X86_64_RELATIVE};
 use object::{Architecture, RelocationFlags};
 
+pub(crate) use self::counter::{callees, serial_counter};
 pub(crate) use self::instructions::{
     decode, first_branch_target, follow, loaded_addresses, main_of, steps, stub_slot,
 };

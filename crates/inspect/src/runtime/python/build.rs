@@ -8,7 +8,9 @@ use profiler_model::FileOffset;
 use profiler_model::bytes::until_nul;
 
 use super::arch::{self, Asyncio};
+use super::code_count;
 use super::version::Version;
+use crate::arch::Counter;
 use crate::binary::{Disassembly, Elf, bytes_at, segments};
 
 /// The most words of `_Py_DebugOffsets` that are needed.
@@ -35,6 +37,8 @@ pub(super) struct InterpreterBuild {
     pub(super) evaluator_pieces: Vec<Range<FileOffset>>,
     pub(super) runtime: u64,
     pub(super) code_type: u64,
+    /// In 3.12 and 3.13, where it counts the code objects that it makes.
+    pub(super) made_code: Option<Counter>,
 }
 
 /// Goes by exported symbols, which survive stripping, renaming and embedding.
@@ -103,7 +107,7 @@ impl InterpreterBuild {
             };
             evaluator_pieces.extend(Disassembly::pieces_of(elf, evaluator).into_iter().filter_map(in_file));
         }
-        Some(Self {
+        let mut build = Self {
             version,
             debug_offsets: words(runtime, OFFSET_WORDS)
                 .filter(|words| words[0].to_le_bytes() == *b"xdebugpy")
@@ -113,7 +117,10 @@ impl InterpreterBuild {
             evaluator_pieces,
             runtime,
             code_type,
-        })
+            made_code: None,
+        };
+        build.made_code = build.layout().ok().and_then(|layout| code_count::find(elf, &layout, export));
+        Some(build)
     }
 
     /// The error says why this build gets native stacks only.
@@ -126,6 +133,7 @@ impl InterpreterBuild {
             return Err(refusal(" with Py_TRACE_REFS is not supported"));
         }
         arch::of_release(self.version.release(), &self.debug_offsets)
+            .map(|layout| code_count::add_to(layout, self.made_code, self.runtime))
             .ok_or_else(|| refusal(" is not supported"))
     }
 }

@@ -2,6 +2,7 @@
 
 mod arch;
 mod build;
+mod code_count;
 mod command_line;
 mod entries;
 mod line_table;

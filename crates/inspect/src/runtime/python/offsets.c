@@ -98,7 +98,6 @@ int main(void) {
 #endif
 #if MINOR >= 14
     FIELD(interpreter_freed_code, PyInterpreterState, _code_object_generation);
-    FIELD(interpreter_id, PyInterpreterState, id);
     FIELD(type_name, PyTypeObject, tp_name);
     FIELD(type_flags, PyTypeObject, tp_flags);
     FIELD(coroutine_name, PyCoroObject, cr_qualname);
@@ -111,7 +110,11 @@ int main(void) {
 #elif MINOR >= 14 && !defined(Py_GIL_DISABLED)
     FIELD(interpreter_jit, PyInterpreterState, jit);
 #endif
+#if MINOR == 13
+    FIELD(interpreter_made_code, PyInterpreterState, func_state.next_version);
+#endif
 #if MINOR >= 13
+    FIELD(interpreter_id, PyInterpreterState, id);
     FIELD(thread_frame, PyThreadState, current_frame);
     FIELD(frame_code, _PyInterpreterFrame, f_executable);
     FIELD(frame_instruction, _PyInterpreterFrame, instr_ptr);

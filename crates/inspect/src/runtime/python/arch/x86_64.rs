@@ -210,7 +210,7 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         interpreter_next: at(table.interpreter)?,
         interpreter_threads: at(table.interpreter + 1)?,
         interpreter_freed_code: if table.is_from_3_14 { wide(table.interpreter + 12)? } else { 0 },
-        interpreter_id: if table.is_from_3_14 { wide(table.interpreter - 1)? } else { 0 },
+        interpreter_id: wide(table.interpreter - 1)?,
         thread_interpreter: at(table.thread + 1)?,
         interpreter_gil: wide(table.gc + 4)?,
         gil_holder: if at(FREE_THREADED)? == 0 { 8 } else { 16 },
@@ -312,7 +312,9 @@ mod tests {
             }
             let is_unchecked =
                 |line: &&str| line.ends_with(',') && line.contains(": ") && !line.ends_with(": 0,");
-            for line in ours.lines().filter(is_unchecked).filter(|line| !line.contains("minor_version")) {
+            let is_in_no_header =
+                |line: &str| line.contains("minor_version") || line.contains("runtime_made_code");
+            for line in ours.lines().filter(is_unchecked).filter(|line| !is_in_no_header(line)) {
                 assert!(
                     theirs.contains(line.trim().trim_end_matches(',')),
                     "{version}'s headers do not give {line}"

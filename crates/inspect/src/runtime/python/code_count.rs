@@ -1,0 +1,70 @@
+//! Where 3.12 and 3.13 count the code objects that they make. While that count stands still, no address has new code.
+//!
+//! No table or exported symbol tells, so it is read from the instructions that give a new code object its `co_version`.
+
+use profiler_common::runtime::python::Layout;
+
+use crate::arch::{self, Counter};
+use crate::binary::{Elf, bytes_at};
+
+/// How much of a function is searched.
+const FUNCTION_BYTES: u64 = 4096;
+const MOST_CALLEES: usize = 48;
+
+pub(super) fn find(elf: &Elf, layout: &Layout, export: impl Fn(&str) -> Option<u64>) -> Option<Counter> {
+    if layout.code_version == 0 || layout.interpreter_freed_code != 0 {
+        return None;
+    }
+    let code = |function| bytes_at(elf, function, FUNCTION_BYTES).unwrap_or_default();
+    let counter = |function| arch::serial_counter(code(function), function, layout.code_version.into());
+    if let Some(maker) = export("_PyCode_New") {
+        return counter(maker);
+    }
+    let caller = export("PyUnstable_Code_NewWithPosOnlyArgs")?;
+    let mut tried = foldhash::HashSet::default();
+    let callees = arch::callees(code(caller), caller).filter(|callee| tried.insert(*callee));
+    std::iter::once(caller).chain(callees.take(MOST_CALLEES)).find_map(counter)
+}
+
+/// `runtime` is the address of `_PyRuntime`.
+pub(super) fn add_to(layout: Layout, counter: Option<Counter>, runtime: u64) -> Layout {
+    match (layout.minor_version, counter) {
+        (12, Some(Counter::Global(address))) => {
+            let distance = address.wrapping_sub(runtime).cast_signed();
+            Layout { runtime_made_code: distance.try_into().unwrap_or(0), ..layout }
+        }
+        (13, Some(Counter::Field(offset))) => Layout { interpreter_made_code: offset, ..layout },
+        _ => layout,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use object::{Object, ObjectSymbol};
+    use xtask::tools::python_home;
+
+    use super::*;
+    use crate::binary::with_elf;
+    use crate::runtime::python::build;
+
+    /// Those of 3.13's programs are compared with its headers, as all offsets are.
+    #[test]
+    fn the_count_is_found_in_programs_and_in_libraries() {
+        let read = |version: &str, file: &str| {
+            with_elf(&File::open(python_home(version).join(file)).unwrap(), |elf| {
+                let symbol = elf.symbol_by_name("_Py_next_func_version").map(|symbol| symbol.address());
+                Ok((build::read(elf).interpreter.unwrap().made_code.unwrap(), symbol.map(Counter::Global)))
+            })
+            .unwrap()
+        };
+        for file in ["bin/python3", "lib/libpython3.12.so"] {
+            let (found, symbol) = read("3.12", file);
+            assert_eq!(Some(found), symbol, "{file}");
+        }
+        for version in ["3.13", "3.13t"] {
+            assert_eq!(read(version, "bin/python3"), read(version, &format!("lib/libpython{version}.so")));
+        }
+    }
+}
