@@ -9,7 +9,7 @@ use profiler_common::walk::LoopBody;
 use crate::helpers::{entry_mut, kernel_field, repeat};
 use crate::maps::{KNOWN_CGROUPS, offset};
 use crate::ring;
-use crate::task::Task;
+use crate::typed::Typed;
 
 const DEEPEST: u32 = 64;
 const NAME_BYTES: usize = 256;
@@ -25,20 +25,21 @@ pub(crate) struct Description {
 }
 
 #[inline(always)]
-fn of(task: Task) -> u64 {
-    let set: u64 = kernel_field(task.0, offset!(task_cgroups));
+fn of(task: Typed) -> u64 {
+    let Some(set) = task.follow(offset!(task_cgroups)) else { return 0 };
     if offset!(css_set_controller) != 0 {
-        let cgroup = kernel_field(kernel_field(set, offset!(css_set_controller)), offset!(css_cgroup));
+        let state = kernel_field(set.address(), offset!(css_set_controller));
+        let cgroup = kernel_field(state, offset!(css_cgroup));
         if kernel_field::<u64>(cgroup, offset!(cgroup_parent)) != 0 {
             return cgroup;
         }
     }
-    kernel_field(set, offset!(css_set_unified))
+    set.follow(offset!(css_set_unified)).map_or(0, Typed::address)
 }
 
 /// The id of a task's cgroup, with [`CGROUP_IGNORED`] if the daemon has set that.
 #[inline(always)]
-pub(crate) fn identify(task: Task, description: &mut Description) -> u64 {
+pub(crate) fn identify(task: Typed, description: &mut Description) -> u64 {
     let cgroup = of(task);
     // Serial numbers are never reused, and the root's is zero.
     let id = kernel_field::<u64>(cgroup, offset!(cgroup_serial)) + 1;

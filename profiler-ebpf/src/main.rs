@@ -28,6 +28,7 @@ mod sampler;
 mod scratch;
 mod stack;
 mod task;
+mod typed;
 mod vm;
 mod wait;
 

@@ -10,8 +10,8 @@ use profiler_common::maps::{ALWAYS_ON_SLOT, CGROUP_IGNORED, SESSION_SLOTS, Sessi
 
 use crate::helpers::{entry_mut, lookup};
 use crate::maps::{CHOSEN, COUNTERS};
-
-use crate::task::Task;
+use crate::task::current_ids;
+use crate::typed::Typed;
 use crate::{arch, cgroup, ring, scratch, stack};
 
 #[perf_event]
@@ -24,9 +24,7 @@ pub(crate) fn on_tick(context: PerfEventContext) -> u32 {
 fn sample(context: &PerfEventContext) -> Option<()> {
     // SAFETY: the helper only reads the program's own context.
     let session = SessionKey(unsafe { bpf::bpf_get_attach_cookie(context.as_ptr()) });
-    let task = Task::current();
-    let leader = task.leader();
-    let pid = leader.id();
+    let (pid, tid) = current_ids();
     if pid == 0
         || !(session.samples_everything() || *lookup(&CHOSEN, choice_key(pid, session.slot()))? == session.0)
     {
@@ -38,13 +36,13 @@ fn sample(context: &PerfEventContext) -> Option<()> {
         let cpu = bpf::bpf_get_smp_processor_id();
         (cpu, scratch::of_this_cpu()?, entry_mut(&COUNTERS, cpu * SESSION_SLOTS + session.slot())?)
     };
-    let cgroup = cgroup::identify(task, &mut scratch.cgroup);
+    let cgroup = cgroup::identify(Typed::current_task(), &mut scratch.cgroup);
     if cgroup & CGROUP_IGNORED != 0 && session.slot() == ALWAYS_ON_SLOT {
         return None;
     }
     scratch.header.cgroup = cgroup & !CGROUP_IGNORED;
     counters.taken += 1;
-    stack::begin(scratch, session.0, pid, if task == leader { pid } else { task.id() });
+    stack::begin(scratch, session.0, pid, tid);
     stack::take_kernel(context.as_ptr(), scratch, is_kernel_address(arch::interrupted_pc(context)));
     stack::walk(scratch, 0, true);
     let fill = ring::fill();

@@ -11,7 +11,8 @@ use profiler_common::walk::{LoopBody, WalkEnd};
 use crate::helpers::{UserMemory, now_ns, repeat};
 use crate::lifecycle::{current_view, start_ns};
 use crate::scratch::Scratch;
-use crate::task::{Task, UserMode, current_typed, user_mode};
+use crate::task::{Task, UserMode, read_access, user_mode};
+use crate::typed::Typed;
 use crate::{arch, native, own_view, python, ration, ring, vm};
 
 /// Starts a record with no frames.
@@ -53,15 +54,15 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     let header = &mut scratch.header;
     (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
     (header.tasks_end, header.vm_end) = (header.kernel_end, header.kernel_end);
-    let typed = current_typed();
-    let first_sp = match user_mode(Task::current(), typed, &mut scratch.native.registers) {
+    let task = Typed::current_task();
+    let first_sp = match user_mode(task, &mut scratch.native.registers) {
         UserMode::Running { first_sp } => first_sp,
         UserMode::None => return,
         UserMode::Not64Bit => return header.native_outcome = WalkEnd::Not64Bit as u32,
         UserMode::InProbe => return header.native_outcome = WalkEnd::InProbe as u32,
     };
     if header.probe == 0 {
-        Task::current().read_access(&mut header.access);
+        read_access(task, &mut header.access);
     }
     if ration::refuses(header) {
         return header.native_outcome = WalkEnd::TooCostly as u32;

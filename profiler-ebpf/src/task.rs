@@ -1,6 +1,5 @@
 //! What is read from the kernel's `task_struct`.
 
-use aya_ebpf::bindings::task_struct;
 use aya_ebpf::helpers::generated as bpf;
 use profiler_common::arch::Registers;
 use profiler_common::record::Access;
@@ -8,9 +7,13 @@ use profiler_common::record::Access;
 use crate::arch::{self, UserRegisters};
 use crate::helpers::kernel_field;
 use crate::maps::{PID_NAMESPACE, offset};
+use crate::typed::Typed;
 
 /// `MAX_PID_NS_LEVEL`
 const DEEPEST_NAMESPACE: u32 = 32;
+
+/// `PROC_PID_INIT_INO`
+const FIRST_NAMESPACE: u32 = 0xefff_fffc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Task(pub(crate) u64);
@@ -57,21 +60,9 @@ impl Task {
         0
     }
 
-    /// Read with each stack, since a process can change its user or its root at any time, or be gone before the daemon looks.
-    #[inline(never)]
-    pub(crate) fn read_access(self, access: &mut Access) {
-        let cred: u64 = kernel_field(self.0, offset!(task_cred));
-        (access.uid, access.gid) =
-            (kernel_field(cred, offset!(cred_uid)), kernel_field(cred, offset!(cred_gid)));
-        let fs: u64 = kernel_field(self.0, offset!(task_fs));
-        access.root_mount = root_mount(fs);
-        let inode = kernel_field(kernel_field(fs, offset!(fs_root_dentry)), offset!(dentry_inode));
-        access.root_inode = kernel_field(inode, offset!(inode_number));
-    }
-
     #[inline(always)]
     pub(crate) fn root_mount(self) -> u64 {
-        root_mount(kernel_field(self.0, offset!(task_fs)))
+        mount_id(kernel_field(kernel_field(self.0, offset!(task_fs)), offset!(fs_root_mount)))
     }
 
     #[inline(always)]
@@ -86,27 +77,46 @@ impl Task {
 }
 
 #[inline(always)]
-fn root_mount(fs: u64) -> u64 {
-    let mount: u64 = kernel_field(fs, offset!(fs_root_mount));
+fn mount_id(mount: u64) -> u64 {
     kernel_field::<u32>(mount.wrapping_add_signed((offset!(vfsmount_id) as i32).into()), 0).into()
 }
 
-/// The current task, as a pointer that the verifier knows.
+/// The current process's id and its thread's, as [`Task::id`] gives them.
 #[inline(always)]
-pub(crate) fn current_typed() -> *mut task_struct {
-    // SAFETY: the helper takes no arguments.
-    unsafe { bpf::bpf_get_current_task_btf() }
+pub(crate) fn current_ids() -> (u32, u32) {
+    if PID_NAMESPACE.load() == FIRST_NAMESPACE {
+        // SAFETY: the helper takes no arguments.
+        let ids = unsafe { bpf::bpf_get_current_pid_tgid() };
+        return ((ids >> 32) as u32, ids as u32);
+    }
+    let task = Task::current();
+    let leader = task.leader();
+    let pid = leader.id();
+    (pid, if task == leader || pid == 0 { pid } else { task.id() })
 }
 
-/// Reads the registers with which a task left user mode. `typed` is the same task, as the verifier knows it.
+/// Read with each stack, since a process can change its user or its root at any time, or be gone before the daemon looks.
 #[inline(always)]
-pub(crate) fn user_mode(task: Task, typed: *mut task_struct, registers: &mut Registers) -> UserMode {
-    let mm: u64 = kernel_field(task.0, offset!(task_mm));
+pub(crate) fn read_access(task: Typed, access: &mut Access) -> Option<()> {
+    *access = bytemuck::zeroed();
+    let cred = task.follow(offset!(task_cred))?;
+    (access.uid, access.gid) = (cred.field(offset!(cred_uid)), cred.field(offset!(cred_gid)));
+    let fs = task.follow(offset!(task_fs))?;
+    access.root_mount = mount_id(fs.follow(offset!(fs_root_mount))?.address());
+    let inode = fs.follow(offset!(fs_root_dentry))?.follow(offset!(dentry_inode))?;
+    access.root_inode = inode.field(offset!(inode_number));
+    Some(())
+}
+
+/// Reads the registers with which a task left user mode.
+#[inline(always)]
+pub(crate) fn user_mode(task: Typed, registers: &mut Registers) -> UserMode {
     // An exec sets `end_code` last, just before the new registers.
-    if mm == 0 || kernel_field::<u64>(mm, offset!(mm_end_code)) == 0 {
+    let Some(mm) = task.follow(offset!(task_mm)).filter(|mm| mm.field::<u64>(offset!(mm_end_code)) != 0)
+    else {
         return UserMode::None;
-    }
-    let saved = UserRegisters::of(typed);
+    };
+    let saved = UserRegisters::of(task);
     *registers = saved.for_walk();
     if registers.pc == 0 {
         // A worker that the kernel runs on the process's behalf, as for io_uring.
@@ -118,5 +128,5 @@ pub(crate) fn user_mode(task: Task, typed: *mut task_struct, registers: &mut Reg
     if saved.is_single_stepping() {
         return UserMode::InProbe;
     }
-    UserMode::Running { first_sp: kernel_field(mm, offset!(mm_start_stack)) }
+    UserMode::Running { first_sp: mm.field(offset!(mm_start_stack)) }
 }

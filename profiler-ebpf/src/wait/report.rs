@@ -19,7 +19,8 @@ use crate::arch::UserRegisters;
 use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle;
 use crate::maps::{WAIT_CONTROL, offset};
-use crate::task::{Task, UserMode, user_mode};
+use crate::task::{Task, UserMode, read_access, user_mode};
+use crate::typed::Typed;
 use crate::{cgroup, ring, scratch};
 
 const TASK_NEW: u32 = 0x800;
@@ -39,7 +40,7 @@ pub(crate) struct Brief {
 
 impl Brief {
     #[inline(always)]
-    fn describe(&mut self, kind: u32, task: Task, thread: &ThreadWait, now: u64) {
+    fn describe(&mut self, kind: u32, (task, typed): (Task, Typed), thread: &ThreadWait, now: u64) {
         describe(&mut self.wait, kind, task, thread);
         let header = &mut self.header;
         (header.tag, header.session, header.pid, header.tid) =
@@ -48,9 +49,9 @@ impl Brief {
         header.code_salt = 0;
         (header.python_outcome, header.native_outcome) =
             (WalkEnd::Root as u32, WalkEnd::StackNotTaken as u32);
-        task.read_access(&mut header.access);
+        read_access(typed, &mut header.access);
         header.thread_name = kernel_field(task.0, offset!(task_comm));
-        header.cgroup = cgroup::identify(task, &mut self.cgroup) & !CGROUP_IGNORED;
+        header.cgroup = cgroup::identify(typed, &mut self.cgroup) & !CGROUP_IGNORED;
     }
 
     #[inline(always)]
@@ -64,7 +65,7 @@ impl Brief {
     }
 
     #[inline(always)]
-    fn send_totals(&mut self, kind: u32, task: Task, thread: &mut ThreadWait, now: u64) {
+    fn send_totals(&mut self, kind: u32, task: (Task, Typed), thread: &mut ThreadWait, now: u64) {
         // Totals are small, and may fill the ring buffer further than stacks.
         if ring::fill().has_room_for_samples() {
             self.describe(kind, task, thread, now);
@@ -95,7 +96,7 @@ fn exit(task: Task) -> Option<()> {
         (atomic_xchg::<u64, { AtomicOrdering::SeqCst }>(&raw mut brief.is_claimed, 1) == 0)
             .then_some(brief)?
     };
-    brief.send_totals(WaitHeader::EXITED, task, thread, now);
+    brief.send_totals(WaitHeader::EXITED, (task, Typed::current_task()), thread, now);
     core::hint::black_box(brief).is_claimed = 0;
     Some(())
 }
@@ -119,16 +120,16 @@ pub(crate) extern "C" fn on_census(visit: &Visit) -> u32 {
         // The daemon is to drain the ring buffer, and go on from this task.
         return core::hint::black_box(1) & 1;
     }
-    count(visit.task);
+    count(Typed::task(visit.task));
     0
 }
 
 #[inline(always)]
-fn count(typed: *mut task_struct) -> Option<()> {
+fn count(typed: Typed) -> Option<()> {
     // SAFETY: the daemon runs one census at a time.
     let (control, brief) = (WAIT_CONTROL.get(0)?, unsafe { entry_mut(&CENSUS_SCRATCH, 0)? });
     // Through a map, so that the verifier takes it for a number.
-    brief.wait.task = typed as u64;
+    brief.wait.task = typed.address();
     let task = Task(core::hint::black_box(&*brief).wait.task);
     // The fork has yet to pass on its parent's sessions.
     if kernel_field::<u32>(task.0, offset!(task_state)) == TASK_NEW {
@@ -157,7 +158,7 @@ fn count(typed: *mut task_struct) -> Option<()> {
         }
         tell_blocked(brief, (task, typed), thread, now)?;
     } else if thread.unsent_ns >= control.least_spacing_ns / 2 {
-        brief.send_totals(WaitHeader::TOTALS, task, thread, now);
+        brief.send_totals(WaitHeader::TOTALS, (task, typed), thread, now);
     }
     Some(())
 }
@@ -165,17 +166,17 @@ fn count(typed: *mut task_struct) -> Option<()> {
 #[inline(always)]
 fn tell_blocked(
     brief: &mut Brief,
-    (task, typed): (Task, *mut task_struct),
+    (task, typed): (Task, Typed),
     thread: &mut ThreadWait,
     now: u64,
 ) -> Option<()> {
     note_cause(thread, UserRegisters::of(typed));
     thread.cause.task_state = kernel_field::<u32>(task.0, offset!(task_state)).into();
-    brief.describe(WaitHeader::BLOCKED, task, thread, now);
+    brief.describe(WaitHeader::BLOCKED, (task, typed), thread, now);
     brief.wait.thread_pointer = task.thread_pointer();
     let header = &mut brief.header;
     header.code_salt = ProcessKey::new(header.pid, lifecycle::start_ns(header.pid)).0;
-    match user_mode(task, typed, &mut header.registers) {
+    match user_mode(typed, &mut header.registers) {
         UserMode::Running { first_sp } => header.first_sp = first_sp,
         UserMode::None => header.native_outcome = WalkEnd::Root as u32,
         UserMode::Not64Bit => header.native_outcome = WalkEnd::Not64Bit as u32,
@@ -183,7 +184,12 @@ fn tell_blocked(
     }
     // SAFETY: the helper is given a buffer and its size.
     let bytes = unsafe {
-        bpf::bpf_get_task_stack(typed, brief.kernel.as_mut_ptr().cast(), MAX_KERNEL_FRAMES as u32 * 8, 0)
+        bpf::bpf_get_task_stack(
+            typed.as_task(),
+            brief.kernel.as_mut_ptr().cast(),
+            MAX_KERNEL_FRAMES as u32 * 8,
+            0,
+        )
     };
     // It may have run meanwhile.
     let is_same_wait = |thread: &ThreadWait, brief: &Brief| {

@@ -17,7 +17,8 @@ use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle::start_ns;
 use crate::maps::{LOST_WAIT_ENDS, PACES, WAIT_CONTROL, WAIT_PLACES, offset};
 
-use crate::task::{Task, current_typed};
+use crate::task::Task;
+use crate::typed::Typed;
 use crate::{cgroup, ring, scratch, stack};
 
 /// For so long after its start, the daemon may not know what a process runs.
@@ -120,7 +121,7 @@ fn leave(context: &RawTracePointContext, control: &WaitControl, now: u64) -> Opt
     if thread.arrived_ns != 0 {
         thread.totals.run_ns += now.saturating_sub(thread.arrived_ns);
     }
-    let saved = UserRegisters::of(current_typed());
+    let saved = UserRegisters::of(Typed::current_task());
     note_cause(thread, saved);
     // A thread can be preempted anywhere.
     let key =
@@ -148,7 +149,7 @@ fn take_stack(context: &RawTracePointContext, task: Task, thread: &mut ThreadWai
     thread.cause.task_state =
         if is_preempted { 0 } else { kernel_field::<u32>(task.0, offset!(task_state)).into() };
     describe(&mut scratch.wait, WaitHeader::BEGUN, task, thread);
-    scratch.header.cgroup = cgroup::identify(task, &mut scratch.cgroup) & !CGROUP_IGNORED;
+    scratch.header.cgroup = cgroup::identify(Typed::current_task(), &mut scratch.cgroup) & !CGROUP_IGNORED;
     stack::begin(scratch, thread.session, task.leader().id(), task.id());
     stack::take_kernel(context.as_ptr(), scratch, true);
     stack::walk(scratch, 0, true);

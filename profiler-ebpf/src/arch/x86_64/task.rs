@@ -1,11 +1,12 @@
 //! The registers that the kernel has saved for a task.
 
-use aya_ebpf::bindings::{pt_regs, task_struct};
+use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated as bpf;
 use profiler_common::arch::{Preserved, Registers};
 
 use crate::helpers::kernel_field;
 use crate::maps::offset;
+use crate::typed::Typed;
 
 const TRAP_FLAG: u64 = 1 << 8;
 /// `__USER_CS`
@@ -16,11 +17,10 @@ const CODE_SEGMENT_64: u64 = 0x33;
 pub(crate) struct UserRegisters(&'static pt_regs);
 
 impl UserRegisters {
-    /// `task` must be a pointer that the verifier knows as a task's.
     #[inline(always)]
-    pub(crate) fn of(task: *mut task_struct) -> Self {
+    pub(crate) fn of(task: Typed) -> Self {
         // SAFETY: the helper returns the task's saved registers, which the verifier lets us read.
-        Self(unsafe { &*(bpf::bpf_task_pt_regs(task) as *const pt_regs) })
+        Self(unsafe { &*(bpf::bpf_task_pt_regs(task.as_task()) as *const pt_regs) })
     }
 
     #[inline(always)]
