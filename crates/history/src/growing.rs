@@ -93,10 +93,10 @@ impl Growing {
         samples: &profiler_model::Window,
         threads: &[Thread],
     ) -> Result<bool> {
-        // All later windows depend on these, so they are checked in turn.
+        // All later windows depend on these, so their checksums are checked in turn.
         self.checked = self.checked % self.definitions.max(1) + 1;
         if self.definitions > 0 {
-            self.file.definitions::<Definitions>(self.checked)?.ok_or(Error::Damaged)?;
+            self.file.encoded_definitions(self.checked)?.ok_or(Error::Damaged)?;
         }
         let ends_hour = self.last.as_ref().is_some_and(|last| sums::key(last) != sums::key(window));
         window.id = 1 + if ends_hour {

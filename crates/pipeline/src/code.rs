@@ -158,6 +158,7 @@ impl CodeCatalog {
         self.codes.retain(|_, code| !code.is_forgotten);
         self.originals.retain(|_, id| self.codes.contains_key(id));
         let mut newest_first: Vec<_> = self.codes.iter_mut().collect();
+        // Below that, the order decides nothing.
         if self.bytes > self.budget_bytes / 2 {
             newest_first.sort_unstable_by_key(|(_, code)| Reverse(code.used_ns));
         }

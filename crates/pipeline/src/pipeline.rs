@@ -26,7 +26,10 @@ use crate::waits::Waits;
 
 /// The kernel wakes the daemon for samples only when they pile up, and a process may not outlive its samples by long.
 const ROUND_NS: u64 = 250 * MILLISECOND;
-const IDLE_ROUND_NS: u64 = SECOND;
+/// A round begins with cold caches, which costs as much as a dozen samples. So there are fewer while history has only
+/// samples to take, of processes that have not changed for a while.
+const CALM_ROUND_NS: u64 = SECOND;
+const CALM_AFTER_NS: u64 = 2 * SECOND;
 const SWEEP_EVERY_NS: u64 = 2 * SECOND;
 
 enum Timed {
@@ -44,6 +47,8 @@ struct Input {
     pool: SamplePool,
     /// The time of the last round, or of the last sample if that is later.
     ring_had_room_ns: u64,
+    /// The time of the last record or event that was not a sample of a running thread.
+    changed_ns: u64,
 }
 
 pub struct Pipeline {
@@ -119,7 +124,7 @@ impl Pipeline {
     /// One round. Every record and process event from before the clock's time must have been pushed.
     pub fn advance(&mut self, clock: Clock, out: &mut dyn FnMut(Command)) {
         let round = &mut Round::new(clock.now, out);
-        let (mut samples, was_idle) = (Vec::new(), self.input.timed.is_empty());
+        let mut samples = Vec::new();
         let (early, late): (Vec<_>, Vec<_>) = self.input.events.drain(..).partition(precedes_records);
         early.into_iter().for_each(|event| self.handle(event, &mut samples, round));
         self.apply_timed(&mut samples, round);
@@ -139,6 +144,7 @@ impl Pipeline {
         self.binaries.ask_for_checks(round);
 
         self.sessions.reserve();
+        let has_samples = !samples.is_empty();
         let released = self.backlog.take_ready(round);
         released.into_iter().chain(samples).for_each(|sample| self.store(sample, round));
         self.backlog.ask(round);
@@ -153,10 +159,10 @@ impl Pipeline {
         sites.ask(round);
         processes.scripts.ask(round);
 
-        let is_idle = was_idle && backlog.is_empty() && sessions.is_idle();
-        // Samples that are stored together find more in the processor's caches.
-        let can_rest = is_idle || processes.is_batching() && sessions.is_idle();
-        round.wake_at(round.now.ns + if can_rest { IDLE_ROUND_NS } else { ROUND_NS });
+        let calm_after_ns = if has_samples { CALM_AFTER_NS } else { ROUND_NS };
+        let is_calm = self.input.changed_ns + calm_after_ns <= round.now.ns && backlog.is_empty();
+        let can_rest = (is_calm || processes.is_batching()) && sessions.is_idle();
+        round.wake_at(round.now.ns + if can_rest { CALM_ROUND_NS } else { ROUND_NS });
         self.input.timed.first().into_iter().for_each(|(time_ns, _)| round.wake_at(*time_ns));
         (self.input.ring_had_room_ns, self.deadline_ns) = (round.now.ns, round.deadline_ns);
     }
@@ -165,6 +171,11 @@ impl Pipeline {
         let Self { input, binaries, processes, cgroups, waits, sessions, .. } = self;
         input.timed.sort_by_key(|(time_ns, _)| *time_ns);
         let due = input.timed.partition_point(|(time_ns, _)| *time_ns <= round.now.ns);
+        let is_change =
+            |(_, timed): &&(u64, Timed)| !matches!(timed, Timed::Sample(raw) if raw.wait.is_none());
+        input.changed_ns =
+            input.timed[..due].iter().rfind(is_change).map_or(input.changed_ns, |(time_ns, _)| *time_ns);
+        samples.reserve(due);
         for (time_ns, timed) in input.timed.drain(..due) {
             if let Timed::Sample(raw) = &timed {
                 processes.note_sample(&raw.header, binaries, round);

@@ -1,5 +1,6 @@
 //! Names, lines and inlined calls of addresses in a file, from blazesym.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::ops::Range;
@@ -72,8 +73,18 @@ pub(crate) struct Symbols {
     go: Option<GoTable>,
     sections: Vec<Range<u64>>,
     copied_bytes: u64,
+    /// Of the function that was named last. Offsets come in order.
+    last_entry: Cell<Option<Entry>>,
     /// Its debug file if it has one, and then itself.
     pub(crate) files: Vec<File>,
+}
+
+/// What the symbols say of a function's first instruction.
+struct Entry {
+    address: u64,
+    name: String,
+    file: String,
+    line: u32,
 }
 
 impl Symbols {
@@ -108,12 +119,36 @@ impl Symbols {
             .map(|(file, debug_syms)| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) }))
             .filter(|source| symbolizer.symbolize_single(source, Input::VirtOffset(0)).is_ok())
             .collect();
-        Ok(Self { sources, symbolizer, segments, functions, compiled, go, sections, copied_bytes, files })
+        let last_entry = Cell::default();
+        Ok(Self {
+            sources,
+            symbolizer,
+            segments,
+            functions,
+            compiled,
+            go,
+            sections,
+            copied_bytes,
+            last_entry,
+            files,
+        })
     }
 
     fn symbol(&self, address: u64) -> Option<Sym<'_>> {
         let found = |source| self.symbolizer.symbolize_single(source, Input::VirtOffset(address)).ok();
         self.sources.iter().find_map(found).and_then(Symbolized::into_sym).filter(|sym| !sym.name.is_empty())
+    }
+
+    /// The file and line at which the function at `address` begins, if that has this name.
+    fn beginning(&self, address: u64, name: &str) -> Option<(String, u32)> {
+        let entry = self.last_entry.take().filter(|last| last.address == address).or_else(|| {
+            let sym = self.symbol(address)?;
+            let (file, line) = file_and_line(sym.code_info.as_deref());
+            Some(Entry { address, name: sym.name.into_owned(), file, line })
+        })?;
+        let beginning = (entry.name == name).then(|| (entry.file.clone(), entry.line));
+        self.last_entry.set(Some(entry));
+        beginning
     }
 
     /// Outermost first.
@@ -174,9 +209,8 @@ impl Symbols {
 
         let (file, line) = file_and_line(sym.code_info.as_deref());
         // A function's lines may lie in several files. It belongs to the one that it starts in.
-        let entry = start.and_then(|start| self.symbol(start)).filter(|entry| entry.name == sym.name);
-        let first_line = entry.as_ref().map_or(0, |entry| file_and_line(entry.code_info.as_deref()).1);
-        let home = entry.map_or_else(|| file.clone(), |entry| file_and_line(entry.code_info.as_deref()).0);
+        let beginning = start.and_then(|start| self.beginning(start, &sym.name));
+        let (home, first_line) = beginning.unwrap_or_else(|| (file.clone(), 0));
         let call = |symbol: &str, home: String, (file, line)| {
             // Go has no clones, and `main.cold` is a name like any other.
             let name = if is_go { symbol.trim_end_matches(".abi0").into() } else { source_name(symbol) };

@@ -20,6 +20,7 @@ const IDLE_BYTES: u64 = 2 * LEAST_BYTES;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// A promise that is not renewed for so long lapses: its thread in the daemon waits for a file system or a server.
 const PROMISE_TIME: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(cgroup::memory_folders);
@@ -83,6 +84,14 @@ pub fn memory_limit_bytes() -> Option<u64> {
     cgroup::limit_bytes(&FOLDERS)
 }
 
+/// Requests come in bursts, and looking costs more than a small one does.
+fn has_limit() -> bool {
+    static LAST_LOOK: Mutex<Option<(Instant, bool)>> = Mutex::new(None);
+    let mut last = LAST_LOOK.lock().expect("a panic ends the daemon");
+    last.take_if(|(looked, _)| looked.elapsed() > LOOK_EVERY);
+    last.get_or_insert_with(|| (Instant::now(), memory_limit_bytes().is_some())).1
+}
+
 /// Dismisses the idle workers that hold much. True once they have gone and no other is busy.
 fn make_room() -> bool {
     let mut has_room = true;
@@ -100,6 +109,9 @@ fn make_room() -> bool {
 impl Allowance {
     /// `None` if no cgroup limits the daemon's memory.
     pub(super) fn grant(pid: u32, socket: &Arc<UnixStream>, share: Share, beat: &dyn Fn()) -> Option<Self> {
+        if !has_limit() {
+            return None;
+        }
         if share == Share::Large {
             cgroup::free_bytes(&FOLDERS)?;
             while !take_large_share(pid) {

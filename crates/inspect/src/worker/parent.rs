@@ -88,11 +88,11 @@ impl Worker {
         open: &dyn Fn(Companion) -> Option<File>,
         beat: &dyn Fn(),
     ) -> Result<Reply> {
-        let stowed = stow(file).map_err(no_worker)?;
+        let stowed = file.map(stow).transpose().map_err(no_worker)?;
         self.killed.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-        match self.attempt(request, Share::Usual, &stowed, open, beat) {
+        match self.attempt(request, Share::Usual, stowed.as_ref(), open, beat) {
             // The child may have died of something else, or have needed more memory.
-            Err(Failure::Died(_)) => self.attempt(request, Share::Large, &stowed, open, beat),
+            Err(Failure::Died(_)) => self.attempt(request, Share::Large, stowed.as_ref(), open, beat),
             answer => answer,
         }
     }
@@ -109,13 +109,13 @@ impl Worker {
         &mut self,
         request: &Request,
         share: Share,
-        stowed: &UnixStream,
+        stowed: Option<&UnixStream>,
         open: &dyn Fn(Companion) -> Option<File>,
         beat: &dyn Fn(),
     ) -> Result<Reply> {
         let running = self.ready(CacheKey::of(request)).map_err(no_worker)?;
         let allowance = Allowance::grant(running.child.id(), &running.socket, share, beat);
-        let file = wire::receive_file(stowed).map_err(no_worker)?;
+        let file = stowed.map_or(Ok(None), wire::receive_file).map_err(no_worker)?;
         let error = match running.converse(request, file, allowance.as_ref(), open, beat) {
             Ok(answer) => return answer,
             Err(error) => error,
@@ -207,9 +207,9 @@ impl Running {
 }
 
 /// Keeps a file for each of two attempts, in the queue of the socket that this gives. There it has no descriptor.
-fn stow(file: Option<File>) -> io::Result<UnixStream> {
+fn stow(file: File) -> io::Result<UnixStream> {
     let (sender, receiver) = UnixStream::pair()?;
-    (0..2).try_for_each(|_| wire::send_file(&sender, file.as_ref())).map(|()| receiver)
+    (0..2).try_for_each(|_| wire::send_file(&sender, Some(&file))).map(|()| receiver)
 }
 
 fn has_started(child: &Child) -> bool {

@@ -16,8 +16,10 @@ use serde::de::DeserializeOwned;
 const MAX_MESSAGE_BYTES: u64 = 256 << 20;
 
 pub fn send(mut socket: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
-    socket.write_all(&(bytes.len() as u64).to_ne_bytes())?;
+    // In one write, since each wakes the reader.
+    let mut bytes = postcard::to_extend(message, vec![0; size_of::<u64>()]).map_err(io::Error::other)?;
+    let (len, rest) = bytes.split_at_mut(size_of::<u64>());
+    len.copy_from_slice(&(rest.len() as u64).to_ne_bytes());
     socket.write_all(&bytes)
 }
 

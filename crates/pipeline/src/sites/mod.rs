@@ -74,7 +74,7 @@ impl Sites {
             self.vms.insert(program.id, Rc::downgrade(program));
         }
         let is_urgent = origin.is_urgent();
-        let queue = self.queues.entry(origin.source()).or_insert_with(|| Queue::new(origin));
+        let queue = self.queues.entry(origin.source()).or_insert_with(|| Queue::new(origin, now_ns));
         queue.is_hurried |= is_urgent;
         let CodeParts { parts, has_name, is_final } =
             code.unwrap_or(CodeParts { parts: Vec::new(), has_name: true, is_final: true });
@@ -215,7 +215,9 @@ impl Sites {
         if round.is_due(&mut self.next_trim_ns, KEEP_UNUSED_NS / 10) {
             self.trim(round.now.ns);
         }
-        self.hurry();
+        for queue in self.queues.values_mut() {
+            queue.is_hurried |= queue.is_overdue(round.now.ns);
+        }
     }
 
     fn check_perishable(&mut self, now_ns: u64) {
@@ -235,7 +237,7 @@ impl Sites {
                 continue;
             };
             let origin = Origin::Vm(program.clone(), vm, program.pid.leader());
-            let queue = self.queues.entry(origin.source()).or_insert_with(|| Queue::new(origin));
+            let queue = self.queues.entry(origin.source()).or_insert_with(|| Queue::new(origin, now_ns));
             if queue.fresh.len() < MOST_CHECKED {
                 queue.fresh.push(Wanted { location, site: site.clone(), parts: Vec::new() });
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use profiler_common::runtime::VmFrame;
 use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{CodePartBytes, CodeToName, Failure, Request};
+use profiler_model::time::{SECOND, WINDOW_NS};
 use profiler_model::{BinaryId, CodeId, FileOffset, Function, Kind, ProgramId, RuntimeId, Tid};
 
 use super::site::{Progress, Site};
@@ -17,6 +18,8 @@ use crate::round::Round;
 /// These keep each request within a worker's time limit.
 const BATCH_SITES: usize = 4096;
 const BATCH_BYTES: usize = 8 << 20;
+/// A request costs as much as naming dozens of sites. History asks as each window ends, which is sooner than this.
+const LONGEST_WAIT_NS: u64 = WINDOW_NS as u64 + 2 * SECOND;
 const KERNEL_MODULE: &str = "kernel";
 
 /// What a site is known by. It means the same in every process.
@@ -100,10 +103,12 @@ pub(super) struct Queue {
     asked: Vec<Wanted>,
     /// The fresh ones are to be asked for as soon as can be.
     pub(super) is_hurried: bool,
+    /// When it was made, or last asked.
+    since_ns: u64,
 }
 
 impl Queue {
-    pub(super) fn new(origin: Origin) -> Self {
+    pub(super) fn new(origin: Origin, now_ns: u64) -> Self {
         let module = match &origin {
             Origin::Kernel => KERNEL_MODULE.into(),
             Origin::Binary(binary) => binary.module(),
@@ -115,11 +120,23 @@ impl Queue {
             fresh: Vec::new(),
             asked: Vec::new(),
             is_hurried: false,
+            since_ns: now_ns,
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.asked.is_empty()
+    }
+
+    /// Whether a sweep is to ask for the fresh sites.
+    pub(super) fn is_overdue(&self, now_ns: u64) -> bool {
+        let keeps = match &self.origin {
+            Origin::Kernel | Origin::Code(_) => true,
+            // Once it has stopped running, it may be overwritten.
+            Origin::Binary(binary) => now_ns < binary.sampled_ns.get() + SECOND,
+            Origin::Generated(_) | Origin::Vm(..) => false,
+        };
+        !self.fresh.is_empty() && (!keeps || self.since_ns + LONGEST_WAIT_NS <= now_ns)
     }
 
     pub(super) fn can_ask(&self, now_ns: u64) -> bool {
@@ -145,8 +162,12 @@ impl Queue {
             had_room
         });
         self.asked = self.fresh.drain(..batch.count()).collect();
-        self.is_hurried = !self.fresh.is_empty();
-        self.asked.sort_by_key(|wanted| code_of(wanted.location));
+        (self.is_hurried, self.since_ns) = (!self.fresh.is_empty(), round.now.ns);
+        // Neighbours share a worker's reading of their code object or function.
+        self.asked.sort_by_key(|wanted| match wanted.location {
+            Location::Code(_, CodeId(word), _) | Location::Offset(_, FileOffset(word)) => word,
+            _ => 0,
+        });
         round.send(self.command());
     }
 

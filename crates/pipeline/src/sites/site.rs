@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use profiler_model::inspection::Doubt;
 use profiler_model::{FrameId, Function, Kind, NAMES_NOT_READ, Stage};
+use smallvec::SmallVec;
 
 use crate::retry::Retry;
 
@@ -63,8 +64,8 @@ pub(crate) struct Site {
     /// It is an interpreter's code whose name could not be read.
     pub(crate) is_unknown: bool,
     pub(super) used_ns: Cell<u64>,
-    /// Its frames in each interner that has it.
-    pub(crate) interned: RefCell<Vec<InternedFrame>>,
+    /// Its frames in each interner that has it. Most fit here, which saves a miss of the processor's cache.
+    pub(crate) interned: RefCell<SmallVec<[InternedFrame; 2]>>,
 }
 
 impl Site {

@@ -145,20 +145,27 @@ impl Assembler {
         view_ns: u64,
         patience: Patience,
     ) -> Result<Option<WalkEnd>, Blocker> {
-        let mut last_region: Option<&Region> = None;
+        // Most frames lie in their callee's region, and have its role.
+        let mut alike = (0..0, Role::Other);
         for frame in &sample.raw.native()[self.frames.len()..] {
             let (address, sp) = (frame.address, frame.sp);
+            if alike.0.contains(&address) {
+                self.frames.push(WalkedFrame { place: Place::Native(address), sp, role: alike.1 });
+                continue;
+            }
             if let Some(frame) = VmFrame::among_native([address, sp]) {
                 let sp = self.frames.last().map_or(0, |callee| callee.sp);
                 self.frames.push(WalkedFrame { place: Place::Vm(frame), sp, role: Role::Other });
                 continue;
             }
-            last_region =
-                last_region.filter(|region| region.range.contains(&address)).or_else(|| space.find(address));
-            let (role, cut) = match last_region {
+            let region = space.find(address);
+            let (role, cut) = match region {
                 Some(region) => role_in(region, address, view_ns, patience)?,
                 None => (Role::Generated, None),
             };
+            if let Some(region) = region.filter(|region| has_one_role(region)) {
+                alike = (region.range.clone(), role);
+            }
             self.frames.push(WalkedFrame { place: Place::Native(address), sp, role });
             if let Some(cut) = cut {
                 let own_end = outcome(sample.raw.header.native_outcome);
@@ -169,6 +176,11 @@ impl Assembler {
         }
         Ok(None)
     }
+}
+
+fn has_one_role(region: &Region) -> bool {
+    let facts = region.binary().and_then(|binary| binary.facts.get());
+    facts.is_none_or(|facts| facts.builds.iter().all(|build| build.per_call_evaluator.is_empty()))
 }
 
 /// Also gives an end, if the stack must be cut at this frame.
