@@ -3,13 +3,15 @@
 mod churn;
 mod meter;
 mod peers;
+mod python;
 mod sections;
 mod targets;
 mod waits;
 
-const SECTIONS: [(&str, fn()); 10] = [
+const SECTIONS: [(&str, fn()); 11] = [
     ("floor", sections::floor),
-    ("python", sections::python),
+    ("python", python::samples),
+    ("libraries", python::libraries),
     ("native", sections::native),
     ("host", sections::host),
     ("churn", churn::builds),

@@ -1,4 +1,4 @@
-//! Other profilers, each attached to one of our own processes at about 1 kHz.
+//! Other profilers, each attached to one of our own processes at about 1 kHz unless a rate is given.
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -45,8 +45,8 @@ pub(crate) fn tachyon(pid: &str, rate: &str) -> Cost {
 }
 
 /// Without stopping the target, which is its cheapest way. Its own duration is a number of samples.
-pub(crate) fn py_spy(pid: &str) -> Cost {
-    let options = ["record", "--pid", pid, "-r1000", "--nonblocking", "-fraw", "-o"];
+pub(crate) fn py_spy(pid: &str, hz: u32) -> Cost {
+    let options = ["record", "--pid", pid, &format!("-r{hz}"), "--nonblocking", "-fraw", "-o"];
     polling(Command::new(tool("py-spy")).args(options), Some(Signal::INT), sum_of_counts)
 }
 

@@ -15,11 +15,11 @@ pub(crate) fn cpus() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
-fn ours(pid: &str, hz: u32) -> Steady {
+pub(crate) fn ours(pid: &str, hz: u32) -> Steady {
     steady(&Daemon::on(pid, &[&format!("--frequency={hz}")]), SECOND + WINDOW, WINDOW)
 }
 
-fn cells(steady: &Steady) -> String {
+pub(crate) fn cells(steady: &Steady) -> String {
     let Cost { user, bpf } = steady.cost;
     format!("{bpf:.1} + {user:.1} = {:.1} | {:.1}%", user + bpf, steady.whole_percent)
 }
@@ -28,7 +28,7 @@ pub(crate) fn heading(title: &str, columns: &[&str]) {
     println!("\n## {title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }
 
-fn times(theirs: f64, ours: f64) -> String {
+pub(crate) fn times(theirs: f64, ours: f64) -> String {
     format!("{theirs:.0} ({:.1}×)", theirs / ours)
 }
 
@@ -48,39 +48,6 @@ pub(crate) fn floor() {
         "\nThe timer interrupt, with a program that returns at once: {:.1} µs (median).",
         pauses[pauses.len() / 2]
     );
-}
-
-pub(crate) fn python() {
-    let workloads: [(&str, &[&str]); 5] = [
-        ("30 distinct", &["chain.py", "30"]),
-        ("500 distinct", &["chain.py", "500"]),
-        ("30 recursive", &["deep.py", "30", "600"]),
-        ("500 recursive", &["deep.py", "500", "600"]),
-        ("ast and difflib", &["unparse.py"]),
-    ];
-    heading("Python 3.15, µs a sample", &["Stack", "BPF + daemon", "Whole", "Tachyon", "Tachyon, flat out"]);
-    for (name, workload) in workloads {
-        let target = spawn(&in_python("3.15", workload));
-        let ours = ours(&target.pid(), 997);
-        let [paced, flat_out] = ["1khz", "1000khz"]
-            .map(|rate| times(peers::tachyon(&target.pid(), rate).total(), ours.cost.total()));
-        println!("| {name} | {} | {paced} | {flat_out} |", cells(&ours));
-    }
-    heading("The same at the default 97 Hz", &["Stack", "BPF + daemon", "Whole", "Tachyon"]);
-    for (name, workload) in [workloads[0], workloads[4]] {
-        let target = spawn(&in_python("3.15", workload));
-        let ours = steady(&Daemon::on(&target.pid(), &[]), 3 * WINDOW, 3 * WINDOW);
-        let tachyon = times(peers::tachyon(&target.pid(), "97hz").total(), ours.cost.total());
-        println!("| {name} | {} | {tachyon} |", cells(&ours));
-    }
-    heading("Python 3.12, µs a sample", &["Stack", "BPF + daemon", "Whole", "Austin", "py-spy"]);
-    for (name, workload) in &workloads[..2] {
-        let target = spawn(&in_python("3.12", workload));
-        let ours = ours(&target.pid(), 997);
-        let [austin, py_spy] =
-            [peers::austin, peers::py_spy].map(|peer| times(peer(&target.pid()).total(), ours.cost.total()));
-        println!("| {name} | {} | {austin} | {py_spy} |", cells(&ours));
-    }
 }
 
 pub(crate) fn native() {
