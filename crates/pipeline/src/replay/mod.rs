@@ -6,6 +6,7 @@ mod programs;
 mod races;
 mod records;
 mod slow_workers;
+mod steady;
 mod world;
 
 use std::collections::BTreeMap;
