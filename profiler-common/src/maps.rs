@@ -224,6 +224,7 @@ impl KnownFile {
         (self.landmark != 0 && is_held).then_some(Interpreter {
             runtime: self.python.runtime.wrapping_add(base),
             code_type: self.python.code_type.wrapping_add(base),
+            ..self.python
         })
     }
 }

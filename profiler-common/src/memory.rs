@@ -75,7 +75,7 @@ impl Excerpt {
         if offset >= self.bytes {
             return memory.word(address);
         }
-        Some(self.words[offset as usize / 8 % EXCERPT_WORDS] >> (offset % 8 * 8))
+        Some(self.word_at(offset) >> (offset % 8 * 8))
     }
 
     /// The same for two words in a row.
@@ -85,8 +85,13 @@ impl Excerpt {
         if offset >= self.bytes.saturating_sub(8) {
             return memory.pair(address);
         }
-        let index = offset as usize / 8;
-        Some([self.words[index % EXCERPT_WORDS], self.words[(index + 1) % EXCERPT_WORDS]])
+        Some([self.word_at(offset), self.word_at(offset + 8)])
+    }
+
+    #[inline(always)]
+    fn word_at(&self, offset: u64) -> u64 {
+        // The compiler must keep the mask, since 6.1 learns no bound from a comparison of two variables.
+        self.words[core::hint::black_box(offset) as usize / 8 % EXCERPT_WORDS]
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Layout, at};
+use super::{Interpreter, Layout, at};
 use crate::memory::{Excerpt, Memory};
 use crate::record::mix;
 
@@ -74,9 +74,16 @@ impl InterpreterState {
     /// While this stands still, no code object has taken the address of another: for that one must be freed, and
     /// one made. `None` if the interpreter counts neither.
     #[inline(always)]
-    pub(super) fn code_generation(&self, layout: &Layout, runtime: u64, memory: &impl Memory) -> Option<u64> {
-        let counter = if layout.runtime_made_code != 0 {
-            runtime.wrapping_add_signed(layout.runtime_made_code.into())
+    pub(super) fn code_generation(
+        &self,
+        layout: &Layout,
+        globals: &Interpreter,
+        memory: &impl Memory,
+    ) -> Option<u64> {
+        let counter = if globals.made_code_distance != 0 {
+            // All interpreters share it without a lock, so with several it can go backwards.
+            let [newest, main] = memory.pair(at(globals.runtime, layout.runtime_interpreters))?;
+            (newest == main).then_some(globals.runtime.wrapping_add_signed(globals.made_code_distance))?
         } else if layout.interpreter_freed_code | layout.interpreter_made_code != 0 {
             at(self.address, layout.interpreter_freed_code | layout.interpreter_made_code)
         } else {

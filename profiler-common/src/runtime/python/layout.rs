@@ -10,6 +10,8 @@ pub struct Interpreter {
     pub runtime: u64,
     /// `PyCode_Type`
     pub code_type: u64,
+    /// How far from `_PyRuntime` 3.12 counts the code objects that it makes, or zero. It differs in every build.
+    pub made_code_distance: i64,
 }
 
 /// How a thread leads to its frames, and how the frames of one evaluator call end.
@@ -46,8 +48,6 @@ pub struct Layout {
     pub interpreter_freed_code: u32,
     /// `func_state.next_version`, which in 3.13 counts those that have been made. Optional.
     pub interpreter_made_code: u32,
-    /// How far from `_PyRuntime` 3.12 keeps that count, `_Py_next_func_version`. Optional.
-    pub runtime_made_code: i32,
     /// `id`, where an interpreter has one of those counts.
     pub interpreter_id: u32,
     pub thread_interpreter: u32,
@@ -109,5 +109,7 @@ pub struct Layout {
     pub task_is_task: u32,
     pub task_awaited_by: u32,
     pub task_awaited_by_is_set: u32,
-    pub unused: u32,
 }
+
+// The kernel pads the entries of an array to whole words.
+const _: () = assert!(size_of::<Layout>().is_multiple_of(8));

@@ -248,8 +248,8 @@ impl PythonWalk {
             if layout.thread_task != 0 {
                 self.task = search.field(memory, layout.thread_task).unwrap_or(0);
             }
-            if let Some(generation) = search.interpreter.code_generation(layout, runtime, memory) {
-                self.code.share_epoch(mix(mix(self.term, 0), generation));
+            if let Some(generation) = search.interpreter.code_generation(layout, &self.interpreter, memory) {
+                self.code.share_epoch(mix(mix(generation, 1), self.term));
             }
         }
         self.frame = frame;
@@ -279,10 +279,10 @@ impl PythonWalk {
             if layout.frame_is_entry == 0 { layout.frame_owner } else { layout.frame_is_entry };
         let flags_mask = (0x100 << ((layout.frame_owner - flags_offset) % 8 * 8)) - 1;
         // Bounded by a mask, since 6.1 forgets a bound that a comparison gives a value on the stack.
-        let start = (core::hint::black_box(out.len) % PLAIN_WORDS) as usize;
-        if start as u64 != out.len {
+        if out.len >= PLAIN_WORDS {
             return false;
         }
+        let start = (core::hint::black_box(out.len) % PLAIN_WORDS) as usize;
         let (mut frame, mut digest, mut taken) = (first, out.digest, 0);
         for entry in out.words[start..start + 2 * PLAIN_FRAMES as usize].as_chunks_mut().0 {
             let previous = pages.held_word(at(frame, layout.frame_previous));

@@ -59,7 +59,7 @@ fn process(thread_frame: u64, frames: &[(u64, u64, u64)]) -> Ram {
 fn start(frame_style: FrameStyle) -> Box<PythonWalk> {
     let mut walk = bytemuck::zeroed_box::<PythonWalk>();
     walk.layout = Layout { frame_style, ..LAYOUT };
-    walk.interpreter = Interpreter { runtime: BASE, code_type: CODE_TYPE };
+    walk.interpreter = Interpreter { runtime: BASE, code_type: CODE_TYPE, made_code_distance: 0 };
     walk.start(THREAD_POINTER, 1);
     walk
 }
@@ -144,15 +144,20 @@ fn code_at_a_reused_address_gets_another_id() {
 }
 
 /// Whether each walk gives the first one's id. A walk is a function's name, a count of code objects, and a term.
-fn are_alike<const N: usize>(counting: impl Fn(&mut Layout), walks: [(&[u8; 3], u64, u64); N]) -> [bool; N] {
+fn are_alike<const N: usize>(
+    counting: impl Fn(&mut PythonWalk),
+    walks: [(&[u8; 3], u64, u64); N],
+) -> [bool; N] {
     let mut walk = start(FrameStyle::SHIMS);
     walk.layout.thread_interpreter = 40;
-    counting(&mut walk.layout);
+    counting(&mut walk);
     let ids = walks.map(|(name, count, term)| {
         let mut ram = process(frame(0), &[(frame(1), 0, 0), (0, 3, 0)]);
         ram.put_bytes(NAME + 32, name);
         ram.put(THREAD + 40, &[BASE + 0x100]);
         ram.put(BASE + 0x110, &[count]);
+        // The main interpreter is the only one.
+        ram.put(BASE + 16, &[BASE + 0x100]);
         walk.start(THREAD_POINTER, 1);
         walk.read_thread_too(term);
         entries(&ram, &mut walk).0[0].code
@@ -162,21 +167,22 @@ fn are_alike<const N: usize>(counting: impl Fn(&mut Layout), walks: [(&[u8; 3], 
 
 #[test]
 fn code_is_read_again_only_once_some_has_been_freed_or_made_or_the_term_is_over() {
-    let countings: [fn(&mut Layout); 3] = [
-        |layout| (layout.interpreter_freed_code, layout.interpreter_id) = (16, 24),
-        |layout| (layout.interpreter_made_code, layout.interpreter_id) = (16, 24),
-        |layout| layout.runtime_made_code = 0x110,
+    let countings: [fn(&mut PythonWalk); 3] = [
+        |walk| (walk.layout.interpreter_freed_code, walk.layout.interpreter_id) = (16, 24),
+        |walk| (walk.layout.interpreter_made_code, walk.layout.interpreter_id) = (16, 24),
+        |walk| walk.interpreter.made_code_distance = 0x110,
     ];
     for counting in countings {
         let walks = [(b"foo", 7, 1), (b"fob", 7, 1), (b"fob", 8, 1), (b"foo", 8, 2), (b"fob", 8, 0)];
         assert_eq!(are_alike(counting, walks), [true, true, false, true, false]);
+        assert_eq!(are_alike(counting, [(b"foo", 7, 7), (b"fob", 8, 8)]), [true, false]);
     }
 }
 
 #[test]
 fn code_is_always_read_without_a_count_or_with_one_that_has_wrapped() {
     assert_eq!(are_alike(|_| {}, [(b"foo", 7, 1), (b"fob", 7, 1)]), [true, false]);
-    let counting = |layout: &mut Layout| layout.runtime_made_code = 0x110;
+    let counting = |walk: &mut PythonWalk| walk.interpreter.made_code_distance = 0x110;
     assert_eq!(are_alike(counting, [(b"foo", 0, 1), (b"fob", 0, 1)]), [true, false]);
 }
 

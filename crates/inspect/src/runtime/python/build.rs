@@ -123,6 +123,14 @@ impl InterpreterBuild {
         Some(build)
     }
 
+    /// For [`profiler_common::runtime::python::Interpreter`].
+    pub(super) fn made_code_distance(&self) -> i64 {
+        match (self.version.release(), self.made_code) {
+            ([3, 12, _], Some(Counter::Global(address))) => address.wrapping_sub(self.runtime).cast_signed(),
+            _ => 0,
+        }
+    }
+
     /// The error says why this build gets native stacks only.
     pub(super) fn layout(&self) -> Result<Layout, String> {
         let refusal = |why: &str| format!("CPython {}{why}, so it shows native stacks only", self.version);
@@ -133,7 +141,12 @@ impl InterpreterBuild {
             return Err(refusal(" with Py_TRACE_REFS is not supported"));
         }
         arch::of_release(self.version.release(), &self.debug_offsets)
-            .map(|layout| code_count::add_to(layout, self.made_code, self.runtime))
+            .map(|layout| match self.made_code {
+                Some(Counter::Field(offset)) if layout.minor_version == 13 => {
+                    Layout { interpreter_made_code: offset, ..layout }
+                }
+                _ => layout,
+            })
             .ok_or_else(|| refusal(" is not supported"))
     }
 }

@@ -26,18 +26,6 @@ pub(super) fn find(elf: &Elf, layout: &Layout, export: impl Fn(&str) -> Option<u
     std::iter::once(caller).chain(callees.take(MOST_CALLEES)).find_map(counter)
 }
 
-/// `runtime` is the address of `_PyRuntime`.
-pub(super) fn add_to(layout: Layout, counter: Option<Counter>, runtime: u64) -> Layout {
-    match (layout.minor_version, counter) {
-        (12, Some(Counter::Global(address))) => {
-            let distance = address.wrapping_sub(runtime).cast_signed();
-            Layout { runtime_made_code: distance.try_into().unwrap_or(0), ..layout }
-        }
-        (13, Some(Counter::Field(offset))) => Layout { interpreter_made_code: offset, ..layout },
-        _ => layout,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::fs::File;

@@ -45,6 +45,7 @@ struct Details {
 struct Supported {
     runtime: u64,
     code_type: u64,
+    made_code_distance: i64,
     #[serde(with = "pod")]
     layout: Layout,
 }
@@ -66,11 +67,17 @@ impl Runtime for CPython {
             .iter()
             .zip(&details)
             .find_map(|(loaded, details)| Some((loaded, details.interpreter.as_ref()?)));
-        let Some((loaded, &Supported { runtime, code_type, layout })) = found else { return Attach::Nothing };
+        let Some((loaded, &Supported { runtime, code_type, made_code_distance, layout })) = found else {
+            return Attach::Nothing;
+        };
         let [runtime, code_type] = [runtime, code_type].map(|address| address.wrapping_add(loaded.bias));
         let asyncio = details.iter().find_map(|details| details.asyncio);
         let layout = asyncio.map_or(layout, |asyncio| asyncio.add_to(layout));
-        attached(loaded, Walker::Interpreter(Interpreter { runtime, code_type }, layout), &())
+        attached(
+            loaded,
+            Walker::Interpreter(Interpreter { runtime, code_type, made_code_distance }, layout),
+            &(),
+        )
     }
 
     fn open(&self, instance: &Instance) -> Option<Box<dyn Attached>> {
@@ -91,8 +98,12 @@ impl Inspector for CPython {
         let mut build = Build { is_launcher: facts.is_launcher, role, ..Build::default() };
         match facts.interpreter.map(|found| found.layout().map(|layout| (found, layout))) {
             Some(Ok((found, layout))) => {
-                details.interpreter =
-                    Some(Supported { runtime: found.runtime, code_type: found.code_type, layout });
+                details.interpreter = Some(Supported {
+                    runtime: found.runtime,
+                    code_type: found.code_type,
+                    made_code_distance: found.made_code_distance(),
+                    layout,
+                });
                 build = Build {
                     landmark: found.evaluator,
                     is_plumbing: true,

@@ -312,9 +312,7 @@ mod tests {
             }
             let is_unchecked =
                 |line: &&str| line.ends_with(',') && line.contains(": ") && !line.ends_with(": 0,");
-            let is_in_no_header =
-                |line: &str| line.contains("minor_version") || line.contains("runtime_made_code");
-            for line in ours.lines().filter(is_unchecked).filter(|line| !is_in_no_header(line)) {
+            for line in ours.lines().filter(is_unchecked).filter(|line| !line.contains("minor_version")) {
                 assert!(
                     theirs.contains(line.trim().trim_end_matches(',')),
                     "{version}'s headers do not give {line}"
