@@ -5,6 +5,7 @@
 
 use profiler_common::maps::{ALWAYS_ON_SLOT, SessionKey};
 use profiler_common::wait::WaitEnd;
+use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{CommandLine, Failure, Reply};
 use profiler_model::process::ProcessEvent;
 use profiler_model::record::{RawSample, Record, SamplePool};
@@ -29,7 +30,8 @@ const ROUND_NS: u64 = 250 * MILLISECOND;
 /// A round begins with cold caches, which costs as much as a dozen samples. So there are fewer while history has only
 /// samples to take, of processes that have not changed for a while.
 const CALM_ROUND_NS: u64 = SECOND;
-const CALM_AFTER_NS: u64 = 2 * SECOND;
+/// Longer than from one sweep to the next.
+const CALM_AFTER_NS: u64 = SWEEP_EVERY_NS + CALM_ROUND_NS;
 const SWEEP_EVERY_NS: u64 = 2 * SECOND;
 
 enum Timed {
@@ -37,6 +39,14 @@ enum Timed {
     Sample(Box<RawSample>),
     WaitEnd(WaitEnd),
     CommandLine(Pid, CommandLine),
+}
+
+impl Timed {
+    /// A tick can, unless it is of a VM, whose names go with its process.
+    fn can_wait(&self) -> bool {
+        let no_vm = WalkEnd::InterpreterNotKnown as u32;
+        matches!(self, Self::Sample(raw) if raw.wait.is_none() && raw.header.vm_outcome == no_vm)
+    }
 }
 
 /// What has been pushed and not yet applied.
@@ -47,7 +57,7 @@ struct Input {
     pool: SamplePool,
     /// The time of the last round, or of the last sample if that is later.
     ring_had_room_ns: u64,
-    /// The time of the last record or event that was not a sample of a running thread.
+    /// The time of the last record or event that could not wait.
     changed_ns: u64,
 }
 
@@ -160,7 +170,9 @@ impl Pipeline {
         processes.scripts.ask(round);
 
         let calm_after_ns = if has_samples { CALM_AFTER_NS } else { ROUND_NS };
-        let is_calm = self.input.changed_ns + calm_after_ns <= round.now.ns && backlog.is_empty();
+        let is_calm = self.input.changed_ns + calm_after_ns <= round.now.ns
+            && backlog.is_empty()
+            && !sites.has_generated();
         let can_rest = (is_calm || processes.is_batching()) && sessions.is_idle();
         round.wake_at(round.now.ns + if can_rest { CALM_ROUND_NS } else { ROUND_NS });
         self.input.timed.first().into_iter().for_each(|(time_ns, _)| round.wake_at(*time_ns));
@@ -171,10 +183,10 @@ impl Pipeline {
         let Self { input, binaries, processes, cgroups, waits, sessions, .. } = self;
         input.timed.sort_by_key(|(time_ns, _)| *time_ns);
         let due = input.timed.partition_point(|(time_ns, _)| *time_ns <= round.now.ns);
-        let is_change =
-            |(_, timed): &&(u64, Timed)| !matches!(timed, Timed::Sample(raw) if raw.wait.is_none());
-        input.changed_ns =
-            input.timed[..due].iter().rfind(is_change).map_or(input.changed_ns, |(time_ns, _)| *time_ns);
+        input.changed_ns = input.timed[..due]
+            .iter()
+            .rfind(|(_, timed)| !timed.can_wait())
+            .map_or(input.changed_ns, |(time_ns, _)| *time_ns);
         samples.reserve(due);
         for (time_ns, timed) in input.timed.drain(..due) {
             if let Timed::Sample(raw) = &timed {
@@ -326,7 +338,7 @@ impl Pipeline {
         self.codes.keep_to_budget(round);
         if round.is_due(&mut self.next_sweep_ns, SWEEP_EVERY_NS) {
             self.assembler.sweep();
-            self.sites.sweep(round);
+            self.sites.sweep(self.input.changed_ns + CALM_AFTER_NS <= round.now.ns, round);
             self.processes.scripts.hurry();
             self.cgroups.sweep(round);
             self.binaries.sweep(round);

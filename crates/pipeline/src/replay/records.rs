@@ -37,6 +37,7 @@ impl World {
             native_end: python_end + 2 * native as u32,
             python_outcome: if knows_interpreter { WalkEnd::Root } else { WalkEnd::InterpreterNotKnown }
                 as u32,
+            vm_outcome: WalkEnd::InterpreterNotKnown as u32,
             session: self.key.0,
             view_ns: view.map_or(0, |view| view.as_of_ns),
             first_sp: 2 * STACK,

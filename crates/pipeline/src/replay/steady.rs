@@ -1,8 +1,9 @@
 //! What a process costs while it only runs.
 
-use profiler_model::SampleTypes;
 use profiler_model::budget::DEFAULT_BYTES;
+use profiler_model::process::ProcessEvent;
 use profiler_model::time::{MILLISECOND, SECOND};
+use profiler_model::{Pid, SampleTypes};
 
 use super::world::{World, stacks};
 use crate::protocol::{Command, Ticket};
@@ -43,4 +44,22 @@ fn rounds_are_a_second_apart_until_a_process_changes() {
     world.spawn(3, "a");
     world.settle();
     assert!(rest_ns(&mut world) <= SECOND / 4);
+}
+
+#[test]
+fn a_program_that_has_ended_is_named_within_a_sweep() {
+    for tenths in 0..50 {
+        let mut world = running();
+        for _ in 0..tenths {
+            world.sample(2, &[0]);
+            world.round(100 * MILLISECOND);
+        }
+        world.settle();
+        world.hold(|command| matches!(command, Command::Inspect { ticket: Ticket::Names(_), .. }));
+        world.sample(2, &[0, 1]);
+        world.running.remove(&Pid(2));
+        world.happen(ProcessEvent::ThreadExit { pid: Pid(2), is_leader: true });
+        (0..22).for_each(|_| world.round(100 * MILLISECOND));
+        assert_eq!(world.held.len(), 1, "after {tenths} tenths of a second");
+    }
 }

@@ -117,6 +117,11 @@ impl Sites {
         queue.is_some_and(|queue| !queue.is_empty() && !queue.progress.retry.get().is_failing())
     }
 
+    /// Whether some generated code waits for a name, which holds only for a moment.
+    pub(crate) fn has_generated(&self) -> bool {
+        self.queues.keys().any(|source| matches!(source, Source::Generated(_)))
+    }
+
     /// Asks for the names that are hurried.
     pub(crate) fn ask(&mut self, round: &mut Round) {
         for queue in self.queues.values_mut().filter(|queue| queue.is_hurried) {
@@ -202,7 +207,8 @@ impl Sites {
         }
     }
 
-    pub(crate) fn sweep(&mut self, round: &mut Round) {
+    /// `is_calm` if no process has changed since the last.
+    pub(crate) fn sweep(&mut self, is_calm: bool, round: &mut Round) {
         // So that sites at the root of a stack that goes on are looked up again, and seen to be in use.
         self.epoch += 1;
         self.queues.retain(|_, queue| {
@@ -216,7 +222,7 @@ impl Sites {
             self.trim(round.now.ns);
         }
         for queue in self.queues.values_mut() {
-            queue.is_hurried |= queue.is_overdue(round.now.ns);
+            queue.is_hurried |= queue.is_overdue(round.now.ns, is_calm);
         }
     }
 

@@ -128,12 +128,12 @@ impl Queue {
         self.fresh.is_empty() && self.asked.is_empty()
     }
 
-    /// Whether a sweep is to ask for the fresh sites.
-    pub(super) fn is_overdue(&self, now_ns: u64) -> bool {
+    /// Whether a sweep is to ask for the fresh sites. `is_calm` if no process has changed since the last.
+    pub(super) fn is_overdue(&self, now_ns: u64, is_calm: bool) -> bool {
         let keeps = match &self.origin {
             Origin::Kernel | Origin::Code(_) => true,
             // Once it has stopped running, it may be overwritten.
-            Origin::Binary(binary) => now_ns < binary.sampled_ns.get() + SECOND,
+            Origin::Binary(binary) => is_calm && now_ns < binary.sampled_ns.get() + SECOND,
             Origin::Generated(_) | Origin::Vm(..) => false,
         };
         !self.fresh.is_empty() && (!keeps || self.since_ns + LONGEST_WAIT_NS <= now_ns)
