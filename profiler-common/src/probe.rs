@@ -20,7 +20,7 @@ pub enum ProbeKind {
     EvaluateFirst,
     /// The same in 3.9 and 3.10, with the frame second.
     EvaluateSecond,
-    /// The same from 3.11, where only a `throw` enters a frame without a `RESUME`.
+    /// The same from 3.11, where only a `throw` enters a frame without a `RESUME`. It serves where [`Self::Thrown`] has no site.
     Throw,
     /// An operation to trace, which needs no stack.
     Operation,
@@ -28,17 +28,21 @@ pub enum ProbeKind {
     Hold,
     /// A VM enters a function: the leaf of its own stack.
     Enter,
+    /// The evaluator's path for a `throw`: the thread's current Python frame resumes with an exception.
+    Thrown,
+    /// The tail-calling interpreter's plain `RESUME` handler, which a specialised one calls when it gives up.
+    ResumeOrRerun,
 }
 
-/// One probe's identity, attached to it as its BPF cookie. From the top bit down: 32 bits of site,
-/// 4 of the session's serial number, 22 of pid, 3 of kind and 3 of slot.
+/// One probe's identity, attached to it as its BPF cookie. From the top bit down: 31 bits of site,
+/// 4 of the session's serial number, 22 of pid, 4 of kind and 3 of slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe(pub u64);
 
 impl Probe {
     pub fn new(session: SessionKey, pid: u32, kind: ProbeKind, site: u32) -> Self {
-        let session = (session.0 >> 32 & 15) << 28 | u64::from(session.slot());
-        Self(u64::from(site) << 32 | u64::from(pid) << 6 | (kind as u64) << 3 | session)
+        let session = (session.0 >> 32 & 15) << 29 | u64::from(session.slot());
+        Self(u64::from(site) << 33 | u64::from(pid) << 7 | (kind as u64) << 3 | session)
     }
 
     #[inline(always)]
@@ -48,17 +52,34 @@ impl Probe {
 
     #[inline(always)]
     pub fn is(self, kind: ProbeKind) -> bool {
-        self.0 >> 3 & 7 == kind as u64
+        self.0 >> 3 & 15 == kind as u64
+    }
+
+    /// Whether it is one of the probes that, between them, see every Python frame start and resume.
+    #[inline(always)]
+    pub fn enters_python(self) -> bool {
+        use ProbeKind::{EvaluateFirst, EvaluateSecond, Resume, ResumeOrRerun, Thrown};
+        const KINDS: u64 = 1 << Resume as u64
+            | 1 << ResumeOrRerun as u64
+            | 1 << Thrown as u64
+            | 1 << EvaluateFirst as u64
+            | 1 << EvaluateSecond as u64;
+        KINDS >> (self.0 >> 3 & 15) & 1 != 0
+    }
+
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        (self.0 >> 7 & 0x3f_ffff) as u32
     }
 
     /// Probes are slow to detach on old kernels, and fire for whoever shares the process's memory.
     #[inline(always)]
     pub fn belongs_to(self, session: u64, pid: u32) -> bool {
-        session != 0 && self.0 >> 28 & 15 == session >> 32 & 15 && self.0 >> 6 & 0x3f_ffff == u64::from(pid)
+        session != 0 && self.0 >> 29 & 15 == session >> 32 & 15 && self.pid() == pid
     }
 
     pub fn site(self) -> usize {
-        (self.0 >> 32) as usize
+        (self.0 >> 33) as usize
     }
 }
 

@@ -48,6 +48,8 @@ pub struct SampleHeader {
     pub probe: u64,
     /// The key under which the kernel counts further hits with this stack, or zero.
     pub stack_key: u64,
+    /// If not zero, the record has only a hit's innermost frames, and they stand on the stack that was sent with this key.
+    pub caller_key: u64,
     /// `CLOCK_MONOTONIC`, as are all times here.
     pub time_ns: u64,
     /// The `as_of_ns` of the view that the walk used, or zero.

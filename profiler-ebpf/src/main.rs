@@ -22,6 +22,7 @@ mod native;
 mod own_view;
 mod probe;
 mod python;
+mod python_call;
 mod ration;
 mod ring;
 mod sampler;

@@ -14,7 +14,7 @@ use profiler_common::native::{FoundRule, Row, Table};
 use profiler_common::probe::{ProbeControl, ProbeCounters, ProbeLease, ProbeStop};
 use profiler_common::ration::{ACCOUNTS_OF_EACH_KIND, Account, Ration};
 use profiler_common::runtime::Vm;
-use profiler_common::runtime::python::{Entered, Layout};
+use profiler_common::runtime::python::{Entered, KnownFrame, Layout};
 use profiler_common::wait::{
     MAX_WAITING_THREADS, PLACES, Pace, Place, THREAD_SLOTS, ThreadWait, WaitControl,
 };
@@ -105,6 +105,10 @@ pub(crate) static HITS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
 #[map]
 pub(crate) static ENTERED: Array<Entered> = Array::with_max_entries(ENTERED_SLOTS, 0);
 pub(crate) const ENTERED_SLOTS: u32 = 16 * 1024;
+#[map]
+pub(crate) static KNOWN_FRAMES: Array<KnownFrame> = Array::with_max_entries(1, 0);
+#[map]
+pub(crate) static FRAME_EPOCH: Array<u64> = Array::with_max_entries(1, 0);
 
 #[map]
 pub(crate) static WAIT_CONTROL: Array<WaitControl> = Array::with_max_entries(1, BPF_F_MMAPABLE);

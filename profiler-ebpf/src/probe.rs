@@ -12,14 +12,16 @@ use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use profiler_common::maps::{SESSION_SLOTS, choice_key};
 use profiler_common::probe::{HOLD_SIGNAL, Probe, ProbeControl, ProbeCounters, ProbeKind, StopCause};
 use profiler_common::record::mix;
+use profiler_common::walk::WalkEnd;
 
 use crate::helpers::{entry_mut, kernel_field, lookup, now_ns};
 use crate::maps::{
     CHOSEN, ENTERED, ENTERED_SLOTS, HITS, PROBE_CONTROL, PROBE_COUNTERS, PROBE_LEASES, PROBE_STOPS,
     PROBES_AT_ONCE, offset,
 };
+use crate::python_call::{self, Known};
 use crate::scratch::{PROBE_SCRATCH, Scratch};
-use crate::task::Task;
+use crate::task::{Task, current_ids};
 use crate::{arch, ring, stack};
 
 const MOST_SCRATCH: u32 = 32;
@@ -71,7 +73,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
         return None;
     }
     let control = PROBE_CONTROL.get(probe.slot())?;
-    let pid = Task::current().leader().id();
+    let pid = current_ids().0;
     if !probe.belongs_to(control.session, pid) || PROBE_STOPS.get(probe.slot())?.session == control.session {
         return None;
     }
@@ -84,9 +86,13 @@ fn hit(context: &ProbeContext) -> Option<()> {
     let is_second = probe.is(ProbeKind::EvaluateSecond) || probe.is(ProbeKind::Throw);
     let entering = if probe.is(ProbeKind::EvaluateFirst) { first } else { second * u64::from(is_second) };
 
-    let is_accounted_for = claim_scratch().is_some_and(|scratch| {
-        stack::begin(scratch, control.session, pid, pid);
-        scratch.header.probe = probe.0;
+    let scratch = claim_scratch();
+    // That frame is not linked in yet, so it cannot be noted.
+    if probe.is(ProbeKind::Throw) || (scratch.is_none() && probe.enters_python()) {
+        python_call::forget_all();
+    }
+    let is_accounted_for = scratch.is_some_and(|scratch| {
+        scratch.has_unread_code = 0;
         let is_accounted_for = count(scratch, probe, control, entering);
         // Unread code may be freed the moment that this call returns. A trace would rather have a gap than wait.
         let is_far_behind = || control.sends_every_hit == 0 && ring::fill().reaches(HOLD_EIGHTHS);
@@ -142,28 +148,77 @@ fn increment(counter: *mut u64) {
 /// False if the hit is lost.
 #[inline(always)]
 fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: u64) -> bool {
+    scratch.call.forget_leaf();
+    if probe.enters_python() {
+        if python_call::read(scratch, probe, control, entering).is_some() {
+            let key = scratch.call.note_leaf(&Known);
+            if probe.is(ProbeKind::Thrown) {
+                // Only a generator can be thrown into, so the site would be one that comes before its frame is linked in.
+                if scratch.call.is_generator == 0 {
+                    return false;
+                }
+            } else if entering == 0 && (is_repeat(scratch, probe) || scratch.call.is_no_call != 0) {
+                return true;
+            }
+            if let Some(key) = key.filter(|_| control.sends_every_hit == 0) {
+                if count_again(key) {
+                    return true;
+                }
+                begin(scratch, probe, control);
+                if python_call::write_innermost(scratch) {
+                    scratch.header.stack_key = key;
+                    return send(scratch);
+                }
+            }
+        } else {
+            python_call::forget_all();
+        }
+    }
+    count_by_walk(scratch, probe, control, entering)
+}
+
+/// False if the stack with this key has not been sent.
+#[inline(always)]
+fn count_again(key: u64) -> bool {
+    HITS.get_ptr_mut(key).map(increment).is_some()
+}
+
+/// False if the hit is lost.
+#[inline(always)]
+fn count_by_walk(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: u64) -> bool {
+    begin(scratch, probe, control);
     if !probe.is(ProbeKind::Operation) {
         stack::walk(scratch, entering, control.walks_native != 0);
     }
-    if probe.is(ProbeKind::Resume) && (is_repeat(scratch, probe) || scratch.python.leaf_makes_generator != 0)
-    {
-        return true;
-    }
     // The daemon has yet to finish an urgent stack, so its digest does not tell it from others.
-    let is_countable = control.sends_every_hit == 0 && scratch.is_urgent == 0;
-    let outcomes = u64::from(scratch.header.python_outcome) << 32 | u64::from(scratch.header.native_outcome);
-    let key = mix(mix(mix(scratch.words.digest, probe.0), control.session), outcomes) | 1;
-    if is_countable {
-        if let Some(hits) = HITS.get_ptr_mut(key) {
-            increment(hits);
+    if control.sends_every_hit == 0 && scratch.is_urgent == 0 {
+        let header = &scratch.header;
+        let outcomes = u64::from(header.python_outcome) << 32 | u64::from(header.native_outcome);
+        let mut key = mix(mix(mix(scratch.words.digest, probe.0), control.session), outcomes) | 1;
+        if scratch.call.has_leaf() && header.python_outcome == WalkEnd::Root as u32 && header.code_salt == 0 {
+            key = python_call::learn(scratch, key);
+        }
+        if count_again(key) {
             return true;
         }
         scratch.header.stack_key = key;
     }
+    send(scratch)
+}
+
+#[inline(always)]
+fn begin(scratch: &mut Scratch, probe: Probe, control: &ProbeControl) {
+    stack::begin(scratch, control.session, probe.pid(), probe.pid());
+    scratch.header.probe = probe.0;
+}
+
+/// From then on the kernel counts under the record's key. False if the ring buffer is full.
+#[inline(always)]
+fn send(scratch: &mut Scratch) -> bool {
     scratch.header.tid = Task::current().id();
     let is_sent = stack::send_record(scratch, ring::fill());
-    if is_sent && is_countable {
-        let _ = HITS.insert(key, 0, BPF_NOEXIST.into());
+    if is_sent && scratch.header.stack_key != 0 {
+        let _ = HITS.insert(scratch.header.stack_key, 0, BPF_NOEXIST.into());
     }
     is_sent
 }
@@ -179,8 +234,8 @@ fn is_repeat(scratch: &Scratch, probe: Probe) -> bool {
         )
     };
     last.is_some_and(|last| {
-        let repeats = scratch.python.leaf.repeats(last);
-        *last = scratch.python.leaf;
+        let repeats = scratch.call.entered.repeats(last);
+        *last = scratch.call.entered;
         repeats
     })
 }

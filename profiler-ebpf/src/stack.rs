@@ -21,7 +21,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     let header = &mut scratch.header;
     (header.tag, header.session, header.pid, header.tid) = (SAMPLE_TAG, session, pid, tid);
     (header.probe, header.stack_key, header.view_ns, header.first_sp) = (0, 0, 0, 0);
-    (header.kernel_end, header.python_end, header.native_end) = (0, 0, 0);
+    (header.kernel_end, header.python_end, header.native_end, header.caller_key) = (0, 0, 0, 0);
     header.python_outcome = WalkEnd::InterpreterNotKnown as u32;
     (header.vm_end, header.vm_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
     (header.tasks_end, header.thread, header.exec_pages) = (0, bytemuck::zeroed(), 0);

@@ -1,5 +1,6 @@
 //! `profctl calls`.
 
+use std::collections::{BTreeMap, HashSet};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 
@@ -8,7 +9,7 @@ use profiler_tests::{
     count_calls, failure, in_pairs, profctl, program, stdout, wait_until,
 };
 use rustix::process::Signal;
-use xtask::tools::tool;
+use xtask::tools::{python_packages, tool};
 
 fn command(words: &[String]) -> Command {
     let mut command = Command::new(&words[0]);
@@ -64,6 +65,68 @@ fn threads_and_children_are_counted_from_their_first_call() {
     });
 }
 
+fn with_greenlet(python: Interpreter) -> Interpreter {
+    let packages = python_packages(&format!("greenlet-{}", python.version));
+    python.with("PYTHONPATH", packages)
+}
+
+/// `folded` must have each call of `note` under the stack that ancestry.py printed for it, and no other.
+fn assert_stacks_of_note(folded: &str, printed: &str) {
+    let mut stacks = BTreeMap::<String, [u64; 2]>::new();
+    printed
+        .lines()
+        .filter(|line| line.ends_with(";note"))
+        .for_each(|stack| stacks.entry(stack.into()).or_default()[0] += 1);
+    let python: HashSet<&str> = printed.lines().flat_map(|stack| stack.split(';')).collect();
+    for (stack, calls) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
+        let mut names: Vec<&str> =
+            stack.split(';').skip(1).filter_map(|name| name.rsplit('.').next()).collect();
+        if names.last() == Some(&"note") {
+            names.retain(|name| python.contains(name));
+            stacks.entry(names.join(";")).or_default()[1] += calls.parse::<u64>().unwrap();
+        }
+    }
+    assert!(stacks.len() > 500, "{printed}");
+    let wrong: Vec<_> = stacks.iter().filter(|(_, [theirs, ours])| theirs != ours).take(5).collect();
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+fn count_stacks_of_note(python: Interpreter, options: &[&str]) {
+    let command = with_greenlet(python).run("ancestry.py", &[]);
+    let output =
+        profctl().args(["calls", "--stacks"]).args(options).arg("--").args(command).output().unwrap();
+    let [folded, printed] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert_stacks_of_note(&folded, &printed);
+}
+
+#[test]
+fn each_call_has_the_stack_that_the_interpreter_sees() {
+    in_pairs(Interpreter::versions(), |python| count_stacks_of_note(python, &[]));
+}
+
+#[test]
+fn each_call_has_its_stack_while_native_functions_are_counted_too() {
+    in_pairs([Interpreter::conda("3.12"), Interpreter::conda("3.14")], |python| {
+        count_stacks_of_note(python, &["--match=ancestry.*", "--match=made_*", "--match=Py_FinalizeEx"])
+    });
+}
+
+#[test]
+fn calls_from_frames_that_are_older_than_the_probes_have_their_stacks() {
+    in_pairs([Interpreter::conda("3.9"), Interpreter::conda("3.13")], |python| {
+        let mut target = command(&with_greenlet(python).run("ancestry.py", &["wait"]));
+        let mut target =
+            Background::spawn(target.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
+        target.0.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let daemon = Daemon::on(&target.pid(), &[]);
+        let mut calls =
+            start_probing(&daemon, &["calls", "--stacks", "--budget=60s", "--pid", &target.pid()]);
+        writeln!(target.0.stdin.as_mut().unwrap()).unwrap();
+        let printed = std::io::read_to_string(target.0.stderr.take().unwrap()).unwrap();
+        assert_stacks_of_note(&std::io::read_to_string(calls.0.stdout.take().unwrap()).unwrap(), &printed);
+    });
+}
+
 #[test]
 fn native_calls_inside_the_evaluator_are_not_pythons() {
     let counted = count_calls(&["--match=call*"], &Interpreter::conda("3.9").run("crowd.py", &["child"]));
@@ -91,10 +154,7 @@ fn a_cpdef_and_its_wrapper_are_counted_apart() {
             counted.assert_exactly("f (wrapper)", 5, 5);
             counted.assert_exactly("f", 15, 5);
             let callers = counted.row("f").callers.iter().map(|caller| (caller.name.as_str(), caller.ncalls));
-            assert_eq!(
-                callers.collect::<std::collections::BTreeMap<_, _>>(),
-                [("f", 10), ("f (wrapper)", 5)].into()
-            );
+            assert_eq!(callers.collect::<BTreeMap<_, _>>(), [("f", 10), ("f (wrapper)", 5)].into());
             counted.assert_exactly("plain", 5, 5);
             counted.assert_exactly("plain.<locals>.closure", 5, 5);
             counted.assert_exactly("generate", 15, 15);

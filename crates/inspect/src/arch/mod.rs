@@ -4,7 +4,10 @@
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+use std::collections::VecDeque;
 use std::ops::Range;
+
+use foldhash::HashSet;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::x86_64::*;
@@ -15,6 +18,33 @@ pub(crate) struct Step {
     /// The address after it.
     pub(crate) next: u64,
     pub(crate) flow: Flow,
+}
+
+impl Step {
+    /// What can run next in the same function, but for an indirect jump's targets.
+    fn successors(self) -> impl Iterator<Item = u64> {
+        let ways = match self.flow {
+            Flow::Next => [Some(self.next), None],
+            Flow::Branch(target) => [Some(self.next), Some(target)],
+            Flow::Jump(target) => [None, Some(target)],
+            Flow::Return | Flow::Unknown => [None, None],
+        };
+        ways.into_iter().flatten()
+    }
+}
+
+/// The instructions that can run soon after the one at `start`, in its function, nearest first.
+pub(crate) fn reachable(start: u64, step_at: impl Fn(u64) -> Option<Step>) -> impl Iterator<Item = u64> {
+    const REACH: usize = 200;
+    let (mut seen, mut pending) = (HashSet::from_iter([start]), VecDeque::from([start]));
+    let next = move || {
+        let address = pending.pop_front()?;
+        pending.extend(
+            step_at(address).into_iter().flat_map(Step::successors).filter(|next| seen.insert(*next)),
+        );
+        Some(address)
+    };
+    std::iter::from_fn(next).take(REACH)
 }
 
 #[derive(Clone, Copy, PartialEq)]

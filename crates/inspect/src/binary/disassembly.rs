@@ -7,10 +7,7 @@ use object::{Object, ObjectSection};
 
 use super::eh_frame::function_pieces;
 use super::{Elf, bytes_at};
-use crate::arch::{self, Flow, Routine, follow, piece_at};
-
-/// How many instructions [`Disassembly::reachable`] follows.
-const REACH: usize = 200;
+use crate::arch::{self, Routine, follow, piece_at};
 
 pub(crate) struct Disassembly<'a> {
     pub(crate) routines: Vec<Routine>,
@@ -58,33 +55,13 @@ impl<'a> Disassembly<'a> {
         owned.into_iter().map(|index| all[index].0.clone()).collect()
     }
 
-    /// The pieces that were moved out of any function. One that only a table leads to has no known owner.
-    pub(crate) fn cold_pieces(elf: &Elf) -> Vec<(Range<u64>, bool)> {
-        function_pieces(elf).unwrap_or_default().into_iter().filter(|(_, is_entry)| !is_entry).collect()
-    }
-
     fn from(&self, address: u64) -> Option<&'a [u8]> {
         self.text.get(address.checked_sub(self.text_address)? as usize..)
     }
 
     /// The instructions that can run soon after the one at `start`, in its function.
     pub(crate) fn reachable(&self, start: u64) -> HashSet<u64> {
-        let (mut seen, mut pending) = (HashSet::default(), std::collections::VecDeque::from([start]));
-        while let Some(address) = pending.pop_front().filter(|_| seen.len() < REACH) {
-            let Some(step) = self.from(address).and_then(|bytes| arch::steps(bytes, address).next()) else {
-                continue;
-            };
-            if !seen.insert(address) {
-                continue;
-            }
-            match step.flow {
-                Flow::Next => pending.push_back(step.next),
-                Flow::Branch(target) => pending.extend([step.next, target]),
-                Flow::Jump(target) => pending.push_back(target),
-                Flow::Return | Flow::Unknown => {}
-            }
-        }
-        seen
+        arch::reachable(start, |address| arch::steps(self.from(address)?, address).next()).collect()
     }
 
     /// `main`, as the entry point passes it to the C library.

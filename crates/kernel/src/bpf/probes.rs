@@ -8,6 +8,7 @@ use aya::maps::{Map, MapData};
 use aya::programs::raw_trace_point::RawTracePointLink;
 use profiler_common::maps::SessionKey;
 use profiler_common::probe::{MAX_COUNTED_STACKS, ProbeControl, ProbeCounters};
+use profiler_common::runtime::python::KNOWN_FRAME_SLOTS;
 
 use super::error::Result;
 use super::hash_map::KernelMap;
@@ -92,6 +93,7 @@ impl ProbeMaps {
             empty => {
                 // Until now these had one entry, since most daemons never probe.
                 enlarge(&mut self.all, "PROBE_SCRATCH", self.probes_at_once)?;
+                enlarge(&mut self.all, "KNOWN_FRAMES", KNOWN_FRAME_SLOTS)?;
                 self.hits =
                     KernelMap::new(Map::HashMap(enlarge(&mut self.all, "HITS", MAX_COUNTED_STACKS)?))?;
                 Ok(empty.insert(UprobeProgram::load(&self.all)?))

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use profiler_model::{SampleType, SampleTypes, StackId, ThreadLabel, Weight, Window};
+use foldhash::{HashMap, HashSet};
+use profiler_model::{SampleType, SampleTypes, ThreadLabel, Weight, Window};
 
 use crate::protocol::Doubts;
 use crate::sites::Site;
@@ -13,15 +13,27 @@ use crate::store::{Path, StackTree};
 
 const KEY_BYTES: usize = 256;
 
-/// The first hit of a stack, while some of its sites have no names.
-struct Unnamed {
-    key: u64,
+/// The kernel's keys of a stack.
+#[derive(Clone, Copy)]
+pub(super) struct Keys {
+    pub(super) own: u64,
+    /// Of the stack beneath the frames that were sent, or zero if they reach the root.
+    pub(super) caller: u64,
+}
+
+/// The first hit of a stack, while it waits for names or for its caller's stack.
+struct FirstHit {
+    keys: Keys,
     thread: ThreadLabel,
     sites: Vec<Rc<Site>>,
     since_ns: u64,
 }
 
-impl Unnamed {
+impl FirstHit {
+    fn has_names(&self) -> bool {
+        self.sites.iter().all(|site| site.frames().is_some())
+    }
+
     fn bytes(&self) -> usize {
         KEY_BYTES + size_of_val(&self.sites[..])
     }
@@ -29,7 +41,7 @@ impl Unnamed {
 
 struct Counted {
     /// `None` if its stack could not be stored, or has no leaf.
-    stack: Option<(ThreadLabel, StackId)>,
+    stack: Option<(ThreadLabel, Path)>,
     /// The kernel's count when it was last read.
     hits: u64,
 }
@@ -38,8 +50,10 @@ pub(super) struct Counts {
     tree: StackTree,
     window: Arc<Window>,
     by_key: HashMap<u64, Counted>,
-    unnamed: Vec<Unnamed>,
-    unnamed_bytes: usize,
+    unnamed: Vec<FirstHit>,
+    /// By the key of the caller's stack, which has yet to be stored.
+    orphans: HashMap<u64, Vec<FirstHit>>,
+    waiting_bytes: usize,
     pub(super) limit_bytes: usize,
     pub(super) lost: u64,
 }
@@ -50,65 +64,96 @@ fn blank(tree: &StackTree) -> Arc<Window> {
 
 impl Counts {
     pub(super) fn new() -> Self {
-        let (tree, (by_key, unnamed)) = (StackTree::new(), Default::default());
-        Self { window: blank(&tree), tree, by_key, unnamed, unnamed_bytes: 0, limit_bytes: 0, lost: 0 }
+        let (tree, (by_key, unnamed, orphans)) = (StackTree::new(), Default::default());
+        Self {
+            window: blank(&tree),
+            tree,
+            by_key,
+            unnamed,
+            orphans,
+            waiting_bytes: 0,
+            limit_bytes: 0,
+            lost: 0,
+        }
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.tree.bytes() + self.window.bytes() + self.by_key.len() * KEY_BYTES + self.unnamed_bytes
+        self.tree.bytes() + self.window.bytes() + self.by_key.len() * KEY_BYTES + self.waiting_bytes
     }
 
-    /// `sites` runs from the root, and is `None` if the function that was entered is unknown.
+    /// `sites` runs from the root or from the caller's stack, and is `None` if the function that was entered is unknown.
     pub(super) fn add(
         &mut self,
-        key: u64,
+        keys: Keys,
         thread: &ThreadLabel,
         sites: Option<&[Rc<Site>]>,
         doubts: &mut Doubts,
         now_ns: u64,
     ) {
-        match sites.filter(|_| self.bytes() < self.limit_bytes) {
-            None => self.count_first(key, None),
-            Some(sites) if sites.iter().all(|site| site.frames().is_some()) => {
-                self.store(key, thread, sites, doubts)
-            }
-            Some(sites) => {
-                let unnamed = Unnamed { key, thread: thread.clone(), sites: sites.into(), since_ns: now_ns };
-                self.unnamed_bytes += unnamed.bytes();
-                self.unnamed.push(unnamed);
-            }
+        let sites = sites.filter(|_| self.bytes() < self.limit_bytes).unwrap_or_default();
+        let hit = FirstHit { keys, thread: thread.clone(), sites: sites.into(), since_ns: now_ns };
+        self.waiting_bytes += hit.bytes();
+        if hit.has_names() {
+            self.store(vec![hit], doubts);
+        } else {
+            self.unnamed.push(hit);
         }
     }
 
-    fn store(&mut self, key: u64, thread: &ThreadLabel, sites: &[Rc<Site>], doubts: &mut Doubts) {
-        // Without its name, the leaf could be a call of anything.
-        if sites.last().is_some_and(|leaf| leaf.frames().is_none()) || self.bytes() >= self.limit_bytes {
-            return self.count_first(key, None);
+    /// Counts these hits, and the orphans that waited for them.
+    fn store(&mut self, mut hits: Vec<FirstHit>, doubts: &mut Doubts) {
+        while let Some(hit) = hits.pop() {
+            let caller = match self.by_key.get(&hit.keys.caller) {
+                _ if hit.keys.caller == 0 || hit.sites.is_empty() => Some(Path::ROOT),
+                Some(caller) => caller.stack.as_ref().map(|(_, path)| *path),
+                None => {
+                    self.orphans.entry(hit.keys.caller).or_default().push(hit);
+                    continue;
+                }
+            };
+            let path = caller.and_then(|caller| self.define(caller, &hit.sites, doubts));
+            hits.extend(self.count_first(hit, path));
         }
+    }
+
+    fn define(&mut self, caller: Path, sites: &[Rc<Site>], doubts: &mut Doubts) -> Option<Path> {
+        // Without its name, the leaf could be a call of anything.
+        sites.last()?.frames().filter(|_| self.bytes() < self.limit_bytes)?;
         for frame in
             sites.iter().filter(|site| !self.tree.knows(site)).filter_map(|site| site.frames()).flatten()
         {
             frame.doubt.iter().for_each(|doubt| doubts.add(&frame.function, doubt));
         }
-        let path = sites.iter().fold(Path::ROOT, |path, site| self.tree.call_or_stand_in(path, site));
-        self.count_first(key, Some((thread.clone(), path.stack)));
+        Some(sites.iter().fold(caller, |path, site| self.tree.call_or_stand_in(path, site)))
     }
 
-    fn count_first(&mut self, key: u64, stack: Option<(ThreadLabel, StackId)>) {
+    /// Gives the orphans that waited for it.
+    fn count_first(&mut self, hit: FirstHit, path: Option<Path>) -> Vec<FirstHit> {
+        self.waiting_bytes -= hit.bytes();
+        let stack = path.map(|path| (hit.thread, path));
         count(&mut self.window, &mut self.lost, stack.as_ref(), 1);
-        if key != 0 {
-            self.by_key.entry(key).or_insert(Counted { stack, hits: 0 });
+        if hit.keys.own != 0 {
+            self.by_key.entry(hit.keys.own).or_insert(Counted { stack, hits: 0 });
         }
+        self.orphans.remove(&hit.keys.own).unwrap_or_default()
     }
 
     /// Stores the stacks that have got their names, and those from before `give_up_ns` with or without.
     pub(super) fn take_names(&mut self, give_up_ns: u64, doubts: &mut Doubts) {
-        let is_ready = |hit: &mut Unnamed| {
-            hit.since_ns < give_up_ns || hit.sites.iter().all(|site| site.frames().is_some())
+        let ready = self.unnamed.extract_if(.., |hit| hit.since_ns < give_up_ns || hit.has_names()).collect();
+        self.store(ready, doubts);
+    }
+
+    /// Counts as lost the hits from before `give_up_ns` whose caller's stack has not come, and is not waiting for names.
+    pub(super) fn give_up_on_orphans(&mut self, give_up_ns: u64, doubts: &mut Doubts) {
+        let waiting = self.unnamed.iter().chain(self.orphans.values().flatten());
+        let waiting: HashSet<u64> = waiting.map(|hit| hit.keys.own).collect();
+        let is_abandoned = |caller: &u64, hits: &mut Vec<FirstHit>| {
+            !waiting.contains(caller) && hits[0].since_ns < give_up_ns
         };
-        for hit in self.unnamed.extract_if(.., is_ready).collect::<Vec<_>>() {
-            self.unnamed_bytes -= hit.bytes();
-            self.store(hit.key, &hit.thread, &hit.sites, doubts);
+        for hit in self.orphans.extract_if(is_abandoned).flat_map(|(_, hits)| hits).collect::<Vec<_>>() {
+            let orphans = self.count_first(hit, None);
+            self.store(orphans, doubts);
         }
     }
 
@@ -146,11 +191,59 @@ impl Counts {
     }
 }
 
-fn count(window: &mut Arc<Window>, lost: &mut u64, stack: Option<&(ThreadLabel, StackId)>, calls: u64) {
+fn count(window: &mut Arc<Window>, lost: &mut u64, stack: Option<&(ThreadLabel, Path)>, calls: u64) {
     match stack {
-        Some((thread, stack)) => {
-            Arc::make_mut(window).add(thread, *stack, SampleType::Call, Weight::of_ticks(calls, 1))
+        Some((thread, path)) => {
+            Arc::make_mut(window).add(thread, path.stack, SampleType::Call, Weight::of_ticks(calls, 1))
         }
         None => *lost += calls,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use profiler_model::{Function, Kind, Pid, ProcessName, State, Tid};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::sites::SiteFrame;
+
+    fn thread() -> ThreadLabel {
+        ThreadLabel {
+            pid: Pid(1),
+            tid: Tid(1),
+            process_name: ProcessName::new(String::new()),
+            name: [0; 16],
+            cgroup: None,
+            access: Default::default(),
+            slice: 0..0,
+            state: State::Running,
+            gil_waiters: None,
+            tasks: None,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(profiler_testing::seeded())]
+
+        /// Key N is a recursion N deep, and the hit with the key `missing` never comes.
+        #[test]
+        fn a_hit_gets_its_callers_stack_in_any_order_or_is_lost(
+            order in Just(Vec::from_iter(1..=6u64)).prop_shuffle(),
+            missing in 1..=7u64,
+        ) {
+            let (mut counts, mut doubts) = (Counts { limit_bytes: usize::MAX, ..Counts::new() }, Doubts::default());
+            let sites = [Site::named(vec![SiteFrame::new(Function::new("f", "", Kind::Python).into(), 1)])];
+            for own in order.into_iter().filter(|own| *own != missing) {
+                counts.add(Keys { own, caller: own - 1 }, &thread(), Some(&sites), &mut doubts, 0);
+            }
+            counts.give_up_on_orphans(1, &mut doubts);
+            for depth in 1..missing {
+                let (_, path) = counts.by_key[&depth].stack.clone().unwrap();
+                let caller = |stack: &_| counts.tree.definitions().call(*stack).map(|(caller, _)| caller);
+                prop_assert_eq!(std::iter::successors(Some(path.stack), caller).count() as u64, depth + 1);
+            }
+            prop_assert_eq!((counts.lost, counts.waiting_bytes), (6u64.saturating_sub(missing), 0));
+        }
     }
 }

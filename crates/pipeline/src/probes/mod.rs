@@ -17,7 +17,7 @@ use profiler_model::inspection::{Failure, ProbeSpec, Reply};
 use profiler_model::time::MILLISECOND;
 use profiler_model::{BinaryId, Caller, Pid, ProgramId};
 
-use self::counts::Counts;
+use self::counts::{Counts, Keys};
 use self::lease::Lease;
 pub(crate) use self::lease::{TIME_UP, reason_for};
 use self::placing::Placer;
@@ -233,7 +233,10 @@ impl Probes {
         let sites =
             (is_known && !is_denied).then_some(if is_bare { sample.leaf.as_slice() } else { stack.sites });
         match &mut self.trace {
-            None => self.counts.add(header.stack_key, &sample.thread, sites, &mut attachments.doubts, now_ns),
+            None => {
+                let keys = Keys { own: header.stack_key, caller: header.caller_key };
+                self.counts.add(keys, &sample.thread, sites, &mut attachments.doubts, now_ns)
+            }
             Some(trace) => {
                 let operation =
                     attachments.meanings.get(probe.site()).and_then(|meaning| meaning.operation.clone());
@@ -281,6 +284,7 @@ impl Probes {
     /// Has the kernel's counts read. Stacks from before `time_ns` that still lack names are counted without.
     pub(crate) fn read_counts(&mut self, reading: Reading, time_ns: u64, round: &mut Round) {
         self.counts.take_names(time_ns.saturating_add(1), &mut self.placer.attachments.doubts);
+        self.counts.give_up_on_orphans(time_ns.saturating_add(1), &mut self.placer.attachments.doubts);
         let (stacks, remove) = (self.counts.keys(), matches!(reading, Reading::End));
         self.readings.push_back((stacks.clone(), reading));
         round.kernel(KernelCommand::ReadHits { key: self.key, stacks, remove });

@@ -72,6 +72,8 @@ pub struct Layout {
     pub frame_previous: u32,
     pub frame_code: u32,
     pub frame_instruction: u32,
+    /// `f_stacktop`, or in 3.10 `f_stackdepth`. The evaluator clears it while it runs the frame.
+    pub frame_stack_top: u32,
     /// `tlbc_index`: which copy of the bytecode a free-threaded frame runs. Optional.
     pub frame_bytecode_index: u32,
     pub frame_owner: u32,
@@ -88,6 +90,8 @@ pub struct Layout {
     /// `co_version`. Optional.
     pub code_version: u32,
     pub code_bytecode: u32,
+    /// `_co_firsttraceable`, from 3.11.
+    pub code_first_resume: u32,
     /// `_co_instrumentation_version`. Optional.
     pub code_instrumentation: u32,
     /// `co_tlbc`: the array of those copies.

@@ -1,5 +1,8 @@
 //! The CPython stack walker.
 
+mod call;
+#[cfg(test)]
+mod call_tests;
 mod code;
 mod interpreter;
 mod layout;
@@ -10,6 +13,7 @@ mod thread;
 
 use bytemuck::{Pod, Zeroable};
 
+pub use self::call::{CallContext, CallWalk, KNOWN_FRAME_SLOTS, KnownFrame, KnownFrames, ResumeOpcodes};
 pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
 pub use self::tasks::{MAX_TASKS, Name};
@@ -67,10 +71,6 @@ pub struct PythonWalk {
     entering: [u64; 2],
     /// Nonzero once an entry has been given an address for its code.
     has_code_addresses: u64,
-    /// The first frame that the walk took.
-    pub leaf: Entered,
-    /// Nonzero if that frame only makes a generator, which cProfile counts as no call.
-    pub leaf_makes_generator: u64,
 }
 
 /// The last Python frame that a thread entered. From 3.12, `RESUME` runs a second time after it
@@ -143,12 +143,10 @@ impl PythonWalk {
         (self.passed, self.frames_when_passed) = (0, 0);
         (self.term, self.has_code_addresses) = (0, 0);
         self.entering = [0; 2];
-        self.leaf = bytemuck::zeroed();
-        self.leaf_makes_generator = 0;
     }
 
     /// After `start`, for a sample: has it read `thread` and `task`, and lets it skip the code objects that earlier walks with this `term` have read, if the
-    /// interpreter has replaced none since. Then `leaf` and `leaf_makes_generator` mean nothing.
+    /// interpreter has replaced none since.
     #[inline(always)]
     fn read_thread_too(&mut self, term: u64) {
         self.term = term;
@@ -343,12 +341,6 @@ impl PythonWalk {
             let instruction = pages.field(memory, at(frame, self.layout.frame_instruction))?;
             let bytecode = if per_call { 0 } else { self.bytecode(frame, code, memory, pages)? };
             let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
-            if self.frames == 0 {
-                let preparation = bytecode.wrapping_sub(code) ^ self.code.instrumentation(&self.layout) << 32;
-                self.leaf = Entered { frame, code: id, preparation };
-                self.leaf_makes_generator =
-                    u64::from(owner != OWNED_BY_GENERATOR && self.code.is_generator(&self.layout));
-            }
             self.has_code_addresses |= !id & PythonEntry::ID_BIT;
             self.last_entry = out.len;
             out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);

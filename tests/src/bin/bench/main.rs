@@ -1,5 +1,6 @@
 //! bench [SECTION]...: what profiling costs, beside the peers that are installed.
 
+mod calls;
 mod churn;
 mod meter;
 mod peers;
@@ -8,7 +9,7 @@ mod sections;
 mod targets;
 mod waits;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("floor", sections::floor),
     ("python", python::samples),
     ("libraries", python::libraries),
@@ -20,6 +21,7 @@ const SECTIONS: [(&str, fn()); 11] = [
     ("start", sections::start),
     ("scaling", sections::scaling),
     ("waits", waits::ping_pong),
+    ("calls", calls::every_call),
 ];
 
 fn main() {
@@ -28,8 +30,8 @@ fn main() {
     assert!(wanted.iter().all(|name| names.contains(&&**name)), "the sections are {names:?}");
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            // The kernel times BPF programs while this is open, which would cost a switch or an exec more than they do.
-            let _statistics = (!["waits", "exec"].contains(&name))
+            // The kernel times BPF programs while this is open, which would cost a switch, an exec or a hit more than they do.
+            let _statistics = (!["waits", "exec", "calls"].contains(&name))
                 .then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap());
             section();
         }

@@ -15,7 +15,11 @@ pub(super) fn branch_target(instruction: &Instruction) -> Option<u64> {
 }
 
 pub(crate) fn steps(bytes: &[u8], address: u64) -> impl Iterator<Item = Step> {
-    decode(bytes, address).map(|instruction| Step {
+    decode(bytes, address).map(|instruction| step(&instruction))
+}
+
+pub(super) fn step(instruction: &Instruction) -> Step {
+    Step {
         at: instruction.ip(),
         next: instruction.next_ip(),
         flow: match instruction.flow_control() {
@@ -25,7 +29,7 @@ pub(crate) fn steps(bytes: &[u8], address: u64) -> impl Iterator<Item = Step> {
             FlowControl::Return => Flow::Return,
             _ => Flow::Unknown,
         },
-    })
+    }
 }
 
 /// The function at `entry`, and the pieces that it jumps to.
@@ -122,10 +126,17 @@ pub(crate) fn first_branch_target(code: &[u8], address: u64) -> Option<u64> {
 
 /// The addresses that the code takes or reads from, among any other constants.
 pub(crate) fn loaded_addresses(code: &[u8], address: u64) -> impl Iterator<Item = u64> {
-    decode(code, address).filter_map(|load| match load.is_ip_rel_memory_operand() {
-        true => Some(load.ip_rel_memory_address()),
-        false => load.try_immediate(load.op_count().checked_sub(1)?).ok(),
-    })
+    decode(code, address).filter_map(|load| loaded_address(&load))
+}
+
+pub(super) fn loaded_address(load: &Instruction) -> Option<u64> {
+    if load.is_ip_rel_memory_operand() {
+        Some(load.ip_rel_memory_address())
+    } else if load.memory_index() != Register::None && load.memory_base() == Register::None {
+        Some(load.memory_displacement64())
+    } else {
+        load.try_immediate(load.op_count().checked_sub(1)?).ok()
+    }
 }
 
 /// The slot that a PLT stub jumps through.

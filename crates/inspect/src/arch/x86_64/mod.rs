@@ -1,7 +1,9 @@
 //! x86-64.
 
 pub(crate) mod cfi;
+pub(crate) mod comparisons;
 mod counter;
+mod flow_graph;
 pub(crate) mod frame_analysis;
 mod frame_state;
 pub(crate) mod gaps;
@@ -14,6 +16,7 @@ use object::elf::{R_X86_64_DTPMOD64, R_X86_64_RELATIVE};
 use object::{Architecture, RelocationFlags};
 
 pub(crate) use self::counter::{callees, serial_counter};
+pub(crate) use self::flow_graph::FlowGraph;
 pub(crate) use self::instructions::{
     decode, first_branch_target, follow, loaded_addresses, main_of, steps, stub_slot,
 };

@@ -18,7 +18,7 @@ use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Ru
 use serde::{Deserialize, Serialize};
 
 use super::interface::{Inspector, Namer, attached, decode, encode, with_first};
-use crate::arch::{RELATIVE_RELOCATION, probe_site};
+use crate::arch::{FlowGraph, RELATIVE_RELOCATION, probe_site};
 use crate::binary::{Elf, bytes_at, exported};
 use crate::memory::{Peek, ProcessMemory};
 
@@ -154,7 +154,8 @@ impl Library {
             match slots.iter().position(|at| *at == slot) {
                 Some(index) => {
                     let read = |address, len| bytes_at(elf, address, len);
-                    Some(probe_site::quickest(read, std::slice::from_ref(code), handlers[index], &handlers))
+                    let engine = FlowGraph::new(read, std::slice::from_ref(code), &handlers);
+                    Some(probe_site::quickest(&engine, handlers[index]))
                 }
                 None => stored().filter(|handler| code.contains(handler)),
             }

@@ -1,84 +1,154 @@
 //! Where a probe sees each Python function start or resume.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use foldhash::HashMap;
-use object::{Object, ObjectSection};
+use object::Object;
 use profiler_common::probe::ProbeKind;
+use profiler_common::runtime::python::{Layout, ResumeOpcodes};
 
 use super::build::InterpreterBuild;
-use crate::arch::{RELATIVE_RELOCATION, piece_at, probe_site};
-use crate::binary::{Disassembly, Elf, bytes_at};
+use crate::arch::comparisons::where_third_argument_is_set;
+use crate::arch::{FlowGraph, RELATIVE_RELOCATION, piece_at, probe_site};
+use crate::binary::{Elf, bytes_at, function_ranges};
 
-const OPCODES: usize = 256;
-
-/// The opcodes of `RESUME`, then of the form that it takes once it is warm, then of any others.
-fn resume_opcodes(minor: u8) -> &'static [usize] {
-    match minor {
-        11 => &[151, 150],
-        12 => &[151, 240],
-        13 => &[149, 207, 236],
-        14 => &[128, 196, 245],
-        _ => &[128, 200, 201, 244],
-    }
-}
+const OPCODES: u64 = 256;
+const NO_TABLE: &str = "its table of opcode handlers was not found";
 
 impl InterpreterBuild {
     /// The error completes a sentence about the file.
-    pub(super) fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, &'static str> {
-        let [_, minor, _] = self.version.release();
-        match minor {
+    pub(super) fn entry_sites(
+        &self,
+        elf: &Elf,
+        layout: &Layout,
+    ) -> Result<Vec<(u64, ProbeKind)>, &'static str> {
+        match layout.minor_version {
             8 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateFirst)]),
             9 | 10 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateSecond)]),
             _ => {}
         }
-        let pieces = Disassembly::pieces_of(elf, self.evaluator);
-        let cold = Disassembly::cold_pieces(elf);
-        let opcodes = resume_opcodes(minor);
-        let handlers = handler_table(elf, opcodes, |address| {
-            pieces.iter().any(|piece| piece.contains(&address)) || piece_at(&cold, address).is_some()
-        })
-        .ok_or(
-            "its table of opcode handlers was not found, as in a build with the tail-calling interpreter",
-        )?;
-        let mut sites: Vec<u64> = opcodes.iter().map(|opcode| handlers[*opcode]).collect();
-        sites[1] =
-            probe_site::quickest(|address, len| bytes_at(elf, address, len), &pieces, sites[1], &handlers);
-        sites.sort_unstable();
-        sites.dedup();
-        Ok(sites
-            .into_iter()
-            .map(|site| (site, ProbeKind::Resume))
-            .chain([(self.evaluator, ProbeKind::Throw)])
-            .collect())
+        let functions = Functions::of(elf);
+        let evaluator = functions.graph([self.evaluator], &[]);
+        // The tail-calling interpreter may leave even the first dispatch to a function of its own.
+        let starters: Vec<u64> = evaluator.callees().chain([self.evaluator]).collect();
+        let ResumeOpcodes { plain, instrumented, specialised } = ResumeOpcodes::of(layout.minor_version);
+        let table = functions
+            .handler_table(&evaluator, &functions.graph(starters.clone(), &[]), plain)
+            .ok_or(NO_TABLE)?;
+        let code = functions.graph(table.iter().copied().chain(starters), &table);
+        if functions.are_entries(&table) {
+            return Err("it has the tail-calling interpreter");
+        }
+        let forms = [plain, instrumented, specialised[0], specialised[1]];
+        let starts = BTreeSet::from(forms.map(|opcode| table[usize::from(opcode)]));
+        let mut sites: Vec<_> =
+            starts.into_iter().map(|start| (probe_site::quickest(&code, start), ProbeKind::Resume)).collect();
+        // A probe at the evaluator's entry would add a trap to every call from C.
+        let thrown =
+            where_third_argument_is_set(&evaluator, self.evaluator).filter(|edges| !edges.is_empty());
+        match thrown.and_then(|edges| probe_site::on_edges(&evaluator, &edges)) {
+            Some(thrown) => sites.extend(thrown.into_iter().map(|site| (site, ProbeKind::Thrown))),
+            None => sites.push((self.evaluator, ProbeKind::Throw)),
+        }
+        Ok(sites)
     }
 }
 
-/// The run of 256 pointers into the evaluator, most of them different, in which `RESUME`'s forms
-/// have handlers of their own. Other such tables send every opcode to one place.
-fn handler_table(elf: &Elf, resumes: &[usize], is_in_evaluator: impl Fn(u64) -> bool) -> Option<Vec<u64>> {
-    let relative = elf.dynamic_relocations().into_iter().flatten();
-    let relative = relative.filter(|(_, relocation)| relocation.flags() == RELATIVE_RELOCATION);
-    let relocated: HashMap<u64, u64> = relative
-        .map(|(at, relocation)| (at, relocation.addend() as u64))
-        .filter(|(_, target)| is_in_evaluator(*target))
-        .collect();
-    [".data.rel.ro", ".rodata", ".data"].into_iter().filter_map(|name| elf.section_by_name(name)).find_map(
-        |section| {
-            let stored: Vec<u64> = bytemuck::pod_collect_to_vec(section.data().ok()?);
-            let addresses = (section.address()..).step_by(8);
-            let words: Vec<u64> = stored
-                .into_iter()
-                .zip(addresses)
-                .map(|(word, at)| relocated.get(&at).copied().unwrap_or(word))
-                .collect();
-            let runs = words.split(|word| !is_in_evaluator(*word)).filter(|run| run.len() % OPCODES == 0);
-            let is_unique = |table: &[u64], opcode: usize| {
-                table.iter().filter(|handler| **handler == table[opcode]).count() == 1
+/// A file's functions and their cold pieces, as its unwind table lists them.
+struct Functions<'a, 'file> {
+    elf: &'a Elf<'file>,
+    pieces: Vec<(Range<u64>, ())>,
+}
+
+impl<'a, 'file> Functions<'a, 'file> {
+    fn of(elf: &'a Elf<'file>) -> Self {
+        Self {
+            elf,
+            pieces: function_ranges(elf).unwrap_or_default().into_iter().map(|range| (range, ())).collect(),
+        }
+    }
+
+    fn are_entries(&self, addresses: &[u64]) -> bool {
+        addresses.iter().all(|address| {
+            piece_at(&self.pieces, *address).is_some_and(|index| self.pieces[index].0.start == *address)
+        })
+    }
+
+    /// The pieces that hold `starts`, and all that those jump to.
+    fn graph(&self, starts: impl IntoIterator<Item = u64>, entries: &[u64]) -> FlowGraph {
+        let read = |address, len| bytes_at(self.elf, address, len);
+        let (mut pending, mut seen, mut pieces) = (Vec::from_iter(starts), BTreeSet::new(), Vec::new());
+        while let Some(address) = pending.pop() {
+            if let Some(index) = piece_at(&self.pieces, address).filter(|index| seen.insert(*index)) {
+                pieces.push(self.pieces[index].0.clone());
+                pending.extend(FlowGraph::new(read, &pieces[pieces.len() - 1..], &[]).jump_targets());
+            }
+        }
+        FlowGraph::new(read, &pieces, entries)
+    }
+
+    /// The 256 addresses to which `dispatching` refers: labels in the evaluator, or functions. Most differ, and `RESUME` has one of its own.
+    /// Other such tables send every opcode to one place.
+    fn handler_table(&self, evaluator: &FlowGraph, dispatching: &FlowGraph, resume: u8) -> Option<Vec<u64>> {
+        let relative = self.elf.dynamic_relocations().into_iter().flatten();
+        let relative = relative.filter(|(_, relocation)| relocation.flags() == RELATIVE_RELOCATION);
+        let relocated: HashMap<u64, u64> =
+            relative.map(|(at, relocation)| (at, relocation.addend() as u64)).collect();
+        let handler_at = |slot: u64| {
+            let stored = || Some(u64::from_le_bytes(bytes_at(self.elf, slot, 8)?.try_into().ok()?));
+            relocated
+                .get(&slot)
+                .copied()
+                .or_else(stored)
+                .filter(|handler| piece_at(&self.pieces, *handler).is_some())
+        };
+        let table_at = |start: u64| {
+            (0..OPCODES)
+                .map(|opcode| handler_at(start.checked_add(8 * opcode)?))
+                .collect::<Option<Vec<u64>>>()
+        };
+        let mut tables = BTreeSet::from_iter(dispatching.loaded_addresses())
+            .into_iter()
+            .filter(|start| start % 8 == 0)
+            .filter_map(table_at);
+        tables.find(|table| {
+            let is_unique = |handler: &&u64| table.iter().filter(|other| other == handler).count() == 1;
+            let are_functions = self.are_entries(table);
+            let own =
+                table.iter().filter(is_unique).filter(|handler| are_functions || evaluator.holds(**handler));
+            is_unique(&&table[usize::from(resume)]) && own.count() > 128
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use xtask::tools::{PYTHONS, python_home};
+
+    use super::*;
+    use crate::binary::with_elf;
+    use crate::runtime::python::build;
+
+    #[test]
+    fn every_call_takes_one_trap_on_every_build() {
+        let conda = PYTHONS.map(|version| python_home(version).join("bin/python3"));
+        for program in conda.into_iter().chain(["/usr/bin/python3".into()]) {
+            let check = |elf: &Elf| {
+                let build = build::read(elf).interpreter.unwrap();
+                let sites = build.entry_sites(elf, &build.layout().unwrap()).unwrap();
+                let code = Functions::of(elf).graph(sites.iter().map(|(site, _)| *site), &[]);
+                let is_cheap = |(site, kind): &(u64, ProbeKind)| match kind {
+                    ProbeKind::Throw => false,
+                    ProbeKind::Thrown => true,
+                    _ => probe_site::is_emulated(&code, *site),
+                };
+                assert!(sites.iter().all(is_cheap), "{program:?}: {sites:x?}");
+                Ok(())
             };
-            let is_the_one = |table: &&[u64]| {
-                is_unique(table, resumes[0])
-                    && (0..OPCODES).filter(|opcode| is_unique(table, *opcode)).count() > 128
-            };
-            runs.flat_map(|run| run.chunks(OPCODES)).find(is_the_one).map(<[u64]>::to_vec)
-        },
-    )
+            with_elf(&File::open(&program).unwrap(), check).unwrap();
+        }
+    }
 }

@@ -140,7 +140,7 @@ impl Inspector for CPython {
 
     fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, String> {
         let Some(found) = build::read(elf).interpreter else { return Ok(Vec::new()) };
-        let sites = found.layout().and_then(|_| Ok(found.entry_sites(elf)?));
+        let sites = found.layout().and_then(|layout| Ok(found.entry_sites(elf, &layout)?));
         sites.map_err(|cause| format!("its Python functions are not counted: {cause}"))
     }
 

@@ -81,12 +81,18 @@ int main(void) {
     FIELD(frame_owner, _PyInterpreterFrame, owner);
     FIELD(code_name, PyCodeObject, co_qualname);
     FIELD(code_bytecode, PyCodeObject, co_code_adaptive);
+    FIELD(code_first_resume, PyCodeObject, _co_firsttraceable);
 #endif
 #if MINOR == 11 || MINOR == 12
     FIELD(thread_frame, PyThreadState, cframe);
     FIELD(c_frame_current, _PyCFrame, current_frame);
     FIELD(frame_code, _PyInterpreterFrame, f_code);
     FIELD(frame_instruction, _PyInterpreterFrame, prev_instr);
+#endif
+#if MINOR <= 9
+    FIELD(frame_stack_top, PyFrameObject, f_stacktop);
+#elif MINOR == 10
+    FIELD(frame_stack_top, PyFrameObject, f_stackdepth);
 #endif
 #if MINOR == 11
     FIELD(c_frame_previous, _PyCFrame, previous);
