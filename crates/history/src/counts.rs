@@ -95,7 +95,8 @@ impl ThreadCounts {
     /// The new numbers must be in the same order.
     pub(crate) fn renumber(&mut self, new: impl Fn(u32) -> u32) {
         let (mut stack, mut last) = (0u32, 0);
-        for step in &mut self.steps {
+        // A damaged row may have steps without counts, which stand for no stack.
+        for step in self.steps.iter_mut().take(self.counts.len()) {
             stack = stack.saturating_add(*step);
             *step = new(stack) - last;
             last += *step;

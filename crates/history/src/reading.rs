@@ -182,7 +182,7 @@ fn read_file(
     let file_bytes = FILE_BYTES + size_of_val(&windows[..]);
     // The rest is for the row that is being read.
     let room = collector.room().saturating_sub(file_bytes) / 8 * 7;
-    let Excerpt { catalog, counts: read_ahead, counts_bytes } =
+    let Excerpt { catalog, counts: read_ahead, counts_bytes: read_ahead_bytes } =
         Excerpt::read(&file, &left, query, collector.new_catalog(), room)?
             .unwrap_or_else(|| Excerpt::empty(collector.new_catalog()));
     let mut reader = Reader {
@@ -197,7 +197,8 @@ fn read_file(
         holes,
         lacks_waits: false,
         is_selective: false,
-        counts_bytes,
+        read_ahead_bytes,
+        counts_bytes: 0,
         file_bytes,
     };
     while let Some(&window) = left.front() {
@@ -249,6 +250,7 @@ struct Reader<'a, 'b> {
     loader: Loader,
     /// If the catalog has only an excerpt, the counts of all the windows that are left.
     read_ahead: VecDeque<Counts>,
+    read_ahead_bytes: usize,
     /// The file's definitions are too many to hold, so the catalog has only those that the span uses.
     is_selective: bool,
     /// For the open file and its list of windows.
@@ -259,7 +261,7 @@ struct Reader<'a, 'b> {
 
 impl Reader<'_, '_> {
     fn buffer_bytes(&self) -> usize {
-        self.file_bytes + self.counts_bytes + self.loader.row_bytes
+        self.file_bytes + self.read_ahead_bytes + self.counts_bytes + self.loader.row_bytes
     }
 
     /// What the catalog may hold of definitions: half of what the reading leaves. The profile has the other half.
@@ -300,7 +302,8 @@ impl Reader<'_, '_> {
     /// If it is damaged, its samples count as lost, unless it `has_parts` to read instead: then this is false.
     fn add(&mut self, window: &Window, has_parts: bool, left: &VecDeque<&Window>) -> Result<bool> {
         self.query.check_cancelled()?;
-        let counts = self.read_ahead.pop_front().map_or_else(|| self.loader.counts(self.file, window.id), Ok);
+        let read = self.read_ahead.pop_front().inspect(|counts| self.read_ahead_bytes -= counts.bytes());
+        let counts = read.map_or_else(|| self.loader.counts(self.file, window.id), Ok);
         let counts = match unless_damaged(counts)? {
             Some(counts) if self.define_up_to(counts.definitions, left)? => counts,
             _ => {
