@@ -159,15 +159,23 @@ pub struct FileKey {
     pub inode: u32,
     pub owner: u32,
     pub changed_seconds: u32,
-    pub changed_nanoseconds: u32,
+    /// As [`Self::distinction`] gives it.
+    pub distinction: u32,
 }
 
 impl FileKey {
     pub const VDSO: Self = bytemuck::zeroed();
 
+    /// The nanoseconds of its change time. A file of an image has none, and may agree in all else with the one in the
+    /// image's next revision, so its device stands in for them.
+    #[inline(always)]
+    pub fn distinction(changed_nanoseconds: u32, device: impl FnOnce() -> u32) -> u32 {
+        if changed_nanoseconds == 0 { device() | 1 << 31 } else { changed_nanoseconds }
+    }
+
     #[inline(always)]
     pub fn digest(&self) -> u64 {
-        mix(mix(self.size, self.inode.into()), self.changed_nanoseconds.into())
+        mix(mix(self.size, self.inode.into()), self.distinction.into())
     }
 }
 
@@ -261,6 +269,8 @@ pub struct KernelLayout {
     pub inode_number: u32,
     pub inode_size: u32,
     pub inode_uid: u32,
+    pub inode_super_block: u32,
+    pub super_block_device: u32,
     pub inode_changed_seconds: u32,
     pub inode_changed_nanoseconds: u32,
     pub file_inode: u32,

@@ -29,7 +29,10 @@ impl File {
             inode: kernel_field(inode, offset!(inode_number)),
             owner: kernel_field(inode, offset!(inode_uid)),
             changed_seconds: kernel_field(inode, offset!(inode_changed_seconds)),
-            changed_nanoseconds: kernel_field::<u32>(inode, offset!(inode_changed_nanoseconds)) & NANOSECONDS,
+            distinction: FileKey::distinction(
+                kernel_field::<u32>(inode, offset!(inode_changed_nanoseconds)) & NANOSECONDS,
+                || kernel_field(kernel_field(inode, offset!(inode_super_block)), offset!(super_block_device)),
+            ),
         }
     }
 }

@@ -31,6 +31,8 @@ chmod 700 large; cp large private; truncate -s 300M private; ./private spin 0.2 
 for number in 1 2 3; do cp huge huge$number; ./huge$number spin 0.2 & done; wait
 profctl query >/dev/null
 ./large spin 0.5
+# A query waits 3 seconds for names, and an emulated CPU may need longer.
+for _ in $(seq 30); do profctl query --comm large 2>&1 | grep -q 'try again' || break; sleep 1; done
 echo "== $(grep '^oom_kill ' /sys/fs/cgroup/system.slice/profilerd.service/memory.events)"
 echo "== $(profctl query --format json --comm large)"
 echo "== $(profctl status | tr '\n' ' ')"

@@ -18,6 +18,9 @@ use super::debuginfod::Debuginfod;
 use crate::held::Held;
 use crate::pool::Heartbeat;
 
+/// Of a device's number, inside the kernel.
+const MINOR_BITS: u32 = 20;
+
 /// Tells one file from another, and from what it was before it was written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct FileKey {
@@ -38,7 +41,9 @@ impl FileKey {
                 inode: stat.ino() as u32,
                 owner: stat.uid(),
                 changed_seconds: stat.ctime() as u32,
-                changed_nanoseconds: stat.ctime_nsec() as u32,
+                distinction: maps::FileKey::distinction(stat.ctime_nsec() as u32, || {
+                    rustix::fs::major(stat.dev()) << MINOR_BITS | rustix::fs::minor(stat.dev())
+                }),
             },
         }
     }
@@ -62,7 +67,7 @@ pub(crate) struct BinaryFile {
     path: PathBuf,
     contents: (u64, i64, i64),
     pins_inode: bool,
-    /// An image's files have fixed times, in whole seconds, and a FUSE server says what it likes.
+    /// Whether the kernel's programs find the same key, and for no other file.
     has_own_key: bool,
     descriptors: Held<Descriptors>,
     debuginfod: Arc<Debuginfod>,
@@ -76,14 +81,14 @@ impl BinaryFile {
         origin: Option<Origin>,
         debuginfod: Arc<Debuginfod>,
     ) -> Self {
-        let (path, pins_inode) = (path.as_os_str().as_bytes(), binary.pins_inode());
+        let path = path.as_os_str().as_bytes();
         Self {
             id,
             key: FileKey::of(&stat),
             path: OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into(),
             contents: contents(&stat),
-            pins_inode,
-            has_own_key: stat.ctime_nsec() != 0 && (pins_inode || binary.has_true_metadata()),
+            pins_inode: binary.pins_inode(),
+            has_own_key: binary.has_true_metadata() && (stat.ctime_nsec() != 0 || binary.has_true_device()),
             descriptors: Held::new(Descriptors { binary, origin, downloaded: OnceLock::new() }),
             debuginfod,
         }

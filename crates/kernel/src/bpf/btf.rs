@@ -50,6 +50,8 @@ pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<Kern
         inode_number: offset("inode", "i_ino")?,
         inode_size: offset("inode", "i_size")?,
         inode_uid: offset("inode", "i_uid")?,
+        inode_super_block: offset("inode", "i_sb")?,
+        super_block_device: offset("super_block", "s_dev")?,
         // Up to 6.10 they are one `timespec64`.
         inode_changed_seconds: changed
             .as_ref()

@@ -86,6 +86,11 @@ impl PathHandle {
         rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type != libc::FUSE_SUPER_MAGIC)
     }
 
+    /// Whether `stat` gives the device of the inode that is mapped.
+    pub fn has_true_device(&self) -> bool {
+        !self.is_on(&[libc::OVERLAYFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC])
+    }
+
     pub(super) fn is_on(&self, file_systems: &[libc::c_long]) -> bool {
         rustix::fs::fstatfs(&self.file).is_ok_and(|system| file_systems.contains(&system.f_type))
     }

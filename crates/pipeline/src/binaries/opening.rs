@@ -52,7 +52,8 @@ impl Binaries {
     /// Whether opening it can wait until it is needed. If so, its binary is kept.
     pub(crate) fn is_familiar(&self, mapped: &Mapped, now_ns: u64) -> bool {
         let binary = || self.likely_behind(mapped).inspect(|binary| binary.mapped_ns.set(now_ns));
-        !mapped.has_binary() || binary().is_some_and(|binary| !binary.starts_vm.get())
+        !mapped.has_binary()
+            || binary().is_some_and(|binary| binary.file.key.is_some() && !binary.starts_vm.get())
     }
 
     /// The file that a thread had mapped at `time_ns`, if it is one. Nothing is done with it until it is wanted.
