@@ -238,7 +238,7 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         code_first_line: at(table.code + 4)?,
         code_version: at(table.code + 4)? + 24,
         code_instrumentation: at(table.code + 3)? + 32,
-        code_first_resume: at(table.code + 3)? + 48,
+        code_first_resume: at(table.code + 3)? + if table.is_from_3_14 { 56 } else { 48 },
         interpreter_jit: if at(FREE_THREADED)? == 0 { table.jit } else { 0 },
         code_bytecode: at(table.code + 8)?,
         code_thread_bytecodes: if_thread_bytecode(table.code + 9)?,
