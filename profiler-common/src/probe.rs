@@ -67,6 +67,11 @@ impl Probe {
         KINDS >> (self.0 >> 3 & 15) & 1 != 0
     }
 
+    /// Whether a Python frame is what it counts. A timer's sample has the probe zero, which is not.
+    pub fn is_in_python(self) -> bool {
+        ![ProbeKind::Function, ProbeKind::Operation, ProbeKind::Enter].into_iter().any(|kind| self.is(kind))
+    }
+
     #[inline(always)]
     pub fn pid(self) -> u32 {
         (self.0 >> 7 & 0x3f_ffff) as u32

@@ -214,8 +214,8 @@ pub struct PlannedSite {
 pub enum ProbeTarget {
     /// The frames at the site with their lines, outermost first. The last is the function entered, or the one that operates.
     Compiled(Vec<(Function, Stage, u32)>),
-    /// Any function of this language: the walk tells which.
-    Runtime(Kind),
+    /// Any function of this language: the walk tells which. The doubt says why some calls may pass no probe, and the fix.
+    Runtime { language: Kind, doubt: Option<String> },
     /// The loader has mapped a library.
     Loader,
 }

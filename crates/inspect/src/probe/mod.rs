@@ -8,14 +8,14 @@ use std::fs::File;
 
 use object::{Object, ObjectSymbol};
 use profiler_common::probe::ProbeKind;
-use profiler_model::Matcher;
 use profiler_model::inspection::{Operation, Plan, PlannedSite, ProbeSpec, ProbeTarget};
+use profiler_model::{Kind, Matcher};
 
 use crate::arch::probe_site::addresses_in_probe;
 use crate::binary::{Elf, bytes_at, segments, with_elf};
 use crate::call::Call;
 use crate::files::{Companions, Result, unreadable};
-use crate::runtime::{RUNTIMES, is_compiled_module};
+use crate::runtime::{EntrySites, RUNTIMES, is_compiled_module};
 use crate::symbolize::Symbols;
 
 /// The most probes in one binary.
@@ -32,6 +32,11 @@ struct Site {
 impl Site {
     fn new(address: u64, kind: ProbeKind, target: ProbeTarget) -> Self {
         Self { address, kind, target, operation: None }
+    }
+
+    fn of_entries(language: Kind, EntrySites { sites, doubt }: EntrySites) -> Vec<Self> {
+        let target = || ProbeTarget::Runtime { language, doubt: doubt.map(String::from) };
+        sites.into_iter().map(|(address, kind)| Self::new(address, kind, target())).collect()
     }
 
     fn compiled(address: u64, kind: ProbeKind, calls: &[Call]) -> Self {
@@ -62,9 +67,8 @@ pub(crate) fn plan(file: &File, module: &str, spec: &ProbeSpec, companions: &Com
     with_elf(file, |elf| {
         let (mut plan, mut sites) = (Plan::default(), Vec::new());
         for runtime in RUNTIMES {
-            let site = |(address, kind)| Site::new(address, kind, ProbeTarget::Runtime(runtime.language()));
             match runtime.entry_sites(elf) {
-                Ok(entries) => sites.extend(entries.into_iter().map(site)),
+                Ok(entries) => sites.extend(Site::of_entries(runtime.language(), entries)),
                 Err(note) => plan.notes.push(note),
             }
         }

@@ -15,6 +15,21 @@ use crate::memory::ProcessMemory;
 
 pub(super) const DAMAGED: &str = "what was read of its runtime is damaged";
 
+/// Where a probe sees each function start.
+#[derive(Default)]
+pub(crate) struct EntrySites {
+    /// The linker's addresses.
+    pub(crate) sites: Vec<(u64, ProbeKind)>,
+    /// Why some calls may pass none of them, and the fix.
+    pub(crate) doubt: Option<&'static str>,
+}
+
+impl FromIterator<(u64, ProbeKind)> for EntrySites {
+    fn from_iter<Sites: IntoIterator<Item = (u64, ProbeKind)>>(sites: Sites) -> Self {
+        Self { sites: sites.into_iter().collect(), doubt: None }
+    }
+}
+
 /// An interpreter has [`Self::read_code`] and [`Self::name_code`], and a VM has [`Self::namer`].
 pub(crate) trait Inspector: Runtime {
     fn language(&self) -> Kind;
@@ -54,9 +69,9 @@ pub(crate) trait Inspector: Runtime {
         None
     }
 
-    /// The linker's addresses at which a probe sees each function start. The error completes a sentence about the file.
-    fn entry_sites(&self, _elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, String> {
-        Ok(Vec::new())
+    /// The error completes a sentence about the file.
+    fn entry_sites(&self, _elf: &Elf) -> Result<EntrySites, String> {
+        Ok(EntrySites::default())
     }
 
     /// Why some calls in a process may pass no probe, and the fix.

@@ -123,7 +123,13 @@ impl Attachments {
                 ProbeTarget::Compiled(frames) => {
                     (Some(Site::named(frames.into_iter().map(frame).collect())), None)
                 }
-                ProbeTarget::Runtime(language) => (None, Some(language)),
+                ProbeTarget::Runtime { language, doubt } => {
+                    if let Some(doubt) = doubt {
+                        self.doubts.add_about_kind(language, &doubt);
+                        self.doubts.note(&doubt);
+                    }
+                    (None, Some(language))
+                }
                 ProbeTarget::Loader => (None, None),
             };
             self.has_compiled |= site.is_some() || kind == ProbeKind::Enter;

@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
 use super::flow_graph::FlowGraph;
-use super::instructions::step;
+use super::instructions::{reads_word_at, step};
 
 const MOST_STEPS: usize = 10_000;
 const CALLEE_SAVED: [Register; 6] =
@@ -54,6 +54,25 @@ struct State {
 pub(crate) fn where_third_argument_is_set(code: &FlowGraph, entry: u64) -> Option<Vec<Edge>> {
     let start = State { at: entry, places: [Place::Register(Register::RDX)].into(), ..State::default() };
     edges(code, start)
+}
+
+/// The branches taken when the word at `offset` in some object differs from another value.
+pub(crate) fn where_field_differs(code: &FlowGraph, offset: u32) -> BTreeSet<Edge> {
+    let from_read = |read: &Instruction| {
+        let at = read.next_ip();
+        match read.mnemonic() {
+            Mnemonic::Cmp => edges(code, State { at, is_compared: true, ..State::default() }),
+            Mnemonic::Mov => {
+                edges(code, State { at, places: [Place::of_operand(read, 0)?].into(), ..State::default() })
+            }
+            _ => None,
+        }
+    };
+    code.instructions()
+        .filter(|read| reads_word_at(read, offset.into()))
+        .filter_map(from_read)
+        .flatten()
+        .collect()
 }
 
 fn edges(code: &FlowGraph, start: State) -> Option<Vec<Edge>> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 use iced_x86::{FlowControl, Instruction, Mnemonic};
 
-use super::instructions::{branch_target, decode, loaded_address};
+use super::instructions::{branch_target, decode, loaded_address, reads_word_at};
 
 pub(crate) struct FlowGraph {
     /// In the order of their addresses.
@@ -38,6 +38,21 @@ impl FlowGraph {
         Self { instructions, branches, entries: entries.iter().copied().collect() }
     }
 
+    pub(super) fn instructions(&self) -> impl Iterator<Item = &Instruction> {
+        self.instructions.iter()
+    }
+
+    /// Whether the instructions between the last branch or call and `address` read the word at `offset` in some object.
+    pub(crate) fn block_reads(&self, address: u64, offset: u64) -> bool {
+        let mut block =
+            self.before(address).iter().rev().take_while(|other| other.flow_control() == FlowControl::Next);
+        block.any(|other| reads_word_at(other, offset))
+    }
+
+    fn before(&self, address: u64) -> &[Instruction] {
+        &self.instructions[..self.instructions.partition_point(|other| other.ip() < address)]
+    }
+
     pub(super) fn at(&self, address: u64) -> Option<&Instruction> {
         Some(&self.instructions[self.instructions.binary_search_by_key(&address, Instruction::ip).ok()?])
     }
@@ -67,7 +82,7 @@ impl FlowGraph {
     /// The instructions that lead to `address`, with zero for any indirect jump. A call is taken never to return there,
     /// since one that does not is followed by another path's code.
     pub(super) fn predecessors(&self, address: u64) -> Vec<u64> {
-        let before = &self.instructions[..self.instructions.partition_point(|other| other.ip() < address)];
+        let before = self.before(address);
         let is_padding =
             |other: &&Instruction| other.mnemonic() == Mnemonic::Nop && !self.is_jumped_to(other.ip());
         let falls = before.iter().rev().find(|other| !is_padding(other)).filter(|other| {

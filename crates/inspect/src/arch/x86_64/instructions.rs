@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 
 use crate::arch::{Flow, Load, Routine, Step, piece_at};
 
@@ -137,6 +137,14 @@ pub(super) fn loaded_address(load: &Instruction) -> Option<u64> {
     } else {
         load.try_immediate(load.op_count().checked_sub(1)?).ok()
     }
+}
+
+/// Whether it reads the word at `offset` in some object that is not on the stack.
+pub(super) fn reads_word_at(instruction: &Instruction, offset: u64) -> bool {
+    ![Register::None, Register::RSP, Register::RIP].contains(&instruction.memory_base())
+        && instruction.memory_displacement64() == offset
+        && !(instruction.mnemonic() == Mnemonic::Mov && instruction.op0_kind() == OpKind::Memory)
+        && instruction.memory_size().size() == size_of::<u64>()
 }
 
 /// The slot that a PLT stub jumps through.

@@ -29,6 +29,13 @@ fn straight_run(code: &FlowGraph, start: u64) -> impl Iterator<Item = u64> {
     std::iter::successors(Some(start), move |at| next(code.at(*at)?)).take(LONGEST_RUN)
 }
 
+/// Whether a thread at `start` is sure to jump to `function` or call it next.
+pub(crate) fn leads_straight_to(code: &FlowGraph, start: u64, function: u64) -> bool {
+    let calls =
+        |at| code.at(at).is_some_and(|call| call.is_call_near() && branch_target(call) == Some(function));
+    straight_run(code, start).any(|at| at == function || calls(at))
+}
+
 /// The first emulated instruction that runs exactly when the one at `start` does, or else `start`.
 /// `code` has all that can jump there.
 pub(crate) fn quickest(code: &FlowGraph, start: u64) -> u64 {
@@ -79,7 +86,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::arch::comparisons::where_third_argument_is_set;
+    use crate::arch::comparisons::{where_field_differs, where_third_argument_is_set};
 
     const START: u64 = 0x100;
 
@@ -148,6 +155,15 @@ mod tests {
 
     proptest! {
         #![proptest_config(profiler_testing::seeded())]
+
+        #[test]
+        fn any_bytes_give_only_branches_as_comparisons_of_a_field(bytes in prop::collection::vec(any::<u8>(), 0..64)) {
+            let load_field = [0x48, 0x8b, 0x47, 16];
+            let code = graph(&[&load_field[..], &bytes].concat());
+            for edge in where_field_differs(&code, 16) {
+                prop_assert!(is_emulated(&code, edge.from));
+            }
+        }
 
         #[test]
         fn any_bytes_give_sites_that_their_edges_lead_to(bytes in prop::collection::vec(any::<u8>(), 0..64)) {

@@ -17,7 +17,7 @@ use profiler_model::Kind;
 use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Runtime, Walker};
 use serde::{Deserialize, Serialize};
 
-use super::interface::{Inspector, Namer, attached, decode, encode, with_first};
+use super::interface::{EntrySites, Inspector, Namer, attached, decode, encode, with_first};
 use crate::arch::{FlowGraph, RELATIVE_RELOCATION, probe_site};
 use crate::binary::{Elf, bytes_at, exported};
 use crate::memory::{Peek, ProcessMemory};
@@ -56,8 +56,8 @@ impl Inspector for Guile {
         Some(Box::new(names::Procedures::new(decode(&instance.details)?)))
     }
 
-    fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, String> {
-        let Some(library) = recognise(elf) else { return Ok(Vec::new()) };
+    fn entry_sites(&self, elf: &Elf) -> Result<EntrySites, String> {
+        let Some(library) = recognise(elf) else { return Ok(EntrySites::default()) };
         let library = library.map_err(|cause| format!("its procedures are not counted: {cause}"))?;
         Ok(library.entry_sites(elf).map(|site| (site, ProbeKind::Enter)).collect())
     }

@@ -8,55 +8,47 @@ use object::Object;
 use profiler_common::probe::ProbeKind;
 use profiler_common::runtime::python::{Layout, ResumeOpcodes};
 
-use super::build::InterpreterBuild;
+use super::tail_calling;
 use crate::arch::comparisons::where_third_argument_is_set;
 use crate::arch::{FlowGraph, RELATIVE_RELOCATION, piece_at, probe_site};
 use crate::binary::{Elf, bytes_at, function_ranges};
+use crate::runtime::interface::EntrySites;
 
 const OPCODES: u64 = 256;
 const NO_TABLE: &str = "its table of opcode handlers was not found";
 
-impl InterpreterBuild {
-    /// The error completes a sentence about the file.
-    pub(super) fn entry_sites(
-        &self,
-        elf: &Elf,
-        layout: &Layout,
-    ) -> Result<Vec<(u64, ProbeKind)>, &'static str> {
-        match layout.minor_version {
-            8 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateFirst)]),
-            9 | 10 => return Ok(vec![(self.evaluator, ProbeKind::EvaluateSecond)]),
-            _ => {}
-        }
-        let functions = Functions::of(elf);
-        let evaluator = functions.graph([self.evaluator], &[]);
-        // The tail-calling interpreter may leave even the first dispatch to a function of its own.
-        let starters: Vec<u64> = evaluator.callees().chain([self.evaluator]).collect();
-        let ResumeOpcodes { plain, instrumented, specialised } = ResumeOpcodes::of(layout.minor_version);
-        let table = functions
-            .handler_table(&evaluator, &functions.graph(starters.clone(), &[]), plain)
-            .ok_or(NO_TABLE)?;
-        let code = functions.graph(table.iter().copied().chain(starters), &table);
-        if functions.are_entries(&table) {
-            return Err("it has the tail-calling interpreter");
-        }
+/// `entry` is the evaluator's. The error completes a sentence about the file.
+pub(super) fn entry_sites(elf: &Elf, entry: u64, layout: &Layout) -> Result<EntrySites, &'static str> {
+    match layout.minor_version {
+        8 => return Ok([(entry, ProbeKind::EvaluateFirst)].into_iter().collect()),
+        9 | 10 => return Ok([(entry, ProbeKind::EvaluateSecond)].into_iter().collect()),
+        _ => {}
+    }
+    let functions = Functions::of(elf);
+    let evaluator = functions.graph([entry], &[]);
+    // The tail-calling interpreter may leave even the first dispatch to a function of its own.
+    let dispatching = functions.graph(evaluator.callees().chain([entry]), &[]);
+    let ResumeOpcodes { plain, instrumented, specialised } = ResumeOpcodes::of(layout.minor_version);
+    let table = functions.handler_table(&evaluator, &dispatching, plain).ok_or(NO_TABLE)?;
+    let mut found = if functions.are_entries(&table) {
+        tail_calling::resume_sites(&functions, &evaluator, &table, layout)
+    } else {
+        let code = functions.graph(table.iter().copied().chain([entry]), &table);
         let forms = [plain, instrumented, specialised[0], specialised[1]];
         let starts = BTreeSet::from(forms.map(|opcode| table[usize::from(opcode)]));
-        let mut sites: Vec<_> =
-            starts.into_iter().map(|start| (probe_site::quickest(&code, start), ProbeKind::Resume)).collect();
-        // A probe at the evaluator's entry would add a trap to every call from C.
-        let thrown =
-            where_third_argument_is_set(&evaluator, self.evaluator).filter(|edges| !edges.is_empty());
-        match thrown.and_then(|edges| probe_site::on_edges(&evaluator, &edges)) {
-            Some(thrown) => sites.extend(thrown.into_iter().map(|site| (site, ProbeKind::Thrown))),
-            None => sites.push((self.evaluator, ProbeKind::Throw)),
-        }
-        Ok(sites)
+        starts.into_iter().map(|start| (probe_site::quickest(&code, start), ProbeKind::Resume)).collect()
+    };
+    // A probe at the evaluator's entry would add a trap to every call from C.
+    let thrown = where_third_argument_is_set(&evaluator, entry).filter(|edges| !edges.is_empty());
+    match thrown.and_then(|edges| probe_site::on_edges(&evaluator, &edges)) {
+        Some(thrown) => found.sites.extend(thrown.into_iter().map(|site| (site, ProbeKind::Thrown))),
+        None => found.sites.push((entry, ProbeKind::Throw)),
     }
+    Ok(found)
 }
 
 /// A file's functions and their cold pieces, as its unwind table lists them.
-struct Functions<'a, 'file> {
+pub(super) struct Functions<'a, 'file> {
     elf: &'a Elf<'file>,
     pieces: Vec<(Range<u64>, ())>,
 }
@@ -75,17 +67,34 @@ impl<'a, 'file> Functions<'a, 'file> {
         })
     }
 
+    pub(super) fn is_one_piece(&self, first: u64, second: u64) -> bool {
+        piece_at(&self.pieces, first) == piece_at(&self.pieces, second)
+    }
+
+    /// The starts of the other pieces that call `code` or jump into it.
+    pub(super) fn leading_into(&self, code: &FlowGraph) -> Vec<u64> {
+        let leads = |piece: &&Range<u64>| {
+            let piece = self.decode(std::slice::from_ref(*piece), &[]);
+            piece.callees().chain(piece.jump_targets()).any(|target| code.holds(target))
+        };
+        let others = self.pieces.iter().map(|(piece, ())| piece).filter(|piece| !code.holds(piece.start));
+        others.filter(leads).map(|piece| piece.start).collect()
+    }
+
+    fn decode(&self, pieces: &[Range<u64>], entries: &[u64]) -> FlowGraph {
+        FlowGraph::new(|address, len| bytes_at(self.elf, address, len), pieces, entries)
+    }
+
     /// The pieces that hold `starts`, and all that those jump to.
-    fn graph(&self, starts: impl IntoIterator<Item = u64>, entries: &[u64]) -> FlowGraph {
-        let read = |address, len| bytes_at(self.elf, address, len);
+    pub(super) fn graph(&self, starts: impl IntoIterator<Item = u64>, entries: &[u64]) -> FlowGraph {
         let (mut pending, mut seen, mut pieces) = (Vec::from_iter(starts), BTreeSet::new(), Vec::new());
         while let Some(address) = pending.pop() {
             if let Some(index) = piece_at(&self.pieces, address).filter(|index| seen.insert(*index)) {
                 pieces.push(self.pieces[index].0.clone());
-                pending.extend(FlowGraph::new(read, &pieces[pieces.len() - 1..], &[]).jump_targets());
+                pending.extend(self.decode(&pieces[pieces.len() - 1..], &[]).jump_targets());
             }
         }
-        FlowGraph::new(read, &pieces, entries)
+        self.decode(&pieces, entries)
     }
 
     /// The 256 addresses to which `dispatching` refers: labels in the evaluator, or functions. Most differ, and `RESUME` has one of its own.
@@ -138,7 +147,7 @@ mod tests {
         for program in conda.into_iter().chain(["/usr/bin/python3".into()]) {
             let check = |elf: &Elf| {
                 let build = build::read(elf).interpreter.unwrap();
-                let sites = build.entry_sites(elf, &build.layout().unwrap()).unwrap();
+                let sites = entry_sites(elf, build.evaluator, &build.layout().unwrap()).unwrap().sites;
                 let code = Functions::of(elf).graph(sites.iter().map(|(site, _)| *site), &[]);
                 let is_cheap = |(site, kind): &(u64, ProbeKind)| match kind {
                     ProbeKind::Throw => false,

@@ -10,9 +10,9 @@ mod module_name;
 mod names;
 mod remote;
 mod stack;
+mod tail_calling;
 mod version;
 
-use profiler_common::probe::ProbeKind;
 use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::{FrameStyle, Interpreter, Layout};
 use profiler_model::Kind;
@@ -22,7 +22,7 @@ use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Ro
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
-use super::interface::{DAMAGED, Inspector, attached, decode, encode};
+use super::interface::{DAMAGED, EntrySites, Inspector, attached, decode, encode};
 use crate::binary::{Elf, segments};
 use crate::call::Call;
 use crate::memory::ProcessMemory;
@@ -138,9 +138,10 @@ impl Inspector for CPython {
         command_line::program(command_line)
     }
 
-    fn entry_sites(&self, elf: &Elf) -> Result<Vec<(u64, ProbeKind)>, String> {
-        let Some(found) = build::read(elf).interpreter else { return Ok(Vec::new()) };
-        let sites = found.layout().and_then(|layout| Ok(found.entry_sites(elf, &layout)?));
+    fn entry_sites(&self, elf: &Elf) -> Result<EntrySites, String> {
+        let Some(found) = build::read(elf).interpreter else { return Ok(EntrySites::default()) };
+        let sites =
+            found.layout().and_then(|layout| Ok(entries::entry_sites(elf, found.evaluator, &layout)?));
         sites.map_err(|cause| format!("its Python functions are not counted: {cause}"))
     }
 

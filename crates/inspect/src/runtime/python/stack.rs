@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use profiler_common::probe::Probe;
 use profiler_common::record::PythonEntry;
 use profiler_common::walk::WalkEnd;
 use profiler_model::record::{RawSample, outcome};
@@ -43,6 +44,12 @@ impl Attached for Stacks {
         let is_compiled = is_leaf_compiled(frames, entries);
         let end =
             rewrite(frames, |native, out| self.merge_entries((native, native_end), (entries, end), out));
+        // The tail-calling interpreter's handlers lie above the frame that a probe in one of them sees entered.
+        if Probe(sample.header.probe).is_in_python()
+            && let Some(leaf) = frames.iter().position(|frame| matches!(frame.place, Place::Code(..)))
+        {
+            frames.drain(..leaf);
+        }
         if is_compiled
             && let Some(leaf) = frames.iter_mut().find(|frame| matches!(frame.place, Place::Code(..)))
         {
