@@ -18,7 +18,7 @@ pub(crate) const UNKNOWN_CODE: CodeId = CodeId(1);
 
 const KEEP_UNUSED_NS: u64 = 120 * SECOND;
 /// Most copies are of processes that have gone.
-const KEEP_UNUSED_COPY_NS: u64 = 30 * SECOND;
+const KEEP_UNUSED_COPY_NS: u64 = 10 * SECOND;
 /// What an entry costs beyond its parts' bytes.
 const ENTRY_BYTES: usize = 400;
 /// A larger part's memory is not used again, since a small one might keep it.

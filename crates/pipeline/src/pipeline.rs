@@ -21,7 +21,7 @@ use crate::processes::Processes;
 use crate::protocol::{Clock, Command, Config, Event, Ticket};
 use crate::round::Round;
 use crate::sessions::{SessionEvent, Sessions, Upstream};
-use crate::sites::Sites;
+use crate::sites::{Activity, Sites};
 use crate::stacks::{Assembler, Backlog, Read, Sample};
 use crate::waits::Waits;
 
@@ -338,8 +338,14 @@ impl Pipeline {
         self.codes.keep_to_budget(round);
         if round.is_due(&mut self.next_sweep_ns, SWEEP_EVERY_NS) {
             self.assembler.sweep();
-            self.sites.sweep(self.input.changed_ns + CALM_AFTER_NS <= round.now.ns, round);
-            self.processes.scripts.hurry();
+            let activity = if self.processes.is_batching() {
+                Activity::Churning
+            } else if round.now.ns < self.input.changed_ns + CALM_AFTER_NS {
+                Activity::Changing
+            } else {
+                Activity::Calm
+            };
+            self.sites.sweep(activity, round);
             self.cgroups.sweep(round);
             self.binaries.sweep(round);
             self.waits.sweep(round.now.ns);

@@ -14,7 +14,7 @@ use profiler_model::inspection::{Failure, Names, Reply};
 use profiler_model::time::SECOND;
 use profiler_model::{Function, Kind, ProgramId};
 
-pub(crate) use self::queue::{Location, Origin};
+pub(crate) use self::queue::{Activity, Location, Origin};
 use self::queue::{Queue, Wanted};
 use self::site::SITE_BYTES;
 pub(crate) use self::site::{InternedFrame, Site, SiteFrame};
@@ -58,8 +58,9 @@ impl Sites {
     pub(crate) fn get(&self, location: Location, now_ns: u64) -> Option<Rc<Site>> {
         self.spans
             .get(location)
-            .or_else(|| self.cache.get(&location).cloned())
+            .or_else(|| self.cache.get(&location))
             .inspect(|site| site.used_ns.set(now_ns))
+            .cloned()
     }
 
     /// A new site, which is to be named.
@@ -207,8 +208,7 @@ impl Sites {
         }
     }
 
-    /// `is_calm` if no process has changed since the last.
-    pub(crate) fn sweep(&mut self, is_calm: bool, round: &mut Round) {
+    pub(crate) fn sweep(&mut self, activity: Activity, round: &mut Round) {
         // So that sites at the root of a stack that goes on are looked up again, and seen to be in use.
         self.epoch += 1;
         self.queues.retain(|_, queue| {
@@ -222,7 +222,7 @@ impl Sites {
             self.trim(round.now.ns);
         }
         for queue in self.queues.values_mut() {
-            queue.is_hurried |= queue.is_overdue(round.now.ns, is_calm);
+            queue.is_hurried |= queue.is_overdue(round.now, activity);
         }
     }
 

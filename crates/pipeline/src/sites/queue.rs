@@ -6,7 +6,7 @@ use std::sync::Arc;
 use profiler_common::runtime::VmFrame;
 use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{CodePartBytes, CodeToName, Failure, Request};
-use profiler_model::time::{SECOND, WINDOW_NS};
+use profiler_model::time::{Moment, SECOND, WINDOW_NS};
 use profiler_model::{BinaryId, CodeId, FileOffset, Function, Kind, ProgramId, RuntimeId, Tid};
 
 use super::site::{Progress, Site};
@@ -20,6 +20,17 @@ const BATCH_SITES: usize = 4096;
 const BATCH_BYTES: usize = 8 << 20;
 /// A request costs as much as naming dozens of sites. History asks as each window ends, which is sooner than this.
 const LONGEST_WAIT_NS: u64 = WINDOW_NS as u64 + 2 * SECOND;
+/// A file that has not changed for so long is a build's tool, and not its product.
+const SETTLED_FILE_NS: i64 = 3600 * SECOND as i64;
+
+/// What the host's processes have done since the last sweep.
+#[derive(Clone, Copy)]
+pub(crate) enum Activity {
+    Calm,
+    Changing,
+    /// So many come and go that their events come in batches.
+    Churning,
+}
 const KERNEL_MODULE: &str = "kernel";
 
 /// What a site is known by. It means the same in every process.
@@ -128,12 +139,16 @@ impl Queue {
         self.fresh.is_empty() && self.asked.is_empty()
     }
 
-    /// Whether a sweep is to ask for the fresh sites. `is_calm` if no process has changed since the last.
-    pub(super) fn is_overdue(&self, now_ns: u64, is_calm: bool) -> bool {
+    /// Whether a sweep is to ask for the fresh sites.
+    pub(super) fn is_overdue(&self, Moment { ns: now_ns, unix_ns }: Moment, activity: Activity) -> bool {
         let keeps = match &self.origin {
             Origin::Kernel | Origin::Code(_) => true,
             // Once it has stopped running, it may be overwritten.
-            Origin::Binary(binary) => is_calm && now_ns < binary.sampled_ns.get() + SECOND,
+            Origin::Binary(binary) => match activity {
+                Activity::Calm => now_ns < binary.sampled_ns.get() + SECOND,
+                Activity::Changing => false,
+                Activity::Churning => binary.file.changed_unix_ns < unix_ns - SETTLED_FILE_NS,
+            },
             Origin::Generated(_) | Origin::Vm(..) => false,
         };
         !self.fresh.is_empty() && (!keeps || self.since_ns + LONGEST_WAIT_NS <= now_ns)

@@ -1,8 +1,6 @@
 //! The sites of whole functions. Code without lines has the same frames throughout, and so is named only once.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::hash::BuildHasher;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -12,22 +10,9 @@ use profiler_model::FileOffset;
 use super::queue::Location;
 use super::site::Site;
 
-const RECENT: usize = 4096;
-
-type Found = Option<(Location, Rc<Site>)>;
-
-pub(super) struct Spans {
-    /// For each body of code, by the start of each span: its end and its site.
-    bodies: HashMap<Location, BTreeMap<u64, (u64, Rc<Site>)>>,
-    /// By a hash of the location. Callers recur, and a search of a tree misses the processor's caches at each level.
-    recent: RefCell<Vec<Found>>,
-}
-
-impl Default for Spans {
-    fn default() -> Self {
-        Self { bodies: HashMap::default(), recent: vec![None; RECENT].into() }
-    }
-}
+/// For each body of code, by the start of each span: its end and its site.
+#[derive(Default)]
+pub(super) struct Spans(HashMap<Location, BTreeMap<u64, (u64, Rc<Site>)>>);
 
 /// The start of its body of code, and how far into that it lies.
 fn split(location: Location) -> Option<(Location, u64)> {
@@ -43,33 +28,26 @@ fn split(location: Location) -> Option<(Location, u64)> {
 }
 
 impl Spans {
-    pub(super) fn get(&self, location: Location) -> Option<Rc<Site>> {
+    pub(super) fn get(&self, location: Location) -> Option<&Rc<Site>> {
         let (code, position) = split(location)?;
-        let spans = self.bodies.get(&code)?;
-        let recent = &mut self.recent.borrow_mut()[self.bodies.hasher().hash_one(location) as usize % RECENT];
-        if recent.as_ref().is_none_or(|(other, _)| *other != location) {
-            let (_, (_, site)) =
-                spans.range(..=position).next_back().filter(|(_, (end, _))| position < *end)?;
-            *recent = Some((location, site.clone()));
-        }
-        recent.as_ref().map(|(_, site)| site.clone())
+        let (_, (end, site)) = self.0.get(&code)?.range(..=position).next_back()?;
+        (position < *end).then_some(site)
     }
 
     /// False unless the span holds the location, which is in no other.
     pub(super) fn add(&mut self, location: Location, span: &Range<u64>, site: &Rc<Site>) -> bool {
         let new =
             split(location).filter(|(_, position)| span.contains(position) && self.get(location).is_none());
-        new.map(|(code, _)| self.bodies.entry(code).or_default().insert(span.start, (span.end, site.clone())))
+        new.map(|(code, _)| self.0.entry(code).or_default().insert(span.start, (span.end, site.clone())))
             .is_some()
     }
 
     pub(super) fn sites(&self) -> impl Iterator<Item = &Rc<Site>> {
-        self.bodies.values().flat_map(BTreeMap::values).map(|(_, site)| site)
+        self.0.values().flat_map(BTreeMap::values).map(|(_, site)| site)
     }
 
     pub(super) fn retain(&mut self, keeps: impl Fn(&Site) -> bool) {
-        self.recent.get_mut().fill(None);
-        self.bodies.retain(|_, spans| {
+        self.0.retain(|_, spans| {
             spans.retain(|_, (_, site)| keeps(site));
             !spans.is_empty()
         });
