@@ -85,6 +85,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
             particular.for_each(|reason| eprintln!("Inexact: {}: {}.", printable(name), printable(reason)));
         }
         summary.notes.iter().for_each(|note| eprintln!("Inexact: {}.", printable(note)));
+        summary.remarks.iter().for_each(|remark| eprintln!("{}.", printable(remark)));
     }
     let limit = arguments.limit.unwrap_or(format.default_limit());
     destination.write(|mut out| match format {

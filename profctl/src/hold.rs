@@ -1,7 +1,7 @@
 //! Holding a command's processes back until their probes are attached, so that no call is missed.
 //!
 //! The command runs under ptrace, which stops it at each fork, exec and exit. Probes send it SIGURG,
-//! which stops it too, for each new library and whenever the daemon must catch up.
+//! which stops it too, for each new library, for each new function that may need a watchpoint, and whenever the daemon must catch up.
 //! If we die, the kernel lets them all go, and if the daemon falls silent, we do.
 
 use std::collections::HashSet;

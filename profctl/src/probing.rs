@@ -25,6 +25,9 @@ pub(crate) struct Target {
     /// Only functions whose name or module.name matches, native ones included; may be repeated
     #[arg(short, long = "match", value_name = "GLOB")]
     matches: Vec<String>,
+    /// Use uprobes, which slow every Python call, even if hardware watchpoints would do for the functions that match
+    #[arg(long)]
+    uprobes: bool,
     /// Probe this process, with its threads and descendants
     #[arg(short, long, group = "target")]
     pid: Option<u32>,
@@ -84,6 +87,7 @@ impl Target {
             pid: self.pid.or(held.as_ref().map(|held| held.pid)).unwrap_or_default(),
             matches: self.matches,
             trace,
+            uprobes_only: self.uprobes,
             held: held.is_some(),
             duration_ns: ns(self.duration),
             budget_ns: ns(self.budget.or(self.pid.map(|_| DEFAULT_BUDGET))),

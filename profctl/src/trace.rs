@@ -34,6 +34,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let mut out = BufWriter::new(out);
     let mut session = arguments.target.start(connected, true).await?;
     let why = session.run(|trace| {
+        trace.remarks.iter().for_each(|remark| eprintln!("{}.", printable(remark)));
         match trace
             .events
             .iter()

@@ -22,3 +22,4 @@ mod testing;
 pub mod vma_tree;
 pub mod wait;
 pub mod walk;
+pub mod watch;

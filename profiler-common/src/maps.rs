@@ -305,6 +305,9 @@ pub struct KernelLayout {
     pub upid_size: u32,
     pub upid_ns: u32,
     pub pid_namespace_inode: u32,
+    /// `sig_data` and `bp_addr` in the attributes of a `perf_event`.
+    pub event_data: u32,
+    pub event_address: u32,
 }
 
 #[cfg(test)]

@@ -32,6 +32,12 @@ pub enum ProbeKind {
     Thrown,
     /// The tail-calling interpreter's plain `RESUME` handler, which a specialised one calls when it gives up.
     ResumeOrRerun,
+    /// A hardware watchpoint on a code object.
+    Watchpoint,
+    /// The interpreter has made a code object. The site is the register that holds it, and a record's `stack_key` its address.
+    NewCode,
+    /// No probe: a record whose `stack_key` is a place where a watchpoint traps.
+    TrapPlace,
 }
 
 /// One probe's identity, attached to it as its BPF cookie. From the top bit down: 31 bits of site,

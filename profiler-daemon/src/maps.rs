@@ -27,6 +27,7 @@ pub(crate) fn counters(kernel: &Loaded) -> KernelCounters {
     let of_slot = |slot| SlotCounters {
         timer: kernel.timers.counters(slot),
         probes: kernel.probes.counters(slot),
+        watch: kernel.probes.leases.watch_counters(slot),
         stop: kernel.probes.leases.last_stop(slot),
     };
     KernelCounters {
@@ -92,6 +93,7 @@ pub(crate) fn execute(command: KernelCommand, kernel: &mut Loaded, Given { recor
                 timers.start(rings, key, period_ns).map_err(|error| error.describe()),
             ));
         }
+        KernelCommand::SetTimerPeriod(key, period_ns) => timers.set_period(key, period_ns),
         KernelCommand::StopTimer(key) => events.push(Event::TimerStopped(key, timers.stop(key))),
 
         KernelCommand::FollowWaits(control) => {

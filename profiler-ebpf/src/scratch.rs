@@ -10,7 +10,7 @@ use profiler_common::maps::View;
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, RuleCache};
 use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
-use profiler_common::runtime::python::{CallWalk, PythonWalk};
+use profiler_common::runtime::python::{CallWalk, NameScan, PythonWalk, Trap};
 use profiler_common::runtime::{Thread, VmWalk};
 use profiler_common::wait::WaitHeader;
 
@@ -22,6 +22,8 @@ pub(crate) struct Scratch {
     pub(crate) thread: Thread,
     pub(crate) python: PythonWalk,
     pub(crate) call: CallWalk,
+    pub(crate) trap: Trap,
+    pub(crate) names: NameScan,
     pub(crate) vm: VmWalk,
     pub(crate) pages: PageCache,
     pub(crate) rules: RuleCache,

@@ -33,6 +33,7 @@ const CALLS_AND_WAITS: &str = "
 uname -r
 echo ==; profctl calls -fjson --match recurse -- counted 6
 echo ==; profctl calls -fjson -- python3 -S crowd.py child
+echo ==; profctl calls -fjson --match called -- python3 -S crowd.py child
 python3 deadlock.py >/tmp/said & until grep -q stuck /tmp/said; do sleep 1; done; sleep 1
 echo ==; profctl dump --pid $!
 echo ==; profctl record --mode wall -F 97 --format json --by state -- sleep 2
@@ -44,13 +45,16 @@ fn calls_and_waits_are_measured_on_kernel_6_1_with_preemption() {
     let files =
         [scratch.compile("counted.c", "counted", &["-g"]), workload("crowd.py"), workload("deadlock.py")];
     let printed = guest::run(2, CALLS_AND_WAITS, &files);
-    let [release, c, python, dump, states] = printed.split("==\n").collect::<Vec<_>>()[..] else {
+    let [release, c, python, watched, dump, states] = printed.split("==\n").collect::<Vec<_>>()[..] else {
         panic!("{printed}")
     };
     assert!(release.starts_with("6.1."), "{release}");
-    let [c, python] = [c, python].map(|json| serde_json::from_str::<Counted>(json).unwrap());
+    let [c, python, watched] =
+        [c, python, watched].map(|json| serde_json::from_str::<Counted>(json).unwrap());
     c.assert_exactly("recurse", 6000, 1200);
     python.assert_exactly("called", 3000, 3000);
+    watched.assert_exactly("called", 3000, 3000);
+    assert!(watched.remarks.concat().starts_with("Hardware watchpoints"), "{:?}", watched.remarks);
 
     assert!(["left (", "right (", "lock-wait", "futex"].iter().all(|text| dump.contains(text)), "{dump}");
     let states: Table = serde_json::from_str(states).unwrap();

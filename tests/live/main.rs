@@ -42,3 +42,4 @@ mod trace;
 mod ui;
 mod views;
 mod waits;
+mod watchpoints;

@@ -49,7 +49,9 @@ fn built_with_the_helper_it_shows_every_operation() {
 fn events_that_a_slow_reader_misses_leave_a_gap_of_their_number() {
     let code = "import sys\ndef f(): pass\nfor _ in range(1_200_000): f()\nprint(file=sys.stderr)";
     let mut command = profctl();
-    command.args(["trace", "--match=f", "--"]).args(Interpreter::conda("3.13").command_line(&["-c", code]));
+    command
+        .args(["trace", "--match=f", "--uprobes", "--"])
+        .args(Interpreter::conda("3.13").command_line(&["-c", code]));
     let mut trace = Background::spawn(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
     BufReader::new(trace.0.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     let mut text = String::new();

@@ -12,6 +12,7 @@ pub struct Counted {
     pub ended: String,
     pub overhead_ns: u64,
     pub notes: Vec<String>,
+    pub remarks: Vec<String>,
     /// What the command wrote to stderr, and its status.
     #[serde(skip)]
     pub printed: String,

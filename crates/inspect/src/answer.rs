@@ -76,6 +76,7 @@ pub(crate) fn answer(
             walk::step_through_vm(vm, &mut samples, &pages.over(&file?));
             Reply::Samples(samples, Vec::new())
         }
+        Request::FindCode(search) => Reply::FoundCode(probe::code::find(&search, &file?, open)?),
         Request::CheckCounting { instances } => {
             let file = file?;
             let (memory, mut uncounted) = (pages.over(&file), Vec::new());

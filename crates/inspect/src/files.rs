@@ -94,6 +94,9 @@ pub enum Companion {
     Path(OsString),
     /// The debug file with this build id, from a server.
     BuildId(Vec<u8>),
+    /// With a process's memory: its `maps` and its `pagemap`.
+    Maps,
+    PageMap,
 }
 
 /// The other files of one request. The daemon opens them, inside the target's root and with its permissions.

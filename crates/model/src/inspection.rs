@@ -2,6 +2,7 @@
 
 use profiler_common::native::Row;
 use profiler_common::record::{CodePartHeader, PythonEntry};
+use profiler_common::runtime::python::Readers;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::{pod, pods};
@@ -50,6 +51,8 @@ pub enum Request {
     StepThroughVm { instance: Box<Instance>, samples: Vec<RawSample> },
     /// Gives [`Reply::Uncounted`].
     CheckCounting { instances: Vec<Instance> },
+    /// Gives [`Reply::FoundCode`].
+    FindCode(CodeSearch),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +69,7 @@ pub enum Reply {
     Samples(Vec<RawSample>, Vec<CodePartBytes>),
     /// The languages whose calls may pass no probe, as under a JIT, each with the reason and the fix.
     Uncounted(Vec<(Kind, String)>),
+    FoundCode(FoundCode),
 }
 
 /// The start of an interpreter's arguments, each ended by a NUL.
@@ -187,6 +191,14 @@ pub struct ProbeSpec {
     pub trace: bool,
     /// The client stops each new process and library until it has its probes.
     pub held: bool,
+    pub uprobes_only: bool,
+}
+
+impl ProbeSpec {
+    /// Whether few enough functions may match for hardware watchpoints.
+    pub fn may_watch(&self) -> bool {
+        !self.matches.is_empty() && !self.uprobes_only
+    }
 }
 
 /// Where one binary's probes go.
@@ -199,6 +211,49 @@ pub struct Plan {
     pub doubts: Vec<(Function, String)>,
     /// What cannot be probed. Each completes a sentence about the file.
     pub notes: Vec<String>,
+    /// For an interpreter whose functions are to be watched. After an error, which says why they cannot be, `sites` has its entries.
+    pub watching: Option<Result<Box<Watching>, String>>,
+}
+
+/// How an interpreter's functions are counted with hardware watchpoints.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Watching {
+    pub language: Kind,
+    /// The probes that see each new code object, each with the register that holds it.
+    pub new_code: Vec<(FileOffset, u32)>,
+    #[serde(with = "pod")]
+    pub readers: Readers,
+    /// For a process that cannot be watched.
+    pub entries: Plan,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CodeSearch {
+    pub instance: Box<Instance>,
+    pub matches: Vec<String>,
+    /// Where code objects may lie.
+    pub candidates: Vec<u64>,
+    /// After those, a part of the process's memory is searched from this address on.
+    pub search_from: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FoundCode {
+    /// If not, nothing has been examined: the loader has yet to prepare the interpreter.
+    pub is_loaded: bool,
+    /// At most one more than fit.
+    pub watchpoints: Vec<Watchpoint>,
+    /// Where the search is to go on.
+    pub search_from: Option<u64>,
+}
+
+/// For a living code object that may match.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Watchpoint {
+    pub code: u64,
+    pub address: u64,
+    /// A [`profiler_common::runtime::python::Watched`].
+    pub watched: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ use profiler_model::{Pid, RuntimeId};
 use crate::binaries::Binaries;
 use crate::cgroups::Cgroups;
 use crate::code::CodeCatalog;
-use crate::probes::ProbeEvent;
+use crate::probes::{ProbeEvent, WatchEvent};
 use crate::processes::Processes;
 use crate::protocol::{Clock, Command, Config, Event, Ticket};
 use crate::round::Round;
@@ -240,6 +240,12 @@ impl Pipeline {
             Event::ProbesAttached { key, pid, binary, outcome } => {
                 tell(key, SessionEvent::Probes(ProbeEvent::Attached(pid, binary, outcome)))
             }
+            Event::Watched { key, pid, program, outcome } => {
+                tell(key, SessionEvent::Probes(ProbeEvent::Watch(pid, WatchEvent::Set(program, outcome))))
+            }
+            Event::Unwatched { key, pid, has_overlapped } => {
+                tell(key, SessionEvent::Probes(ProbeEvent::Watch(pid, WatchEvent::Removed(has_overlapped))))
+            }
             Event::PermissionChecked(key, pid, permission) => {
                 tell(key, SessionEvent::Probes(ProbeEvent::PermissionChecked(pid, permission)))
             }
@@ -299,6 +305,10 @@ impl Pipeline {
                 processes,
                 round,
             ),
+            Ticket::FindCode(key, pid, program) => {
+                let event = ProbeEvent::Watch(pid, WatchEvent::Found(program, reply));
+                sessions.handle(key, SessionEvent::Probes(event), processes, round);
+            }
             Ticket::CheckCounting(key, pid) => {
                 sessions.handle(
                     key,

@@ -162,6 +162,7 @@ impl BinaryFile {
                 .as_ref()?
                 .try_clone()
                 .ok(),
+            Companion::Maps | Companion::PageMap => None,
         }
     }
 }

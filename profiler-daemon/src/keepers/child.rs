@@ -10,13 +10,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use profiler_common::maps::SessionKey;
-use profiler_common::probe::{Probe, ProbeStop};
+use profiler_common::probe::{Probe, ProbeKind, ProbeStop};
+use profiler_common::watch::WatchCounters;
 use profiler_inspect::worker::wire;
-use profiler_kernel::bpf::{Attached, KeeperFiles, LeaseMaps, UprobeProgram, disable_timer_event};
+use profiler_kernel::bpf::{
+    Attached, KeeperFiles, LeaseMaps, UprobeProgram, WatchError, disable_timer_event,
+};
 use profiler_kernel::clock;
+use profiler_model::Pid;
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::process::{Greeting, Request};
+use super::process::{Greeting, Request, WatchAnswer};
+use super::watchpoints::Watchpoints;
 
 /// A debugger takes tens of milliseconds from attaching to its first breakpoint.
 const CHECK_EVERY: Duration = Duration::from_millis(1);
@@ -25,24 +31,40 @@ const CHECK_EVERY: Duration = Duration::from_millis(1);
 struct Kept {
     /// With the process of each.
     probes: Vec<(u32, Attached)>,
+    /// Those for new code, which go with the process's watchpoints.
+    new_code_probes: Vec<(u32, Attached)>,
     timer_events: Vec<File>,
     is_over: bool,
 }
 
-#[derive(Default)]
-struct State(Mutex<Kept>);
+struct State {
+    kept: Mutex<Kept>,
+    /// Setting one takes a while, so they have a lock of their own. `None` once the session is over.
+    watchpoints: Mutex<Option<Watchpoints>>,
+}
 
 pub fn serve() -> Result<()> {
     rustix::thread::set_name(c"probe-keeper")?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Greeting { session, is_multi } = wire::receive(&socket)?;
     let file = || wire::receive_file(&socket)?.context("the daemon has gone");
-    let (program, maps) = KeeperFiles { is_multi, files: [file()?, file()?, file()?, file()?] }.open()?;
-    let state = &State::default();
+    let (program, maps) =
+        KeeperFiles { is_multi, files: [file()?, file()?, file()?, file()?, file()?] }.open()?;
+    // A watchpoint takes a descriptor for each thread.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    let (session, watchpoints) = (SessionKey(session), Mutex::new(Some(Watchpoints::default())));
+    let (state, earlier_runs) =
+        (&State { kept: Mutex::default(), watchpoints }, maps.watch_counters(session.slot()).runs);
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            state.await_end(SessionKey(session), &maps);
+            state.await_end(session, &maps);
             state.end(scope);
+            if let Some(traps) = state.watchpoints().take().and_then(Watchpoints::remove_all) {
+                let runs = maps.watch_counters(session.slot()).runs;
+                let missed = traps.saturating_sub(runs - earlier_runs);
+                maps.set_watch_counters(session.slot(), WatchCounters { runs, missed, audited: session.0 });
+            }
         });
         // It fails once the daemon has ended the session, or died.
         while state.obey(&socket, &program, scope).is_ok() {}
@@ -58,7 +80,17 @@ fn close<'scope>(probes: impl Iterator<Item = (u32, Attached)>, scope: &'scope S
 
 impl State {
     fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.0.lock().expect("nothing panics with the lock")
+        self.kept.lock().expect("nothing panics with the lock")
+    }
+
+    fn watchpoints(&self) -> MutexGuard<'_, Option<Watchpoints>> {
+        self.watchpoints.lock().expect("nothing panics with the lock")
+    }
+
+    /// True if one has trapped since the process last got uprobes.
+    fn unwatch<'scope>(&self, pid: Pid, scope: &'scope Scope<'scope, '_>) -> bool {
+        close(self.kept().new_code_probes.extract_if(.., |(of, _)| *of == pid.0), scope);
+        self.watchpoints().as_mut().is_some_and(|watchpoints| watchpoints.remove(pid))
     }
 
     fn obey<'scope>(
@@ -79,7 +111,22 @@ impl State {
                     ),
                 )?;
             }
-            Request::Detach { pid } => close(self.kept().probes.extract_if(.., |(of, _)| *of == pid), scope),
+            Request::Detach { pid } => {
+                close(self.kept().probes.extract_if(.., |(of, _)| *of == pid), scope);
+                self.unwatch(Pid(pid), scope);
+            }
+            Request::Watch { pid, program, wanted } => {
+                let kernel_program = file()?;
+                let set = self
+                    .watchpoints()
+                    .as_mut()
+                    .map(|all| all.set(kernel_program.as_fd(), (pid, program), &wanted));
+                let answer: WatchAnswer = set
+                    .unwrap_or(Err(WatchError::Gone))
+                    .map_err(|error| (!matches!(error, WatchError::Gone)).then(|| error.to_string()));
+                wire::send(socket, &answer)?;
+            }
+            Request::Unwatch { pid } => wire::send(socket, &self.unwatch(pid, scope))?,
             Request::Timer => {
                 let event = file()?;
                 self.kept().timer_events.push(event);
@@ -101,9 +148,21 @@ impl State {
         if self.kept().is_over {
             return Ok(());
         }
-        let probes: Vec<_> = probes.into_iter().map(|(offset, cookie)| (offset, Probe(cookie))).collect();
-        let attached = program.attach(&format!("/proc/self/fd/{}", binary.as_raw_fd()), pid, &probes);
-        attached.map(|attached| self.kept().probes.push((pid, attached)))
+        self.watchpoints().iter_mut().for_each(|watchpoints| watchpoints.note_uprobes(Pid(pid)));
+        let probes = probes.into_iter().map(|(offset, cookie)| (offset, Probe(cookie)));
+        let (new_code, others): (Vec<_>, Vec<_>) =
+            probes.partition(|(_, probe)| probe.is(ProbeKind::NewCode));
+        let attach = |probes: Vec<_>| {
+            let path = format!("/proc/self/fd/{}", binary.as_raw_fd());
+            (!probes.is_empty())
+                .then(|| program.attach(&path, pid, &probes).map(|attached| (pid, attached)))
+                .transpose()
+        };
+        let new_code = attach(new_code)?;
+        self.kept().new_code_probes.extend(new_code);
+        let others = attach(others)?;
+        self.kept().probes.extend(others);
+        Ok(())
     }
 
     fn await_end(&self, session: SessionKey, maps: &LeaseMaps) {
@@ -121,7 +180,7 @@ impl State {
 
     fn end<'scope>(&self, scope: &'scope Scope<'scope, '_>) {
         let kept = std::mem::replace(&mut *self.kept(), Kept { is_over: true, ..Kept::default() });
-        close(kept.probes.into_iter(), scope);
+        close(kept.probes.into_iter().chain(kept.new_code_probes), scope);
         kept.timer_events.iter().for_each(disable_timer_event);
     }
 }

@@ -1,4 +1,4 @@
-//! The child processes that attach a session's probes and hold their links.
+//! The child processes that attach a session's probes and watchpoints, and hold them.
 //!
 //! A uprobe stays in its target until its link is closed, and a daemon that is stopped closes nothing.
 //! So the daemon holds no link. It renews a [`profiler_common::probe::ProbeLease`], and the keeper takes
@@ -7,6 +7,7 @@
 mod child;
 mod process;
 mod thread;
+mod watchpoints;
 
 use std::fs::File;
 use std::net::Shutdown;
@@ -24,7 +25,7 @@ use profiler_pipeline::{AttachOutcome, Event, ProbeCommand, Refusal};
 
 pub use self::child::serve;
 pub use self::process::ARGUMENT;
-use self::thread::{Attach, CANNOT_START, KeeperThread, Order};
+use self::thread::{Attach, CANNOT_START, KeeperThread, Order, Watch};
 use crate::binaries::BinaryFile;
 use crate::inbox::Inbox;
 
@@ -72,21 +73,34 @@ impl Keepers {
             }
             ProbeCommand::SetControl(control) => maps.set_control(key, control),
             ProbeCommand::Attach { pid, caller, binary, file, probes } => {
-                if !self.order(
+                self.order(
                     key,
                     Order::Attach(Attach { pid, caller, binary, file: BinaryFile::of(&file), probes }),
-                ) {
-                    self.inbox.send(Event::ProbesAttached {
+                );
+            }
+            ProbeCommand::Detach(pid) => self.order(key, Order::Detach(pid)),
+            ProbeCommand::SetWatchControl(control) => {
+                // Verifying it could outlast a lease that has begun to run. `Watch` reports a refusal.
+                drop(maps.watch_program());
+                maps.set_watch_control(key, *control);
+            }
+            ProbeCommand::Watch { pid, program, caller, watchpoints, readers } => {
+                watchpoints.first().into_iter().for_each(|(_, probe)| maps.set_readers(*probe, *readers));
+                match maps.watch_program() {
+                    Ok(kernel_program) => self.order(
                         key,
-                        pid,
-                        binary,
-                        outcome: AttachOutcome::Skipped,
-                    });
+                        Order::Watch(Watch { pid, program, caller, kernel_program, watchpoints }),
+                    ),
+                    Err(error) => {
+                        let outcome = AttachOutcome::Refused(error.describe());
+                        self.inbox.send(Event::Watched { key, pid, program, outcome });
+                    }
                 }
             }
-            ProbeCommand::Detach(pid) => _ = self.order(key, Order::Detach(pid)),
+            ProbeCommand::Unwatch(pid) => self.order(key, Order::Unwatch(pid)),
             ProbeCommand::Stop => {
                 maps.set_control(key, ProbeControl::default());
+                maps.clear_watch_control(key);
                 maps.leases.set_lease(key, ProbeLease::default());
                 self.sessions.remove(&key);
             }
@@ -100,9 +114,13 @@ impl Keepers {
         }
     }
 
-    /// False if the session has no keeper.
-    fn order(&self, key: SessionKey, order: Order) -> bool {
-        self.sessions.get(&key).is_some_and(|session| session.orders.send(order).is_ok())
+    /// It is answered even if the session has no keeper.
+    fn order(&self, key: SessionKey, order: Order) {
+        let unsent = match self.sessions.get(&key) {
+            Some(session) => session.orders.send(order).err().map(|error| error.0),
+            None => Some(order),
+        };
+        unsent.and_then(|order| order.unanswered(key)).into_iter().for_each(|event| self.inbox.send(event));
     }
 
     fn start(

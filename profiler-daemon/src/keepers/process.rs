@@ -13,9 +13,11 @@ use profiler_common::probe::Probe;
 use profiler_inspect::worker::wire;
 use profiler_kernel::bpf::KeeperFiles;
 use profiler_kernel::files::PathHandle;
-use profiler_model::{FileOffset, Pid};
+use profiler_model::{FileOffset, Pid, ProgramId};
 use rustix::process::{Signal, kill_process};
 use serde::{Deserialize, Serialize};
+
+use super::watchpoints::Wanted;
 
 /// The argument that makes `profilerd` run as a keeper.
 pub const ARGUMENT: &str = "--probe-keeper";
@@ -39,9 +41,22 @@ pub(super) enum Request {
     Detach {
         pid: u32,
     },
+    /// Makes these the process's watchpoints. It is followed by their program, and answered with a [`WatchAnswer`].
+    Watch {
+        pid: Pid,
+        program: ProgramId,
+        wanted: Vec<Wanted>,
+    },
+    /// Removes those, and the probes for new code. The answer tells whether one has trapped since the last `Attach`.
+    Unwatch {
+        pid: Pid,
+    },
     /// Followed by one of the events of the session's timer, which stops with the probes.
     Timer,
 }
+
+/// The error says why not, unless the process has gone.
+pub(super) type WatchAnswer = Result<(), Option<String>>;
 
 /// Dropping it takes the probes out.
 pub(super) struct Keeper {
@@ -88,6 +103,27 @@ impl Keeper {
 
     pub(super) fn detach(&mut self, Pid(pid): Pid) {
         let _ = self.talk(|socket| wire::send(socket, &Request::Detach { pid }));
+    }
+
+    pub(super) fn watch(
+        &mut self,
+        kernel_program: &File,
+        (pid, program): (Pid, ProgramId),
+        wanted: &[(u64, Probe)],
+    ) -> WatchAnswer {
+        let wanted = wanted.iter().map(|(address, probe)| (*address, probe.0)).collect();
+        let answer = self.talk(|socket| {
+            wire::send(socket, &Request::Watch { pid, program, wanted })?;
+            wire::send_file(socket, Some(kernel_program))?;
+            wire::receive(socket)
+        });
+        answer.unwrap_or(Err(None))
+    }
+
+    /// True if one of them has trapped since the process last got uprobes.
+    pub(super) fn unwatch(&mut self, pid: Pid) -> bool {
+        self.talk(|socket| wire::send(socket, &Request::Unwatch { pid }).and_then(|()| wire::receive(socket)))
+            .unwrap_or(false)
     }
 
     pub(super) fn add_timer(&mut self, event: &File) {

@@ -10,7 +10,7 @@ use profiler_common::maps::SessionKey;
 use profiler_common::probe::Probe;
 use profiler_kernel::bpf::KeeperFiles;
 use profiler_kernel::proc;
-use profiler_model::{BinaryId, Caller, FileOffset, Pid};
+use profiler_model::{BinaryId, Caller, FileOffset, Pid, ProgramId};
 use profiler_pipeline::{AttachOutcome, Event, Refusal};
 use rustix::io::Errno;
 
@@ -25,7 +25,32 @@ const CHECK_EVERY: Duration = Duration::from_millis(10);
 pub(super) enum Order {
     Attach(Attach),
     Detach(Pid),
+    Watch(Watch),
+    Unwatch(Pid),
     AddTimer(Vec<File>),
+}
+
+impl Order {
+    /// The event that it gives, if no keeper carries it out.
+    pub(super) fn unanswered(&self, key: SessionKey) -> Option<Event> {
+        let outcome = AttachOutcome::Skipped;
+        match *self {
+            Self::Attach(Attach { pid, binary, .. }) => {
+                Some(Event::ProbesAttached { key, pid, binary, outcome })
+            }
+            Self::Watch(Watch { pid, program, .. }) => Some(Event::Watched { key, pid, program, outcome }),
+            Self::Unwatch(pid) => Some(Event::Unwatched { key, pid, has_overlapped: false }),
+            Self::Detach(_) | Self::AddTimer(_) => None,
+        }
+    }
+}
+
+pub(super) struct Watch {
+    pub(super) pid: Pid,
+    pub(super) program: ProgramId,
+    pub(super) caller: Caller,
+    pub(super) kernel_program: File,
+    pub(super) watchpoints: Vec<(u64, Probe)>,
 }
 
 pub(super) struct Attach {
@@ -59,37 +84,61 @@ pub(super) struct KeeperThread {
 }
 
 impl KeeperThread {
-    /// Until the session has stopped. Every attach is answered, with a keeper or without.
+    /// Until the session has stopped. Every order is answered, with a keeper or without.
     pub(super) fn run(self, keeper: Result<Keeper, Refusal>) {
         self.inbox.send(Event::KeeperStarted(self.key, keeper.as_ref().map(drop).map_err(Refusal::clone)));
         let mut keeper = keeper.ok();
         loop {
-            let attached = match (self.orders.recv_timeout(CHECK_EVERY), &mut keeper) {
+            let answer = match (self.orders.recv_timeout(CHECK_EVERY), &mut keeper) {
                 (Err(RecvTimeoutError::Disconnected), _) => return,
-                (Ok(Order::Attach(order)), keeper) => {
-                    let outcome =
-                        keeper.as_mut().map_or(AttachOutcome::Skipped, |keeper| attach(keeper, &order));
-                    Some(Event::ProbesAttached {
-                        key: self.key,
-                        pid: order.pid,
-                        binary: order.binary,
-                        outcome,
-                    })
-                }
-                (Ok(Order::Detach(pid)), Some(keeper)) => {
-                    keeper.detach(pid);
-                    None
-                }
-                (Ok(Order::AddTimer(events)), Some(keeper)) => {
-                    events.iter().for_each(|event| keeper.add_timer(event));
-                    None
-                }
-                _ => None,
+                (Err(RecvTimeoutError::Timeout), _) => None,
+                (Ok(order), Some(keeper)) => carry_out(self.key, order, keeper),
+                (Ok(order), None) => order.unanswered(self.key),
             };
             // The failure first, so that a session does not begin without its probes.
             let failed = keeper.take_if(|keeper| keeper.has_failed()).map(|_| Event::KeeperFailed(self.key));
-            failed.into_iter().chain(attached).for_each(|event| self.inbox.send(event));
+            failed.into_iter().chain(answer).for_each(|event| self.inbox.send(event));
         }
+    }
+}
+
+fn carry_out(key: SessionKey, order: Order, keeper: &mut Keeper) -> Option<Event> {
+    match order {
+        Order::Attach(order) => {
+            return Some(Event::ProbesAttached {
+                key,
+                pid: order.pid,
+                binary: order.binary,
+                outcome: attach(keeper, &order),
+            });
+        }
+        Order::Watch(order) => {
+            return Some(Event::Watched {
+                key,
+                pid: order.pid,
+                program: order.program,
+                outcome: watch(keeper, &order),
+            });
+        }
+        Order::Unwatch(pid) => {
+            return Some(Event::Unwatched { key, pid, has_overlapped: keeper.unwatch(pid) });
+        }
+        Order::Detach(pid) => keeper.detach(pid),
+        Order::AddTimer(events) => events.iter().for_each(|event| keeper.add_timer(event)),
+    }
+    None
+}
+
+fn watch(
+    keeper: &mut Keeper,
+    Watch { pid, program, caller, kernel_program, watchpoints }: &Watch,
+) -> AttachOutcome {
+    if !proc::may_probe(caller, *pid) {
+        return AttachOutcome::Skipped;
+    }
+    match keeper.watch(kernel_program, (*pid, *program), watchpoints) {
+        Ok(()) => AttachOutcome::Attached,
+        Err(reason) => reason.map_or(AttachOutcome::Skipped, AttachOutcome::Refused),
     }
 }
 

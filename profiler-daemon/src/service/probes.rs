@@ -122,7 +122,7 @@ impl Probes {
 }
 
 fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> {
-    let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns } = request;
+    let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns, uprobes_only } = request;
     if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
         return Err(Status::invalid_argument(format!(
             "there may be {MAX_GLOBS} globs at most, of {MAX_GLOB_BYTES} bytes each"
@@ -135,15 +135,17 @@ fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> 
         frequency_hz: TIMER_HZ,
         types: SampleTypes::CPU,
         duration_ns,
-        purpose: Purpose::Probing { spec: ProbeSpec { matches, trace, held }, budget_ns },
+        purpose: Purpose::Probing { spec: ProbeSpec { matches, trace, held, uprobes_only }, budget_ns },
     })
 }
 
 fn event_of(answer: Answer) -> Option<Event> {
     match answer {
-        Answer::Trace(events) => {
-            Some(Event::Trace(Trace { events: events.into_iter().map(trace_event).collect() }))
-        }
+        Answer::Trace(events) => Some(Event::Trace(Trace {
+            events: events.into_iter().map(trace_event).collect(),
+            remarks: Vec::new(),
+        })),
+        Answer::Remarks(remarks) => Some(Event::Trace(Trace { events: Vec::new(), remarks })),
         Answer::ProbesEnded(reason) => Some(Event::Ended(reason.into())),
         _ => None,
     }
@@ -174,7 +176,7 @@ fn account(
     labeller: &dyn Labeller,
     wants_stacks: bool,
 ) -> (CallsSummary, Vec<CallRow>, Option<Profile>) {
-    let CallCounts { hits, time, matches, doubts, ended, overhead_ns } = counts;
+    let CallCounts { hits, time, matches, doubts, ended, period_ns, overhead_ns } = counts;
     let [hits, time] = [hits, time].map(|windows| profile_of(&windows, labeller));
     let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
     let mut rows = calls.rows(|function| doubts.about(function, false));
@@ -189,10 +191,11 @@ fn account(
         start_unix_ns: time.coverage.start_unix_ns,
         end_unix_ns: time.coverage.end_unix_ns,
         ended: ended.unwrap_or_default().into(),
-        period_ns: time.coverage.period_ns,
+        period_ns,
         total_ns: time.total().ns,
         overhead_ns,
         notes: doubts.notes,
+        remarks: doubts.remarks,
     };
     (summary, rows, wants_stacks.then(|| calls.stacks()))
 }

@@ -68,7 +68,12 @@ pub(super) fn call(
             });
         }
         Subject::Memory { pid, tid, handle } => {
-            kept(handle, || proc::memory(*pid, *tid)).and_then(File::try_clone)
+            let memory = kept(handle, || proc::memory(*pid, *tid)).and_then(File::try_clone);
+            return ask(Some(memory.map_err(unavailable)?), &|companion| match companion {
+                Companion::Maps => proc::file_of_memory(*pid, *tid, "maps").ok(),
+                Companion::PageMap => proc::file_of_memory(*pid, *tid, "pagemap").ok(),
+                Companion::Path(_) | Companion::BuildId(_) => None,
+            });
         }
         Subject::PerfMap { pid, handle } => perf_map(*pid, handle).and_then(|map| map.open()),
     };

@@ -1,15 +1,17 @@
 //! Where a binary's probes go, and what each hit means.
 
+pub(crate) mod code;
 mod functions;
 mod inlined;
 mod operations;
+mod search;
 
 use std::fs::File;
 
 use object::{Object, ObjectSymbol};
 use profiler_common::probe::ProbeKind;
-use profiler_model::inspection::{Operation, Plan, PlannedSite, ProbeSpec, ProbeTarget};
-use profiler_model::{Kind, Matcher};
+use profiler_model::inspection::{Operation, Plan, PlannedSite, ProbeSpec, ProbeTarget, Watching};
+use profiler_model::{FileOffset, Kind, Matcher};
 
 use crate::arch::probe_site::addresses_in_probe;
 use crate::binary::{Elf, bytes_at, segments, with_elf};
@@ -67,10 +69,34 @@ pub(crate) fn plan(file: &File, module: &str, spec: &ProbeSpec, companions: &Com
     with_elf(file, |elf| {
         let (mut plan, mut sites) = (Plan::default(), Vec::new());
         for runtime in RUNTIMES {
+            let mut entries = Plan::default();
             match runtime.entry_sites(elf) {
-                Ok(entries) => sites.extend(Site::of_entries(runtime.language(), entries)),
-                Err(note) => plan.notes.push(note),
+                Ok(found) => add_sites(&mut entries, Site::of_entries(runtime.language(), found), elf),
+                Err(note) => entries.notes.push(note),
             }
+            match spec.may_watch().then(|| runtime.watch_sites(elf)).flatten() {
+                Some(Ok(found)) => {
+                    let segments = segments(elf);
+                    let new_code = found
+                        .new_code
+                        .iter()
+                        .filter_map(|exit| Some((segments.file_offset(exit.site)?, exit.register)));
+                    plan.in_probe.extend(offsets_in_probe(elf, found.new_code.iter().map(|exit| exit.site)));
+                    let (language, readers) = (runtime.language(), *found.readers);
+                    plan.watching = Some(Ok(Box::new(Watching {
+                        language,
+                        new_code: new_code.collect(),
+                        readers,
+                        entries,
+                    })));
+                    continue;
+                }
+                Some(Err(reason)) => plan.watching = Some(Err(reason.into())),
+                None => {}
+            }
+            plan.sites.extend(entries.sites);
+            plan.in_probe.extend(entries.in_probe);
+            plan.notes.extend(entries.notes);
         }
         // The loader calls this for debuggers, once a library is mapped and before any of it runs.
         let mut loader = elf.dynamic_symbols().filter(|symbol| spec.held && symbol.is_definition());
@@ -93,12 +119,23 @@ pub(crate) fn plan(file: &File, module: &str, spec: &ProbeSpec, companions: &Com
             ));
             sites.retain(|site| !matches!(site.target, ProbeTarget::Compiled(_)));
         }
-        let (segments, read) = (segments(elf), |address, len| bytes_at(elf, address, len));
-        let in_probe = sites.iter().flat_map(|site| addresses_in_probe(read, site.address));
-        plan.in_probe = in_probe.filter_map(|address| segments.file_offset(address)).collect();
-        plan.sites.extend(sites.into_iter().filter_map(|Site { address, kind, target, operation }| {
-            Some(PlannedSite { offset: segments.file_offset(address)?, kind: kind as u32, target, operation })
-        }));
+        add_sites(&mut plan, sites, elf);
         companions.errors.check().map(|()| plan)
     })
+}
+
+fn add_sites(plan: &mut Plan, sites: Vec<Site>, elf: &Elf) {
+    let segments = segments(elf);
+    plan.in_probe.extend(offsets_in_probe(elf, sites.iter().map(|site| site.address)));
+    plan.sites.extend(sites.into_iter().filter_map(|Site { address, kind, target, operation }| {
+        Some(PlannedSite { offset: segments.file_offset(address)?, kind: kind as u32, target, operation })
+    }));
+}
+
+fn offsets_in_probe(elf: &Elf, sites: impl Iterator<Item = u64>) -> Vec<FileOffset> {
+    let (segments, read) = (segments(elf), |address, len| bytes_at(elf, address, len));
+    sites
+        .flat_map(|site| addresses_in_probe(read, site))
+        .filter_map(|address| segments.file_offset(address))
+        .collect()
 }

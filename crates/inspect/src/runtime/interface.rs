@@ -1,14 +1,18 @@
 //! What a runtime does in a worker. What it does in the daemon is [`Runtime`].
 
+use std::collections::BTreeSet;
+
 use profiler_common::probe::ProbeKind;
 use profiler_common::record::PythonEntry;
 use profiler_common::runtime::VmFrame;
+use profiler_common::runtime::python::Readers;
 use profiler_model::Kind;
-use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode};
+use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode, Watchpoint};
 use profiler_model::runtime::{Attach, Build, Instance, LoadedBuild, Runtime, Walker};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::arch::constructors::Exit;
 use crate::binary::Elf;
 use crate::call::Call;
 use crate::memory::ProcessMemory;
@@ -74,6 +78,21 @@ pub(crate) trait Inspector: Runtime {
         Ok(EntrySites::default())
     }
 
+    /// What watchpoints need, if they can stand in for this binary's [`Self::entry_sites`]. The error says why not in this build.
+    fn watch_sites(&self, _elf: &Elf) -> Option<Result<WatchSites, &'static str>> {
+        None
+    }
+
+    /// For a runtime that has those. `None` if the instance is damaged.
+    fn code_finder<'a>(
+        &self,
+        _instance: &Instance,
+        _matches: &[String],
+        _memory: &'a ProcessMemory,
+    ) -> Option<Box<dyn CodeFinder + 'a>> {
+        None
+    }
+
     /// Why some calls in a process may pass no probe, and the fix.
     fn check_counting(&self, _instance: &Instance, _memory: &ProcessMemory) -> Option<&'static str> {
         None
@@ -84,6 +103,24 @@ pub(crate) trait Inspector: Runtime {
 pub(crate) trait Namer {
     /// Outermost first. `None` if the names cannot be read.
     fn calls(&mut self, frame: VmFrame, memory: &ProcessMemory) -> Option<Vec<Call>>;
+}
+
+pub(crate) struct WatchSites {
+    /// Where a new code object is complete.
+    pub(crate) new_code: BTreeSet<Exit>,
+    pub(crate) readers: Box<Readers>,
+}
+
+/// Examines the code objects of one process.
+pub(crate) trait CodeFinder {
+    /// Whether the loader has prepared the interpreter's data, in which some may lie. `None` if the process has gone.
+    fn is_loaded(&self) -> Option<bool>;
+
+    /// An address in that data which each code object holds, and at what offset.
+    fn mark(&self) -> (u64, u64);
+
+    /// `None` unless a living code object lies there that may match.
+    fn watchpoint(&mut self, code: u64) -> Option<Watchpoint>;
 }
 
 /// For the `details` of a build or an instance.

@@ -94,6 +94,8 @@ pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<Kern
         upid_size: types.structure("upid").ok_or_else(|| Error::NotInBtf("upid".into()))?.size,
         upid_ns: offset("upid", "ns")?,
         pid_namespace_inode: offset("pid_namespace", "ns")? + offset("ns_common", "inum")?,
+        event_data: offset("perf_event", "attr")? + offset("perf_event_attr", "sig_data")?,
+        event_address: offset("perf_event", "attr")? + offset("perf_event_attr", "bp_addr")?,
     })
 }
 

@@ -21,6 +21,7 @@ mod tables;
 mod timers;
 mod uprobe;
 mod views;
+mod watchpoint;
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -50,6 +51,7 @@ pub use self::timers::Timers;
 pub use self::uprobe::{Attached, UprobeProgram};
 use self::views::ViewMaps;
 pub use self::views::{NewFile, NewView, Publication, Views};
+pub use self::watchpoint::{WatchError, Watchpoint};
 use crate::host::{BTF_PATH, Kernel};
 
 const RING_BYTES_PER_CPU: u32 = 2 << 20;

@@ -176,6 +176,13 @@ impl Timer {
         let (_links, events) = rings.iter().map(start).collect::<io::Result<_>>()?;
         Ok(Self { _links, events })
     }
+
+    pub(super) fn set_period(&self, period_ns: u64) {
+        for event in &self.events {
+            // SAFETY: the request reads only the period.
+            unsafe { libc::ioctl(event.as_raw_fd(), sys::PERIOD as _, &raw const period_ns) };
+        }
+    }
 }
 
 /// Attaches a program to an event, which then lives as long as the link.

@@ -1,14 +1,17 @@
 //! The maps of the uprobe program, the program once it is needed, and what watches for tracers.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::{Rc, Weak};
 
 use aya::maps::{Map, MapData};
 use aya::programs::raw_trace_point::RawTracePointLink;
+use aya_obj::generated::bpf_prog_type;
 use profiler_common::maps::SessionKey;
-use profiler_common::probe::{MAX_COUNTED_STACKS, ProbeControl, ProbeCounters};
-use profiler_common::runtime::python::KNOWN_FRAME_SLOTS;
+use profiler_common::probe::{MAX_COUNTED_STACKS, Probe, ProbeControl, ProbeCounters};
+use profiler_common::runtime::python::{KNOWN_FRAME_SLOTS, Readers};
+use profiler_common::watch::WatchControl;
 
 use super::error::Result;
 use super::hash_map::KernelMap;
@@ -33,6 +36,9 @@ pub struct ProbeMaps {
     all: HashMap<String, OwnedFd>,
     probes_at_once: u32,
     program: Option<UprobeProgram>,
+    watch_control: SharedArray<WatchControl>,
+    watch_readers: SharedArray<Readers>,
+    watch_program: Option<OwnedFd>,
 }
 
 impl ProbeMaps {
@@ -52,6 +58,9 @@ impl ProbeMaps {
             all,
             probes_at_once,
             program: None,
+            watch_control: SharedArray::new(take("WATCH_CONTROL")?)?,
+            watch_readers: SharedArray::new(take("WATCH_READERS")?)?,
+            watch_program: None,
         })
     }
 
@@ -61,6 +70,32 @@ impl ProbeMaps {
 
     pub fn counters(&self, slot: u32) -> ProbeCounters {
         self.counters.get(slot).unwrap_or_default()
+    }
+
+    pub fn set_watch_control(&self, session: SessionKey, control: WatchControl) {
+        self.watch_control.set(session.slot(), control);
+    }
+
+    pub fn clear_watch_control(&self, session: SessionKey) {
+        self.set_watch_control(session, bytemuck::zeroed());
+    }
+
+    /// For all watchpoints of that one's session and build.
+    pub fn set_readers(&self, watchpoint: Probe, readers: Readers) {
+        self.watch_readers.set(watchpoint.readers(), readers);
+    }
+
+    pub fn watch_program(&mut self) -> Result<File> {
+        self.program()?;
+        let program = match &mut self.watch_program {
+            Some(program) => program,
+            empty => empty.insert(super::uprobe::load(
+                "on_watchpoint",
+                (bpf_prog_type::BPF_PROG_TYPE_PERF_EVENT, 0),
+                &self.all,
+            )?),
+        };
+        Ok(program.try_clone()?.into())
     }
 
     /// How often the kernel has counted a stack.
@@ -73,9 +108,12 @@ impl ProbeMaps {
     }
 
     pub fn keeper_files(&mut self) -> Result<KeeperFiles> {
-        let [leases, stops, counters] = LeaseMaps::files(&self.all)?;
+        let [leases, stops, counters, watch] = LeaseMaps::files(&self.all)?;
         let UprobeProgram { program, is_multi } = self.program()?;
-        Ok(KeeperFiles { is_multi: *is_multi, files: [program.try_clone()?.into(), leases, stops, counters] })
+        Ok(KeeperFiles {
+            is_multi: *is_multi,
+            files: [program.try_clone()?.into(), leases, stops, counters, watch],
+        })
     }
 
     pub fn watch_for_tracers(&mut self) -> Result<TracerWatch> {

@@ -65,6 +65,13 @@ impl Timers {
         Ok(now)
     }
 
+    pub fn set_period(&mut self, session: SessionKey, period_ns: u64) {
+        if let Some(started) = self.started.get_mut(&session) {
+            started.period_ns = period_ns;
+            started.timer.iter().for_each(|timer| timer.set_period(period_ns));
+        }
+    }
+
     /// Gives a moment from after its last sample was sent.
     pub fn stop(&mut self, session: SessionKey) -> Moment {
         self.started.remove(&session);

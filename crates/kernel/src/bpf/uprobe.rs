@@ -45,7 +45,9 @@ struct MultiLink {
 impl UprobeProgram {
     /// `maps` holds the descriptor of each map that the other programs use.
     pub(super) fn load(maps: &HashMap<String, OwnedFd>) -> Result<Self> {
-        let multi = Self { program: load(maps, BPF_TRACE_UPROBE_MULTI)?, is_multi: true };
+        let load_uprobe =
+            |attach_type| load("on_probe", (bpf_prog_type::BPF_PROG_TYPE_KPROBE, attach_type), maps);
+        let multi = Self { program: load_uprobe(BPF_TRACE_UPROBE_MULTI)?, is_multi: true };
         // A kernel that has the link refuses a folder with EBADF. One whose pid filter covers every
         // thread, as 6.6 to 6.9 did not at first, refuses a negative pid before that.
         let refusal = |pid| {
@@ -57,7 +59,7 @@ impl UprobeProgram {
         if refusal(0) == Some(libc::EBADF) && refusal(u32::MAX) == Some(libc::EINVAL) {
             return Ok(multi);
         }
-        Ok(Self { program: load(maps, 0)?, is_multi: false })
+        Ok(Self { program: load_uprobe(0)?, is_multi: false })
     }
 
     /// Attaches at offsets in the file at `path`, for one process alone.
@@ -103,7 +105,12 @@ impl UprobeProgram {
     }
 }
 
-fn load(maps: &HashMap<String, OwnedFd>, attach_type: u32) -> Result<OwnedFd> {
+/// Unlike aya, it gives the program the maps as they are now.
+pub(super) fn load(
+    name: &str,
+    (program_type, attach_type): (bpf_prog_type, u32),
+    maps: &HashMap<String, OwnedFd>,
+) -> Result<OwnedFd> {
     let (mut object, btf) = super::object::parse()?;
     let definitions = std::mem::take(&mut object.maps);
     let text: HashSet<usize> = object.functions.keys().map(|(section, _)| *section).collect();
@@ -112,7 +119,7 @@ fn load(maps: &HashMap<String, OwnedFd>, attach_type: u32) -> Result<OwnedFd> {
     object.relocate_maps(shared, &text).map_err(Error::object)?;
     object.relocate_calls(&text).map_err(Error::object)?;
     object.sanitize_functions(aya::features());
-    let program = &object.programs["on_probe"];
+    let program = &object.programs[name];
     let function = &object.functions[&program.function_key()];
     let (functions, mut log) = (function.func_info.func_info_bytes(), Vec::<u8>::new());
 
@@ -121,7 +128,7 @@ fn load(maps: &HashMap<String, OwnedFd>, attach_type: u32) -> Result<OwnedFd> {
     unsafe {
         let mut attr: bpf_attr = std::mem::zeroed();
         let load = &mut attr.__bindgen_anon_3;
-        load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+        load.prog_type = program_type as u32;
         load.expected_attach_type = attach_type;
         (load.insns, load.insn_cnt) =
             (function.instructions.as_ptr() as u64, function.instructions.len() as u32);
@@ -134,7 +141,7 @@ fn load(maps: &HashMap<String, OwnedFd>, attach_type: u32) -> Result<OwnedFd> {
             let load = &mut attr.__bindgen_anon_3;
             (load.log_buf, load.log_size, load.log_level) = (log.as_mut_ptr() as u64, log.len() as u32, 1);
             let _ = bpf_open(BPF_PROG_LOAD, &attr);
-            Error::refused(format!("the probe program ({error})"), &text_until_nul(&log))
+            Error::refused(format!("the program {name} ({error})"), &text_until_nul(&log))
         })
     }
 }

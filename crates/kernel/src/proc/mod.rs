@@ -67,7 +67,7 @@ pub fn pids() -> impl Iterator<Item = Pid> {
     numbered_entries("/proc").map(Pid)
 }
 
-fn tids(pid: Pid) -> impl Iterator<Item = Tid> {
+pub(crate) fn tids(pid: Pid) -> impl Iterator<Item = Tid> {
     numbered_entries(&format!("/proc/{pid}/task")).map(Tid)
 }
 
@@ -98,7 +98,12 @@ pub fn life(Pid(pid): Pid) -> Life {
 
 /// It stays the memory of the program that runs now. `tid` is tried first, since the leader may have exited.
 pub fn memory(pid: Pid, tid: Tid) -> io::Result<File> {
-    let open = |tid: Tid| File::open(format!("/proc/{pid}/task/{tid}/mem"));
+    file_of_memory(pid, tid, "mem")
+}
+
+/// As [`memory`], for a file that describes it, such as `maps`.
+pub fn file_of_memory(pid: Pid, tid: Tid, name: &str) -> io::Result<File> {
+    let open = |tid: Tid| File::open(format!("/proc/{pid}/task/{tid}/{name}"));
     open(tid).or_else(|_| open(pid.leader()))
 }
 

@@ -7,7 +7,8 @@ use bytemuck::Contiguous;
 use foldhash::{HashMap, HashSet};
 use profiler_common::maps::SessionKey;
 use profiler_common::probe::{Probe, ProbeKind};
-use profiler_model::inspection::{Operation, Plan, ProbeTarget};
+use profiler_common::runtime::python::Readers;
+use profiler_model::inspection::{Operation, Plan, ProbeTarget, Watching};
 use profiler_model::time::SECOND;
 use profiler_model::{BinaryId, Caller, FileOffset, Kind, Pid};
 
@@ -18,7 +19,7 @@ use crate::round::Round;
 use crate::sites::{Site, SiteFrame};
 
 /// A held process that has not asked for its probes by now was not held.
-const HOLD_NS: u64 = SECOND;
+pub(super) const HOLD_NS: u64 = SECOND;
 /// The keeper takes them one by one, each with a copy of its probes.
 const MOST_ATTACHING: usize = 16;
 /// What is kept of one probe, with its site.
@@ -39,6 +40,14 @@ struct PlannedProbe {
     kind: ProbeKind,
     /// An index in [`Attachments::meanings`].
     meaning: u32,
+    /// For its cookie: that index, or the register that holds a new code object.
+    site: u32,
+}
+
+/// The probes that see every call in an interpreter, which a process gets only if it cannot be watched.
+enum Entries {
+    Unused(Plan),
+    Used(Vec<PlannedProbe>),
 }
 
 /// One binary's probes.
@@ -47,6 +56,8 @@ pub(super) struct Planned {
     pub(super) retry: Retry,
     /// `None` until a worker has made it.
     probes: Option<Vec<PlannedProbe>>,
+    /// For an interpreter whose functions are watched.
+    watched: Option<(Box<Readers>, Entries)>,
     /// It ran without probes before it had a plan.
     was_missed: bool,
 }
@@ -84,7 +95,7 @@ enum State {
 #[derive(Default)]
 pub(super) struct Attachments {
     pub(super) plans: HashMap<BinaryId, Planned>,
-    pub(super) meanings: Vec<Meaning>,
+    meanings: Vec<Meaning>,
     pub(super) in_probe: HashSet<(BinaryId, FileOffset)>,
     states: HashMap<(Pid, BinaryId), State>,
     /// How many commands the keeper has yet to answer.
@@ -92,6 +103,8 @@ pub(super) struct Attachments {
     pub(super) doubts: Doubts,
     /// Some hits need native frames.
     pub(super) has_compiled: bool,
+    /// Some process has needed those that see every call in an interpreter.
+    has_entries: bool,
 }
 
 impl Attachments {
@@ -99,12 +112,57 @@ impl Attachments {
         (self.meanings.len() + self.plans.len()) * PROBE_BYTES
     }
 
+    pub(super) fn has_counting_uprobes(&self) -> bool {
+        self.has_compiled || self.has_entries
+    }
+
     pub(super) fn is_planning(&self) -> bool {
         !self.plans.values().all(Planned::is_made)
     }
 
-    pub(super) fn take_plan(&mut self, binary: BinaryId, plan: Plan, is_trace: bool) {
+    pub(super) fn meaning(&self, probe: Probe) -> Option<&Meaning> {
+        let has_none = [ProbeKind::Watchpoint, ProbeKind::NewCode, ProbeKind::TrapPlace]
+            .into_iter()
+            .any(|kind| probe.is(kind));
+        self.meanings.get(probe.site()).filter(|_| !has_none)
+    }
+
+    /// `None` unless it is an interpreter whose functions are watched.
+    pub(super) fn readers(&self, binary: BinaryId) -> Option<&Readers> {
+        self.plans.get(&binary)?.watched.as_ref().map(|(readers, _)| &**readers)
+    }
+
+    pub(super) fn is_attached(&self, pid: Pid, binary: BinaryId) -> bool {
+        matches!(self.states.get(&(pid, binary)), Some(State::Done))
+    }
+
+    pub(super) fn take_plan(&mut self, binary: BinaryId, mut plan: Plan, is_trace: bool) {
+        let watching = plan.watching.take();
+        let mut probes = self.adopt(binary, plan, is_trace);
         let Some(planned) = self.plans.get_mut(&binary) else { return };
+        match watching.map(|watching| watching.map(|watching| *watching)) {
+            Some(Ok(Watching { language, new_code, readers, entries })) => {
+                let (kind, meaning) = (ProbeKind::NewCode, self.meanings.len() as u32);
+                self.meanings.push(Meaning { site: None, language: Some(language), operation: None });
+                probes.extend(new_code.into_iter().map(|(offset, site)| PlannedProbe {
+                    offset,
+                    kind,
+                    meaning,
+                    site,
+                }));
+                planned.watched = Some((readers.into(), Entries::Unused(entries)));
+            }
+            Some(Err(reason)) => self.doubts.remark_on_uprobes(&reason),
+            None => {}
+        }
+        planned.probes = Some(probes);
+        if planned.was_missed {
+            self.doubt(binary, LATE);
+        }
+    }
+
+    fn adopt(&mut self, binary: BinaryId, plan: Plan, is_trace: bool) -> Vec<PlannedProbe> {
+        let Some(planned) = self.plans.get(&binary) else { return Vec::new() };
         self.in_probe.extend(plan.in_probe.iter().map(|offset| (binary, *offset)));
         plan.notes
             .iter()
@@ -133,19 +191,23 @@ impl Attachments {
                 ProbeTarget::Loader => (None, None),
             };
             self.has_compiled |= site.is_some() || kind == ProbeKind::Enter;
+            self.has_entries |= language.is_some();
             self.meanings.push(Meaning { site, language, operation: planned.operation.map(Rc::new) });
-            Some(PlannedProbe { offset: planned.offset, kind, meaning: self.meanings.len() as u32 - 1 })
+            let meaning = self.meanings.len() as u32 - 1;
+            Some(PlannedProbe { offset: planned.offset, kind, meaning, site: meaning })
         });
-        planned.probes = Some(probes.collect());
-        if planned.was_missed {
-            self.doubt(binary, LATE);
-        }
+        probes.collect()
     }
 
     /// A process has mapped a binary. If it ends without that one's probes, their counts are in doubt.
     pub(super) fn expect(&mut self, pid: Pid, binary: &Rc<Binary>, now_ns: u64) {
-        let new =
-            || Planned { binary: binary.clone(), retry: Retry::default(), probes: None, was_missed: false };
+        let new = || Planned {
+            binary: binary.clone(),
+            retry: Retry::default(),
+            probes: None,
+            watched: None,
+            was_missed: false,
+        };
         self.plans.entry(binary.id()).or_insert_with(new);
         self.states.entry((pid, binary.id())).or_insert(State::Waiting { since_ns: now_ns });
     }
@@ -172,12 +234,47 @@ impl Attachments {
         {
             return false;
         }
-        *state = State::Attaching;
+        let probes = cookies(probes, key, pid);
+        self.send((key, caller), (pid, binary), probes, occasion, round);
+        false
+    }
+
+    /// Gives a process that has an interpreter's other probes those that see every call.
+    pub(super) fn add_entries(
+        &mut self,
+        (key, caller): (SessionKey, &Caller),
+        pid: Pid,
+        binary: &Binary,
+        occasion: Occasion,
+        round: &mut Round,
+    ) {
+        let id = binary.id();
+        let Some((readers, entries)) = self.plans.get_mut(&id).and_then(|planned| planned.watched.take())
+        else {
+            return;
+        };
+        let entries = match entries {
+            Entries::Unused(plan) => self.adopt(id, plan, false),
+            Entries::Used(probes) => probes,
+        };
+        if entries.is_empty() {
+            self.doubt(id, "its functions could be neither watched nor probed");
+        } else {
+            self.send((key, caller), (pid, binary), cookies(&entries, key, pid), occasion, round);
+        }
+        self.plans.entry(id).and_modify(|planned| planned.watched = Some((readers, Entries::Used(entries))));
+    }
+
+    fn send(
+        &mut self,
+        (key, caller): (SessionKey, &Caller),
+        (pid, binary): (Pid, &Binary),
+        probes: Vec<(FileOffset, Probe)>,
+        occasion: Occasion,
+        round: &mut Round,
+    ) {
+        self.states.insert((pid, binary.id()), State::Attaching);
         self.attaching += 1;
-        let probes = probes
-            .iter()
-            .map(|probe| (probe.offset, Probe::new(key, pid.0, probe.kind, probe.meaning)))
-            .collect();
         let (caller, file) = (caller.clone(), binary.file.handle.clone());
         round.send(Command::Probes(
             key,
@@ -186,7 +283,6 @@ impl Attachments {
         if occasion != Occasion::InTime {
             self.doubt(binary.id(), LATE);
         }
-        false
     }
 
     pub(super) fn attached(&mut self, pid: Pid, binary: BinaryId, outcome: &AttachOutcome) {
@@ -244,4 +340,8 @@ impl Attachments {
         }
         probed
     }
+}
+
+fn cookies(probes: &[PlannedProbe], key: SessionKey, pid: Pid) -> Vec<(FileOffset, Probe)> {
+    probes.iter().map(|probe| (probe.offset, Probe::new(key, pid.0, probe.kind, probe.site))).collect()
 }

@@ -16,6 +16,17 @@ impl Doubts {
         add_once(&mut self.notes, note);
     }
 
+    pub(super) fn remark(&mut self, remark: &str) {
+        add_once(&mut self.remarks, remark);
+    }
+
+    /// `reason` completes a sentence about the process.
+    pub(super) fn remark_on_uprobes(&mut self, reason: &str) {
+        self.remark(&format!(
+            "A process got uprobes, which slow all its Python calls, and no watchpoints: {reason}"
+        ));
+    }
+
     pub(super) fn add_about_all(&mut self, reason: &str) {
         add_once(&mut self.about_all, reason);
         self.note(reason);

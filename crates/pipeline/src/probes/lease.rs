@@ -3,6 +3,9 @@
 use bytemuck::Contiguous;
 use profiler_common::maps::SessionKey;
 use profiler_common::probe::{ProbeLease, ProbeStop, StopCause};
+use profiler_model::inspection::ProbeSpec;
+
+use super::stride::Stride;
 
 pub(crate) const TIME_UP: &str = "its time was up";
 
@@ -10,9 +13,10 @@ pub(super) struct Lease {
     pub(super) terms: ProbeLease,
     budget_ns: Option<u64>,
     period_ns: u64,
+    pub(super) stride: Stride,
     /// The slot's count of ticks, as far as its samples have arrived.
     judged_ticks: u64,
-    /// Samples that fell inside a probe, in all and before the counts were last cleared.
+    /// Periods that were spent inside a probe, in all and before the counts were last cleared.
     in_probes: u64,
     in_probes_cleared: u64,
 }
@@ -21,35 +25,50 @@ impl Lease {
     /// `earlier_ticks` is the slot's count before this session. A client that holds its processes traces them itself.
     pub(super) fn new(
         key: SessionKey,
-        is_held: bool,
+        spec: &ProbeSpec,
         budget_ns: Option<u64>,
         period_ns: u64,
         earlier_ticks: u64,
     ) -> Self {
         let terms = ProbeLease {
             session: key.0,
-            ends_at_tracer: (!is_held).into(),
+            ends_at_tracer: (!spec.held).into(),
             until_ns: u64::MAX,
             most_ticks: u64::MAX,
             renewed_ns: u64::MAX,
         };
-        Self { terms, budget_ns, period_ns, judged_ticks: earlier_ticks, in_probes: 0, in_probes_cleared: 0 }
+        let stride = Stride::new(period_ns, spec.may_watch());
+        Self {
+            terms,
+            budget_ns,
+            period_ns,
+            stride,
+            judged_ticks: earlier_ticks,
+            in_probes: 0,
+            in_probes_cleared: 0,
+        }
     }
 
-    pub(super) fn judge_tick(&mut self, is_in_probe: bool) {
+    /// Gives how many periods of the program's own time it stands for.
+    pub(super) fn judge_tick(&mut self, time_ns: u64, is_in_probe: bool) -> u64 {
+        let periods = self.stride.take_tick(time_ns);
         self.judged_ticks += 1;
-        self.in_probes += u64::from(is_in_probe);
+        self.in_probes += if is_in_probe { periods } else { 0 };
+        if is_in_probe { 0 } else { periods }
     }
 
     /// What is left of the budget. A sample that was lost may have fallen inside a probe.
     pub(super) fn left_ns(&self, lost_ticks: u64) -> Option<u64> {
-        Some(self.budget_ns?.saturating_sub((self.in_probes + lost_ticks) * self.period_ns))
+        Some(
+            self.budget_ns?
+                .saturating_sub(self.in_probes * self.period_ns + lost_ticks * self.stride.timer_period_ns()),
+        )
     }
 
     pub(super) fn renewal(&mut self, until_ns: u64, lost_ticks: u64) -> ProbeLease {
         let most_ticks = self
             .left_ns(lost_ticks)
-            .map(|left_ns| self.judged_ticks + lost_ticks + left_ns.div_ceil(self.period_ns));
+            .map(|left_ns| self.judged_ticks + lost_ticks + left_ns.div_ceil(self.stride.timer_period_ns()));
         self.terms = ProbeLease { until_ns, most_ticks: most_ticks.unwrap_or(u64::MAX), ..self.terms };
         self.terms
     }

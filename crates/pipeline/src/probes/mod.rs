@@ -6,7 +6,11 @@ mod counts;
 mod doubts;
 mod lease;
 mod placing;
+mod stride;
 mod trace;
+mod traps;
+mod watched_code;
+mod watching;
 
 use std::collections::VecDeque;
 
@@ -22,9 +26,12 @@ use self::lease::Lease;
 pub(crate) use self::lease::{TIME_UP, reason_for};
 use self::placing::Placer;
 use self::trace::Trace;
+use self::traps::Traps;
+pub(crate) use self::watching::WatchEvent;
 use crate::processes::Processes;
 use crate::protocol::{
     Answer, AttachOutcome, CallCounts, Command, KernelCommand, Permission, ProbeCommand, RequestId,
+    SlotCounters,
 };
 use crate::round::Round;
 use crate::sites::Sites;
@@ -48,6 +55,7 @@ pub(crate) enum ProbeEvent {
     CountingChecked(Pid, Result<Reply, Failure>),
     PermissionChecked(Pid, Permission),
     Attached(Pid, BinaryId, AttachOutcome),
+    Watch(Pid, WatchEvent),
 }
 
 pub(crate) struct Probes {
@@ -57,8 +65,10 @@ pub(crate) struct Probes {
     counts: Counts,
     /// `Some` if it traces, and then it counts nothing.
     trace: Option<Trace>,
-    /// How many of the doubts' notes the trace has.
+    /// How many of the doubts' notes and remarks the trace has.
     notes_traced: usize,
+    remarks_traced: usize,
+    traps: Traps,
     /// The keys of each command to read counts that has not been answered.
     readings: VecDeque<(Vec<u64>, Reading)>,
     namings: u64,
@@ -74,11 +84,13 @@ impl Probes {
     ) -> Self {
         Self {
             key,
-            lease: Lease::new(key, spec.held, budget_ns, period_ns, earlier_ticks),
+            lease: Lease::new(key, &spec, budget_ns, period_ns, earlier_ticks),
             counts: Counts::new(),
             trace: spec.trace.then(|| Trace::new(&spec.matches)),
             placer: Placer::new(key, caller, spec, now_ns),
             notes_traced: 0,
+            remarks_traced: 0,
+            traps: Traps::default(),
             readings: VecDeque::new(),
             namings: 0,
         }
@@ -97,6 +109,9 @@ impl Probes {
         let pids = processes.chosen_by(self.key).map(|process| process.program.pid).collect();
         let holder = client.filter(|_| self.placer.spec.held);
         self.send(ProbeCommand::StartKeeper { lease: self.lease.terms, pids, holder }, round);
+        if self.placer.spec.may_watch() {
+            self.send(ProbeCommand::SetWatchControl(self.placer.watcher.control().into()), round);
+        }
     }
 
     pub(crate) fn handle(&mut self, event: ProbeEvent, now_ns: u64) {
@@ -106,6 +121,9 @@ impl Probes {
             ProbeEvent::PermissionChecked(pid, permission) => self.placer.permission_checked(pid, permission),
             ProbeEvent::Attached(pid, binary, outcome) => {
                 self.placer.attachments.attached(pid, binary, &outcome)
+            }
+            ProbeEvent::Watch(pid, event) => {
+                self.placer.watcher.handle(pid, event, &mut self.placer.attachments.doubts)
             }
         }
     }
@@ -122,8 +140,13 @@ impl Probes {
         self.placer.advance(Some(newest), processes, sites, round)
     }
 
+    pub(crate) fn timer_period_ns(&self) -> u64 {
+        self.lease.stride.timer_period_ns()
+    }
+
     pub(crate) fn start(&mut self, round: &mut Round) {
         self.placer.attachments.doubt_unfinished();
+        self.placer.watcher.start(&mut self.placer.attachments.doubts);
         self.switch_on(round);
     }
 
@@ -136,8 +159,11 @@ impl Probes {
         round: &mut Round,
     ) {
         self.switch_on(round);
-        self.renew_lease(until_ns, lost_ticks, round);
         self.placer.advance(None, processes, sites, round);
+        if self.placer.attachments.has_counting_uprobes() && self.lease.stride.quicken(round.now.ns) {
+            round.kernel(KernelCommand::SetTimerPeriod(self.key, self.lease.stride.timer_period_ns()));
+        }
+        self.renew_lease(until_ns, lost_ticks, round);
     }
 
     fn renew_lease(&mut self, until_ns: u64, lost_ticks: u64, round: &mut Round) {
@@ -168,10 +194,12 @@ impl Probes {
         self.placer.take_holds().for_each(|request| round.answer(request, Answer::Done));
     }
 
-    /// A binary that ran without its probes casts doubt only once it is known what those would have been.
-    pub(crate) fn finish_planning(&mut self, round: &mut Round) -> bool {
+    /// After `stop`: true once all doubts are known. A binary that ran without its probes casts one only once it is known what
+    /// those would have been.
+    pub(crate) fn settle_doubts(&mut self, round: &mut Round) -> bool {
         self.placer.ask_for_plans(round);
-        !self.placer.attachments.is_planning()
+        let attachments = &mut self.placer.attachments;
+        self.placer.watcher.await_audit(&mut attachments.doubts, round) && !attachments.is_planning()
     }
 
     pub(crate) fn hold(&mut self, pid: Pid, request: RequestId, now_ns: u64) {
@@ -182,9 +210,11 @@ impl Probes {
         self.placer.attachments.doubts.add_about_all(reason);
     }
 
-    /// Takes what the kernel's counters have grown by.
-    pub(crate) fn note_counters(&mut self, lost_hits: u64, missed_holds: u64, now_ns: u64) {
-        self.placer.has_missed_hold |= missed_holds > 0;
+    /// Takes its slot's counters as they were and as they are.
+    pub(crate) fn note_counters(&mut self, before: &SlotCounters, after: &SlotCounters, now_ns: u64) {
+        self.placer.has_missed_hold |= after.probes.missed_holds > before.probes.missed_holds;
+        let lost_hits =
+            after.probes.lost_hits - before.probes.lost_hits + self.placer.watcher.take_audit(after.watch);
         self.counts.lost += lost_hits;
         if let Some(trace) = self.trace.as_mut().filter(|_| lost_hits > 0) {
             trace.add_gap(now_ns, format!("{lost_hits} events were lost"));
@@ -208,21 +238,32 @@ impl Probes {
     pub(crate) fn prepare(&self, sample: &mut Sample) {
         let probe = Probe(sample.raw.header.probe);
         if probe.0 != 0 {
-            sample.leaf =
-                self.placer.attachments.meanings.get(probe.site()).and_then(|meaning| meaning.site.clone());
+            sample.leaf = self.placer.attachments.meaning(probe).and_then(|meaning| meaning.site.clone());
         }
     }
 
-    /// Takes a hit, or judges a timer's sample. True for a sample that is the program's own time, and wanted.
-    pub(crate) fn add(&mut self, sample: &Sample, stack: &Stack, now_ns: u64) -> bool {
+    /// Takes a hit, or judges a timer's sample. Gives the periods of the program's own time that it adds.
+    pub(crate) fn add(&mut self, sample: &Sample, stack: &Stack, now_ns: u64) -> u64 {
         let is_denied = self.placer.is_denied(sample.thread.pid);
         let (header, attachments) = (&sample.raw.header, &mut self.placer.attachments);
         let probe = Probe(header.probe);
         if probe.0 == 0 {
             let is_in_probe = stack.end == WalkEnd::InProbe
+                || self.traps.held_up(&sample.raw)
                 || sample.position().is_some_and(|at| attachments.in_probe.contains(&at));
-            self.lease.judge_tick(is_in_probe);
-            return !is_in_probe && self.trace.is_none();
+            let periods = self.lease.judge_tick(header.time_ns, is_in_probe);
+            return if self.trace.is_none() { periods } else { 0 };
+        }
+        if probe.is(ProbeKind::NewCode) {
+            self.placer.watcher.add_candidate(sample.thread.pid, header.stack_key, &mut attachments.doubts);
+            return 0;
+        }
+        if probe.is(ProbeKind::TrapPlace) {
+            self.traps.add_place(header.stack_key);
+            return 0;
+        }
+        if probe.is(ProbeKind::Watchpoint) {
+            self.traps.add_hit(&sample.raw);
         }
         // Without the interpreter's frames, a hit in it could be a call of anything.
         let is_known = sample.leaf.is_some()
@@ -238,12 +279,11 @@ impl Probes {
                 self.counts.add(keys, &sample.thread, sites, &mut attachments.doubts, now_ns)
             }
             Some(trace) => {
-                let operation =
-                    attachments.meanings.get(probe.site()).and_then(|meaning| meaning.operation.clone());
+                let operation = attachments.meaning(probe).and_then(|meaning| meaning.operation.clone());
                 trace.add(header.time_ns, (sample.thread.pid, sample.thread.tid), sites, operation);
             }
         }
-        false
+        0
     }
 
     /// `namings` is the sites' count of them.
@@ -271,6 +311,10 @@ impl Probes {
         notes[std::mem::replace(&mut self.notes_traced, notes.len())..]
             .iter()
             .for_each(|note| trace.add_gap(round.now.ns, note.clone()));
+        let remarks = &self.placer.attachments.doubts.remarks;
+        if let new @ [_, ..] = &remarks[std::mem::replace(&mut self.remarks_traced, remarks.len())..] {
+            round.answer(request, Answer::Remarks(new.into()));
+        }
         let events = trace.take_events(until_ns, round.now.ns, may_wait);
         if !events.is_empty() {
             round.answer(request, Answer::Trace(events));
@@ -305,6 +349,7 @@ impl Probes {
     /// `time` has the timer's samples.
     pub(crate) fn results(&mut self, time: &mut Store, ended: Option<&'static str>) -> CallCounts {
         let mut doubts = self.placer.attachments.doubts.clone();
+        doubts.remarks.retain(|remark| self.placer.watcher.is_still_true(remark));
         if let lost @ 1.. = self.counts.lost {
             doubts.add_about_all(&format!(
                 "{lost} calls were lost, of unknown functions: count fewer functions, or for less time"
@@ -321,6 +366,7 @@ impl Probes {
             matches: self.placer.spec.matches.clone(),
             doubts,
             ended,
+            period_ns: self.lease.stride.usual_period_ns(),
             overhead_ns: self.lease.overhead_ns(),
         }
     }

@@ -7,6 +7,7 @@ use profiler_model::time::{MILLISECOND, SECOND};
 use profiler_model::{BinaryId, Caller, Pid, ProgramId};
 
 use super::attachments::{Attachments, Occasion};
+use super::watching::{Turn, Watcher};
 use crate::processes::{Process, Processes};
 use crate::protocol::{Answer, Command, Lookup, Permission, ProbeCommand, RequestId, Ticket};
 use crate::retry::unexpected;
@@ -67,6 +68,7 @@ pub(super) struct Placer {
     caller: Caller,
     pub(super) spec: ProbeSpec,
     pub(super) attachments: Attachments,
+    pub(super) watcher: Watcher,
     checks: HashMap<Pid, Checks>,
     holds: Vec<Hold>,
     began_ns: u64,
@@ -82,6 +84,7 @@ impl Placer {
     pub(super) fn new(key: SessionKey, caller: Caller, spec: ProbeSpec, began_ns: u64) -> Self {
         let (attachments, checks, holds) = Default::default();
         Self {
+            watcher: Watcher::new(key, caller.clone(), spec.clone()),
             key,
             caller,
             spec,
@@ -226,6 +229,7 @@ impl Placer {
             unfinished.extend((!is_finished && process.program.id <= newest).then_some(pid));
         }
         self.checks.retain(|pid, _| processes.get(*pid).is_some());
+        self.watcher.keep_only(|pid| alive.contains(&pid));
         for pid in self.attachments.keep_only(is_running, |pid| alive.contains(&pid)) {
             round.send(Command::Probes(self.key, ProbeCommand::Detach(pid)));
         }
@@ -252,13 +256,16 @@ impl Placer {
         if is_prepared && is_running && !process.leader_has_exited && process.program.lacks_files() {
             self.attachments.doubts.add_about_all(UNOPENED);
         }
-        let mut is_finished =
-            is_prepared & self.check_counting(process, held_ns.unwrap_or(self.began_ns), round);
+        let is_checked = self.check_counting(process, held_ns.unwrap_or(self.began_ns), round);
+        let mut is_finished = is_prepared;
         for binary in process.program.space().binaries() {
             is_finished &= self.attachments.attach((self.key, &self.caller), pid, binary, occasion, round);
         }
+        let turn = Turn { program: &process.program, occasion, held_ns, attachments: &mut self.attachments };
         // It may be about to exit, and the names in a VM would go with it.
         is_finished
+            && self.watcher.advance(turn, round)
+            && is_checked
             && !held_ns.is_some_and(|held_ns| {
                 sites.is_reading(process.program.id) && round.now.ns < held_ns + SLOWEST_READ_NS
             })

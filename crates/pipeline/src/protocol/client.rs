@@ -87,6 +87,8 @@ pub enum Answer {
     /// The memory stays reserved, for as long as the profile is on its way to the client.
     Recorded(Vec<Arc<Window>>, Reservation),
     Trace(Vec<TraceEvent>),
+    /// A trace's new [`Doubts::remarks`].
+    Remarks(Vec<String>),
     /// With the reason.
     ProbesEnded(&'static str),
     Calls(Box<CallCounts>),
@@ -147,6 +149,8 @@ pub struct CallCounts {
     pub doubts: Doubts,
     /// Why the probes are off, if they are.
     pub ended: Option<&'static str>,
+    /// The timer's, for most of the time.
+    pub period_ns: u64,
     pub overhead_ns: u64,
 }
 
@@ -157,6 +161,8 @@ pub struct Doubts {
     pub(crate) by_kind: HashMap<Kind, Vec<String>>,
     pub(crate) about_all: Vec<String>,
     pub notes: Vec<String>,
+    /// How Python's calls are counted, and why. They cast no doubt.
+    pub remarks: Vec<String>,
 }
 
 impl Doubts {

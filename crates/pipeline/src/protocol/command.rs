@@ -8,8 +8,9 @@ use profiler_common::maps::{FileKey, Followed, KnownFile, Mapping, SessionKey};
 use profiler_common::native::{Row, Table};
 use profiler_common::probe::{Probe, ProbeControl, ProbeLease};
 use profiler_common::ration::Ration;
-use profiler_common::runtime::python::Layout;
+use profiler_common::runtime::python::{Layout, Readers};
 use profiler_common::wait::WaitControl;
+use profiler_common::watch::WatchControl;
 use profiler_model::inspection::Request;
 use profiler_model::process::{Handle, Mapped};
 use profiler_model::runtime::Instance;
@@ -89,6 +90,8 @@ pub enum KernelCommand {
         key: SessionKey,
         period_ns: u64,
     },
+    /// In nanoseconds, for a timer that runs.
+    SetTimerPeriod(SessionKey, u64),
     /// Gives `TimerStopped`, even if it has no timer.
     StopTimer(SessionKey),
 
@@ -168,24 +171,27 @@ pub enum Subject {
 pub enum ProbeCommand {
     /// Puts the lease in place, watches for tracers if it says so, checks that nobody but `holder` traces one of
     /// `pids`, and starts a keeper. Gives `KeeperStarted`.
-    StartKeeper {
-        lease: ProbeLease,
-        pids: Vec<Pid>,
-        holder: Option<Pid>,
-    },
+    StartKeeper { lease: ProbeLease, pids: Vec<Pid>, holder: Option<Pid> },
     /// Done at once. It fills in `renewed_ns`.
     RenewLease(ProbeLease),
     /// Done at once.
     SetControl(ProbeControl),
     /// Gives `ProbesAttached`. It first checks that the caller may probe the process.
-    Attach {
-        pid: Pid,
-        caller: Caller,
-        binary: BinaryId,
-        file: Handle,
-        probes: Vec<(FileOffset, Probe)>,
-    },
+    Attach { pid: Pid, caller: Caller, binary: BinaryId, file: Handle, probes: Vec<(FileOffset, Probe)> },
+    /// Removes its watchpoints too.
     Detach(Pid),
+    /// Done at once.
+    SetWatchControl(Box<WatchControl>),
+    /// Gives `Watched`. It checks the caller as `Attach` does, and makes these addresses the process's only watchpoints.
+    Watch {
+        pid: Pid,
+        program: ProgramId,
+        caller: Caller,
+        watchpoints: Vec<(u64, Probe)>,
+        readers: Box<Readers>,
+    },
+    /// Removes its watchpoints and its probes for new code. Gives `Unwatched`.
+    Unwatch(Pid),
     /// Clears the control and the lease at once, and lets the keeper go. It may come at any time after `StartKeeper`.
     Stop,
 }

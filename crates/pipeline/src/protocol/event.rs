@@ -3,6 +3,7 @@
 use profiler_common::maps::{Counters, SESSION_SLOTS, SessionKey};
 use profiler_common::probe::{ProbeCounters, ProbeStop};
 use profiler_common::wait::ThreadWait;
+use profiler_common::watch::WatchCounters;
 use profiler_model::inspection::{Failure, Reply};
 use profiler_model::process::{Life, OpenedFile, ProcessEvent, Scanned};
 use profiler_model::time::Moment;
@@ -73,6 +74,18 @@ pub enum Event {
         binary: BinaryId,
         outcome: AttachOutcome,
     },
+    Watched {
+        key: SessionKey,
+        pid: Pid,
+        program: ProgramId,
+        outcome: AttachOutcome,
+    },
+    /// They have overlapped with the uprobes if one has trapped since the process's last `Attach` began.
+    Unwatched {
+        key: SessionKey,
+        pid: Pid,
+        has_overlapped: bool,
+    },
     PermissionChecked(SessionKey, Pid, Permission),
     /// A count for each stack that was asked about, in order. Zero for one that the kernel does not have.
     Hits(SessionKey, Vec<u64>),
@@ -95,6 +108,7 @@ pub struct SlotCounters {
     /// Over all CPUs.
     pub timer: Counters,
     pub probes: ProbeCounters,
+    pub watch: WatchCounters,
     /// How the kernel or a keeper last ended a session of this slot.
     pub stop: ProbeStop,
 }
@@ -104,7 +118,7 @@ pub enum AttachOutcome {
     Attached,
     /// The process has gone, or the caller may not probe it.
     Skipped,
-    /// With the kernel's error.
+    /// With the kernel's error, or for watchpoints with the reason.
     Refused(String),
 }
 

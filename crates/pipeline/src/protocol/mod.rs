@@ -82,4 +82,5 @@ pub enum Ticket {
     StepThroughVm(ProgramId),
     WalkThreads(Pid),
     CheckCounting(SessionKey, Pid),
+    FindCode(SessionKey, Pid, ProgramId),
 }

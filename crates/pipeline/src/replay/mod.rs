@@ -7,6 +7,7 @@ mod races;
 mod records;
 mod slow_workers;
 mod steady;
+mod watchpoints;
 mod world;
 
 use std::collections::BTreeMap;

@@ -69,7 +69,10 @@ pub(super) fn spec(uid: u32, targets: Targets, purpose: Purpose) -> SessionSpec 
 }
 
 pub(super) fn probing(trace: bool) -> Purpose {
-    Purpose::Probing { spec: ProbeSpec { matches: vec!["*".into()], trace, held: false }, budget_ns: None }
+    Purpose::Probing {
+        spec: ProbeSpec { matches: vec!["*".into()], trace, ..ProbeSpec::default() },
+        budget_ns: None,
+    }
 }
 
 /// Each stack from its root, with its samples.

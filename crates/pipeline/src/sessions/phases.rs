@@ -83,8 +83,9 @@ impl Session {
     /// The kernel must be following its waits by now.
     pub(super) fn start_timer_if_prepared(&mut self, round: &mut Round) {
         if matches!(self.phase, Phase::Prepared) {
-            round
-                .kernel(KernelCommand::StartTimer { key: self.key, period_ns: self.store.windows.period_ns });
+            let of_probes = self.probes().map(|probes| probes.timer_period_ns());
+            let period_ns = of_probes.unwrap_or(self.store.windows.period_ns);
+            round.kernel(KernelCommand::StartTimer { key: self.key, period_ns });
             self.phase = Phase::StartingTimer;
         }
     }
@@ -172,8 +173,7 @@ impl Session {
                 let is_passed =
                     barrier.is_passed((key, self.store.has_waits()), awaits_names, upstream, round);
                 self.phase = Phase::Draining(barrier);
-                if self.probes().is_none_or(|probes| !has_client || probes.finish_planning(round))
-                    && is_passed
+                if self.probes().is_none_or(|probes| !has_client || probes.settle_doubts(round)) && is_passed
                 {
                     self.finish(upstream, round);
                 }

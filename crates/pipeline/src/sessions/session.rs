@@ -150,12 +150,13 @@ impl Session {
 
     /// A timer's sample, or a probe's hit.
     pub(super) fn add(&mut self, sample: &Sample, stack: &Stack, now: Moment) {
-        if self.probes().is_some_and(|probes| !probes.add(sample, stack, now.ns)) {
+        let periods @ 1.. = self.probes().map_or(1, |probes| probes.add(sample, stack, now.ns)) else {
             return;
-        }
-        // The scheduler's clock may have given it another weight than the kernel counted.
-        self.store.counters.add_taken(sample.ticks as i64 - 1);
-        if let ticks @ 1.. = sample.ticks {
+        };
+        let ticks = sample.ticks * periods;
+        // The scheduler's clock or a slowed timer may have given it another weight than the kernel counted.
+        self.store.counters.add_taken(ticks as i64 - 1);
+        if ticks > 0 {
             let (unix_ns, thread) = (now.to_unix_ns(sample.time_ns()), sample.thread.clone());
             self.store.add(
                 Entry {
@@ -230,12 +231,7 @@ impl Session {
             self.store.lose(now.to_unix_ns(room_ns.min(now.ns))..now.unix_ns, RING_FULL, lost);
         }
         if let Some(probes) = self.probes() {
-            let (before, after) = (before.probes, after.probes);
-            probes.note_counters(
-                after.lost_hits - before.lost_hits,
-                after.missed_holds - before.missed_holds,
-                now.ns,
-            );
+            probes.note_counters(before, after, now.ns);
         }
     }
 }

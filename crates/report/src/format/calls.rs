@@ -74,7 +74,8 @@ pub fn write_table(
     for (reason, number) in reasons.iter().zip(1..) {
         writeln!(out, "[{number}] Inexact: {}.", printable(reason))?;
     }
-    summary.notes.iter().try_for_each(|note| writeln!(out, "Note: {}.", printable(note)))
+    summary.notes.iter().try_for_each(|note| writeln!(out, "Note: {}.", printable(note)))?;
+    summary.remarks.iter().try_for_each(|remark| writeln!(out, "{}.", printable(remark)))
 }
 
 pub(super) fn seconds(ns: u64) -> f64 {
@@ -106,7 +107,7 @@ pub fn write_json(
     let json = json!({
         "start_unix_ns": summary.start_unix_ns, "end_unix_ns": summary.end_unix_ns, "ended": summary.ended,
         "clock": "cpu", "period_ns": summary.period_ns, "total_ns": summary.total_ns, "overhead_ns": summary.overhead_ns,
-        "notes": summary.notes, "rows": rows.collect::<Value>(),
+        "notes": summary.notes, "remarks": summary.remarks, "rows": rows.collect::<Value>(),
     });
     writeln!(out, "{json}")
 }

@@ -7,7 +7,7 @@ mod syscall;
 mod thread;
 
 pub use self::address::{is_kernel_address, is_loaded_kernel_code};
-pub use self::registers::{Preserved, Registers};
+pub use self::registers::{DEBUG_REGISTERS, GENERAL_REGISTERS, Preserved, Registers};
 pub use self::rule::{Cfa, Rule, Saved};
 pub use self::syscall::Syscall;
 pub(crate) use self::thread::{ENTRY_STACK_BYTES, glibc_key_values, glibc_tls_vector};

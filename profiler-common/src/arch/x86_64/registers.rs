@@ -2,6 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
+/// All but the stack pointer, with which `pt_regs` begins.
+pub const GENERAL_REGISTERS: usize = 15;
+/// How many addresses one thread can watch.
+pub const DEBUG_REGISTERS: usize = 4;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Registers {

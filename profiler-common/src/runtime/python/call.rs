@@ -40,12 +40,12 @@ impl ResumeOpcodes {
     }
 
     #[inline(always)]
-    fn is_specialised(self, opcode: u8) -> bool {
+    pub(super) fn is_specialised(self, opcode: u8) -> bool {
         (opcode == self.specialised[0]) | (opcode == self.specialised[1])
     }
 
     #[inline(always)]
-    fn include(self, opcode: u8) -> bool {
+    pub(super) fn include(self, opcode: u8) -> bool {
         (opcode == self.plain) | (opcode == self.instrumented) | self.is_specialised(opcode)
     }
 }

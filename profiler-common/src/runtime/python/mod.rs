@@ -6,18 +6,23 @@ mod call_tests;
 mod code;
 mod interpreter;
 mod layout;
+mod name_filter;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod thread;
+mod trap;
+mod watch_layout;
 
 use bytemuck::{Pod, Zeroable};
 
 pub use self::call::{CallContext, CallWalk, KNOWN_FRAME_SLOTS, KnownFrame, KnownFrames, ResumeOpcodes};
 pub use self::code::{CodeReader, Text};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
+pub use self::name_filter::{NameFilter, NameScan};
 pub use self::tasks::{MAX_TASKS, Name};
 use self::thread::{Found, ThreadSearch};
+pub use self::trap::{Reader, Readers, Trap, Verdict, Watched};
 use super::{Thread, Walker};
 use crate::memory::{Memory, PageCache, Stack};
 pub use crate::record::ThreadFacts;
@@ -38,6 +43,8 @@ const NEAR_BYTES: u64 = 1024;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// Owners from this value up mark the shim that an evaluator puts below its frames.
 const OWNED_BY_EVALUATOR: u8 = 3;
+/// Set in the address of a frame that is about to be entered, if its caller's evaluator is to run it.
+const SHARES_EVALUATOR: u64 = 1;
 const IN_TRANSITION: Step = Step::End(WalkEnd::InterpreterInTransition);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -159,13 +166,14 @@ impl PythonWalk {
         pages: &mut PageCache,
         out: &mut Words,
     ) -> Option<Step> {
-        let [frame, sp] = core::mem::take(&mut self.entering);
+        let [entering, sp] = core::mem::take(&mut self.entering);
+        let frame = entering & !SHARES_EVALUATOR;
         let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
         let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
         self.has_code_addresses |= !id & PythonEntry::ID_BIT;
         self.last_entry = out.len;
         out.push([id, u64::from(u32::MAX)]);
-        if self.layout.frame_style != FrameStyle::PER_CALL {
+        if self.layout.frame_style != FrameStyle::PER_CALL && frame == entering {
             out.push([0, sp]);
         }
         Some(Step::Continue)

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated as bpf;
-use profiler_common::arch::{Preserved, Registers};
+use profiler_common::arch::{GENERAL_REGISTERS, Preserved, Registers};
 
 use crate::helpers::kernel_field;
 use crate::maps::offset;
@@ -66,13 +66,23 @@ impl UserRegisters {
     }
 }
 
-/// The current task's, with which its `pt_regs` begin.
 #[inline(always)]
 pub(crate) fn read_preserved(into: &mut Preserved) {
+    read_first(&mut into.0[..Preserved::COUNT]);
+}
+
+#[inline(always)]
+pub(crate) fn read_general_registers(into: &mut [u64; GENERAL_REGISTERS]) {
+    read_first(into);
+}
+
+/// Those with which the current task's `pt_regs` begin.
+#[inline(always)]
+fn read_first(into: &mut [u64]) {
     // SAFETY: the helper writes only `into`.
     unsafe {
         let saved = bpf::bpf_task_pt_regs(bpf::bpf_get_current_task_btf());
-        bpf::bpf_probe_read_kernel(into.0.as_mut_ptr().cast(), Preserved::COUNT as u32 * 8, saved as _);
+        bpf::bpf_probe_read_kernel(into.as_mut_ptr().cast(), into.len() as u32 * 8, saved as _);
     }
 }
 

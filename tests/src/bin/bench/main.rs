@@ -8,8 +8,9 @@ mod python;
 mod sections;
 mod targets;
 mod waits;
+mod watchpoints;
 
-const SECTIONS: [(&str, fn()); 12] = [
+const SECTIONS: [(&str, fn()); 13] = [
     ("floor", sections::floor),
     ("python", python::samples),
     ("libraries", python::libraries),
@@ -22,6 +23,7 @@ const SECTIONS: [(&str, fn()); 12] = [
     ("scaling", sections::scaling),
     ("waits", waits::ping_pong),
     ("calls", calls::every_call),
+    ("watch", watchpoints::one_function),
 ];
 
 fn main() {
@@ -31,7 +33,7 @@ fn main() {
     for (name, section) in SECTIONS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
             // The kernel times BPF programs while this is open, which would cost a switch, an exec or a hit more than they do.
-            let _statistics = (!["waits", "exec", "calls"].contains(&name))
+            let _statistics = (!["waits", "exec", "calls", "watch"].contains(&name))
                 .then(|| aya::sys::enable_stats(aya::sys::Stats::RunTime).unwrap());
             section();
         }

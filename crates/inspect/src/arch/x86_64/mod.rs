@@ -2,6 +2,7 @@
 
 pub(crate) mod cfi;
 pub(crate) mod comparisons;
+pub(crate) mod constructors;
 mod counter;
 mod flow_graph;
 pub(crate) mod frame_analysis;

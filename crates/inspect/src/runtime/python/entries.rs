@@ -26,10 +26,8 @@ pub(super) fn entry_sites(elf: &Elf, entry: u64, layout: &Layout) -> Result<Entr
     }
     let functions = Functions::of(elf);
     let evaluator = functions.graph([entry], &[]);
-    // The tail-calling interpreter may leave even the first dispatch to a function of its own.
-    let dispatching = functions.graph(evaluator.callees().chain([entry]), &[]);
     let ResumeOpcodes { plain, instrumented, specialised } = ResumeOpcodes::of(layout.minor_version);
-    let table = functions.handler_table(&evaluator, &dispatching, plain).ok_or(NO_TABLE)?;
+    let table = functions.handler_table(&evaluator, entry, plain).ok_or(NO_TABLE)?;
     let mut found = if functions.are_entries(&table) {
         tail_calling::resume_sites(&functions, &evaluator, &table, layout)
     } else {
@@ -54,14 +52,14 @@ pub(super) struct Functions<'a, 'file> {
 }
 
 impl<'a, 'file> Functions<'a, 'file> {
-    fn of(elf: &'a Elf<'file>) -> Self {
+    pub(super) fn of(elf: &'a Elf<'file>) -> Self {
         Self {
             elf,
             pieces: function_ranges(elf).unwrap_or_default().into_iter().map(|range| (range, ())).collect(),
         }
     }
 
-    fn are_entries(&self, addresses: &[u64]) -> bool {
+    pub(super) fn are_entries(&self, addresses: &[u64]) -> bool {
         addresses.iter().all(|address| {
             piece_at(&self.pieces, *address).is_some_and(|index| self.pieces[index].0.start == *address)
         })
@@ -97,9 +95,11 @@ impl<'a, 'file> Functions<'a, 'file> {
         self.decode(&pieces, entries)
     }
 
-    /// The 256 addresses to which `dispatching` refers: labels in the evaluator, or functions. Most differ, and `RESUME` has one of its own.
+    /// The 256 addresses to which the evaluator at `entry` refers: labels in the evaluator, or functions. Most differ, and `RESUME` has one of its own.
     /// Other such tables send every opcode to one place.
-    fn handler_table(&self, evaluator: &FlowGraph, dispatching: &FlowGraph, resume: u8) -> Option<Vec<u64>> {
+    pub(super) fn handler_table(&self, evaluator: &FlowGraph, entry: u64, resume: u8) -> Option<Vec<u64>> {
+        // The tail-calling interpreter may leave even the first dispatch to a function of its own.
+        let dispatching = self.graph(evaluator.callees().chain([entry]), &[]);
         let relative = self.elf.dynamic_relocations().into_iter().flatten();
         let relative = relative.filter(|(_, relocation)| relocation.flags() == RELATIVE_RELOCATION);
         let relocated: HashMap<u64, u64> =

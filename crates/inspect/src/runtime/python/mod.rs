@@ -12,6 +12,8 @@ mod remote;
 mod stack;
 mod tail_calling;
 mod version;
+mod watch_sites;
+mod watched;
 
 use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::{FrameStyle, Interpreter, Layout};
@@ -22,7 +24,7 @@ use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Ro
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
-use super::interface::{DAMAGED, EntrySites, Inspector, attached, decode, encode};
+use super::interface::{CodeFinder, DAMAGED, EntrySites, Inspector, WatchSites, attached, decode, encode};
 use crate::binary::{Elf, segments};
 use crate::call::Call;
 use crate::memory::ProcessMemory;
@@ -143,6 +145,24 @@ impl Inspector for CPython {
         let sites =
             found.layout().and_then(|layout| Ok(entries::entry_sites(elf, found.evaluator, &layout)?));
         sites.map_err(|cause| format!("its Python functions are not counted: {cause}"))
+    }
+
+    fn watch_sites(&self, elf: &Elf) -> Option<Result<WatchSites, &'static str>> {
+        let found = build::read(elf).interpreter?;
+        Some(
+            found
+                .watch_sites(elf, &found.layout().ok()?)
+                .ok_or("it is not known where its interpreter makes code objects"),
+        )
+    }
+
+    fn code_finder<'a>(
+        &self,
+        instance: &Instance,
+        matches: &[String],
+        memory: &'a ProcessMemory,
+    ) -> Option<Box<dyn CodeFinder + 'a>> {
+        Some(Box::new(watched::Finder::new(interpreter_of(instance)?, matches, memory)))
     }
 
     fn check_counting(&self, instance: &Instance, memory: &ProcessMemory) -> Option<&'static str> {

@@ -1,6 +1,8 @@
 //! The uprobe program. A hit is counted under its whole stack, from which the daemon derives calls,
 //! primitive calls and callers. No return is probed, so no exception or switch of stacks can confuse it.
 
+mod watch;
+
 use core::intrinsics::{AtomicOrdering, atomic_xadd, atomic_xchg};
 use core::mem::offset_of;
 
@@ -12,6 +14,7 @@ use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 use profiler_common::maps::{SESSION_SLOTS, choice_key};
 use profiler_common::probe::{HOLD_SIGNAL, Probe, ProbeControl, ProbeCounters, ProbeKind, StopCause};
 use profiler_common::record::mix;
+use profiler_common::runtime::python::Entered;
 use profiler_common::walk::WalkEnd;
 
 use crate::helpers::{entry_mut, kernel_field, lookup, now_ns};
@@ -72,11 +75,10 @@ fn hit(context: &ProbeContext) -> Option<()> {
     if probe.is(ProbeKind::Throw) && third as u32 == 0 {
         return None;
     }
-    let control = PROBE_CONTROL.get(probe.slot())?;
-    let pid = current_ids().0;
-    if !probe.belongs_to(control.session, pid) || PROBE_STOPS.get(probe.slot())?.session == control.session {
-        return None;
+    if probe.is(ProbeKind::NewCode) {
+        return watch::on_new_code(probe);
     }
+    let control = control_of(probe)?;
     if probe.is(ProbeKind::Hold) {
         if !hold() {
             increment(counter_of(probe, offset_of!(ProbeCounters, missed_holds))?);
@@ -86,19 +88,53 @@ fn hit(context: &ProbeContext) -> Option<()> {
     let is_second = probe.is(ProbeKind::EvaluateSecond) || probe.is(ProbeKind::Throw);
     let entering = if probe.is(ProbeKind::EvaluateFirst) { first } else { second * u64::from(is_second) };
 
-    let scratch = claim_scratch();
     // That frame is not linked in yet, so it cannot be noted.
-    if probe.is(ProbeKind::Throw) || (scratch.is_none() && probe.enters_python()) {
+    if probe.is(ProbeKind::Throw) {
         python_call::forget_all();
     }
-    let is_accounted_for = scratch.is_some_and(|scratch| {
+    account_for_call(probe, control, |scratch| count(scratch, probe, control, entering))
+}
+
+/// `None` unless the probe's session counts, and the current process is its own.
+#[inline(always)]
+fn control_of(probe: Probe) -> Option<&'static ProbeControl> {
+    PROBE_CONTROL.get(probe.slot()).filter(|control| is_live(probe, control.session))
+}
+
+#[inline(always)]
+fn is_live(probe: Probe, session: u64) -> bool {
+    probe.belongs_to(session, current_ids().0)
+        && PROBE_STOPS.get(probe.slot()).is_some_and(|stop| stop.session != session)
+}
+
+/// As [`account_for`], and then holds the thread if the daemon must catch up.
+#[inline(always)]
+fn account_for_call(
+    probe: Probe,
+    control: &ProbeControl,
+    count: impl FnOnce(&mut Scratch) -> bool,
+) -> Option<()> {
+    account_for(probe, |scratch| {
         scratch.has_unread_code = 0;
-        let is_accounted_for = count(scratch, probe, control, entering);
+        let is_accounted_for = count(scratch);
         // Unread code may be freed the moment that this call returns. A trace would rather have a gap than wait.
         let is_far_behind = || control.sends_every_hit == 0 && ring::fill().reaches(HOLD_EIGHTHS);
         if control.is_held != 0 && (scratch.has_unread_code != 0 || is_far_behind()) {
             hold();
         }
+        is_accounted_for
+    })
+}
+
+/// Lends scratch memory to `take`, which returns false if the hit is lost.
+#[inline(always)]
+fn account_for(probe: Probe, take: impl FnOnce(&mut Scratch) -> bool) -> Option<()> {
+    let scratch = claim_scratch();
+    if scratch.is_none() && probe.enters_python() {
+        python_call::forget_all();
+    }
+    let is_accounted_for = scratch.is_some_and(|scratch| {
+        let is_accounted_for = take(scratch);
         // SAFETY: a valid reference. Volatile, so that it stays after the work above.
         unsafe { (&raw mut scratch.claimed).write_volatile(0) };
         is_accounted_for
@@ -224,16 +260,20 @@ fn send(scratch: &mut Scratch) -> bool {
 }
 
 #[inline(always)]
-fn is_repeat(scratch: &Scratch, probe: Probe) -> bool {
+fn last_entered(probe: Probe) -> Option<&'static mut Entered> {
     // SAFETY: the helper takes no arguments. Threads that share a slot can only miss a repeat.
-    let last = unsafe {
+    unsafe {
         entry_mut(
             &ENTERED,
             (bpf::bpf_get_current_pid_tgid() as u32 + probe.slot() * (ENTERED_SLOTS / SESSION_SLOTS))
                 % ENTERED_SLOTS,
         )
-    };
-    last.is_some_and(|last| {
+    }
+}
+
+#[inline(always)]
+fn is_repeat(scratch: &Scratch, probe: Probe) -> bool {
+    last_entered(probe).is_some_and(|last| {
         let repeats = scratch.call.entered.repeats(last);
         *last = scratch.call.entered;
         repeats

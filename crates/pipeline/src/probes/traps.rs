@@ -1,0 +1,33 @@
+//! Which of the timer's ticks a watchpoint's trap has held up. Those fall on the instruction after the one that trapped.
+
+use foldhash::HashSet;
+use profiler_model::record::RawSample;
+
+/// Of each kind. A watchpoint on freed memory may trap anywhere.
+const MOST_KNOWN: usize = 16 * 1024;
+
+#[derive(Default)]
+pub(super) struct Traps {
+    places: HashSet<u64>,
+    /// The ids of the watched code. Any other passes the same places without a trap.
+    codes: HashSet<u64>,
+}
+
+impl Traps {
+    pub(super) fn add_place(&mut self, address: u64) {
+        self.places.extend((self.places.len() < MOST_KNOWN).then_some(address));
+    }
+
+    pub(super) fn add_hit(&mut self, hit: &RawSample) {
+        self.codes.extend(leaf(hit).filter(|_| self.codes.len() < MOST_KNOWN));
+    }
+
+    pub(super) fn held_up(&self, tick: &RawSample) -> bool {
+        let pc = tick.native().first().map_or(tick.header.registers.pc, |frame| frame.address);
+        self.places.contains(&pc) && leaf(tick).is_some_and(|code| self.codes.contains(&code))
+    }
+}
+
+fn leaf(sample: &RawSample) -> Option<u64> {
+    sample.interpreted().iter().map(|entry| entry.code).find(|code| *code != 0)
+}
