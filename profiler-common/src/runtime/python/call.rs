@@ -116,6 +116,8 @@ pub struct CallWalk {
     pub is_generator: u64,
     head: [u64; HEAD_WORDS],
     search: ThreadSearch,
+    /// The instrumentation that the thread wants.
+    instrumentation: u64,
     /// The next frame to read; zero while the thread is still being searched for.
     next: u64,
     /// The code of the frames that have been taken, from the leaf.
@@ -256,6 +258,10 @@ impl CallWalk {
             Found::ThreadState => {}
         }
         self.next = self.search.field(memory, layout.thread_frame)?;
+        self.instrumentation = match layout.code_instrumentation {
+            0 => 0,
+            _ => self.search.wanted_instrumentation(layout, memory).unwrap_or(0).into(),
+        };
         if layout.frame_style != FrameStyle::SHIMS {
             self.next = memory.word(at(self.next, layout.c_frame_current))?;
         }
@@ -334,7 +340,9 @@ impl CallWalk {
         let layout = &python.layout;
         let copy =
             if layout.frame_bytecode_index == 0 { 0 } else { self.field(layout.frame_bytecode_index) as u32 };
-        let preparation = u64::from(copy) | python.code.instrumentation(layout) << 32;
+        let instrumentation = u64::from(python.code.instrumentation(layout) as u32);
+        let outdated = u64::from(instrumentation != self.instrumentation) * Entered::OUTDATED;
+        let preparation = u64::from(copy) | outdated | instrumentation << 32;
         self.entered = Entered { frame, code: id, preparation };
         self.is_generator = u64::from(self.owner(layout) == OWNED_BY_GENERATOR);
         self.is_no_call = u64::from(self.is_generator == 0 && python.code.is_generator(layout));

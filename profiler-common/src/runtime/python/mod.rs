@@ -87,14 +87,21 @@ pub struct PythonWalk {
 pub struct Entered {
     pub frame: u64,
     pub code: u64,
-    /// Changes with either of those.
+    /// The code's instrumentation in the high half, then [`Self::OUTDATED`], and the number of the copy.
     pub preparation: u64,
 }
 
 impl Entered {
+    /// `RESUME` is about to instrument the code. That may also happen between two calls, as when one turns a tracer on.
+    const OUTDATED: u64 = 1 << 31;
+
     #[inline(always)]
     pub fn repeats(&self, last: &Self) -> bool {
-        self.frame == last.frame && self.code == last.code && self.preparation != last.preparation
+        let compared =
+            if last.preparation & Self::OUTDATED == 0 { Self::OUTDATED - 1 } else { !Self::OUTDATED };
+        self.frame == last.frame
+            && self.code == last.code
+            && (self.preparation ^ last.preparation) & compared != 0
     }
 }
 

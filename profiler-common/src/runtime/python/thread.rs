@@ -12,6 +12,8 @@ use crate::record::ThreadFacts;
 const GLIBC_INLINE_KEYS: u64 = 32;
 /// In `_status`.
 const ATTACHED: u64 = 1 << 4;
+/// The rest of `eval_breaker` is a version of instrumentation.
+const BREAKER_EVENTS: u32 = 0xff;
 
 pub(super) enum Found {
     NotYet,
@@ -105,6 +107,16 @@ impl ThreadSearch {
     #[inline(always)]
     pub(super) fn field(&self, memory: &impl Memory, offset: u32) -> Option<u64> {
         self.fields.field(memory, at(self.thread, offset))
+    }
+
+    /// The version of instrumentation that its code is to have. From 3.12.
+    #[inline(always)]
+    pub(super) fn wanted_instrumentation(&self, layout: &Layout, memory: &impl Memory) -> Option<u32> {
+        if layout.minor_version == 12 {
+            let interpreter = self.field(memory, layout.thread_interpreter)?;
+            return Some(memory.word(at(interpreter, layout.interpreter_monitoring()))? as u32);
+        }
+        Some(self.field(memory, layout.thread_breaker())? as u32 & !BREAKER_EVENTS)
     }
 
     /// The part of its frame stack that is free, or zeros.

@@ -15,8 +15,6 @@ const YIELD_VALUE: u8 = 86;
 const JUMP_BACKWARD_NO_INTERRUPT: u8 = 134;
 /// In `co_flags`: a generator, or an asynchronous one.
 const GENERATOR_FLAGS: u64 = 0x20 | 0x200;
-/// The rest of a thread's `eval_breaker` is the version of its instrumentation.
-const EVENT_BITS: u64 = 0xff;
 
 /// What a thread's last trap leads one to expect, as [`Entered::preparation`].
 const NOTHING: u64 = 0;
@@ -103,7 +101,6 @@ pub struct Trap {
     search: ThreadSearch,
     /// Nonzero unless the search was cut short.
     is_search_done: u64,
-    thread: u64,
     c_frame: u64,
     /// The thread's current one, or zero.
     frame: u64,
@@ -138,12 +135,12 @@ impl Trap {
     #[inline(always)]
     pub fn step(&mut self, layout: &Layout, interpreter: &Interpreter, memory: &impl Memory) -> bool {
         let mut step = || {
-            self.thread = match self.search.step(layout, interpreter.runtime, memory)? {
+            match self.search.step(layout, interpreter.runtime, memory)? {
                 Found::NotYet => return Some(false),
                 Found::NoThreadState => return Some(true),
-                Found::ThreadState(thread) => thread,
-            };
-            self.frame = memory.word(at(self.thread, layout.thread_frame))?;
+                Found::ThreadState => {}
+            }
+            self.frame = self.search.field(memory, layout.thread_frame)?;
             if layout.frame_style == FrameStyle::ENTRY_FLAGS
                 || layout.frame_style == FrameStyle::C_FRAME_AND_SHIMS
             {
@@ -321,22 +318,15 @@ impl Trap {
     /// Whether the thread runs a tracer, a profiler or an audit hook. From 3.13.
     #[inline(always)]
     fn is_in_hook(&self, layout: &Layout, memory: &impl Memory) -> Option<bool> {
-        Some(memory.word(at(self.thread, layout.thread_tracing()))? as u32 != 0)
+        Some(self.search.field(memory, layout.thread_tracing())? as u32 != 0)
     }
 
     /// Whether the code has yet to get the instrumentation that the interpreter wants. From 3.12.
     #[inline(always)]
     fn is_outdated(&self, layout: &Layout, memory: &impl Memory) -> Option<bool> {
-        let wanted = if layout.minor_version == 12 {
-            memory.word(at(
-                memory.word(at(self.thread, layout.thread_interpreter))?,
-                layout.interpreter_monitoring(),
-            ))?
-        } else {
-            memory.word(at(self.thread, layout.thread_breaker()))? & !EVENT_BITS
-        };
+        let wanted = self.search.wanted_instrumentation(layout, memory)?;
         // Only the low half: versions have 32 bits, and the byte that is watched lies in the other.
-        Some(u32::from_le_bytes(bytes(at(self.code, layout.code_instrumentation), memory)?) != wanted as u32)
+        Some(u32::from_le_bytes(bytes(at(self.code, layout.code_instrumentation), memory)?) != wanted)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The offsets that only watchpoints need. Each lies near one that the walker has.
+//! The offsets that only counting calls needs. Each lies near one that the walker has.
 
 use super::Layout;
 
