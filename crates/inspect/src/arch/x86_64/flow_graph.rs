@@ -42,11 +42,11 @@ impl FlowGraph {
         self.instructions.iter()
     }
 
-    /// Whether the instructions between the last branch or call and `address` read the word at `offset` in some object.
-    pub(crate) fn block_reads(&self, address: u64, offset: u64) -> bool {
+    /// The instruction between the last branch or call and `address` that reads the word at `offset` in some object.
+    pub(crate) fn read_in_block(&self, address: u64, offset: u64) -> Option<Range<u64>> {
         let mut block =
             self.before(address).iter().rev().take_while(|other| other.flow_control() == FlowControl::Next);
-        block.any(|other| reads_word_at(other, offset))
+        block.find(|other| reads_word_at(other, offset)).map(|read| read.ip()..read.next_ip())
     }
 
     fn before(&self, address: u64) -> &[Instruction] {

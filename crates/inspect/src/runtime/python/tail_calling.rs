@@ -4,6 +4,7 @@
 //! every `RESUME`. What gives a copy away is its version check, which compares the code's instrumentation with the thread's eval breaker.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use profiler_common::probe::ProbeKind;
 use profiler_common::runtime::python::{Layout, ResumeOpcodes};
@@ -42,7 +43,7 @@ pub(super) fn resume_sites(
         .partition(|edge| probe_site::leads_straight_to(&code, edge.to, plain));
     let is_in = |handler: u64, check: &Edge| functions.is_one_piece(handler, check.from);
     others.retain(|check| {
-        code.block_reads(check.from, EVAL_BREAKER)
+        code.read_in_block(check.from, EVAL_BREAKER).is_some()
             && ![plain, instrumented, executor].into_iter().any(|handler| is_in(handler, check))
     });
 
@@ -63,6 +64,23 @@ pub(super) fn resume_sites(
     let is_inlined = entrances.iter().any(|entrance| !evaluator.holds(*entrance));
     let doubt = (!others.is_empty()).then_some(COPIED_RESUME).or(is_inlined.then_some(COPIED_EVALUATOR));
     EntrySites { sites, doubt }
+}
+
+/// Where the specialised `RESUME` and its copies read their code's version. `None` if another form has been copied too.
+pub(super) fn specialised_checks(
+    functions: &Functions,
+    evaluator: &FlowGraph,
+    table: &[u64],
+    layout: &Layout,
+) -> Option<Vec<Range<u64>>> {
+    let EntrySites { sites, doubt } = resume_sites(functions, evaluator, table, layout);
+    let instrumented = table[usize::from(ResumeOpcodes::of(layout.minor_version).instrumented)];
+    let code = functions.graph(sites.iter().map(|(site, _)| *site), table);
+    let checks = sites
+        .into_iter()
+        .filter(|(site, kind)| *kind == ProbeKind::Resume && !functions.is_one_piece(instrumented, *site))
+        .filter_map(|(site, _)| code.read_in_block(site, layout.code_instrumentation.into()));
+    (doubt != Some(COPIED_RESUME)).then(|| checks.collect())
 }
 
 #[cfg(test)]

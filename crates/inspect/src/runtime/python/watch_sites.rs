@@ -8,6 +8,7 @@ use profiler_common::runtime::python::{Layout, Reader, Readers, ResumeOpcodes};
 
 use super::build::InterpreterBuild;
 use super::entries::Functions;
+use super::tail_calling;
 use crate::arch::constructors::{Exit, exits, next_uses};
 use crate::arch::{RELATIVE_RELOCATION, loaded_addresses};
 use crate::binary::{Disassembly, Elf, bytes_at, function_ranges};
@@ -66,9 +67,8 @@ impl InterpreterBuild {
 /// Where a thread stands once some form of `RESUME` has read its code's version, and whether another form may have read it just before.
 fn version_checks(functions: &Functions, entry: u64, layout: &Layout) -> Option<Vec<(Range<u64>, bool)>> {
     let ResumeOpcodes { plain, instrumented, specialised } = ResumeOpcodes::of(layout.minor_version);
-    let table = functions.handler_table(&functions.graph([entry], &[]), entry, plain)?;
-    // A compiler may have copied a handler that is a function into others.
-    (!functions.are_entries(&table)).then_some(())?;
+    let evaluator = functions.graph([entry], &[]);
+    let table = functions.handler_table(&evaluator, entry, plain)?;
     let code = functions.graph(table.iter().copied().chain([entry]), &table);
     let checks_from = |start: u64| next_uses(&code, start, layout.code_instrumentation.into());
     let checks_of =
@@ -79,6 +79,10 @@ fn version_checks(functions: &Functions, entry: u64, layout: &Layout) -> Option<
     }
     let is_specialised = specialised[0] != plain;
     let mut reruns = Vec::from_iter(checks.keys().flat_map(|end| checks_from(*end)));
+    if functions.are_entries(&table) {
+        let copies = tail_calling::specialised_checks(functions, &evaluator, &table, layout)?;
+        checks.extend(copies.into_iter().map(|check| (check.end, false)));
+    }
     for opcode in [plain, instrumented] {
         // If two forms share an instruction, a rerun looks like a call.
         reruns.extend(
