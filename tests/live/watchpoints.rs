@@ -245,7 +245,12 @@ fn watchpoints_come_out_while_the_daemon_is_stopped() {
 
 #[test]
 fn watchpoints_spend_the_budget() {
-    let mut shell = Shell::start(&Interpreter::debian());
+    // One links a frame in before it fetches the first instruction, and the other afterwards.
+    in_pairs([Interpreter::debian(), Interpreter::conda("3.14")], |python| spend_budget(&python));
+}
+
+fn spend_budget(python: &Interpreter) {
+    let mut shell = Shell::start(python);
     let daemon = Daemon::on(&shell.0.pid(), &[]);
     shell.send("repeat(one, 10**12)");
     let counted = result(shell.count(&daemon, &["--match=one", "--budget=300ms"]));

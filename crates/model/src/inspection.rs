@@ -241,6 +241,8 @@ pub struct CodeSearch {
 pub struct FoundCode {
     /// If not, nothing has been examined: the loader has yet to prepare the interpreter.
     pub is_loaded: bool,
+    /// The interpreter may have run some code.
+    pub has_started: bool,
     /// At most one more than fit.
     pub watchpoints: Vec<Watchpoint>,
     /// Where the search is to go on.

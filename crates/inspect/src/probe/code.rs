@@ -23,6 +23,7 @@ pub(crate) fn find(
     let gone = || unreadable("the process has gone");
     let mut found = FoundCode {
         is_loaded: finder.is_loaded().ok_or_else(gone)?,
+        has_started: finder.has_started(),
         watchpoints: Vec::new(),
         search_from: None,
     };

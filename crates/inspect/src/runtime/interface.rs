@@ -116,6 +116,9 @@ pub(crate) trait CodeFinder {
     /// Whether the loader has prepared the interpreter's data, in which some may lie. `None` if the process has gone.
     fn is_loaded(&self) -> Option<bool>;
 
+    /// Whether the interpreter may have run some code.
+    fn has_started(&self) -> bool;
+
     /// An address in that data which each code object holds, and at what offset.
     fn mark(&self) -> (u64, u64);
 

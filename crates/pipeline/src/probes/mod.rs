@@ -342,6 +342,9 @@ impl Probes {
     }
 
     pub(crate) fn clear(&mut self) {
+        if self.counts.lost > 0 {
+            self.placer.watcher.doubt_new_code(&mut self.placer.attachments.doubts);
+        }
         self.counts.clear();
         self.lease.clear_overhead();
     }

@@ -9,7 +9,7 @@ const MOST_KNOWN: usize = 16 * 1024;
 #[derive(Default)]
 pub(super) struct Traps {
     places: HashSet<u64>,
-    /// The ids of the watched code. Any other passes the same places without a trap.
+    /// The ids of the code that runs at a trap. Any other passes the same places without a trap.
     codes: HashSet<u64>,
 }
 
@@ -19,15 +19,20 @@ impl Traps {
     }
 
     pub(super) fn add_hit(&mut self, hit: &RawSample) {
-        self.codes.extend(leaf(hit).filter(|_| self.codes.len() < MOST_KNOWN));
+        // A frame that was not yet linked in has no instruction, and a tick finds its caller instead.
+        let is_entering = hit.interpreted().first().is_some_and(|entry| entry.instruction() == -1);
+        if self.codes.len() < MOST_KNOWN {
+            self.codes.extend(codes(hit).take(1 + usize::from(is_entering)));
+        }
     }
 
     pub(super) fn held_up(&self, tick: &RawSample) -> bool {
         let pc = tick.native().first().map_or(tick.header.registers.pc, |frame| frame.address);
-        self.places.contains(&pc) && leaf(tick).is_some_and(|code| self.codes.contains(&code))
+        self.places.contains(&pc) && codes(tick).next().is_some_and(|code| self.codes.contains(&code))
     }
 }
 
-fn leaf(sample: &RawSample) -> Option<u64> {
-    sample.interpreted().iter().map(|entry| entry.code).find(|code| *code != 0)
+/// From the leaf.
+fn codes(sample: &RawSample) -> impl Iterator<Item = u64> {
+    sample.interpreted().iter().map(|entry| entry.code).filter(|code| *code != 0)
 }

@@ -97,6 +97,22 @@ impl Watch {
         self.wanted.iter().any(|wanted| !self.set.contains(wanted))
     }
 
+    /// Whether some code that matches may lack its watchpoint.
+    pub(super) fn is_behind(&self) -> bool {
+        matches!(self.step, Step::Finding | Step::Setting)
+            || self.search_from.is_some()
+            || !self.candidates.is_empty()
+            || self.obstacle.is_some()
+            || self.lacks_some()
+    }
+
+    /// A loader may stop for a library before it has prepared it, and not again until that has run the code in its data.
+    pub(super) fn has_missed(&self, found: &FoundCode) -> bool {
+        self.unloaded_ns.is_some()
+            && found.has_started
+            && found.watchpoints.iter().any(|watchpoint| !self.examined.contains(&watchpoint.code))
+    }
+
     pub(super) fn begin_finding(
         &mut self,
         instance: Box<Instance>,

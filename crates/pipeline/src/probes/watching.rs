@@ -30,6 +30,7 @@ const LATE: &str = "a function that may match was defined while its process ran 
 const OVERLAPPED: &str = "a function was being called as uprobes replaced its watchpoint, and those calls may count twice: use --uprobes";
 const UNAUDITED: &str =
     "the process that kept the watchpoints did not say whether the kernel skipped any of their traps";
+const UNREPORTED: &str = "an event was lost, which may have told of a new function that needs a watchpoint";
 const AUDIT_PATIENCE_NS: u64 = 5 * SECOND;
 
 /// Whether the keeper has compared the watchpoints' traps with the runs of their program, which it does at the end.
@@ -114,8 +115,15 @@ impl Watcher {
     /// Counting begins, so the watchpoints that are on their way come late.
     pub(super) fn start(&mut self, doubts: &mut Doubts) {
         self.is_counting = true;
-        if self.watches.values().any(|watch| watch.step == Step::Setting) {
+        if self.watches.values().any(Watch::is_behind) {
             doubt(doubts, LATE);
+        }
+    }
+
+    /// The count of lost hits is being cleared, and one of them may have told of new code.
+    pub(super) fn doubt_new_code(&self, doubts: &mut Doubts) {
+        if !self.watches.is_empty() {
+            doubt(doubts, UNREPORTED);
         }
     }
 
@@ -171,6 +179,9 @@ impl Watcher {
                 let found = reply.and_then(|reply| {
                     if let Reply::FoundCode(found) = reply { Ok(found) } else { Err(unexpected()) }
                 });
+                if self.is_counting && found.as_ref().is_ok_and(|found| watch.has_missed(found)) {
+                    doubt(doubts, LATE);
+                }
                 watch.found(found, &mut self.heritages);
             }
             WatchEvent::Set(program, outcome) => {

@@ -85,7 +85,12 @@ fn answer(command: &Command, search: &Result<(), Failure>, watching: &AttachOutc
         Command::Inspect { ticket, request, .. } => {
             let watchpoints =
                 vec![Watchpoint { code: 64, address: 72, watched: Watched::FirstBytecode as u32 }];
-            let found = Reply::FoundCode(FoundCode { is_loaded: true, watchpoints, search_from: None });
+            let found = Reply::FoundCode(FoundCode {
+                is_loaded: true,
+                has_started: true,
+                watchpoints,
+                search_from: None,
+            });
             let reply = match request {
                 inspection::Request::PlanProbes { .. } => Ok(Reply::Plan(plan())),
                 inspection::Request::FindCode(_) => search.clone().map(|()| found),

@@ -66,9 +66,15 @@ impl<'a, M: Memory> Finder<'a, M> {
 
 impl<M: Memory> CodeFinder for Finder<'_, M> {
     fn is_loaded(&self) -> Option<bool> {
-        // The type of a type lies in the same binary, once the loader has relocated that.
+        // Once the loader has relocated them, the type's own type or its name lies in the same binary. The other may be a copy.
         let code_type = self.interpreter.code_type;
-        Some(self.memory.pointer(code_type, self.layout.object_type.into())?.abs_diff(code_type) < 1 << 30)
+        let is_near =
+            |field: u32| Some(self.memory.pointer(code_type, field.into())?.abs_diff(code_type) < 1 << 30);
+        Some(is_near(self.layout.object_type)? || is_near(self.layout.object_length + 8)?)
+    }
+
+    fn has_started(&self) -> bool {
+        self.memory.get::<u64>(self.interpreter.runtime, self.layout.runtime_interpreters.into()) != Some(0)
     }
 
     fn mark(&self) -> (u64, u64) {
