@@ -16,6 +16,7 @@ pub const MAX_MAPPING_CHUNKS: usize = 64;
 /// It begins with so many for each CPU, which are those of the kernel's own views.
 pub const OWN_MAPPINGS: u32 = 64;
 pub const MAX_TABLES: u32 = 16 * 1024;
+const _: () = assert!(MAX_TABLES <= crate::native::FoundRule::ENTRIES);
 /// The array of unwind rows grows by chunks of 2 MiB, up to 2 GiB.
 pub const CHUNK_ROWS: usize = 1 << 18;
 pub const MAX_ROW_CHUNKS: usize = 1024;
@@ -176,21 +177,6 @@ impl FileKey {
     #[inline(always)]
     pub fn digest(&self) -> u64 {
         mix(mix(self.size, self.inode.into()), self.distinction.into())
-    }
-}
-
-/// Of the keys of a process's files, in the order of their addresses. The daemon need not check files that match it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct FilesDigest(pub u64);
-
-impl FilesDigest {
-    /// Of no files. It also says that the kernel wants a view from the daemon.
-    pub const EMPTY: Self = Self(1);
-
-    #[inline(always)]
-    pub fn with(self, key: &FileKey) -> Self {
-        Self(mix(self.0, key.digest()) | 1)
     }
 }
 

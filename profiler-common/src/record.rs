@@ -55,7 +55,7 @@ pub struct SampleHeader {
     /// The `as_of_ns` of the view that the walk used, or zero.
     pub view_ns: u64,
     /// Zero unless that view was the kernel's own.
-    pub own_files: crate::maps::FilesDigest,
+    pub own_files: FilesDigest,
     /// The stack pointer with which the process began; zero if the sample has no user stack.
     pub first_sp: u64,
     /// The id of the thread's cgroup, or zero.
@@ -262,6 +262,21 @@ pub struct CodePartHeader {
     /// Bytes to a character: 1, 2 or 4.
     pub char_width: u16,
     pub minor_version: u16,
+}
+
+/// Of the keys of a process's files, in the order of their addresses. The daemon need not check files that match it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct FilesDigest(pub u64);
+
+impl FilesDigest {
+    /// Of no files. It also says that the kernel wants a view from the daemon.
+    pub const EMPTY: Self = Self(1);
+
+    #[inline(always)]
+    pub fn with(self, key_digest: u64) -> Self {
+        Self(mix(self.0, key_digest) | 1)
+    }
 }
 
 /// Followed by the start of an interpreter's command line. Sent with a sample for which the kernel made its own view.

@@ -4,10 +4,10 @@
 //! process need not wake the daemon, and one that is never sampled costs next to nothing.
 
 use aya_ebpf::helpers::generated as bpf;
-use profiler_common::maps::{FileKey, FilesDigest, KnownFile, Mapping, OWN_MAPPINGS, View};
+use profiler_common::maps::{FileKey, KnownFile, Mapping, OWN_MAPPINGS, View};
 use profiler_common::memory::{Memory, PAGE_BYTES};
 use profiler_common::record::{
-    COMMAND_LINE_BYTES, COMMAND_LINE_TAG, CommandLineHeader, ProcessKey, SampleHeader,
+    COMMAND_LINE_BYTES, COMMAND_LINE_TAG, CommandLineHeader, FilesDigest, ProcessKey, SampleHeader,
 };
 use profiler_common::vma_tree::{Found, VmaWalk};
 use profiler_common::walk::LoopBody;
@@ -16,7 +16,7 @@ use crate::files::{self, File};
 use crate::helpers::{KernelMemory, UserMemory, kernel_field, repeat};
 use crate::maps::{mapping_mut, offset};
 use crate::ring;
-use crate::scratch::Scratch;
+
 use crate::task::Task;
 
 const MOST_VMAS: u32 = 512;
@@ -45,16 +45,22 @@ pub(crate) struct OwnView {
 }
 
 /// Replaces the daemon's view, if that is out of date and the kernel can do better.
-#[inline(never)]
-pub(crate) fn replace_if_stale(scratch: &mut Scratch) {
+#[inline(always)]
+pub(crate) fn replace_if_stale(
+    view: &mut View,
+    own: &mut OwnView,
+    process: ProcessKey,
+    header: &mut SampleHeader,
+    is_urgent: &mut u64,
+) {
     let mm: u64 = kernel_field(Task::current().0, offset!(task_mm));
-    scratch.header.exec_pages = kernel_field(mm, offset!(mm_exec_pages));
-    let is_current = scratch.view.exec_pages == u64::from(scratch.header.exec_pages);
-    if is_current || scratch.view.vm != 0 || offset!(mm_tree_root) == 0 {
+    header.exec_pages = kernel_field(mm, offset!(mm_exec_pages));
+    let is_current = view.exec_pages == u64::from(header.exec_pages);
+    if is_current || view.vm != 0 || offset!(mm_tree_root) == 0 {
         return;
     }
-    let (own, header) = (&mut scratch.own, &mut scratch.header);
-    let is_same = (own.process, own.view.exec_pages) == (scratch.thread.process, header.exec_pages.into());
+
+    let is_same = (own.process, own.view.exec_pages) == (process, header.exec_pages.into());
     if !is_same || own.view.as_of_ns.wrapping_add(KEPT_NS) < header.time_ns {
         let vmas: u32 = kernel_field(mm, offset!(mm_map_count));
         if vmas > MOST_VMAS {
@@ -62,23 +68,23 @@ pub(crate) fn replace_if_stale(scratch: &mut Scratch) {
         }
         own.make(mm, header.time_ns);
         let is_whole = own.has_ended != 0 && own.needs_daemon | own.has_generated_code == 0;
-        if !is_whole && scratch.view.as_of_ns != 0 {
+        if !is_whole && view.as_of_ns != 0 {
             // A JIT may change its code's protection all the time.
-            return scratch.is_urgent |= own.needs_daemon & !own.has_generated_code;
+            return *is_urgent |= own.needs_daemon & !own.has_generated_code;
         }
         if is_whole {
-            (own.process, own.view.exec_pages) = (scratch.thread.process, header.exec_pages.into());
+            (own.process, own.view.exec_pages) = (process, header.exec_pages.into());
         }
         let is_new = files::is_new_below(header.access.root_mount, own.files.0, header.time_ns);
         if !is_whole || vmas > FEW_VMAS {
             own.files = FilesDigest::EMPTY;
         }
-        scratch.is_urgent |= u64::from(is_new | (own.files == FilesDigest::EMPTY));
+        *is_urgent |= u64::from(is_new | (own.files == FilesDigest::EMPTY));
         if own.launcher != 0 && own.launcher == File::executable(mm).key().digest() {
             own.send_command_line(header);
         }
     }
-    (scratch.view, header.view_ns, header.own_files) = (own.view, own.view.as_of_ns, own.files);
+    (*view, header.view_ns, header.own_files) = (own.view, own.view.as_of_ns, own.files);
 }
 
 impl OwnView {
@@ -137,7 +143,7 @@ fn add_code(own: &mut OwnView, vma: u64) -> Option<()> {
         return Some(());
     }
     let key = if file.0 == 0 { FileKey::VDSO } else { file.key() };
-    own.files = own.files.with(&key);
+    own.files = own.files.with(key.digest());
     let known = files::known(&key)?;
     let is_ours = kernel_field::<u64>(vma, offset!(vma_mm)) == own.mm;
     (is_ours && own.view.mapping_count < OWN_MAPPINGS).then_some(())?;

@@ -9,7 +9,7 @@ use aya_ebpf::maps::Array;
 use profiler_common::maps::View;
 use profiler_common::memory::PageCache;
 use profiler_common::native::{NativeWalk, RuleCache};
-use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, SampleHeader, Words};
+use profiler_common::record::{CodePartHeader, MAX_CODE_PART_BYTES, MAX_KERNEL_FRAMES, SampleHeader, Words};
 use profiler_common::runtime::python::{CallWalk, NameScan, PythonWalk, Trap};
 use profiler_common::runtime::{Thread, VmWalk};
 use profiler_common::wait::WaitHeader;
@@ -54,7 +54,18 @@ pub(crate) struct Scratch {
     pub(crate) cgroup: crate::cgroup::Description,
     pub(crate) own: crate::own_view::OwnView,
     /// For the last record of a thread, which a timer may interrupt.
-    pub(crate) brief: crate::wait::Brief,
+    pub(crate) brief: Brief,
+}
+
+/// A record of waits without user frames.
+#[repr(C)]
+pub(crate) struct Brief {
+    pub(crate) wait: WaitHeader,
+    pub(crate) header: SampleHeader,
+    pub(crate) kernel: [u64; MAX_KERNEL_FRAMES],
+    pub(crate) cgroup: crate::cgroup::Description,
+    /// An exit can be preempted by another.
+    pub(crate) is_claimed: u64,
 }
 
 // The daemon sets the sizes.

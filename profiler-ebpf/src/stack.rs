@@ -79,7 +79,7 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
     scratch.thread.entering = entering;
     // A probed process is held until the daemon has described it.
     if header.probe == 0 {
-        own_view::replace_if_stale(scratch);
+        refresh_view(scratch);
     }
     profiler_common::stack::walk(scratch, |scratch| {
         if with_native {
@@ -91,6 +91,11 @@ pub(crate) fn walk(scratch: &mut Scratch, entering: u64, with_native: bool) {
         scratch.is_urgent = 1;
     }
     ration::charge(&scratch.header);
+}
+
+#[inline(never)]
+fn refresh_view(Scratch { view, own, thread, header, is_urgent, .. }: &mut Scratch) {
+    own_view::replace_if_stale(view, own, thread.process, header, is_urgent);
 }
 
 impl Host for Scratch {

@@ -5,7 +5,7 @@ use core::borrow::Borrow;
 use bytemuck::{Pod, Zeroable};
 
 use super::Rule;
-use crate::maps::MAX_TABLES;
+
 use crate::record::mix;
 use crate::search::last_at_most;
 
@@ -70,8 +70,6 @@ pub struct FoundRule {
     tag: u32,
     pub rule: Rule,
 }
-
-const _: () = assert!(MAX_TABLES <= FoundRule::ENTRIES);
 
 impl FoundRule {
     pub const ENTRIES: u32 = 32 * 1024;

@@ -4,7 +4,5 @@ mod report;
 mod switch;
 mod threads;
 
-pub(crate) use self::report::Brief;
-
 /// With the ring buffer this full, stacks are left for later or not taken. An end must always fit.
 const STACK_EIGHTHS: u64 = 4;

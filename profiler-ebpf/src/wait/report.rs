@@ -8,7 +8,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_common::maps::CGROUP_IGNORED;
-use profiler_common::record::{MAX_KERNEL_FRAMES, ProcessKey, SAMPLE_TAG, SampleHeader};
+use profiler_common::record::{MAX_KERNEL_FRAMES, ProcessKey, SAMPLE_TAG};
 use profiler_common::wait::{ThreadWait, WaitHeader};
 use profiler_common::walk::WalkEnd;
 
@@ -19,6 +19,7 @@ use crate::arch::UserRegisters;
 use crate::helpers::{entry_mut, kernel_field, now_ns};
 use crate::lifecycle;
 use crate::maps::{WAIT_CONTROL, offset};
+use crate::scratch::Brief;
 use crate::task::{Task, UserMode, read_access, user_mode};
 use crate::typed::Typed;
 use crate::{cgroup, ring, scratch};
@@ -27,16 +28,6 @@ const TASK_NEW: u32 = 0x800;
 
 #[map]
 static CENSUS_SCRATCH: Array<Brief> = Array::with_max_entries(1, 0);
-
-#[repr(C)]
-pub(crate) struct Brief {
-    wait: WaitHeader,
-    header: SampleHeader,
-    kernel: [u64; MAX_KERNEL_FRAMES],
-    cgroup: cgroup::Description,
-    /// An exit can be preempted by another.
-    is_claimed: u64,
-}
 
 impl Brief {
     #[inline(always)]

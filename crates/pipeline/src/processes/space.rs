@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use profiler_common::maps::{FilesDigest, MAX_PROCESS_MAPPINGS, Mapping};
+use profiler_common::maps::{MAX_PROCESS_MAPPINGS, Mapping};
+use profiler_common::record::FilesDigest;
 use profiler_model::FileOffset;
 
 use crate::binaries::{Binary, MappedFile};
@@ -121,7 +122,7 @@ impl AddressSpace {
     pub(super) fn likely_digest(&self, unix_ns: i64) -> Option<FilesDigest> {
         self.files().try_fold(FilesDigest::EMPTY, |digest, file| {
             let binary = if file.is_opening() { file.likely_at(unix_ns) } else { file.binary() };
-            Some(digest.with(&binary?.file.key?))
+            Some(digest.with(binary?.file.key?.digest()))
         })
     }
 

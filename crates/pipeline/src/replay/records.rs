@@ -1,9 +1,9 @@
 //! The records that the made-up kernel sends. Stacks are given as their functions' numbers, from the root.
 
-use profiler_common::maps::{FileKey, FilesDigest};
+use profiler_common::maps::FileKey;
 use profiler_common::memory::PAGE_WORDS;
 use profiler_common::probe::{Probe, ProbeKind};
-use profiler_common::record::{CopySpan, SAMPLE_TAG, SampleHeader};
+use profiler_common::record::{CopySpan, FilesDigest, SAMPLE_TAG, SampleHeader};
 use profiler_common::wait::{Cause, Totals, WAIT_TAG, WaitHeader};
 use profiler_common::walk::WalkEnd;
 use profiler_model::Pid;
@@ -60,7 +60,8 @@ impl World {
 
     /// A tick for which the kernel made its own view, and found that one file.
     pub(super) fn sample_with_own_view(&mut self, pid: u32, file: &str, functions: &[u64]) {
-        let own_files = FilesDigest::EMPTY.with(&FileKey { size: mapping(file).inode, ..FileKey::default() });
+        let own_files =
+            FilesDigest::EMPTY.with(FileKey { size: mapping(file).inode, ..FileKey::default() }.digest());
         let header = SampleHeader { own_files, view_ns: self.now.ns, ..self.header(pid, 0, functions.len()) };
         self.push_sample(header, &frames(functions));
     }
