@@ -108,7 +108,7 @@ pub(crate) const ENTERED_SLOTS: u32 = 16 * 1024;
 #[map]
 pub(crate) static KNOWN_FRAMES: Array<KnownFrame> = Array::with_max_entries(1, 0);
 #[map]
-pub(crate) static FRAME_EPOCH: Array<u64> = Array::with_max_entries(1, 0);
+pub(crate) static FRAME_EPOCH: Array<u64> = Array::with_max_entries(SESSION_SLOTS, 0);
 
 #[map]
 pub(crate) static WAIT_CONTROL: Array<WaitControl> = Array::with_max_entries(1, BPF_F_MMAPABLE);

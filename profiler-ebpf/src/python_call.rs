@@ -34,8 +34,8 @@ impl KnownFrames for Known {
 
 /// For a frame that passes a probe without being noted: the key at its address may be an earlier frame's.
 #[inline(always)]
-pub(crate) fn forget_all() {
-    if let Some(epoch) = FRAME_EPOCH.get_ptr_mut(0) {
+pub(crate) fn forget_all(probe: Probe) {
+    if let Some(epoch) = FRAME_EPOCH.get_ptr_mut(probe.slot()) {
         // SAFETY: the pointer is to a map's value.
         unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(epoch, 1) };
     }
@@ -51,7 +51,7 @@ pub(crate) fn read(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, 
     scratch.call.context = CallContext {
         process: ProcessKey::new(probe.pid(), start_ns).0,
         root_key: mix(mix(control.session, 0), control.walks_native) | 1,
-        epoch: *FRAME_EPOCH.get(0)?,
+        epoch: *FRAME_EPOCH.get(probe.slot())?,
         has_native: control.walks_native,
         may_be_rerun: probe.is(ProbeKind::ResumeOrRerun).into(),
     };

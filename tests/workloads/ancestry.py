@@ -69,6 +69,19 @@ def innermost():
         note()
 
 
+def returning():
+    try:
+        yield
+    except KeyError:
+        return
+
+
+def outliving():
+    while True:
+        yield from returning()
+        note()
+
+
 class Delegate:
     def __await__(self):
         return self
@@ -118,7 +131,7 @@ WAYS = [left, right, through_c, construct, catch, fleeting, resume, throw, itera
 class Walker:
     def run(self, seed):
         self.random, self.greenlet = random.Random(seed), greenlet(other_greenlet)
-        self.suspended = [delegating(innermost()), awaiting(awaiting(Delegate()))]
+        self.suspended = [delegating(innermost()), awaiting(awaiting(Delegate())), outliving()]
         self.suspended.append(delegating(delegating(delegating(delegating(self.suspended[0])))))
         for suspended in self.suspended:
             suspended.send(None)

@@ -90,7 +90,7 @@ fn hit(context: &ProbeContext) -> Option<()> {
 
     // That frame is not linked in yet, so it cannot be noted.
     if probe.is(ProbeKind::Throw) {
-        python_call::forget_all();
+        python_call::forget_all(probe);
     }
     account_for_call(probe, control, |scratch| count(scratch, probe, control, entering))
 }
@@ -131,7 +131,7 @@ fn account_for_call(
 fn account_for(probe: Probe, take: impl FnOnce(&mut Scratch) -> bool) -> Option<()> {
     let scratch = claim_scratch();
     if scratch.is_none() && probe.enters_python() {
-        python_call::forget_all();
+        python_call::forget_all(probe);
     }
     let is_accounted_for = scratch.is_some_and(|scratch| {
         let is_accounted_for = take(scratch);
@@ -207,7 +207,7 @@ fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: 
                 }
             }
         } else {
-            python_call::forget_all();
+            python_call::forget_all(probe);
         }
     }
     count_by_walk(scratch, probe, control, entering)
@@ -273,9 +273,5 @@ fn last_entered(probe: Probe) -> Option<&'static mut Entered> {
 
 #[inline(always)]
 fn is_repeat(scratch: &Scratch, probe: Probe) -> bool {
-    last_entered(probe).is_some_and(|last| {
-        let repeats = scratch.call.entered.repeats(last);
-        *last = scratch.call.entered;
-        repeats
-    })
+    last_entered(probe).is_some_and(|last| scratch.call.entered.repeats(last))
 }

@@ -300,6 +300,10 @@ impl CallWalk {
                 (self.caller, self.caller_key) = (frame, key);
                 return None;
             }
+            // In 3.11 a generator goes on without a probe once its delegate has returned from a `throw`.
+            if key != 0 {
+                frame.set_key(0, known);
+            }
             if self.taken >= MOST_TAKEN {
                 return None;
             }

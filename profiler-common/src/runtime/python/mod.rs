@@ -87,7 +87,7 @@ pub struct PythonWalk {
 pub struct Entered {
     pub frame: u64,
     pub code: u64,
-    /// The code's instrumentation in the high half, then [`Self::OUTDATED`], and the number of the copy.
+    /// The code's instrumentation in the high half, then the two flags, and the number of the copy.
     pub preparation: u64,
 }
 
@@ -95,13 +95,19 @@ impl Entered {
     /// `RESUME` is about to instrument the code. That may also happen between two calls, as when one turns a tracer on.
     const OUTDATED: u64 = 1 << 31;
 
+    /// It was taken for the second run, in the thread's own copy. A generator that threads share changes copies twice at each
+    /// resumption, and one of the two is the call.
+    const COPIED: u64 = 1 << 30;
+
+    /// Takes the place of `last`. True if it is the same call.
     #[inline(always)]
-    pub fn repeats(&self, last: &Self) -> bool {
-        let compared =
-            if last.preparation & Self::OUTDATED == 0 { Self::OUTDATED - 1 } else { !Self::OUTDATED };
-        self.frame == last.frame
-            && self.code == last.code
-            && (self.preparation ^ last.preparation) & compared != 0
+    pub fn repeats(self, last: &mut Self) -> bool {
+        let is_same = (self.frame, self.code) == (last.frame, last.code);
+        let changed = self.preparation ^ last.preparation;
+        let is_copied = is_same && changed % Self::COPIED != 0 && last.preparation & Self::COPIED == 0;
+        let is_instrumented = is_same && changed >> 32 != 0 && last.preparation & Self::OUTDATED != 0;
+        *last = Self { preparation: self.preparation | (u64::from(is_copied) * Self::COPIED), ..self };
+        is_copied | is_instrumented
     }
 }
 

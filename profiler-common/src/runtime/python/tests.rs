@@ -252,3 +252,11 @@ proptest! {
         prop_assert!(end != WalkEnd::Truncated && entries.iter().filter(|entry| entry.code != 0).count() < 32);
     }
 }
+
+#[test]
+fn a_generator_that_threads_share_is_counted_once_for_each_resumption() {
+    let mut last = Entered::default();
+    // This thread's copy is 1. It is resumed twice, and then three times after another thread has run it.
+    let hits = [1, 1, 2, 1, 2, 1, 2, 1].map(|copy| Entered { frame: 8, code: 9, preparation: copy });
+    assert_eq!(hits.iter().filter(|hit| !hit.repeats(&mut last)).count(), 5);
+}

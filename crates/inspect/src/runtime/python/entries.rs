@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use object::Object;
+use object::{Object, ObjectSymbol};
 use profiler_common::probe::ProbeKind;
 use profiler_common::runtime::python::{Layout, ResumeOpcodes};
 
@@ -121,12 +121,14 @@ impl<'a, 'file> Functions<'a, 'file> {
             .into_iter()
             .filter(|start| start % 8 == 0)
             .filter_map(table_at);
+        // An array of the API's functions, such as the binary operators, may lie just before it.
+        let is_exported = |address: u64| self.elf.dynamic_symbols().any(|symbol| symbol.address() == address);
         tables.find(|table| {
             let is_unique = |handler: &&u64| table.iter().filter(|other| other == handler).count() == 1;
             let are_functions = self.are_entries(table);
             let own =
                 table.iter().filter(is_unique).filter(|handler| are_functions || evaluator.holds(**handler));
-            is_unique(&&table[usize::from(resume)]) && own.count() > 128
+            is_unique(&&table[usize::from(resume)]) && own.count() > 128 && !is_exported(table[0])
         })
     }
 }
