@@ -17,9 +17,9 @@ pub const MAX_MAPPING_CHUNKS: usize = 64;
 pub const OWN_MAPPINGS: u32 = 64;
 pub const MAX_TABLES: u32 = 16 * 1024;
 const _: () = assert!(MAX_TABLES <= crate::native::FoundRule::ENTRIES);
-/// The array of unwind rows grows by chunks of 2 MiB, up to 2 GiB.
-pub const CHUNK_ROWS: usize = 1 << 18;
-pub const MAX_ROW_CHUNKS: usize = 1024;
+/// The array of unwind rows grows by chunks of 4 MiB, up to 2 GiB. Adding each holds up the driver for a grace period.
+pub const CHUNK_ROWS: usize = 1 << 19;
+pub const MAX_ROW_CHUNKS: usize = 512;
 pub const PYTHON_LAYOUTS: u32 = 64;
 pub const MAX_VMS: u32 = 1024;
 /// Slots in the direct-mapped set of code objects whose names the daemon holds.

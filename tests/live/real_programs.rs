@@ -81,16 +81,27 @@ fn rustc_agrees_with_perf() {
     };
     let mut compile = perf();
     compile.args(["record", "-q", "-F1009", "-ecpu-clock", "--no-buildid", "-operf.data", "--"]);
-    compile.args(Interpreter::debian().run("repeat.py", &["3"])).arg(rustc);
-    compile.args([
+    compile.args(Interpreter::debian().run("repeat.py", &["3"])).arg(&rustc);
+    let options = [
         "-O",
         "--crate-type=lib",
         "--edition=2021",
         "--cap-lints=allow",
         "--cfg=feature=\"std\"",
         "-Ccodegen-units=1",
-    ]);
-    stdout(compile.arg(package["targets"][0]["src_path"].as_str().unwrap()));
+        package["targets"][0]["src_path"].as_str().unwrap(),
+    ];
+    // At ten times the default rate, copies of its stack fill the backlog before a slow disk has given its libraries' tables.
+    let preparing = scratch.path("preparing");
+    std::os::unix::fs::symlink(&rustc, &preparing).unwrap();
+    Command::new("timeout")
+        .args(["1.5", &preparing])
+        .args(options)
+        .current_dir(scratch.path(""))
+        .status()
+        .unwrap();
+    assert!(daemon.table(&["--comm=preparing"]).samples > 0);
+    stdout(compile.args(options));
 
     let ours = daemon.table(&["--comm=rustc"]);
     assert!(ours.samples > 2000);
