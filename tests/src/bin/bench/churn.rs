@@ -9,7 +9,7 @@ use crate::peers;
 use crate::sections::{cpus, heading};
 use crate::targets::{crowd, spawn};
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 15;
 
 fn processes_started() -> f64 {
     field(&std::fs::read_to_string("/proc/stat").unwrap(), "processes").unwrap()
