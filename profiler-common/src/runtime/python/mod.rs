@@ -104,7 +104,7 @@ impl Entered {
     pub fn repeats(self, last: &mut Self) -> bool {
         let is_same = (self.frame, self.code) == (last.frame, last.code);
         let changed = self.preparation ^ last.preparation;
-        let is_copied = is_same && changed % Self::COPIED != 0 && last.preparation & Self::COPIED == 0;
+        let is_copied = is_same && changed & (Self::COPIED - 1) != 0 && last.preparation & Self::COPIED == 0;
         let is_instrumented = is_same && changed >> 32 != 0 && last.preparation & Self::OUTDATED != 0;
         *last = Self { preparation: self.preparation | (u64::from(is_copied) * Self::COPIED), ..self };
         is_copied | is_instrumented
