@@ -30,7 +30,8 @@ def right(walker, depth):
 
 
 def through_c(walker, depth):
-    list(map(walker.step, [depth]))
+    # Not `list`: without a GIL it holds a lock, and greenlet cannot switch under one.
+    any(map(walker.step, [depth]))
 
 
 class Made:

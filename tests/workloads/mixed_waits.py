@@ -1,4 +1,4 @@
-"""Threads that live 4 s each, and mix short waits, long waits and work at one native place.
+"""Threads that live 8 s each, and mix short waits, long waits and work at one native place.
 
 Prints each one's lifetime under its id, and the wall time of each function.
 """
@@ -8,7 +8,7 @@ import random
 import threading
 import time
 
-LIFETIME = 4
+LIFETIME = 8
 measured = {"brief": 0.0, "long": 0.0, "busy": 0.0}
 
 
