@@ -6,6 +6,8 @@ use profiler_tests::{Daemon, Interpreter, Scratch, Source, Steal, assert_in, fie
 
 use crate::native::depth;
 
+/// These have the daemon inspect a program's files.
+const FIRST_RUNS: usize = 4;
 const RUNS: usize = 30;
 /// Three ticks, and far less than a batch.
 const SECONDS: &str = "0.03";
@@ -15,19 +17,10 @@ fn busy_host(scratch: &Scratch) -> Daemon {
     Daemon::system_wide(&format!(r#"{respawn} 600 & exec "$@""#), &[])
 }
 
-/// The first few runs have the daemon inspect its files.
-fn repeat(daemon: &Daemon, command: &[String]) {
-    let run = |count: usize| {
-        stdout(
-            daemon
-                .inside("/usr/bin/python3")
-                .args([&workload("brief.py"), &count.to_string(), "1"])
-                .args(command),
-        )
-    };
-    run(4);
-    daemon.table(&[]);
-    run(RUNS);
+/// One that took turns on its CPU with the host's other processes could miss every tick.
+fn repeat(daemon: &Daemon, count: usize, command: &[String]) {
+    let brief = ["-n-20", "/usr/bin/python3", &workload("brief.py"), &count.to_string(), "1"];
+    stdout(daemon.inside("nice").args(brief).args(command));
 }
 
 fn wakes_of_driver(daemon: &Daemon) -> f64 {
@@ -47,12 +40,17 @@ fn short_pythons_are_whole_and_named_and_few_processes_wake_the_daemon() {
     for python in [Interpreter::conda("3.13").program, shared] {
         let name = python.rsplit('/').next().unwrap();
         let command = [&python, "-S", &workload("deep.py"), "3", SECONDS].map(String::from);
-        repeat(&daemon, &command);
         let comm = format!("--comm={name}");
+        let processes = || daemon.table(&[&comm, "--by=process", "--focus=^bottom$"]);
+        repeat(&daemon, FIRST_RUNS, &command);
+        let first = processes();
+        repeat(&daemon, RUNS, &command);
         let is_whole = |stack: &[String]| stack == ["<module>", "descend", "descend", "descend", "bottom"];
         daemon.folded(&[&comm, "--frames=managed"]).assert_nearly_all("bottom", 2 * RUNS as u64, is_whole);
-        let table = daemon.table(&[&comm, "--by=process", "--focus=^bottom$"]);
-        assert_eq!(table.rows.len(), 4 + RUNS);
+        let table = processes();
+        // The very first may have all its ticks before its interpreter is known.
+        assert_in("the first runs", first.rows.len() as f64, (FIRST_RUNS - 1) as f64..);
+        assert_eq!(table.rows.len(), first.rows.len() + RUNS);
         assert!(table.rows.iter().all(|row| row.name.ends_with("deep.py")), "{:?}", table.rows);
         // Only before the interpreter's file has been inspected.
         assert_in(
@@ -146,7 +144,10 @@ fn a_short_guile_has_its_frames_from_the_start() {
     let scratch = Scratch::default();
     let daemon = busy_host(&scratch);
     let code = "(let spin () (if (< (get-internal-run-time) 30000000) (spin)))";
-    repeat(&daemon, &[crate::guile::DEBIAN, "-c", code].map(String::from));
+    let command = [crate::guile::DEBIAN, "-c", code].map(String::from);
+    repeat(&daemon, FIRST_RUNS, &command);
+    daemon.table(&[]);
+    repeat(&daemon, RUNS, &command);
     let folded = daemon.folded(&["--comm=guile-3.0"]);
     assert!(folded.count(|_| true) > 2 * RUNS as u64);
     // Only before its library has been inspected, and where a tick falls between a mapping and its view.

@@ -81,14 +81,14 @@ impl BinaryFile {
         origin: Option<Origin>,
         debuginfod: Arc<Debuginfod>,
     ) -> Self {
-        let path = path.as_os_str().as_bytes();
+        let (path, system) = (path.as_os_str().as_bytes(), binary.file_system());
         Self {
             id,
             key: FileKey::of(&stat),
             path: OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into(),
             contents: contents(&stat),
-            pins_inode: binary.pins_inode(),
-            has_own_key: binary.has_true_metadata() && (stat.ctime_nsec() != 0 || binary.has_true_device()),
+            pins_inode: system.pins_inodes(),
+            has_own_key: system.has_true_metadata() && (stat.ctime_nsec() != 0 || system.has_true_devices()),
             descriptors: Held::new(Descriptors { binary, origin, downloaded: OnceLock::new() }),
             debuginfod,
         }

@@ -71,9 +71,19 @@ impl PathHandle {
         self.reader.as_ref().map_or_else(open, |reader| reader.open(open))
     }
 
-    /// Whether no other file can get its inode number while it is held. A server may reuse one.
-    pub fn pins_inode(&self) -> bool {
-        self.is_on(&[
+    pub fn file_system(&self) -> FileSystem {
+        FileSystem(rustix::fs::fstatfs(&self.file).ok().map(|system| system.f_type))
+    }
+}
+
+/// The type of a file system, if it could be read.
+#[derive(Clone, Copy)]
+pub struct FileSystem(Option<libc::c_long>);
+
+impl FileSystem {
+    /// Whether no other file can get the inode number of one that is held. A server may reuse one.
+    pub fn pins_inodes(self) -> bool {
+        self.is_among(&[
             libc::EXT4_SUPER_MAGIC,
             libc::XFS_SUPER_MAGIC,
             libc::TMPFS_MAGIC,
@@ -81,18 +91,18 @@ impl PathHandle {
         ])
     }
 
-    /// Whether a kernel vouches for its owner and times.
-    pub fn has_true_metadata(&self) -> bool {
-        rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type != libc::FUSE_SUPER_MAGIC)
+    /// Whether a kernel vouches for a file's owner and times.
+    pub fn has_true_metadata(self) -> bool {
+        self.0.is_some_and(|magic| magic != libc::FUSE_SUPER_MAGIC)
     }
 
     /// Whether `stat` gives the device of the inode that is mapped.
-    pub fn has_true_device(&self) -> bool {
-        !self.is_on(&[libc::OVERLAYFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC])
+    pub fn has_true_devices(self) -> bool {
+        !self.is_among(&[libc::OVERLAYFS_SUPER_MAGIC, libc::BTRFS_SUPER_MAGIC])
     }
 
-    pub(super) fn is_on(&self, file_systems: &[libc::c_long]) -> bool {
-        rustix::fs::fstatfs(&self.file).is_ok_and(|system| file_systems.contains(&system.f_type))
+    pub(super) fn is_among(self, magics: &[libc::c_long]) -> bool {
+        self.0.is_some_and(|magic| magics.contains(&magic))
     }
 }
 

@@ -20,7 +20,7 @@ pub fn mapped_file(tid: Tid, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result
         let handle = PathHandle::open(&link)?;
         // Before 6.8, a mapping on overlayfs shows the inode of the layer below, which `stat` may not.
         let is_overlaid = || {
-            handle.is_on(&[libc::OVERLAYFS_SUPER_MAGIC])
+            handle.file_system().is_among(&[libc::OVERLAYFS_SUPER_MAGIC])
                 && std::fs::read_link(&link).is_ok_and(|path| path == *mapped.path)
         };
         handle.check(|stat| stat.ino() == mapped.inode || is_overlaid()).map(|stat| (handle, stat))
@@ -56,7 +56,7 @@ pub fn changed_unix_ns(stat: &Metadata) -> i64 {
 
 /// These two give a file another device in `stat` than in its mapping.
 fn hides_devices(file: &PathHandle) -> bool {
-    file.is_on(&[libc::BTRFS_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC])
+    !file.file_system().has_true_devices()
 }
 
 /// `device` is a mapping's: the minor number above the major.

@@ -6,7 +6,7 @@ mod origin;
 mod perf_map;
 mod user;
 
-pub use self::handle::PathHandle;
+pub use self::handle::{FileSystem, PathHandle};
 pub use self::mapped::{changed_unix_ns, mapped_file, vdso};
 pub use self::origin::Origin;
 pub use self::perf_map::PerfMap;

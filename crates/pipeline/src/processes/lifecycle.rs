@@ -183,8 +183,8 @@ impl Processes {
             let (range, file_offset) = (mapped.range.clone(), mapped.file_offset);
             Region::new(range, file_offset, binaries.file((pid, tid), mapped, asked_ns, round))
         });
-        let space = program.space().rescanned(regions.collect());
-        let space = since.into_iter().fold(space, |space, (time_ns, region)| space.with(region, time_ns));
+        let mut space = program.space().rescanned(regions.collect());
+        since.into_iter().for_each(|(time_ns, region)| _ = space.add(region, time_ns, usize::MAX));
         process.rescan_at_regions = FEW_REGIONS.max(2 * space.regions.len());
         program.set_space(Rc::new(space));
         program.lacks_scan.set(false);

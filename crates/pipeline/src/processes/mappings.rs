@@ -53,8 +53,8 @@ impl Processes {
         if !process.pending.is_empty() {
             self.add_pending(pid, binaries, round);
         }
-        let seen = program.space().likely_digest(round.now.to_unix_ns(header.view_ns));
-        if header.own_files.0 != 0 && seen == Some(header.own_files) {
+        let seen = || program.space().likely_digest(round.now.to_unix_ns(header.view_ns));
+        if header.own_files.0 != 0 && seen() == Some(header.own_files) {
             program.space().files().filter(|file| file.is_opening()).for_each(|file| file.confirm(round));
         } else {
             program.needs_view.set(true);
@@ -97,12 +97,9 @@ impl Processes {
             } else if program.space().regions.is_empty() {
                 program.executable.replace(region.file.clone());
             }
-            let space = program.space().with(region, time_ns);
             // perf reports no unmapping, so what has gone would pile up, and keep its files open.
-            is_crowded |= space.regions.len() > process.rescan_at_regions;
-            if space.regions.len() <= 2 * process.rescan_at_regions {
-                program.set_space(space.into());
-            }
+            let regions = program.add_region(region, time_ns, 2 * process.rescan_at_regions);
+            is_crowded |= regions > process.rescan_at_regions;
         }
         self.changed.insert(pid);
         if is_crowded {

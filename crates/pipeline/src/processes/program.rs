@@ -9,7 +9,7 @@ use profiler_model::time::SECOND;
 use profiler_model::{Pid, ProgramId, Tid};
 
 use super::runtimes::Runtimes;
-use super::space::AddressSpace;
+use super::space::{AddressSpace, Region};
 use crate::binaries::{Binaries, MappedFile};
 use crate::protocol::Subject;
 use crate::round::Round;
@@ -76,6 +76,12 @@ impl Program {
     pub(super) fn set_space(&self, space: Rc<AddressSpace>) {
         self.space.replace(space);
         self.has_final_runtimes.set(false);
+    }
+
+    /// See [`AddressSpace::add`]. Whoever shares the space keeps it as it was.
+    pub(super) fn add_region(&self, region: Region, time_ns: u64, most: usize) -> usize {
+        self.has_final_runtimes.set(false);
+        Rc::make_mut(&mut self.space.borrow_mut()).add(region, time_ns, most)
     }
 
     pub(super) fn want_files(&self, binaries: &mut Binaries, round: &mut Round) {

@@ -82,8 +82,8 @@ impl Region {
     }
 }
 
-/// Immutable, so that forks share one and a waiting sample keeps the one that it was taken in.
-#[derive(Default)]
+/// Forks share one, and a waiting sample keeps the one that it was taken in.
+#[derive(Clone, Default)]
 pub(crate) struct AddressSpace {
     /// Sorted and disjoint.
     pub(crate) regions: Vec<Region>,
@@ -154,8 +154,9 @@ impl AddressSpace {
         mappings.collect()
     }
 
-    /// perf reports no unmapping, so a region lasts until another is mapped over it.
-    pub(super) fn with(&self, mut new: Region, time_ns: u64) -> Self {
+    /// perf reports no unmapping, so a region lasts until another is mapped over it. Gives the number of regions with
+    /// the new one, which is left out if that is over `most`.
+    pub(super) fn add(&mut self, mut new: Region, time_ns: u64, most: usize) -> usize {
         let first = self.regions.partition_point(|old| old.range.end < new.range.start);
         let end = self.regions.partition_point(|old| old.range.start <= new.range.end);
         let mapped = new.range.clone();
@@ -177,9 +178,10 @@ impl AddressSpace {
                 after = Some(old.part(mapped.end..old.range.end));
             }
         }
-        let middle = before.into_iter().chain([new]).chain(after);
-        let regions =
-            self.regions[..first].iter().cloned().chain(middle).chain(self.regions[end..].iter().cloned());
-        Self { regions: regions.collect() }
+        let count = self.regions.len() - (end - first) + before.iter().chain(&after).count() + 1;
+        if count <= most {
+            self.regions.splice(first..end, before.into_iter().chain([new]).chain(after));
+        }
+        count
     }
 }

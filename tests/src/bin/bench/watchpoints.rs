@@ -4,6 +4,8 @@ use std::process::Command;
 
 use profiler_tests::{Interpreter, count_calls, workload};
 
+use crate::meter::median;
+
 const RUNS: usize = 5;
 
 pub(crate) fn one_function() {
@@ -26,9 +28,9 @@ pub(crate) fn one_function() {
             milliseconds(&counted.printed)
         };
         // In turn, so that a drift of the machine's speed meets both alike.
-        let (plain, watched): (Vec<f64>, Vec<f64>) = (0..RUNS).map(|_| (alone(&[]), counted(&[]))).unzip();
-        let plain = median(plain);
-        let others = [median(watched), counted(&["--uprobes"]), alone(&["cprofile"])];
+        let runs = [(); RUNS].map(|()| [alone(&[]), counted(&[])]);
+        let [plain, watched] = [0, 1].map(|column| median(runs.map(|run| run[column])));
+        let others = [watched, counted(&["--uprobes"]), alone(&["cprofile"])];
         println!(
             "  {name:13} {plain:7.2}{}",
             others.map(|ms| format!(" {ms:7.2} ({:.2})", ms / plain)).concat()
@@ -38,9 +40,4 @@ pub(crate) fn one_function() {
 
 fn milliseconds(printed: &str) -> f64 {
     1e3 * printed.trim().parse::<f64>().unwrap_or_else(|_| panic!("{printed}"))
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
