@@ -37,6 +37,7 @@ use crate::workers::Workers;
 const SHORTEST_ROUND: Duration = Duration::from_micros(500);
 /// So many may follow each other at once, as a question to a worker and its answer do.
 const BURST_ROUNDS: u32 = 4;
+const RENEW_FREE_LISTS_EVERY: Duration = Duration::from_secs(30);
 const FOLLOW_CPUS_EVERY_NS: u64 = 2 * SECOND;
 
 pub(crate) struct Settings {
@@ -101,11 +102,15 @@ impl Driver {
 
     fn run(mut self) -> ! {
         Priority::Urgent.apply();
-        let mut quick_rounds = 0;
+        let (mut quick_rounds, mut next_renewal) = (0, Instant::now());
         loop {
             self.follow_cpus();
             let has_more = self.round();
             let ended = Instant::now();
+            if next_renewal <= ended {
+                profiler_inspect::worker::renew_free_lists();
+                next_renewal = ended + RENEW_FREE_LISTS_EVERY;
+            }
             if !has_more {
                 self.wait();
             }

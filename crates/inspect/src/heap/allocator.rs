@@ -1,4 +1,4 @@
-//! Ends a worker whose allowance of memory has run out.
+//! The system's allocator, behind the [free lists](super::free_lists). It ends a worker whose allowance of memory has run out.
 //!
 //! Parsers treat a section that they cannot allocate as one that is not there, and would answer without it.
 
@@ -6,9 +6,11 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::free_lists::Size;
+
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
-/// Zero in the daemon, whose allocator thus is the system's.
+/// Zero in the daemon.
 static FATAL_BELOW_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// A larger size comes from a damaged header, and more memory would not help.
@@ -25,26 +27,49 @@ fn checked(memory: *mut u8, bytes: usize) -> *mut u8 {
     memory
 }
 
+fn rounded(layout: Layout) -> Layout {
+    Size::of(layout).map_or(layout, Size::layout)
+}
+
 #[expect(unsafe_code, reason = "nothing else sees every failed allocation")]
-// SAFETY: each call goes to the system's allocator as it came, and returns what that gave.
+// SAFETY: every block comes from the system's allocator and goes back to it, always with its layout rounded up alike.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        checked(unsafe { System.alloc(layout) }, layout.size())
+        let from_system = || checked(unsafe { System.alloc(rounded(layout)) }, layout.size());
+        Size::of(layout).and_then(Size::take).unwrap_or_else(from_system)
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        checked(unsafe { System.alloc_zeroed(layout) }, layout.size())
+        checked(unsafe { System.alloc_zeroed(rounded(layout)) }, layout.size())
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
-        // SAFETY: as above.
-        checked(unsafe { System.realloc(memory, layout, bytes) }, bytes)
+        // SAFETY: as above, and the caller vouches for the new layout.
+        unsafe {
+            let grown = Layout::from_size_align_unchecked(bytes, layout.align());
+            if Size::of(layout).is_none() && Size::of(grown).is_none() {
+                return checked(System.realloc(memory, layout, bytes), bytes);
+            }
+            if rounded(layout) == rounded(grown) {
+                return memory;
+            }
+            let moved = self.alloc(grown);
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(memory, bytes.min(layout.size()));
+                self.dealloc(memory, layout);
+            }
+            moved
+        }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         // SAFETY: as above.
-        unsafe { System.dealloc(memory, layout) }
+        unsafe {
+            if !Size::of(layout).is_some_and(|size| size.keep(memory)) {
+                System.dealloc(memory, rounded(layout));
+            }
+        }
     }
 }

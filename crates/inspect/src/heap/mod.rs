@@ -1,12 +1,15 @@
 //! A process's own memory: what it uses, its ceiling, and what it can give back.
 
 mod allocator;
+mod free_lists;
 
 use std::io;
 
 use procfs::FromRead;
 use procfs::process::StatM;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub use self::free_lists::renew_free_lists;
 
 #[derive(Default)]
 pub(crate) struct Usage {

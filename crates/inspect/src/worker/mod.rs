@@ -16,4 +16,4 @@ pub use self::child::serve;
 pub use self::parent::{ARGUMENT, Worker};
 pub use self::sandbox::{NOBODY, confine};
 pub use crate::files::Companion;
-pub use crate::heap::give_back_heap;
+pub use crate::heap::{give_back_heap, renew_free_lists};

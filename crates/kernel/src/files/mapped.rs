@@ -40,7 +40,7 @@ pub fn mapped_file(tid: Tid, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result
         }
         let handle = Origin::of_binary(tid)?.find(&mapped.path)?;
         let stat = handle.check(is_unchanged)?;
-        if root != "/" || hides_devices(&handle) {
+        if root != "/" || !handle.file_system().has_true_devices() {
             Ok((handle, stat))
         } else {
             Err(io::Error::other(ANOTHER_FILE))
@@ -52,11 +52,6 @@ pub fn mapped_file(tid: Tid, mapped: &Mapped, mapped_unix_ns: i64) -> io::Result
 
 pub fn changed_unix_ns(stat: &Metadata) -> i64 {
     stat.ctime().saturating_mul(SECOND as i64).saturating_add(stat.ctime_nsec())
-}
-
-/// These two give a file another device in `stat` than in its mapping.
-fn hides_devices(file: &PathHandle) -> bool {
-    !file.file_system().has_true_devices()
 }
 
 /// `device` is a mapping's: the minor number above the major.
@@ -73,7 +68,7 @@ fn is_on_device(file: &PathHandle, stat: &Metadata, device: u64) -> bool {
         Some((major.parse().ok()?, minor.parse().ok()?))
     };
     (rustix::fs::major(stat.dev()), rustix::fs::minor(stat.dev())) == numbers
-        || hides_devices(file) && of_its_mount() == Some(numbers)
+        || !file.file_system().has_true_devices() && of_its_mount() == Some(numbers)
 }
 
 /// A copy of our own vDSO, which is every 64-bit process's.
