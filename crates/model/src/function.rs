@@ -21,6 +21,10 @@ pub enum Kind {
     Mypyc = 6,
     Scheme = 7,
     Java = 8,
+    /// A function or method of CPython's, or of an extension's, that Python code called.
+    Builtin = 9,
+    Nuitka = 10,
+    Numba = 11,
 }
 
 impl Kind {
@@ -36,6 +40,9 @@ impl Kind {
             Self::Mypyc => "mypyc",
             Self::Scheme => "scheme",
             Self::Java => "java",
+            Self::Builtin => "builtin",
+            Self::Nuitka => "nuitka",
+            Self::Numba => "numba",
         }
     }
 

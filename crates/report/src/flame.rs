@@ -237,7 +237,8 @@ pub fn colour(row: &Row) -> String {
     let (hue, saturation) = match row.kind() {
         Kind::Python => (207, 72),
         Kind::Cython => (158, 52),
-        Kind::Mypyc => (266, 62),
+        Kind::Builtin => (186, 58),
+        Kind::Mypyc | Kind::Nuitka | Kind::Numba => (266, 62),
         Kind::Scheme => (300, 48),
         Kind::Java => (95, 50),
         Kind::Native => (42, 88),

@@ -22,7 +22,8 @@ fn colour(kind: Kind) -> Color {
     match kind {
         Kind::Python => Color::LightBlue,
         Kind::Cython => Color::Green,
-        Kind::Mypyc => Color::Magenta,
+        Kind::Builtin => Color::Cyan,
+        Kind::Mypyc | Kind::Nuitka | Kind::Numba => Color::Magenta,
         Kind::Scheme => Color::LightMagenta,
         Kind::Java => Color::LightGreen,
         Kind::Native => Color::Yellow,

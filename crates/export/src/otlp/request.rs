@@ -71,12 +71,14 @@ fn number(number: u64) -> AnyValue {
 
 fn frame_type(kind: Kind) -> &'static str {
     match kind {
-        Kind::Python => "cpython",
+        Kind::Python | Kind::Builtin => "cpython",
         Kind::Kernel => "kernel",
         Kind::Java => "jvm",
         Kind::Scheme => "guile",
         Kind::Marker => "abort-marker",
-        Kind::Native | Kind::Cython | Kind::Mypyc | Kind::Unspecified => "native",
+        Kind::Native | Kind::Cython | Kind::Mypyc | Kind::Nuitka | Kind::Numba | Kind::Unspecified => {
+            "native"
+        }
     }
 }
 

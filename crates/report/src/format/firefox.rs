@@ -17,8 +17,9 @@ use crate::text::{place, short_path};
 fn colour(kind: Kind) -> CategoryColor {
     match kind {
         Kind::Python => CategoryColor::Blue,
+        Kind::Builtin => CategoryColor::LightBlue,
         Kind::Cython => CategoryColor::Green,
-        Kind::Mypyc => CategoryColor::Purple,
+        Kind::Mypyc | Kind::Nuitka | Kind::Numba => CategoryColor::Purple,
         Kind::Scheme => CategoryColor::Magenta,
         Kind::Java => CategoryColor::LightGreen,
         Kind::Native => CategoryColor::Yellow,
@@ -47,7 +48,8 @@ pub fn write(out: &mut impl Write, profile: &Profile) -> io::Result<()> {
             "" => function.name.into(),
             file => format!("{} ({})", function.name, place(file, function.line)),
         };
-        let is_managed = matches!(kind, Kind::Python | Kind::Cython | Kind::Mypyc | Kind::Scheme);
+        let is_managed =
+            !matches!(kind, Kind::Native | Kind::Java | Kind::Kernel | Kind::Marker | Kind::Unspecified);
         // Its "JavaScript only" view then shows the managed frames.
         let flags = if is_managed { FrameFlags::IS_JS } else { FrameFlags::empty() };
         FrameInfo { frame: Frame::Label(firefox.intern_string(&name)), category_pair: category.into(), flags }
