@@ -32,6 +32,9 @@ pub(crate) struct Filters {
     /// Only this process; may be repeated
     #[arg(short, long = "pid", value_name = "PID", help_heading = "Filters")]
     pids: Vec<u32>,
+    /// With --pid: its descendants too
+    #[arg(long, requires = "pids", help_heading = "Filters")]
+    children: bool,
     /// Only processes of this name; may be repeated
     #[arg(long = "comm", value_name = "NAME", help_heading = "Filters")]
     comms: Vec<String>,
@@ -90,6 +93,7 @@ impl From<Filters> for Filter {
             mode: filters.mode.map_or(v1::Mode::Unspecified, Into::into).into(),
             labels: named.chain(filters.labels).collect(),
             pids: filters.pids,
+            children: filters.children,
             comms: filters.comms,
             threads: filters.threads,
             focus: filters.focus.unwrap_or_default(),
@@ -114,6 +118,9 @@ pub(crate) fn of_terms<'a>(terms: impl IntoIterator<Item = &'a str>) -> Result<F
     for term in terms {
         match term.split_once('=') {
             Some(("pid", pid)) => filter.pids.push(pid.parse().map_err(|_| format!("{pid} is not a pid"))?),
+            Some(("children", wanted)) => {
+                filter.children = wanted.parse().map_err(|_| "write children=true or children=false")?
+            }
             Some(("comm" | "process", name)) => filter.comms.push(name.into()),
             Some(("thread", name)) => filter.threads.push(name.into()),
             Some(("mode", mode)) => filter.set_mode(Mode::from_str(mode, false)?.into()),
@@ -129,6 +136,7 @@ pub(crate) fn of_terms<'a>(terms: impl IntoIterator<Item = &'a str>) -> Result<F
 pub(crate) fn describe(filter: &Filter) -> String {
     let patterns = [("focus", &filter.focus), ("ignore", &filter.ignore)];
     let options = (filter.pids.iter().map(|pid| format!("--pid {pid}")))
+        .chain(filter.children.then(|| "--children".into()))
         .chain(filter.comms.iter().map(|name| format!("--comm {name}")))
         .chain(filter.threads.iter().map(|name| format!("--thread {name}")))
         .chain(filter.labels.iter().map(|label| format!("--label {label}")))

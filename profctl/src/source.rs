@@ -118,7 +118,17 @@ impl Source {
     }
 }
 
+/// If they are wanted. An older daemon would answer with the one process.
+pub(crate) async fn require_children(client: &mut Client, is_wanted: bool) -> Result<()> {
+    if is_wanted {
+        let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
+        ensure!(status.knows_children, "the daemon is too old for --children: restart it with this version");
+    }
+    Ok(())
+}
+
 async fn profile_from(mut client: Client, request: GetProfileRequest) -> Result<Profile> {
+    require_children(&mut client, request.filter.as_ref().is_some_and(|filter| filter.children)).await?;
     let mut chunks = client.get_profile(request).await.map_err(explain)?.into_inner();
     let mut joiner = Joiner::default();
     while let Some(chunk) = chunks.message().await.map_err(explain)? {

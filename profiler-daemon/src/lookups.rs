@@ -91,6 +91,9 @@ impl Lookups {
                 .give(Claims::key(Key::Files(pid)), move || {
                     Event::CommandLine(pid, program, proc::command_line(pid, inode).ok())
                 }),
+            Lookup::Title(pid) => {
+                self.give(Claims::key(Key::Files(pid)), move || Event::Title(pid, proc::title(pid)))
+            }
             Lookup::CheckPermission(key, pid, caller) => {
                 self.give_promptly(move || Event::PermissionChecked(key, pid, permission(&caller, pid)))
             }

@@ -220,15 +220,25 @@ fn past(host: usize, hours: [i64; 2], random: &mut impl FnMut() -> u64) -> Vec<P
             1,
             "python3 srv/app.py",
             "python3",
-            &[("unit", "web.service"), ("cgroup", "/a/web.service"), ("state", "gc")],
+            &[
+                ("unit", "web.service"),
+                ("cgroup", "/a/web.service"),
+                ("state", "gc"),
+                ("ancestors", "12,2,0"),
+            ],
         ),
         thread(
             2,
             "python3 -m http.server",
             "python3",
-            &[("cgroup", "/ab"), ("container", "db"), ("container_id", "abcdef012")],
+            &[("cgroup", "/ab"), ("container", "db"), ("container_id", "abcdef012"), ("thread_comm", "old")],
         ),
-        thread(3, HOSTILE, "x", &[(HOSTILE, HOSTILE), ("unit", "")]),
+        thread(
+            3,
+            HOSTILE,
+            "x",
+            &[(HOSTILE, HOSTILE), ("unit", ""), ("ancestors", "12,0"), ("untitled_name", "x bin/shop")],
+        ),
         thread(
             4,
             "redis",
@@ -343,6 +353,9 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
         "--mode=wall",
         "--state=io-wait",
         "--pid=2",
+        "--pid=2 --children",
+        "--thread=old",
+        "--comm=shop",
         "--thread=t1",
         "--thread=13",
         "--comm=app.py",
@@ -369,8 +382,10 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
         let since = hours[turn / 2 % 2] + random() as i64 % 5400;
         let until = (since + 600 + random() as i64 % 7200).max(hours[turn % 2] + 3600 * (turn as i64 % 3));
         let (since, until) = (date(since), date(until.min(hours[1] + 3 * 3600)));
-        let question =
-            [filter, keys[turn % keys.len()], "--format=json", "--since", &since, "--until", &until];
+        let filter =
+            if filter.ends_with(" --children") { filter.split(' ').collect() } else { vec![*filter] };
+        let rest = [keys[turn % keys.len()], "--format=json", "--since", &since, "--until", &until];
+        let question = [&filter[..], &rest].concat();
         assert_eq!(
             answer(&mut fleet.query(), &question),
             answer(&mut of_all(&daemons, "query"), &question),
@@ -380,6 +395,16 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
     let whole = ["--since=3d", "--until=30m"];
     let table = fleet.table(&[&whole[..], &["--mode=wall"]].concat());
     assert!(table.samples > 2000 && table.missing.contains(&profiler_history::NO_WAITS.into()), "{table:?}");
+
+    let family = [&whole[..], &["--pid=2", "--children", "--by=process"]].concat();
+    let [ours, theirs] = [fleet.query(), of_all(&daemons, "query")]
+        .map(|mut query| stdout(query.arg("--format=json").args(&family)));
+    let pids =
+        std::collections::BTreeSet::from_iter(fleet.table(&family).rows.iter().filter_map(|row| row.pid));
+    assert!(
+        pids == [1, 2].into() && [&ours, &theirs].iter().all(|json| json.contains("--children has left out")),
+        "{ours}"
+    );
 
     // Over an hour before the daemons' own windows, which show that a host does not lag once it sends one.
     let table = fleet.table(&["--since=3d", "--until", &date(hours[1] + 3 * 3600)]);

@@ -47,5 +47,14 @@ fn history_and_recordings_of_version_1_give_their_answers() {
         assert_eq!(given, rows, "{query:?}");
         assert_eq!(table.missing, [""; 0], "{query:?}");
     }
+    // They have no ancestors.
+    for source in
+        [&["--since=2027-01-02T08:59:00Z", "--until=2027-01-02T09:00:20Z"][..], &["--input=cpu.pb.gz"]]
+    {
+        let children = ["--format=json", "--pid=1", "--children"];
+        let json = stdout(daemon.query().current_dir(VERSION_1).args(children).args(source));
+        let Table { missing, .. } = serde_json::from_str(&json).unwrap();
+        assert!(matches!(&missing[..], [note] if note.contains("--children has left out")), "{missing:?}");
+    }
     assert_eq!(daemon.status()["problems"], serde_json::json!([]));
 }

@@ -15,6 +15,7 @@ mod scratch;
 mod shards;
 pub mod simulated;
 mod steal;
+mod talking;
 
 pub use self::authority::Authority;
 pub use self::built::{Built, WITH_DWARF, WITHOUT_DWARF};
@@ -31,6 +32,7 @@ pub use self::run::{Background, failure, free_port, in_pairs, profctl, program, 
 pub use self::scratch::{Scratch, workload};
 pub use self::shards::{Fleet, Shards};
 pub use self::steal::Steal;
+pub use self::talking::Talking;
 
 /// Asserts that a number lies in a range, and says what it was if not.
 #[track_caller]

@@ -46,8 +46,9 @@ impl StoredThread<&str> {
     pub(crate) fn define(self, catalog: &mut Catalog, selector: &Selector) {
         let Self(pid, tid, process_name, comm, name, labels) = self;
         let label = |wanted: &str| labels.iter().rfind(|(key, _)| *key == wanted).map(|(_, value)| *value);
-        if !selector.accepts_ref(ThreadRef { pid, tid, process_name, comm, name }, label) {
-            return catalog.define_unwanted_thread();
+        let verdict = selector.judge_ref(ThreadRef { pid, tid, process_name, comm, name }, label);
+        if verdict != Some(true) {
+            return catalog.define_unwanted_thread(verdict);
         }
         let [process_name, comm, name] = [process_name, comm, name].map(String::from);
         let labels = labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect();

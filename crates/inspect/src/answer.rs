@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use profiler_model::RuntimeId;
-use profiler_model::inspection::{Facts, Reply, Request};
+use profiler_model::inspection::{Facts, ProcessText, Reply, Request, Script};
 use profiler_model::runtime::{Build, Walker};
 
 use crate::binary::{compile_table, segments, with_elf};
@@ -11,7 +11,7 @@ use crate::call::names;
 use crate::files::{Companion, Companions, Result, unreadable};
 use crate::memory::PageCopies;
 use crate::runtime::{RUNTIMES, by_id, damaged_instance};
-use crate::symbolize::{NativeSymbols, PerfMaps, VmNames};
+use crate::symbolize::{NativeSymbols, PerfMaps, VmNames, name_threads, public_title};
 use crate::{probe, walk};
 
 /// What a worker keeps from one request to the next.
@@ -46,12 +46,8 @@ pub(crate) fn answer(
         Request::NameGenerated { program, addresses } => {
             Reply::Names(caches.perf_maps.name(program, &file?, &addresses)?)
         }
-        Request::NameScripts(lines) => Reply::Scripts(
-            lines
-                .iter()
-                .map(|line| Ok(by_id(line.runtime)?.name_script(&line.bytes)))
-                .collect::<Result<_>>()?,
-        ),
+        Request::NameScripts(lines) => Reply::Scripts(lines.iter().map(name_process).collect::<Result<_>>()?),
+        Request::NameThreads { instance, list } => Reply::Threads(name_threads(&instance, list, &file?)?),
         Request::NameCode { runtime, codes } => {
             let runtime = by_id(runtime)?;
             Reply::Names(names(codes.iter().flat_map(|code| runtime.name_code(code))))
@@ -89,6 +85,15 @@ pub(crate) fn answer(
                 );
             }
             Reply::Uncounted(uncounted)
+        }
+    })
+}
+
+fn name_process(text: &ProcessText) -> Result<Script> {
+    Ok(match text {
+        ProcessText::CommandLine(line) => by_id(line.runtime)?.name_script(&line.bytes),
+        ProcessText::Title { comm, bytes } => {
+            public_title(comm, bytes).map_or(Script::Unnamed, Script::Named)
         }
     })
 }

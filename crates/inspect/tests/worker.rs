@@ -270,8 +270,13 @@ wait()
     let runtime = build.runtime;
     let line =
         profiler_model::inspection::CommandLine { runtime, bytes: fs::read(in_proc("cmdline")).unwrap() };
-    let scripts = worker.call(&Request::NameScripts(vec![line]), None, |_| None);
-    assert!(matches!(scripts, Ok(Reply::Scripts(names)) if names == [script.to_str().map(String::from)]));
+    let scripts = worker.call(
+        &Request::NameScripts(vec![profiler_model::inspection::ProcessText::CommandLine(line)]),
+        None,
+        |_| None,
+    );
+    let script = profiler_model::inspection::Script::Named(script.to_str().unwrap().into());
+    assert!(matches!(scripts, Ok(Reply::Scripts(names)) if names == [script]));
     let loaded = LoadedBuild { bias: evaluator - build.landmark, build };
     let Attach::Done(instance) = runtimes()[usize::from(runtime.0)].attach(&[loaded]) else {
         panic!("not attached")

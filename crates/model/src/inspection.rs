@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bytes::{pod, pods};
 use crate::function::{Function, Kind, Stage};
-use crate::id::{BinaryId, CodeId, FileOffset, ProgramId, RuntimeId};
+use crate::id::{BinaryId, CodeId, FileOffset, ProgramId, RuntimeId, Tid};
 use crate::record::RawSample;
 use crate::runtime::{Attach, Build, Instance, LoadedBuild};
 
@@ -25,8 +25,8 @@ pub enum Request {
 
     /// With a program's perf map. Gives [`Reply::Names`].
     NameGenerated { program: ProgramId, addresses: Vec<u64> },
-    /// With no file. Gives [`Reply::Scripts`], one for each command line.
-    NameScripts(Vec<CommandLine>),
+    /// With no file. Gives [`Reply::Scripts`], one for each.
+    NameScripts(Vec<ProcessText>),
     /// With no file. Gives [`Reply::Names`]: a site for each instruction of each code object in turn. A site without
     /// frames is one that the interpreter made for its own use.
     NameCode { runtime: RuntimeId, codes: Vec<CodeToName> },
@@ -49,6 +49,8 @@ pub enum Request {
     /// Gives [`Reply::Samples`]. Each native walk goes on from its `registers`, over its copy of the stack, for as long
     /// as the VM needs the process's memory. It leaves `native_outcome` at `NeedsTable` unless the walk has ended.
     StepThroughVm { instance: Box<Instance>, samples: Vec<RawSample> },
+    /// Gives [`Reply::Threads`]: the list, filled in.
+    NameThreads { instance: Box<Instance>, list: ThreadList },
     /// Gives [`Reply::Uncounted`].
     CheckCounting { instances: Vec<Instance> },
     /// Gives [`Reply::FoundCode`].
@@ -61,7 +63,8 @@ pub enum Reply {
     Rows(#[serde(with = "pods")] Vec<Row>),
     Names(Names),
     Plan(Plan),
-    Scripts(Vec<Option<String>>),
+    Scripts(Vec<Script>),
+    Threads(ThreadList),
     Attach(Attach),
     /// One for each entry, and the parts of the code objects that they name.
     Code(Vec<ReadCode>, Vec<CodePartBytes>),
@@ -78,6 +81,54 @@ pub struct CommandLine {
     pub runtime: RuntimeId,
     #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
+}
+
+/// The contents of a process's `cmdline`, by what is to be found in them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ProcessText {
+    CommandLine(CommandLine),
+    Title {
+        comm: String,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+}
+
+impl ProcessText {
+    pub fn bytes(&self) -> &[u8] {
+        let (Self::CommandLine(CommandLine { bytes, .. }) | Self::Title { bytes, .. }) = self;
+        bytes
+    }
+}
+
+/// What may be kept of a [`ProcessText`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Script {
+    Unnamed,
+    Named(String),
+    /// It is a helper that works for its parent's script.
+    OfParent,
+}
+
+/// Where an interpreter's tables had what was last looked up in them. For the runtime alone.
+pub type Bookmarks = [u32; 5];
+
+/// Some threads of one process.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ThreadList {
+    pub leader: Tid,
+    pub threads: Vec<ListedThread>,
+    pub bookmarks: Bookmarks,
+    /// How many threads the interpreter lists.
+    pub listed: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListedThread {
+    pub tid: Tid,
+    /// Its id in its own PID namespace. The daemon looks up those that are missing before it asks the worker.
+    pub own_id: Option<u32>,
+    pub name: Option<String>,
 }
 
 /// Each completes a sentence about the file. Only [`Self::Malformed`] is a fact about it: after any other, ask again.

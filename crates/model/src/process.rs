@@ -10,6 +10,8 @@ use profiler_common::maps::FileKey;
 use crate::id::{BinaryId, Pid, Tid};
 
 pub const VDSO: &str = "[vdso]";
+/// The kernel cuts the name of a process or a thread to this.
+pub const COMM_BYTES: usize = 15;
 
 /// Executable memory.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,11 +74,12 @@ pub enum ProcessEvent {
     /// Of any thread but the first.
     ThreadStart {
         pid: Pid,
+        tid: Tid,
     },
     /// Of any thread. The process may or may not live on.
     ThreadExit {
         pid: Pid,
-        is_leader: bool,
+        tid: Tid,
     },
     /// A ring has filled up, so anything may happen unseen.
     Blind,
@@ -93,6 +96,9 @@ pub struct Scanned {
     /// A thread that still has the address space: the leader may have exited.
     pub tid: Tid,
     pub mappings: Vec<Mapped>,
+    pub has_several_threads: bool,
+    /// From its parent up. `None` if one has just exited.
+    pub ancestors: Option<Vec<Pid>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,14 +9,19 @@ use profiler_common::record::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::id::{Pid, Tid};
+use crate::late_text::LateText;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ThreadLabel {
     pub pid: Pid,
     pub tid: Tid,
     pub process_name: ProcessName,
-    /// Up to a NUL.
+    /// As the label `ancestors` has them.
+    pub ancestors: Option<LateText>,
+    /// The kernel's, up to a NUL.
     pub name: [u8; 16],
+    /// What its interpreter calls it.
+    pub given_name: Option<LateText>,
     pub cgroup: Option<Cgroup>,
     pub access: Access,
     /// In a recording, the Unix time in which it ran. Empty in history, where the window says so.
@@ -94,23 +99,31 @@ impl From<Task> for (String, String) {
 /// too. It is equal only to its own clones.
 #[derive(Clone, Debug, Default)]
 pub struct ProcessName {
-    comm: Arc<OnceLock<String>>,
+    own: Arc<OwnName>,
     /// The script or module that its interpreter runs.
     script: Arc<OnceLock<Option<String>>>,
 }
 
+/// What a rename replaces.
+#[derive(Debug, Default)]
+struct OwnName {
+    comm: OnceLock<String>,
+    /// What may be kept of a title that the kernel has cut.
+    title: OnceLock<Option<String>>,
+}
+
 impl ProcessName {
     pub fn new(comm: String) -> Self {
-        Self { comm: Arc::new(comm.into()), script: Arc::default() }
+        Self { own: OwnName::new(comm), script: Arc::default() }
     }
 
     pub fn renamed(&self, comm: String) -> Self {
-        Self { comm: Arc::new(comm.into()), script: self.script.clone() }
+        Self { own: OwnName::new(comm), script: self.script.clone() }
     }
 
     /// False if it has another already.
     pub fn learn_comm(&self, comm: &str) -> bool {
-        self.comm.get_or_init(|| comm.into()) == comm
+        self.own.comm.get_or_init(|| comm.into()) == comm
     }
 
     pub fn learn_script(&self, script: Option<String>) {
@@ -121,11 +134,29 @@ impl ProcessName {
         self.script.get().is_some()
     }
 
+    /// False if `other` has yet to learn its own.
+    pub fn learn_script_of(&self, other: &Self) -> bool {
+        other.script.get().map(|script| self.learn_script(script.clone())).is_some()
+    }
+
+    pub fn learn_title(&self, title: Option<String>) {
+        self.own.title.get_or_init(|| title);
+    }
+
+    pub fn knows_title(&self) -> bool {
+        self.own.title.get().is_some()
+    }
+
     pub fn comm(&self) -> &str {
-        self.comm.get().map_or("[unknown]", |comm| comm)
+        self.own.comm.get().map_or("[unknown]", |comm| comm)
     }
 
     pub fn whole(&self) -> String {
+        self.own.title.get().cloned().flatten().unwrap_or_else(|| self.untitled())
+    }
+
+    /// The kernel's name, and the script.
+    pub fn untitled(&self) -> String {
         let comm = self.comm();
         // A script that was run through its `#!` line has given the process its name already.
         let is_comm = |script: &str| script.rsplit('/').next() == Some(comm);
@@ -136,9 +167,15 @@ impl ProcessName {
     }
 }
 
+impl OwnName {
+    fn new(comm: String) -> Arc<Self> {
+        Arc::new(Self { comm: comm.into(), title: OnceLock::new() })
+    }
+}
+
 impl PartialEq for ProcessName {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.comm, &other.comm)
+        Arc::ptr_eq(&self.own, &other.own)
     }
 }
 
@@ -146,7 +183,7 @@ impl Eq for ProcessName {}
 
 impl Hash for ProcessName {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        Arc::as_ptr(&self.comm).hash(state);
+        Arc::as_ptr(&self.own).hash(state);
     }
 }
 

@@ -167,7 +167,7 @@ impl Pipeline {
         sessions.advance(clock.uptime_ns, upstream, round);
         sessions.answer_questions(binaries, upstream, round);
         sites.ask(round);
-        processes.scripts.ask(round);
+        processes.ask_for_names(round);
 
         let calm_after_ns = if has_samples { CALM_AFTER_NS } else { ROUND_NS };
         let is_calm = self.input.changed_ns + calm_after_ns <= round.now.ns
@@ -281,6 +281,7 @@ impl Pipeline {
             Event::CommandLine(pid, program, bytes) => {
                 processes.command_line_read((pid, program), bytes, round.now.ns)
             }
+            Event::Title(pid, bytes) => processes.title_read(pid, bytes),
             Event::TableLoaded { slot, fits, evicted } => binaries.table_loaded(slot, fits, &evicted, round),
             Event::Inspected(ticket, reply) => self.take_reply(ticket, reply, round),
         }
@@ -296,6 +297,7 @@ impl Pipeline {
             Ticket::Names(source) => sites.named(source, reply, now_ns),
             Ticket::Attach(pid, program) => processes.vm_attached((pid, program), reply, now_ns),
             Ticket::Scripts => processes.scripts.named(reply, now_ns),
+            Ticket::ThreadNames(pid, program) => processes.threads_named((pid, program), reply, now_ns),
             Ticket::ReadCode(program) => backlog.read((Read::Code, program), reply, codes, round),
             Ticket::StepThroughVm(program) => backlog.read((Read::VmFrames, program), reply, codes, round),
             Ticket::WalkThreads(pid) => waits.walked(pid, reply, codes, now_ns),

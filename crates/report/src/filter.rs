@@ -5,6 +5,7 @@ use profiler_model::State;
 use profiler_proto::v1::{Filter, Mode, Thread};
 use regex::Regex;
 
+use crate::ancestry::{descends, note_unknown_ancestry};
 use crate::label;
 use crate::measure::Measure;
 use crate::profile::{Map, Profile, StackId, Weight};
@@ -78,21 +79,36 @@ impl Selector {
     }
 
     pub fn accepts(&self, thread: &Thread) -> bool {
-        self.accepts_ref(thread.into(), |key| thread.labels.get(key).map(String::as_str))
+        self.judge(thread) == Some(true)
+    }
+
+    /// `None` if it depends on ancestors that are unknown.
+    pub(crate) fn judge(&self, thread: &Thread) -> Option<bool> {
+        self.judge_ref(thread.into(), |key| thread.labels.get(key).map(String::as_str))
     }
 
     /// `label` gives the thread's value for a key.
-    pub fn accepts_ref<'a>(&self, thread: ThreadRef, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        let Filter { pids, comms, threads, .. } = &self.filter;
+    pub fn judge_ref<'a>(&self, thread: ThreadRef, label: impl Fn(&str) -> Option<&'a str>) -> Option<bool> {
+        let Filter { pids, children, .. } = &self.filter;
+        let by_pid = match pids.is_empty() || pids.contains(&thread.pid) {
+            false if *children => descends(label(label::ANCESTORS), pids),
+            is_chosen => Some(is_chosen),
+        };
+        if by_pid != Some(false) && self.accepts_names(thread, label) { by_pid } else { Some(false) }
+    }
+
+    fn accepts_names<'a>(&self, thread: ThreadRef, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        let Filter { comms, threads, .. } = &self.filter;
+        let untitled =
+            || label(label::UNTITLED_NAME).map(|process_name| ThreadRef { process_name, ..thread });
+        let is_named = |name| {
+            is_process_named(thread, name) || untitled().is_some_and(|thread| is_process_named(thread, name))
+        };
         let is_waiting = || label(label::STATE).is_some_and(|state| State::waiting_names().contains(&state));
-        (pids.is_empty() || pids.contains(&thread.pid))
-            && self
-                .labels
-                .iter()
-                .all(|(key, values)| values.iter().any(|value| has_label(&label, key, value)))
-            && (comms.is_empty() || comms.iter().any(|name| is_process_named(thread, name)))
+        self.labels.iter().all(|(key, values)| values.iter().any(|value| has_label(&label, key, value)))
+            && (comms.is_empty() || comms.iter().map(String::as_str).any(is_named))
             && (threads.is_empty()
-                || threads.iter().any(|name| name == thread.name)
+                || threads.iter().any(|name| name == thread.name || label(label::THREAD_COMM) == Some(name))
                 || threads.contains(&thread.tid.to_string()))
             && !(self.filter.mode() == Mode::Cpu && is_waiting())
     }
@@ -132,7 +148,15 @@ impl Selector {
     }
 
     pub fn select(&self, profile: &Profile) -> Profile {
-        self.select_among(profile, &profile.threads().map(|thread| self.accepts(thread)).collect::<Vec<_>>())
+        let verdicts = Vec::from_iter(profile.threads().map(|thread| self.judge(thread)));
+        let mut selected =
+            self.select_among(profile, &Vec::from_iter(verdicts.iter().map(|each| *each == Some(true))));
+        let unknown = profile.samples().filter(|(thread, ..)| verdicts[thread.0 as usize].is_none());
+        note_unknown_ancestry(
+            &mut selected.coverage,
+            unknown.fold(0, |ns, (.., weight)| weight.ns.saturating_add(ns)),
+        );
+        selected
     }
 
     /// For a profile that holds only accepted threads.

@@ -21,8 +21,17 @@ pub const TASK: &str = "task";
 pub const TASK_CHAIN: &str = "task_chain";
 /// See [`FileAccess`].
 pub const FILE_ACCESS: &str = "file_access";
+/// The pids of its parent, that one's parent and so on, with commas between them. A last `0` says that they are all.
+pub const ANCESTORS: &str = "ancestors";
+/// The kernel's name for a thread that has its interpreter's.
+pub const THREAD_COMM: &str = "thread_comm";
+/// The kernel's name and the script, for a process that has a title instead.
+pub const UNTITLED_NAME: &str = "untitled_name";
 
-pub const BUILT_IN: [&str; 15] = [
+/// They serve other filters, and are neither offered nor sent to other systems.
+pub const AUXILIARY: [&str; 4] = [FILE_ACCESS, ANCESTORS, THREAD_COMM, UNTITLED_NAME];
+
+pub const BUILT_IN: [&str; 18] = [
     CGROUP,
     UNIT,
     CONTAINER,
@@ -38,6 +47,9 @@ pub const BUILT_IN: [&str; 15] = [
     TASK,
     TASK_CHAIN,
     FILE_ACCESS,
+    ANCESTORS,
+    THREAD_COMM,
+    UNTITLED_NAME,
 ];
 /// Keys to group by, and fields of a saved profile. No label may have these names.
 pub const RESERVED: [&str; 11] =

@@ -1,6 +1,7 @@
 //! The profile model, the accounting and the formats. Nothing here opens a file or a socket.
 
 mod accounting;
+mod ancestry;
 mod calls;
 pub mod chunks;
 pub mod collector;
@@ -36,6 +37,7 @@ pub use profiler_proto::v1::{
 pub use self::accounting::calls::Calls;
 pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, into_first_rows, summary, table};
+pub use self::ancestry::{WHOLE_ANCESTRY, note_unknown_ancestry};
 pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector, ThreadRef};
 pub use self::holes::Covered;
 pub use self::markers::marker;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use profiler_common::record::Access;
+use profiler_model::bytes::text_until_nul;
 use profiler_model::time::hull;
-use profiler_model::{Cgroup, DefinitionSink, Renumbering, SampleType, ThreadLabel, Window};
+use profiler_model::{Cgroup, DefinitionSink, LateText, Renumbering, SampleType, ThreadLabel, Window};
 use profiler_proto::v1::{Coverage, Function, Thread};
 
 use crate::filter::Selector;
@@ -37,13 +38,22 @@ fn labelled(thread: &ThreadLabel, labeller: &dyn Labeller) -> Thread {
     }
     labels.extend(thread.gil_waiters.map(|count| (label::GIL_WAITERS.into(), count.to_string())));
     labels.extend(task_labels(thread.tasks.as_deref().unwrap_or_default()));
-    let name = thread.name.split(|byte| *byte == 0).next().unwrap_or_default();
+    let text = |late: &Option<LateText>| late.as_ref().and_then(LateText::get).map(String::from);
+    labels.extend(text(&thread.ancestors).map(|pids| (label::ANCESTORS.into(), pids)));
+    let mut name = text_until_nul(&thread.name);
+    if let Some(given) = text(&thread.given_name) {
+        labels.insert(label::THREAD_COMM.into(), std::mem::replace(&mut name, given));
+    }
+    let (process_name, untitled) = (thread.process_name.whole(), thread.process_name.untitled());
+    if ![&*process_name, thread.process_name.comm()].contains(&&*untitled) {
+        labels.insert(label::UNTITLED_NAME.into(), untitled);
+    }
     Thread {
         pid: thread.pid.0,
         tid: thread.tid.0,
-        process_name: thread.process_name.whole(),
+        process_name,
         comm: thread.process_name.comm().into(),
-        name: String::from_utf8_lossy(name).into_owned(),
+        name,
         labels,
         start_unix_ns: thread.slice.start,
         end_unix_ns: thread.slice.end,

@@ -31,6 +31,9 @@ const NOT_TAKEN: &str = "[stack not taken]";
 pub(crate) struct Arguments {
     #[arg(short, long)]
     pid: u32,
+    /// Its descendants too
+    #[arg(long)]
+    children: bool,
     /// Which frames to show
     #[arg(long, value_enum, default_value_t)]
     frames: Frames,
@@ -76,15 +79,28 @@ fn entries<'a>(list: &'a ThreadList, sightings: &'a BTreeMap<u32, Sighting>) -> 
     list.threads.iter().map(|listed| Entry { listed, sighting: sightings.get(&listed.tid) }).collect()
 }
 
+/// The process that was named comes first.
+fn processes(list: &ThreadList) -> impl Iterator<Item = &ThreadList> {
+    std::iter::once(list).chain(&list.children)
+}
+
+fn process_name<'a>(entries: &[Entry<'a>]) -> &'a str {
+    let sighting = entries.iter().find_map(|entry| entry.sighting);
+    sighting.map_or(&entries[0].listed.name, |sighting| &sighting.thread.process_name)
+}
+
 pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<ExitCode> {
     let (private, mut client) = connect_or_start(server, false).await?;
-    let (mut sightings, mut list) = (BTreeMap::new(), ThreadList::default());
+    crate::source::require_children(&mut client, arguments.children).await?;
+    let (mut by_pid, mut list) = (BTreeMap::new(), ThreadList::default());
     for _ in 0..MOST_MOMENTS {
         let profile;
-        (list, profile) = record_moment(&mut client, arguments.pid).await?;
-        keep_best(&mut sightings, Rc::new(profile.view(arguments.frames.into())), list.pid);
-        if entries(&list, &sightings)
-            .iter()
+        (list, profile) = record_moment(&mut client, &arguments).await?;
+        let profile = Rc::new(profile.view(arguments.frames.into()));
+        processes(&list)
+            .for_each(|list| keep_best(by_pid.entry(list.pid).or_default(), profile.clone(), list.pid));
+        if processes(&list)
+            .flat_map(|list| entries(list, &by_pid[&list.pid]))
             .all(|entry| entry.has_stack() || !entry.listed.no_stack.is_empty())
         {
             break;
@@ -93,31 +109,40 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     if private.is_some() {
         record::note_problems(&mut client).await;
     }
-    let (pid, entries) = (list.pid, entries(&list, &sightings));
-    ensure!(!entries.is_empty(), "process {} has exited", arguments.pid);
-    if entries.iter().filter(|entry| entry.holds_gil()).count() > 1 {
+    ensure!(!list.threads.is_empty(), "process {} has exited", arguments.pid);
+    let all = Vec::from_iter(processes(&list).map(|list| (list.pid, entries(list, &by_pid[&list.pid]))));
+    if all.iter().any(|(_, entries)| entries.iter().filter(|entry| entry.holds_gil()).count() > 1) {
         eprintln!("Note: the threads were seen at slightly different times, so several hold the GIL.");
     }
-    let process = entries.iter().find_map(|entry| entry.sighting);
-    let process = process.map_or(&entries[0].listed.name, |sighting| &sighting.thread.process_name);
     crate::stdout::print(|out| {
         if arguments.format == Format::Json {
-            let threads: Vec<_> = entries.iter().map(Entry::as_json).collect();
-            return writeln!(out, "{}", json!({"pid": pid, "name": process, "threads": threads}));
+            let as_json = |(pid, entries): &(u32, Vec<Entry>)| {
+                let threads: Vec<_> = entries.iter().map(Entry::as_json).collect();
+                json!({"pid": pid, "name": process_name(entries), "threads": threads})
+            };
+            let mut named = as_json(&all[0]);
+            if arguments.children {
+                named["children"] = all[1..].iter().map(as_json).collect();
+            }
+            return writeln!(out, "{named}");
         }
-        writeln!(out, "Process {pid}: {}", printable(process))?;
-        entries.iter().try_for_each(|entry| entry.write(out))
+        all.iter().try_for_each(|(pid, entries)| {
+            let gap = if *pid == list.pid { "" } else { "\n" };
+            writeln!(out, "{gap}Process {pid}: {}", printable(process_name(entries)))?;
+            entries.iter().try_for_each(|entry| entry.write(out))
+        })
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn record_moment(client: &mut Client, pid: u32) -> Result<(ThreadList, Profile)> {
+async fn record_moment(client: &mut Client, arguments: &Arguments) -> Result<(ThreadList, Profile)> {
     let request = RecordRequest {
         frequency_hz: 0,
         duration_ns: MOMENT_NS,
-        target: Some(Target::Pid(pid)),
+        target: Some(Target::Pid(arguments.pid)),
         mode: Mode::Wall.into(),
         lists_threads: true,
+        lists_children: arguments.children,
     };
     let (_, mut events) = record::start(client, request).await?;
     let Some(Event::Threads(list)) = record::next(&mut events).await? else {

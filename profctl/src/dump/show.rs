@@ -12,6 +12,12 @@ impl Entry<'_> {
         Some(self.sighting?.thread.labels.get(key)?)
     }
 
+    /// Its interpreter's name for it, or else the kernel's.
+    fn name(&self) -> &str {
+        let named = self.sighting.filter(|_| self.label(label::THREAD_COMM).is_some());
+        named.map_or(&self.listed.name, |sighting| &sighting.thread.name)
+    }
+
     pub(super) fn holds_gil(&self) -> bool {
         self.label(label::GIL_WAITERS).is_some()
     }
@@ -32,14 +38,14 @@ impl Entry<'_> {
         let tasks =
             self.tasks().into_iter().map(|task| json!({"name": task.name, "coroutine": task.coroutine}));
         json!({
-            "tid": self.listed.tid, "name": self.listed.name, "state": self.label(label::STATE),
+            "tid": self.listed.tid, "name": self.name(), "state": self.label(label::STATE),
             "holds_gil": self.holds_gil(), "tasks": tasks.collect::<Vec<_>>(),
             "frames": frames.collect::<Vec<_>>(), "no_stack": self.why_no_stack(),
         })
     }
 
     pub(super) fn write(&self, out: &mut dyn std::io::Write) -> std::io::Result<()> {
-        write!(out, "\nThread {} {}", self.listed.tid, printable(&self.listed.name))?;
+        write!(out, "\nThread {} {}", self.listed.tid, printable(self.name()))?;
         if let Some(state) = self.label(label::STATE) {
             let gil =
                 if self.holds_gil() && state != State::WithGil.name() { ", holding the GIL" } else { "" };

@@ -68,7 +68,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         }
     };
     let source_text = SourceText { root: arguments.source_root, authors: Vec::new() };
-    let browser = Browser::new(arguments.frames, filter.pids.len() == 1, source_text);
+    let browser = Browser::new(arguments.frames, filter.pids.len() == 1 && !filter.children, source_text);
     let mut terminal = ratatui::try_init()?;
     let result = watch(&mut terminal, browser, Source::Daemon(client), filter, arguments.window).await;
     ratatui::restore();

@@ -300,7 +300,7 @@ fn facets(profile: &Profile) -> Value {
     let labels: BTreeSet<&String> = profile
         .threads()
         .flat_map(|thread| thread.labels.keys())
-        .filter(|key| ![label::TASK_CHAIN, label::FILE_ACCESS].contains(&key.as_str()))
+        .filter(|key| *key != label::TASK_CHAIN && !label::AUXILIARY.contains(&key.as_str()))
         .collect();
     let labels = labels.into_iter().map(|label| (&**label, Key { by: GroupBy::Label, label: label.clone() }));
     let keys = [("process", GroupBy::Comm), ("pid", GroupBy::Process), ("thread", GroupBy::Thread)];

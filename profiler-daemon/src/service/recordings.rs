@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use profiler_kernel::proc::RollCall;
+use profiler_kernel::proc::{RollCall, descendants};
 use profiler_model::budget::{Budget, Reservation};
 use profiler_model::{Caller, Pid, SampleTypes, Tid};
 use profiler_pipeline::{Answer, Purpose, SessionSpec, Targets};
@@ -39,7 +39,8 @@ impl Recordings {
         let Session { id, frequency_hz, answers } = self.requests.begin(spec_of(owner, &request)?).await?;
         let roll_call = match request.target {
             Some(Target::Pid(tid)) if request.lists_threads => {
-                Some(spawn_blocking(move || RollCall::begin(Tid(tid))).await.map_err(stopping)?)
+                let begin = move || begin_roll_calls(Tid(tid), request.lists_children);
+                Some(spawn_blocking(begin).await.map_err(stopping)?)
             }
             _ => None,
         };
@@ -92,7 +93,7 @@ fn spec_of(owner: Caller, request: &RecordRequest) -> Result<SessionSpec, Status
 /// The client is sent the list of threads meanwhile, if it asked for that.
 async fn await_profile(
     mut answers: Answers,
-    roll_call: Option<RollCall>,
+    roll_call: Option<(RollCall, Vec<RollCall>)>,
     labeller: Arc<dyn Labeller>,
     client: &Sender<RecordEvent>,
 ) -> Result<(Profile, Reservation), Status> {
@@ -101,11 +102,22 @@ async fn await_profile(
         _ => None,
     };
     let (windows, reservation) = answers.next(recorded).await?;
-    if let Some(roll_call) = roll_call {
-        let threads = spawn_blocking(move || list_threads(&roll_call)).await.map_err(stopping)?;
+    if let Some((own, children)) = roll_call {
+        let list = move || {
+            let children = children.iter().map(list_threads).filter(|child| !child.threads.is_empty());
+            ThreadList { children: children.collect(), ..list_threads(&own) }
+        };
+        let threads = spawn_blocking(list).await.map_err(stopping)?;
         client.send(Ok(message(Event::Threads(threads)))).await;
     }
     spawn_blocking(move || (profile_of(&windows, &*labeller), reservation)).await.map_err(stopping)
+}
+
+/// The process's own, and those of its descendants.
+fn begin_roll_calls(tid: Tid, with_children: bool) -> (RollCall, Vec<RollCall>) {
+    let own = RollCall::begin(tid);
+    let children = if with_children { descendants(own.pid) } else { Vec::new() };
+    (own, children.into_iter().map(|pid| RollCall::begin(pid.leader())).collect())
 }
 
 fn list_threads(roll_call: &RollCall) -> ThreadList {
@@ -115,5 +127,5 @@ fn list_threads(roll_call: &RollCall) -> ThreadList {
         name: thread.name,
         no_stack: thread.no_stack.into(),
     });
-    ThreadList { pid: roll_call.pid.0, threads: threads.collect() }
+    ThreadList { pid: roll_call.pid.0, threads: threads.collect(), children: Vec::new() }
 }

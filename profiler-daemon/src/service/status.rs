@@ -47,6 +47,7 @@ impl Sources {
             sessions: pipeline.sessions.into_iter().map(session_status).collect(),
             unwind_table_bytes: self.vitals.unwind_table_bytes.load(Relaxed),
             pods: pods as u32,
+            knows_children: true,
             exporters: self.exports.now(),
             ..history
                 .map(|((session, counts), archive)| history_status(session, counts, archive))

@@ -7,7 +7,7 @@ use std::io;
 use profiler_inspect::worker::{Companion, Worker};
 use profiler_kernel::files::PerfMap;
 use profiler_kernel::proc;
-use profiler_model::inspection::{Failure, Reply};
+use profiler_model::inspection::{Failure, Reply, Request};
 use profiler_model::process::Handle;
 use profiler_model::{BinaryId, Pid};
 use profiler_pipeline::Subject;
@@ -57,7 +57,13 @@ pub(super) fn call(
     heartbeat: &Heartbeat,
 ) -> Result<Reply, Failure> {
     let mut ask = |file, open: &dyn Fn(Companion) -> Option<File>| {
-        worker.call_with_heartbeat(&question.take_request()?, file, open, &|| heartbeat.beat())
+        let mut request = question.take_request()?;
+        if let (Request::NameThreads { list, .. }, Subject::Memory { pid, .. }) = (&mut request, subject) {
+            for thread in list.threads.iter_mut().filter(|thread| thread.own_id.is_none()) {
+                thread.own_id = proc::own_tid(*pid, thread.tid);
+            }
+        }
+        worker.call_with_heartbeat(&request, file, open, &|| heartbeat.beat())
     };
     let file = match subject {
         Subject::Nothing => return ask(None, &|_| None),

@@ -35,7 +35,13 @@ impl Detail {
         let keys = filter.labels.iter().filter_map(|term| Some(term.split_once('=')?.0));
         let container = label::CONTAINER;
         let ids = keys.clone().filter(|key| *key == container).map(|_| label::CONTAINER_ID);
-        self.labels.extend(keys.chain(ids).map(String::from));
+        let others = [
+            (filter.children, label::ANCESTORS),
+            (!filter.threads.is_empty(), label::THREAD_COMM),
+            (!filter.comms.is_empty(), label::UNTITLED_NAME),
+        ];
+        let others = others.into_iter().filter_map(|(is_used, key)| is_used.then_some(key));
+        self.labels.extend(keys.chain(ids).chain(others).map(String::from));
         self
     }
 

@@ -9,6 +9,7 @@ use profiler_model::time::WINDOW_NS;
 use profiler_proto::v1::{Filter, Mode, Timeline};
 use profiler_report::{
     Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight,
+    note_unknown_ancestry,
 };
 
 use super::client::{Access, Client};
@@ -33,6 +34,8 @@ struct Question {
     /// Conditions on threads, and on windows and samples.
     threads: String,
     attempts: String,
+    /// On the threads that may or may not be the descendants that are wanted.
+    undecided_threads: Option<String>,
 }
 
 impl Fleet {
@@ -67,7 +70,9 @@ impl Fleet {
         let span = Span(first - first % WINDOW_S..last - last % WINDOW_S + WINDOW_S);
         let threads = format!("{} AND {}", span.in_weeks(), sql::accepts(&filter, &selector));
         let attempts = span.attempts(&self.client.database, may_sum, selector.wants_waits());
-        Ok(Question { span, selector, threads, attempts })
+        let undecided_threads =
+            sql::lacks_ancestors(&filter, &selector).map(|lacks| format!("{} AND {lacks}", span.in_weeks()));
+        Ok(Question { span, selector, threads, attempts, undecided_threads })
     }
 
     fn of_accepted_threads(&self, question: &Question) -> String {
@@ -108,6 +113,14 @@ impl Fleet {
         let chosen = format!("{} AND {accepted}", Self::chosen_samples(&question, Some(&slots)));
 
         let mut profile = Profile::covering(coverage);
+        if let Some(undecided) = &question.undecided_threads {
+            let ns = self.client.select::<u64>(&format!(
+                "SELECT sum(samples * period_ns) FROM {samples} WHERE {} \
+                 AND thread IN (SELECT id FROM {database}.threads WHERE {undecided})",
+                Self::chosen_samples(&question, Some(&slots))
+            ))?;
+            note_unknown_ancestry(&mut profile.coverage, ns.iter().sum());
+        }
         let rows: Vec<(u64, u64, u64, u64)>;
         let stacks = if has_stacks {
             rows = self.client.select(&format!(

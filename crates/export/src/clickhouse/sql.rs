@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use profiler_proto::v1::{Filter, Mode};
-use profiler_report::{SHORTEST_CONTAINER_ID, Selector, State, label};
+use profiler_report::{SHORTEST_CONTAINER_ID, Selector, State, WHOLE_ANCESTRY, label};
 
 use super::schema::{self, HOUR_S, SECOND};
 
@@ -51,23 +51,50 @@ fn has_label(key: &str, wanted: &str) -> String {
     format!("(has(label_keys, {}) AND {})", text(key), matches.unwrap_or_default())
 }
 
-fn is_process_named(name: &str) -> String {
+/// `process_name` is that column, or what stands for it.
+fn is_process_named(process_name: &str, name: &str) -> String {
     let is = |value: &str| format!("{value} = {}", text(name));
-    let rest = "substring(process_name, length(comm) + 2, length(process_name))";
+    let rest = format!("substring({process_name}, length(comm) + 2, length({process_name}))");
     let program = format!("replaceRegexpOne({rest}, '^-m ', '')");
-    let has_program = "substring(process_name, 1, length(comm) + 1) = concat(comm, ' ')";
+    let has_program = format!("substring({process_name}, 1, length(comm) + 1) = concat(comm, ' ')");
     let (whole, base) = (is(&program), is(&format!("splitByChar('/', {program})[-1]")));
-    format!("{} OR {} OR ({has_program} AND ({whole} OR {base}))", is("process_name"), is("comm"))
+    format!("{} OR {} OR ({has_program} AND ({whole} OR {base}))", is(process_name), is("comm"))
+}
+
+fn has_ancestor(pid: impl std::fmt::Display) -> String {
+    format!("has(splitByChar(',', {}), '{pid}')", value_of(label::ANCESTORS))
+}
+
+fn by_pid(filter: &Filter) -> Option<String> {
+    let descendants = filter.pids.iter().filter(|_| filter.children).map(has_ancestor);
+    any(filter.pids.iter().map(|pid| format!("pid = {pid}")).chain(descendants))
 }
 
 /// What [`Selector::accepts`] does, on the table of threads.
 pub(crate) fn accepts(filter: &Filter, selector: &Selector) -> String {
+    accepts_with(by_pid(filter), filter, selector)
+}
+
+/// The threads that are left out only because their ancestors are unknown. `None` if those do not matter.
+pub(crate) fn lacks_ancestors(filter: &Filter, selector: &Selector) -> Option<String> {
+    let chosen = by_pid(filter).filter(|_| filter.children)?;
+    Some(accepts_with(Some(format!("NOT ({chosen} OR {})", has_ancestor(WHOLE_ANCESTRY))), filter, selector))
+}
+
+fn accepts_with(by_pid: Option<String>, filter: &Filter, selector: &Selector) -> String {
     let waits = any(State::waiting_names().iter().map(|state| has_label(label::STATE, state)));
-    let is_thread = |name: &String| format!("name = {0} OR toString(tid) = {0}", text(name));
+    let is_thread = |name: &String| {
+        format!("name = {0} OR toString(tid) = {0} OR {1}", text(name), has_label(label::THREAD_COMM, name))
+    };
+    let is_process = |name: &String| {
+        let untitled = is_process_named(&value_of(label::UNTITLED_NAME), name);
+        let has_title = format!("has(label_keys, {})", text(label::UNTITLED_NAME));
+        format!("{} OR ({has_title} AND ({untitled}))", is_process_named("process_name", name))
+    };
     let conditions = [
         waits.filter(|_| filter.mode() == Mode::Cpu).map(|waits| format!("NOT {waits}")),
-        any(filter.pids.iter().map(|pid| format!("pid = {pid}"))),
-        any(filter.comms.iter().map(|name| is_process_named(name))),
+        by_pid,
+        any(filter.comms.iter().map(is_process)),
         any(filter.threads.iter().map(is_thread)),
     ];
     let labels = selector.labels().map(|(key, values)| any(values.iter().map(|value| has_label(key, value))));

@@ -198,8 +198,7 @@ pub(super) fn resource(thread: &Thread) -> Resource {
                 attributes.extend(has_pod.then(|| ("k8s.node.name".into(), text(value))));
                 "host.name".into()
             }
-            // It means nothing off this host.
-            (label::FILE_ACCESS, _) => continue,
+            (key, _) if label::AUXILIARY.contains(&key) => continue,
             (label::CGROUP, _) => "process.linux.cgroup".into(),
             (label::CONTAINER_ID, _) => "container.id".into(),
             (label::CONTAINER, _) if has_pod => "k8s.container.name".into(),

@@ -7,7 +7,7 @@ use profiler_common::record::PythonEntry;
 use profiler_common::runtime::VmFrame;
 use profiler_common::runtime::python::Readers;
 use profiler_model::Kind;
-use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode, Watchpoint};
+use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, ReadCode, Script, Watchpoint};
 use profiler_model::runtime::{Attach, Build, Instance, LoadedBuild, Runtime, Walker};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -69,7 +69,17 @@ pub(crate) trait Inspector: Runtime {
     }
 
     /// What a launcher runs, from the contents of its `/proc/PID/cmdline`.
-    fn name_script(&self, _command_line: &[u8]) -> Option<String> {
+    fn name_script(&self, _command_line: &[u8]) -> Script {
+        Script::Unnamed
+    }
+
+    /// What an interpreter calls its threads. It may be torn.
+    fn thread_names(
+        &self,
+        _instance: &Instance,
+        _bookmarks: &mut Bookmarks,
+        _memory: &ProcessMemory,
+    ) -> Option<ThreadNames> {
         None
     }
 
@@ -97,6 +107,14 @@ pub(crate) trait Inspector: Runtime {
     fn check_counting(&self, _instance: &Instance, _memory: &ProcessMemory) -> Option<&'static str> {
         None
     }
+}
+
+/// Ids are those of the process's own PID namespace.
+pub(crate) struct ThreadNames {
+    pub(crate) by_id: foldhash::HashMap<u32, String>,
+    pub(crate) main_id: Option<u32>,
+    /// How many the interpreter lists, with a name or not.
+    pub(crate) listed: u32,
 }
 
 /// Names the frames of one process's VM, and may keep what it reads.

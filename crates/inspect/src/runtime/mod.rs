@@ -18,7 +18,7 @@ use profiler_model::inspection::Failure;
 use profiler_model::runtime::Runtime;
 
 pub(crate) use self::extension::Extension;
-pub(crate) use self::interface::{EntrySites, Inspector, Namer};
+pub(crate) use self::interface::{EntrySites, Inspector, Namer, ThreadNames};
 use crate::binary::Elf;
 use crate::call::Call;
 use crate::files::{Companions, Result};

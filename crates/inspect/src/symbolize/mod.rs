@@ -3,8 +3,12 @@
 mod debug_file;
 mod native;
 mod perf_map;
+mod threads;
+mod title;
 mod vm;
 
 pub(crate) use self::native::{NativeSymbols, Symbols};
 pub(crate) use self::perf_map::PerfMaps;
+pub(crate) use self::threads::name_threads;
+pub(crate) use self::title::public_title;
 pub(crate) use self::vm::VmNames;

@@ -40,12 +40,12 @@ pub(super) fn parse(record: &[u8], paths: &mut Paths) -> Option<(u64, ProcessEve
             if child == tid {
                 ProcessEvent::Fork { parent: Pid(parent), child: Pid(child) }
             } else {
-                ProcessEvent::ThreadStart { pid: Pid(child) }
+                ProcessEvent::ThreadStart { pid: Pid(child), tid: Tid(tid) }
             }
         }
         sys::PERF_RECORD_EXIT => {
             let [pid, _parent, tid] = body.read()?;
-            ProcessEvent::ThreadExit { pid: Pid(pid), is_leader: pid == tid }
+            ProcessEvent::ThreadExit { pid: Pid(pid), tid: Tid(tid) }
         }
         sys::PERF_RECORD_COMM => {
             let [pid, tid] = body.read()?;

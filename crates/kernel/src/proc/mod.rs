@@ -3,6 +3,7 @@
 //! A process can hold up a read of its `maps`, `stat`, `cmdline` or `mem` for ever, as with a page fault on a hung
 //! file system. A read of `status` takes none of its locks, so all that lists processes reads only that.
 
+mod family;
 mod permission;
 mod threads;
 
@@ -15,11 +16,12 @@ use std::path::Path;
 
 use procfs::process::{Process, StatFlags};
 use profiler_common::record::COMMAND_LINE_BYTES;
-use profiler_model::process::{Life, Mapped, Scanned};
+use profiler_model::process::{COMM_BYTES, Life, Mapped, Scanned};
 use profiler_model::{Pid, Tid};
 
+pub use self::family::descendants;
 pub use self::permission::{exists, may_probe, tracer_of};
-pub use self::threads::{RollCall, Thread};
+pub use self::threads::{RollCall, Thread, own_tid};
 use crate::arch::is_user_address;
 use crate::host::proc::{numbers_in, status_field};
 
@@ -36,6 +38,8 @@ pub fn scan(Pid(pid): Pid) -> Option<Scanned> {
         name,
         tid: Tid(tid),
         mappings: maps.split(|byte| *byte == b'\n').filter_map(executable_mapping).collect(),
+        has_several_threads: status_field(pid, "Threads:") > Some(1),
+        ancestors: family::ancestors(Pid(pid)),
     })
 }
 
@@ -107,10 +111,23 @@ pub fn file_of_memory(pid: Pid, tid: Tid, name: &str) -> io::Result<File> {
     open(tid).or_else(|_| open(pid.leader()))
 }
 
+fn start_of_arguments(pid: Pid, most_bytes: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(format!("/proc/{pid}/cmdline"))?.take(most_bytes as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// What may be a title that the process has written over its arguments. A program's own long name is none.
+pub fn title(pid: Pid) -> Option<Vec<u8>> {
+    const TITLE_BYTES: usize = 256;
+    let (bytes, program) =
+        (start_of_arguments(pid, TITLE_BYTES).ok()?, std::fs::read_link(format!("/proc/{pid}/exe")).ok()?);
+    (!program.file_name()?.as_bytes().starts_with(bytes.get(..COMM_BYTES)?)).then_some(bytes)
+}
+
 /// The start of the arguments of a process whose executable has this inode.
 pub fn command_line(pid: Pid, inode: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(format!("/proc/{pid}/cmdline"))?.take(COMMAND_LINE_BYTES as u64).read_to_end(&mut bytes)?;
+    let bytes = start_of_arguments(pid, COMMAND_LINE_BYTES)?;
     // After another exec, these would be some other program's arguments.
     if bytes.is_empty() || std::fs::metadata(format!("/proc/{pid}/exe"))?.ino() != inode {
         return Err(io::Error::other("the process no longer runs that program"));

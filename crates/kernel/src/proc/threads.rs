@@ -1,8 +1,10 @@
-//! The threads that a process has, for a dump to leave none out.
+//! The threads that a process has, for a dump to leave none out, and their ids.
 
 use procfs::process::{Process, Stat};
 use profiler_common::wait::KERNEL_THREAD_FLAGS;
 use profiler_model::{Pid, Tid};
+
+use crate::host::proc::numbers_in;
 
 /// A process, and the threads that it had when a recording began.
 pub struct RollCall {
@@ -15,6 +17,11 @@ pub struct Thread {
     pub name: String,
     /// Why it cannot have a stack. Empty if it can.
     pub no_stack: &'static str,
+}
+
+/// The id by which a living thread of that process knows itself, in its own PID namespace.
+pub fn own_tid(pid: Pid, tid: Tid) -> Option<u32> {
+    numbers_in(&std::fs::read(format!("/proc/{pid}/task/{tid}/status")).ok()?, "NSpid:")?.pop()
 }
 
 fn sorted_tids(pid: Pid) -> Vec<Tid> {

@@ -7,6 +7,7 @@ use profiler_model::process::{Life, ProcessEvent, Scanned};
 use profiler_model::time::MILLISECOND;
 use profiler_model::{Pid, ProcessName, ProgramId};
 
+use super::ancestry::Ancestry;
 use super::process::{FEW_REGIONS, Liveness};
 use super::space::Region;
 use super::{Process, Processes};
@@ -36,19 +37,22 @@ impl Processes {
                 }
                 self.fork(parent, child, round);
             }
-            ProcessEvent::ThreadStart { pid } => {
-                self.all
-                    .entry(pid)
-                    .and_modify(|process| process.threads = process.threads.map(|threads| threads + 1));
-            }
+            ProcessEvent::ThreadStart { pid, tid } => self.thread_started(pid, tid, round.now.ns),
             ProcessEvent::Exec { pid, name } if self.all.contains_key(&pid) => self.exec(pid, name, time_ns),
             ProcessEvent::Rename { pid, name } => {
-                self.all.entry(pid).and_modify(|process| process.name = process.name.renamed(name));
+                let Some(process) = self.all.get_mut(&pid) else { return };
+                (process.name, process.may_have_title) = (process.name.renamed(name), true);
+                // It may be gone before its first sample is here.
+                if process.lacks_title() && self.is_in_recording(pid) {
+                    self.titles.wanted.insert(pid);
+                }
             }
             ProcessEvent::Map { pid, tid, mapped } => self.map((pid, tid), mapped, time_ns, binaries, round),
-            ProcessEvent::ThreadExit { pid, is_leader } => {
+            ProcessEvent::ThreadExit { pid, tid } => {
                 let Some(process) = self.all.get_mut(&pid) else { return };
+                let is_leader = tid == pid.leader();
                 process.leader_has_exited |= is_leader;
+                process.named_threads.exit(tid, round.now.ns);
                 process.threads =
                     process.threads.filter(|_| !self.is_blind).map(|threads| threads.saturating_sub(1));
                 // A recording goes on until the process has freed its memory, which only `/proc` tells.
@@ -70,12 +74,13 @@ impl Processes {
         }
     }
 
-    fn fork(&mut self, parent: Pid, child: Pid, round: &mut Round) {
+    fn fork(&mut self, parent_pid: Pid, child: Pid, round: &mut Round) {
         if child.0 == 0 {
             return;
         }
         let program = self.new_program(child);
-        let Some(parent) = self.all.get(&parent) else {
+        self.ancestors.note_new_owner(child);
+        let Some(parent) = self.all.get(&parent_pid) else {
             if self.all.remove(&child).is_some() {
                 round.kernel(KernelCommand::Withdraw(child));
             }
@@ -92,7 +97,8 @@ impl Processes {
             published: parent.published.clone(),
             has_view: self.all.get(&child).is_some_and(|last_owner| last_owner.has_view),
             threads: Some(1),
-
+            may_have_title: parent.may_have_title,
+            ancestry: self.ancestors.of_child(parent_pid, &parent.ancestry),
             ..Process::new(name, program)
         };
         // The kernel has done this, but forgetting the pid's last owner may have undone it.
@@ -123,7 +129,8 @@ impl Processes {
             self.add_pending(pid, binaries, round);
             let program = self.new_program(pid);
             let Some(process) = self.all.get_mut(&pid) else { continue };
-            process.threads = None;
+            // An ancestor's pid may have another owner by now.
+            (process.threads, process.ancestry) = (None, Ancestry::default());
             program.inherit(&process.program);
             process.replace_program(program);
             self.scan(pid, round);
@@ -159,11 +166,19 @@ impl Processes {
         round: &mut Round,
     ) {
         self.exiting.insert(pid);
-        let Some(process) = self.all.get_mut(&pid).filter(|process| process.program.id == id) else { return };
+        let Some(process) = self.all.get_mut(&pid) else { return };
+        // An exec leaves them as they were, unlike a new owner of the pid.
+        if process.first_program <= id {
+            let ancestors = scanned.as_ref().and_then(|scanned| scanned.ancestors.as_deref());
+            self.ancestors.scanned(&mut process.ancestry, ancestors);
+        }
+        if process.program.id != id {
+            return;
+        }
         let (program, since) = (&process.program, std::mem::take(&mut process.mapped_during_scan));
         let asked_ns = program.scan_ns.take().unwrap_or(round.now.ns);
         self.changed.insert(pid);
-        let Some(Scanned { name, tid, mappings }) = scanned else {
+        let Some(Scanned { name, tid, mappings, has_several_threads, .. }) = scanned else {
             self.retrying.insert(pid);
             return process.plan_rescan(round.now.ns);
         };
@@ -172,6 +187,8 @@ impl Processes {
             process.name = ProcessName::new(name);
             (process.reading_command_line, process.has_command_line) = Default::default();
         }
+        process.may_have_title = true;
+        process.named_threads.has_several |= has_several_threads;
         if process.is_dead() {
             process.liveness = Liveness::Alive;
         }

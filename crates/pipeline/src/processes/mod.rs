@@ -1,5 +1,6 @@
 //! The processes being profiled, and what the kernel is told of them.
 
+mod ancestry;
 mod choice;
 mod lifecycle;
 mod mappings;
@@ -9,21 +10,27 @@ mod program;
 mod runtimes;
 mod scripts;
 mod space;
+mod thread_names;
+mod threads;
+mod titles;
 
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use profiler_common::maps::SessionKey;
-use profiler_model::inspection::{CommandLine, Failure, Reply};
+use profiler_model::inspection::{CommandLine, Failure, ProcessText, Reply};
 use profiler_model::runtime::Registry;
-use profiler_model::{Pid, ProgramId};
+use profiler_model::{LateText, Pid, ProgramId, Tid};
 
+use self::ancestry::Ancestors;
 use self::pace::Pace;
 pub(crate) use self::process::Process;
 pub(crate) use self::program::Program;
 pub(crate) use self::runtimes::Attachment;
 use self::scripts::Scripts;
 pub(crate) use self::space::{AddressSpace, Region};
+use self::thread_names::ThreadReads;
+use self::titles::Titles;
 use crate::binaries::Binaries;
 use crate::protocol::SpaceId;
 use crate::round::Round;
@@ -52,6 +59,11 @@ pub(crate) struct Processes {
     empty_space: Rc<AddressSpace>,
     pace: Pace,
     pub(crate) scripts: Scripts,
+    titles: Titles,
+    thread_reads: ThreadReads,
+    /// A barrier waits for titles and threads' names.
+    is_hurried: bool,
+    ancestors: Ancestors,
 }
 
 impl Processes {
@@ -73,6 +85,10 @@ impl Processes {
             empty_space: Rc::default(),
             pace: Pace::new(may_batch),
             scripts: Scripts::default(),
+            titles: Titles::default(),
+            thread_reads: ThreadReads::default(),
+            is_hurried: false,
+            ancestors: Ancestors::default(),
             registry,
         }
     }
@@ -115,6 +131,34 @@ impl Processes {
         }
         process.ask_about_vm(round);
         Some(process)
+    }
+
+    /// For a sample of a process that [`Self::sampled`] gave: its ancestors, and what its interpreter calls the thread.
+    pub(crate) fn labels(&mut self, pid: Pid, tid: Tid, now_ns: u64) -> [Option<LateText>; 2] {
+        let Some(process) = self.all.get_mut(&pid) else { return [None, None] };
+        if process.lacks_title() {
+            self.titles.wanted.insert(pid);
+        }
+        let ancestors = self.ancestors.label(&mut process.ancestry, process.program.is_scanning());
+        [Some(ancestors), self.want_thread_name(pid, tid, now_ns)]
+    }
+
+    /// Has the titles and the threads' names that are wanted read in this round.
+    pub(crate) fn hurry_reads(&mut self) {
+        self.is_hurried = true;
+    }
+
+    /// Whether some that were wanted by then for a session can be expected soon.
+    pub(crate) fn awaits_reads(&self, key: SessionKey, time_ns: u64, now_ns: u64) -> bool {
+        self.awaits_titles(key, time_ns, now_ns) || self.awaits_thread_names(key, time_ns)
+    }
+
+    /// Call it at the end of a round.
+    pub(crate) fn ask_for_names(&mut self, round: &mut Round) {
+        let is_hurried = std::mem::take(&mut self.is_hurried);
+        self.ask_for_titles(is_hurried, round);
+        self.ask_for_thread_names(is_hurried, round);
+        self.scripts.ask(round);
     }
 
     /// The kernel has ignored its view, or has none.
@@ -174,9 +218,12 @@ impl Processes {
 
     /// False if it is still wanted.
     pub(crate) fn take_command_line(&mut self, pid: Pid, line: CommandLine) -> bool {
+        let parent = self.all.get(&pid).and_then(|process| self.all.get(&process.ancestry.parent()?));
+        let parent = parent.map(|parent| parent.name.clone());
         let process = self.all.get_mut(&pid).filter(|process| process.lacks_command_line());
         process.filter(|_| !self.is_blind).is_none_or(|process| {
-            process.has_command_line = self.scripts.add(process.name.clone(), line);
+            process.has_command_line =
+                self.scripts.add(process.name.clone(), parent, ProcessText::CommandLine(line));
             process.has_command_line
         })
     }

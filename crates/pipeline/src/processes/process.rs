@@ -5,12 +5,14 @@ use std::rc::{Rc, Weak};
 use profiler_common::maps::{ALWAYS_ON_SLOT, Mapping, SessionKey};
 
 use profiler_model::inspection::Failure;
-use profiler_model::process::Mapped;
+use profiler_model::process::{COMM_BYTES, Mapped};
 use profiler_model::time::SECOND;
-use profiler_model::{ProcessName, RuntimeId, Tid};
+use profiler_model::{ProcessName, ProgramId, RuntimeId, Tid};
 
+use super::ancestry::Ancestry;
 use super::program::Program;
 use super::space::{AddressSpace, Region};
+use super::threads::Threads;
 use crate::protocol::{KernelCommand, Lookup, ProcessView, SpaceId, Ticket};
 use crate::retry::Retry;
 use crate::round::Round;
@@ -51,6 +53,8 @@ pub(super) enum Liveness {
 pub(crate) struct Process {
     pub(crate) name: ProcessName,
     pub(crate) program: Rc<Program>,
+    /// Earlier ones are of an earlier owner of its pid.
+    pub(super) first_program: ProgramId,
     /// The sessions that sample it by choice, and those that sample only its children.
     pub(super) chosen_by: Vec<SessionKey>,
     pub(super) children_chosen_by: Vec<SessionKey>,
@@ -71,6 +75,11 @@ pub(crate) struct Process {
     pub(super) reopening: Retry,
     pub(super) reading_command_line: Retry,
     pub(super) has_command_line: bool,
+    /// It may have chosen its name itself, and its title has not been asked for since.
+    pub(super) may_have_title: bool,
+    pub(super) title_read_ns: u64,
+    pub(super) ancestry: Ancestry,
+    pub(super) named_threads: Threads,
     pub(super) published: Option<Published>,
     /// Whether a view has been published under its pid.
     pub(super) has_view: bool,
@@ -80,6 +89,7 @@ impl Process {
     pub(super) fn new(name: ProcessName, program: Rc<Program>) -> Self {
         Self {
             name,
+            first_program: program.id,
             program,
             chosen_by: Vec::new(),
             children_chosen_by: Vec::new(),
@@ -91,6 +101,10 @@ impl Process {
             reopening: Retry::default(),
             reading_command_line: Retry::default(),
             has_command_line: false,
+            may_have_title: false,
+            title_read_ns: 0,
+            ancestry: Ancestry::default(),
+            named_threads: Threads::default(),
             has_view: false,
             threads: None,
             exec_ns: 0,
@@ -104,6 +118,7 @@ impl Process {
         std::mem::replace(&mut self.program, program).scan_ns.take();
         (self.reading_command_line, self.has_command_line) = Default::default();
         (self.reopening, self.mapped_during_scan) = Default::default();
+        (self.may_have_title, self.named_threads) = Default::default();
         self.pending.clear();
     }
 
@@ -203,6 +218,13 @@ impl Process {
 
     pub(super) fn lacks_command_line(&self) -> bool {
         !self.has_command_line && !self.name.knows_script()
+    }
+
+    pub(super) fn lacks_title(&self) -> bool {
+        self.may_have_title
+            && self.name.comm().len() >= COMM_BYTES
+            && !self.name.knows_title()
+            && !self.is_dead()
     }
 
     /// The launcher that it runs, if any: its inode and its runtime.

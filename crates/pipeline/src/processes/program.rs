@@ -116,6 +116,11 @@ impl Program {
             || self.runtimes().awaits_first_look()
     }
 
+    /// Whether it may yet turn out to have a runtime.
+    pub(super) fn is_unsettled(&self) -> bool {
+        self.is_scanning() || !self.has_final_runtimes.get()
+    }
+
     /// Starts loading its tables. True once there is nothing to wait for.
     pub(crate) fn prepare(&self, round: &mut Round) -> bool {
         let space = self.space();

@@ -1,7 +1,9 @@
-//! The command lines in which a worker is to find the script. They go in batches, since a host may start many.
+//! The command lines in which a worker is to find the script or the title. They go in batches, since a host may start many.
+
+use std::collections::VecDeque;
 
 use profiler_model::ProcessName;
-use profiler_model::inspection::{CommandLine, Failure, Reply, Request};
+use profiler_model::inspection::{Failure, ProcessText, Reply, Request, Script};
 
 use crate::protocol::{Subject, Ticket};
 use crate::retry::{Retry, unexpected};
@@ -12,11 +14,20 @@ const MOST_BYTES: usize = 4 << 20;
 const ENTRY_BYTES: usize = 256;
 /// A line may take one part in so many of the room that is left, so the longest are refused first.
 const FAIR_PARTS: usize = 128;
+const MOST_HELPERS: usize = 1024;
+
+struct Entry {
+    name: ProcessName,
+    parent: Option<ProcessName>,
+    text: ProcessText,
+}
 
 #[derive(Default)]
 pub(crate) struct Scripts {
     /// Oldest first.
-    queue: Vec<(ProcessName, CommandLine)>,
+    queue: Vec<Entry>,
+    /// The names that wait for their parent's script, each with that parent's. Oldest first.
+    helpers: VecDeque<(ProcessName, ProcessName)>,
     bytes: usize,
     /// So many of them are with a worker.
     asked: usize,
@@ -28,11 +39,11 @@ pub(crate) struct Scripts {
 
 impl Scripts {
     /// False if there is no room.
-    pub(super) fn add(&mut self, name: ProcessName, line: CommandLine) -> bool {
-        let has_room = self.bytes + FAIR_PARTS * line.bytes.len() < MOST_BYTES;
+    pub(super) fn add(&mut self, name: ProcessName, parent: Option<ProcessName>, text: ProcessText) -> bool {
+        let has_room = self.bytes + FAIR_PARTS * text.bytes().len() < MOST_BYTES;
         if has_room {
-            self.bytes += ENTRY_BYTES + line.bytes.len();
-            self.queue.push((name, line));
+            self.bytes += ENTRY_BYTES + text.bytes().len();
+            self.queue.push(Entry { name, parent, text });
         }
         has_room
     }
@@ -51,7 +62,7 @@ impl Scripts {
     pub(crate) fn ask(&mut self, round: &mut Round) {
         if self.is_hurried && self.retry.begin(round.now.ns) {
             (self.asked, self.is_hurried) = (self.queue.len(), false);
-            let lines = self.queue.iter().map(|(_, line)| line.clone()).collect();
+            let lines = self.queue.iter().map(|entry| entry.text.clone()).collect();
             round.inspect(Ticket::Scripts, Subject::Nothing, Request::NameScripts(lines));
         }
     }
@@ -68,9 +79,30 @@ impl Scripts {
         }
         self.answered += asked as u64;
         let mut scripts = scripts.into_iter().flatten();
-        for (name, line) in self.queue.drain(..asked) {
-            self.bytes -= ENTRY_BYTES + line.bytes.len();
-            name.learn_script(scripts.next().flatten());
+        for Entry { name, parent, text } in self.queue.drain(..asked) {
+            self.bytes -= ENTRY_BYTES + text.bytes().len();
+            let found = match (scripts.next(), parent) {
+                (Some(Script::OfParent), Some(parent)) => {
+                    self.helpers.push_back((name, parent));
+                    continue;
+                }
+                (Some(Script::Named(found)), _) => Some(found),
+                _ => None,
+            };
+            match text {
+                ProcessText::CommandLine(_) => name.learn_script(found),
+                ProcessText::Title { .. } => name.learn_title(found),
+            }
+        }
+        self.name_helpers();
+    }
+
+    /// A helper's parent may be one too, as a fork server is.
+    fn name_helpers(&mut self) {
+        let mut before = usize::MAX;
+        while std::mem::replace(&mut before, self.helpers.len()) > self.helpers.len() {
+            self.helpers.retain(|(name, parent)| !name.learn_script_of(parent));
+            self.helpers.drain(..self.helpers.len().saturating_sub(MOST_HELPERS));
         }
     }
 }

@@ -144,6 +144,8 @@ pub enum Lookup {
     CheckFiles { device: u64, handles: Vec<Handle> },
     /// Gives `CommandLine`, if the process's executable still has this inode after the read.
     CommandLine { pid: Pid, program: ProgramId, inode: u64 },
+    /// Gives `Title`.
+    Title(Pid),
     /// Gives `PermissionChecked`.
     CheckPermission(SessionKey, Pid, Caller),
     /// Withdraws from the kernel's maps the dead processes that are not among these. They came and went unseen.

@@ -63,6 +63,8 @@ pub enum Event {
     FilesChecked(Vec<(BinaryId, bool)>),
     /// `None` if the process no longer runs that executable, or its arguments cannot be read.
     CommandLine(Pid, ProgramId, Option<Vec<u8>>),
+    /// The start of its `cmdline`, unless that cannot be a title.
+    Title(Pid, Option<Vec<u8>>),
     Inspected(Ticket, Result<Reply, Failure>),
 
     KeeperStarted(SessionKey, Result<(), Refusal>),

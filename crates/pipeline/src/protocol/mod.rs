@@ -78,6 +78,7 @@ pub enum Ticket {
     Plan(SessionKey, BinaryId),
     Attach(Pid, ProgramId),
     Scripts,
+    ThreadNames(Pid, ProgramId),
     ReadCode(ProgramId),
     StepThroughVm(ProgramId),
     WalkThreads(Pid),

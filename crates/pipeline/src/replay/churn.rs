@@ -2,7 +2,7 @@
 
 use profiler_model::budget::DEFAULT_BYTES;
 use profiler_model::process::ProcessEvent;
-use profiler_model::{Pid, SampleTypes};
+use profiler_model::{Pid, SampleTypes, Tid};
 
 use super::expected;
 use super::world::{World, spec, stacks};
@@ -10,7 +10,7 @@ use crate::protocol::{Command, Event, Lookup, Purpose, Request, Targets};
 
 fn exit(world: &mut World, pid: u32) {
     world.running.remove(&Pid(pid));
-    world.happen(ProcessEvent::ThreadExit { pid: Pid(pid), is_leader: true });
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(pid), tid: Tid(pid) });
 }
 
 fn run_briefly(world: &mut World, pids: std::ops::Range<u32>) {
@@ -96,11 +96,11 @@ fn a_sample_that_comes_rounds_after_the_exit_has_its_names() {
 fn a_process_lives_until_its_last_thread_exits() {
     let mut world = busy_world();
     world.spawn(300, "true");
-    world.happen(ProcessEvent::ThreadStart { pid: Pid(300) });
-    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), is_leader: true });
+    world.happen(ProcessEvent::ThreadStart { pid: Pid(300), tid: Tid(301) });
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), tid: Tid(300) });
     world.pass(3);
     assert!(world.views.contains_key(&Pid(300)));
-    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), is_leader: false });
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), tid: Tid(301) });
     world.pass(3);
     assert!(!world.views.contains_key(&Pid(300)));
 }
@@ -139,7 +139,7 @@ fn a_view_vouches_for_a_samples_amount_of_code_only_once_its_files_are_known() {
 fn the_exit_that_perf_reports_at_a_set_uid_exec_is_no_death() {
     let mut world = busy_world();
     world.spawn(300, "true");
-    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), is_leader: true });
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(300), tid: Tid(300) });
     let (pid, mapped) = (Pid(300), super::programs::mapping("true"));
     world.happen(ProcessEvent::Map { pid, tid: pid.leader(), mapped });
     world.pass(3);

@@ -2,6 +2,7 @@
 
 mod budgets;
 mod churn;
+mod identity;
 mod programs;
 mod races;
 mod records;

@@ -108,6 +108,10 @@ pub(super) fn reply(subject: &Subject, request: Request) -> Reply {
             };
             Reply::Plan(Plan { sites: vec![site], ..Plan::default() })
         }
+        Request::NameThreads { mut list, .. } => {
+            list.threads.iter_mut().for_each(|thread| thread.name = Some(format!("thread {}", thread.tid)));
+            Reply::Threads(list)
+        }
         request => panic!("nothing here needs {request:?}"),
     }
 }

@@ -3,7 +3,7 @@
 use profiler_model::budget::DEFAULT_BYTES;
 use profiler_model::process::{Mapped, ProcessEvent};
 use profiler_model::time::SECOND;
-use profiler_model::{Pid, SampleTypes};
+use profiler_model::{Pid, SampleTypes, Tid};
 
 use super::world::{World, probing, spec, stacks};
 use super::{expected, programs};
@@ -114,7 +114,7 @@ fn a_pid_that_is_used_again_outlives_the_news_of_its_last_owners_death() {
     world.sample_copy(2, &[0]);
     world.settle();
     world.hold(|command| matches!(command, Command::Lookup(Lookup::CheckLife(..))));
-    world.happen(ProcessEvent::ThreadExit { pid: Pid(2), is_leader: true });
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(2), tid: Tid(2) });
     world.pass(1);
     world.spawn(2, "new");
     world.settle();
@@ -124,7 +124,7 @@ fn a_pid_that_is_used_again_outlives_the_news_of_its_last_owners_death() {
     world.pass(1);
     assert!(world.views.contains_key(&Pid(2)));
     world.running.remove(&Pid(2));
-    world.happen(ProcessEvent::ThreadExit { pid: Pid(2), is_leader: true });
+    world.happen(ProcessEvent::ThreadExit { pid: Pid(2), tid: Tid(2) });
     world.pass(2);
     assert!(!world.views.contains_key(&Pid(2)));
 }

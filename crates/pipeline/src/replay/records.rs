@@ -58,6 +58,11 @@ impl World {
         self.push_sample(header, &frames(functions));
     }
 
+    pub(super) fn sample_thread(&mut self, pid: u32, tid: u32) {
+        let header = SampleHeader { tid, ..self.header(pid, 0, 1) };
+        self.push_sample(header, &frames(&[0]));
+    }
+
     /// A tick for which the kernel made its own view, and found that one file.
     pub(super) fn sample_with_own_view(&mut self, pid: u32, file: &str, functions: &[u64]) {
         let own_files =

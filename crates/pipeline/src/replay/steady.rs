@@ -3,7 +3,7 @@
 use profiler_model::budget::DEFAULT_BYTES;
 use profiler_model::process::ProcessEvent;
 use profiler_model::time::{MILLISECOND, SECOND};
-use profiler_model::{Pid, SampleTypes};
+use profiler_model::{Pid, SampleTypes, Tid};
 
 use super::world::{World, stacks};
 use crate::protocol::{Command, Ticket};
@@ -58,7 +58,7 @@ fn a_program_that_has_ended_is_named_within_a_sweep() {
         world.hold(|command| matches!(command, Command::Inspect { ticket: Ticket::Names(_), .. }));
         world.sample(2, &[0, 1]);
         world.running.remove(&Pid(2));
-        world.happen(ProcessEvent::ThreadExit { pid: Pid(2), is_leader: true });
+        world.happen(ProcessEvent::ThreadExit { pid: Pid(2), tid: Tid(2) });
         (0..22).for_each(|_| world.round(100 * MILLISECOND));
         assert_eq!(world.held.len(), 1, "after {tenths} tenths of a second");
     }

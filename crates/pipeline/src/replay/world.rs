@@ -297,6 +297,8 @@ impl World {
                     name: (*file).into(),
                     tid: pid.leader(),
                     mappings: vec![programs::mapping(file)],
+                    has_several_threads: false,
+                    ancestors: Some(if pid == Pid(1) { Vec::new() } else { vec![Pid(1)] }),
                 };
                 Event::Scanned(pid, program, self.running.get(&pid).map(scan))
             }
@@ -328,6 +330,7 @@ impl World {
             Lookup::CommandLine { pid, program, .. } => {
                 Event::CommandLine(pid, program, self.running.get(&pid).map(|_| b"read".into()))
             }
+            Lookup::Title(pid) => Event::Title(pid, None),
             Lookup::CheckPermission(key, pid, _) => Event::PermissionChecked(key, pid, Permission::Allowed),
             Lookup::WithdrawUnknown(_) => return None,
         })

@@ -22,7 +22,7 @@ pub(crate) struct Upstream<'a> {
 pub(super) struct Demands {
     /// Where waits are measured. `None` to leave those that go on uncounted.
     waits: Option<Census>,
-    /// For blocked threads to be walked.
+    /// For blocked threads to be walked, and again for titles and threads' names to be read.
     walks_ns: u64,
     /// For names, from the barrier's start. Zero if they are not needed.
     names_ns: u64,
@@ -63,6 +63,8 @@ enum Step {
     Samples,
     /// What it has counted reaches the store by the next round.
     Counted,
+    /// Titles and threads' names.
+    Reads,
     Names,
     Passed,
 }
@@ -124,6 +126,19 @@ impl Barrier {
                 }
                 (Step::Samples | Step::Counted, _) if names_ns == 0 => Step::Passed,
                 (Step::Samples | Step::Counted, _) => {
+                    self.time_ns = now_ns;
+                    Step::Reads
+                }
+                (Step::Reads, _)
+                    if now_ns < self.time_ns + walks_ns
+                        && upstream.processes.awaits_reads(key, self.time_ns, now_ns) =>
+                {
+                    upstream.processes.hurry_reads();
+                    // The end of this round may find that there is nothing to read.
+                    round.wake_at(if now_ns == self.time_ns { now_ns } else { self.time_ns + walks_ns });
+                    return false;
+                }
+                (Step::Reads, _) => {
                     upstream.sites.hurry();
                     self.scripts = upstream.processes.scripts.hurry();
                     self.time_ns = now_ns;

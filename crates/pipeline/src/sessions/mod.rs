@@ -25,6 +25,7 @@ use crate::protocol::{
 use crate::round::Round;
 use crate::stacks::{Sample, Stack};
 use crate::store::Store;
+use crate::waits::Due;
 
 const STOPPING: &str = "the daemon stopped";
 
@@ -260,7 +261,12 @@ impl Sessions {
 
     /// Stores the waiting that is ready.
     pub(crate) fn take_waits(&mut self, upstream: &mut Upstream, now: Moment) {
-        for due in upstream.waits.take_due() {
+        for mut due in upstream.waits.take_due() {
+            if let Due::Waiting { thread, .. } = &mut due
+                && let Some(name) = upstream.processes.thread_name(thread.pid, thread.tid)
+            {
+                thread.given_name = Some(name);
+            }
             let wall =
                 self.all.iter_mut().filter(|session| session.store.has_waits() && session.has_started());
             wall.for_each(|session| session.add_due(&due, upstream.sites, now));

@@ -47,17 +47,23 @@ impl Sample {
         let has_view = header.view_ns != 0 && header.own_files.0 == 0 || header.first_sp == 0;
         let pid = Pid(header.pid);
         let process = processes.sampled(pid, SessionKey(header.session), has_view, round);
+        let is_known = process.is_some();
         let (process_name, program) =
             process.map(|process| (process.name.clone(), process.program.clone())).unwrap_or_else(|| {
                 // Only its kernel frames can be trusted.
                 raw.drop_user_stack(WalkEnd::EventsLost);
                 (ProcessName::new(text_until_nul(&header.thread_name)), processes.new_program(pid))
             });
+        let tid = Tid(header.tid);
+        let [ancestors, given_name] =
+            if is_known { processes.labels(pid, tid, round.now.ns) } else { [None, None] };
         let thread = ThreadLabel {
             pid,
-            tid: Tid(header.tid),
+            tid,
             process_name,
+            ancestors,
             name: header.thread_name,
+            given_name,
             cgroup,
             access: header.access,
             slice: 0..0,

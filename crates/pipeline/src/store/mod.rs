@@ -154,6 +154,7 @@ impl Store {
         if detail >= Detail::Bare {
             (thread.tid, thread.name, thread.tasks, thread.gil_waiters) =
                 (Tid(0), FOLDED_THREADS, None, None);
+            thread.given_name = None;
         }
     }
 

@@ -8,6 +8,7 @@ use super::shape::{Detail, Shape};
 use super::threads::{TOO_MANY_THREADS, merged};
 use super::traits::Traits;
 use crate::filter::Selector;
+use crate::label::ANCESTORS;
 use crate::profile::{FrameId, FunctionId, Profile, Set, StackId, ThreadId, thread_bytes};
 use crate::symbols::{FrameRef, FunctionRef, PackedFrame};
 use crate::texts::{TextId, Texts};
@@ -121,6 +122,9 @@ impl<T> Part<T> {
     }
 }
 
+/// In place of the pid of a thread that is not wanted.
+const UNDECIDED: u32 = u32::MAX;
+
 struct PackedThread {
     pid: u32,
     tid: u32,
@@ -220,13 +224,21 @@ impl Catalog {
 
     /// Threads are numbered from 0. One whose names and labels cannot be afforded counts as too many.
     pub fn define_thread(&mut self, thread: Thread, selector: &Selector) {
-        if !selector.accepts(&thread) {
-            return self.define_unwanted_thread();
+        let verdict = selector.judge(&thread);
+        if verdict != Some(true) {
+            return self.define_unwanted_thread(verdict);
         }
         let owner = thread.pid;
         let thread = self.shape.thread(thread);
         let (mut pid, mut tid) = (thread.pid, thread.tid);
         let mut template = Thread { pid: 0, tid: 0, ..thread };
+        // On a busy host most differ in nothing else, and names matter more.
+        if self.template_bytes > self.most_template_bytes / 2
+            && self.shape.by().is_none()
+            && !self.templates.contains(&template)
+        {
+            template.labels.remove(ANCESTORS);
+        }
         if !self.templates.contains(&template) {
             let free = self.most_template_bytes.saturating_sub(self.template_bytes).min(usize::MAX / 4);
             let own = self.template_bytes_by_pid.get(&owner).copied().unwrap_or(0);
@@ -246,14 +258,25 @@ impl Catalog {
         self.threads.push(PackedThread { pid, tid, template: Some(index as u32), copy: None });
     }
 
-    pub fn define_unwanted_thread(&mut self) {
-        self.threads.push(PackedThread { pid: 0, tid: 0, template: None, copy: None });
+    /// Takes the selector's verdict.
+    pub fn define_unwanted_thread(&mut self, verdict: Option<bool>) {
+        let pid = if verdict.is_none() { UNDECIDED } else { 0 };
+        self.threads.push(PackedThread { pid, tid: 0, template: None, copy: None });
+    }
+
+    /// It is left out because its ancestors are unknown, and its time is noted.
+    pub(super) fn is_undecided(&self, thread: u32) -> bool {
+        self.threads
+            .get(thread as usize)
+            .is_some_and(|thread| thread.template.is_none() && thread.pid == UNDECIDED)
     }
 
     /// False for one that is not defined yet.
     #[inline]
     pub fn is_unwanted(&self, thread: u32) -> bool {
-        self.threads.get(thread as usize).is_some_and(|thread| thread.template.is_none())
+        self.threads
+            .get(thread as usize)
+            .is_some_and(|thread| thread.template.is_none() && thread.pid != UNDECIDED)
     }
 
     /// `None` for a thread that is not wanted.

@@ -21,6 +21,7 @@ pub use self::shape::{Detail, Shape};
 use self::shrink::Folded;
 use self::threads::TOO_MANY_THREADS;
 use crate::accounting::table_bytes;
+use crate::ancestry::note_unknown_ancestry;
 use crate::filter::Selector;
 use crate::label::NODE;
 use crate::markers::marker;
@@ -70,6 +71,7 @@ pub struct Collector<'a> {
     node: Option<Option<String>>,
     /// The time for which the filter saw only a stack's leaf, and could not tell.
     undecided_ns: u64,
+    unknown_ancestry_ns: u64,
 }
 
 /// The stacks of one frame that no source defines.
@@ -97,6 +99,7 @@ impl<'a> Collector<'a> {
             roots: [None; 3],
             node: None,
             undecided_ns: 0,
+            unknown_ancestry_ns: 0,
         }
     }
 
@@ -131,6 +134,10 @@ impl<'a> Collector<'a> {
         samples: impl Iterator<Item = (u32, Weight)>,
     ) -> Result<(), Refusal> {
         if catalog.pid(thread)?.is_none() {
+            if catalog.is_undecided(thread) {
+                self.unknown_ancestry_ns =
+                    samples.fold(self.unknown_ancestry_ns, |ns, (_, weight)| ns.saturating_add(weight.ns));
+            }
             return Ok(());
         }
         for (stack, weight) in samples {
@@ -260,6 +267,8 @@ impl<'a> Collector<'a> {
                         let stack = numbers.stack(&window.definitions, row.stack, &mut sink);
                         self.make_room(&mut sink.catalog, 4 * window.definitions.stack_count())?;
                         self.add(&mut sink.catalog, thread, [(stack.0, row.weight)].into_iter())?;
+                    } else if sink.catalog.is_undecided(thread) {
+                        self.unknown_ancestry_ns += row.weight.ns;
                     }
                 }
                 first_thread += window.threads().len() as u32;
@@ -291,6 +300,7 @@ impl<'a> Collector<'a> {
             ));
         }
         profile.note_undecided(self.undecided_ns);
+        note_unknown_ancestry(&mut profile.coverage, self.unknown_ancestry_ns);
         profile
     }
 }

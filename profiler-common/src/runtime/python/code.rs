@@ -275,7 +275,7 @@ impl CodeReader {
 }
 
 #[inline(always)]
-pub(super) fn str_contents(layout: &Layout, object: u64, length: u64, state: u64) -> Option<Text> {
+pub fn str_contents(layout: &Layout, object: u64, length: u64, state: u64) -> Option<Text> {
     const COMPACT: u64 = 1 << 3;
     const ASCII: u64 = 1 << 4;
     let state = state >> (layout.str_kind_bit % 32);

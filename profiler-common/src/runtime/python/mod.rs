@@ -17,7 +17,7 @@ mod watch_layout;
 use bytemuck::{Pod, Zeroable};
 
 pub use self::call::{CallContext, CallWalk, KNOWN_FRAME_SLOTS, KnownFrame, KnownFrames, ResumeOpcodes};
-pub use self::code::{CodeReader, Text};
+pub use self::code::{CodeReader, Text, str_contents};
 pub use self::layout::{FrameStyle, Interpreter, Layout};
 pub use self::name_filter::{NameFilter, NameScan};
 pub use self::tasks::{MAX_TASKS, Name};

@@ -1,7 +1,24 @@
 //! What a Python command runs. Its other arguments may be secrets, and are never kept.
 
+use profiler_model::inspection::Script;
+
+/// How the code begins with which `multiprocessing` starts its workers and helpers.
+const MULTIPROCESSING: [&str; 3] = [
+    "from multiprocessing.spawn import spawn_main;",
+    "from multiprocessing.forkserver import main;",
+    "from multiprocessing.resource_tracker import main;",
+];
+
 /// The script, or `-m` and the module, from the contents of `/proc/PID/cmdline`.
-pub(crate) fn program(command_line: &[u8]) -> Option<String> {
+pub(crate) fn script(command_line: &[u8]) -> Script {
+    program(command_line).unwrap_or(Script::Unnamed)
+}
+
+fn is_multiprocessing(code: &str) -> bool {
+    MULTIPROCESSING.iter().any(|start| code.trim_start_matches("import sys; ").starts_with(start))
+}
+
+fn program(command_line: &[u8]) -> Option<Script> {
     let mut arguments = command_line.split(|byte| *byte == 0).skip(1).map(String::from_utf8_lossy);
     let program = loop {
         let argument = arguments.next()?;
@@ -12,6 +29,9 @@ pub(crate) fn program(command_line: &[u8]) -> Option<String> {
             ("-", _) => break arguments.next()?.into_owned(),
             ("-check-hash-based-pycs", _) => drop(arguments.next()),
             _ if flags.starts_with('-') => return None,
+            (_, Some(("c", ""))) => {
+                return is_multiprocessing(&arguments.next()?).then_some(Script::OfParent);
+            }
             (_, Some(("c", _))) => return None,
             (_, Some(("m", ""))) => break format!("-m {}", arguments.next()?),
             (_, Some(("m", module))) => break format!("-m {module}"),
@@ -19,7 +39,7 @@ pub(crate) fn program(command_line: &[u8]) -> Option<String> {
             _ => {}
         }
     };
-    Some(program).filter(|program| !program.is_empty() && program != "-")
+    Some(program).filter(|program| !program.is_empty() && program != "-").map(Script::Named)
 }
 
 #[cfg(test)]
@@ -29,7 +49,24 @@ mod tests {
     use super::*;
 
     fn of(command: &str) -> Option<String> {
-        program((command.replace(' ', "\0") + "\0").as_bytes())
+        match script((command.replace(' ', "\0") + "\0").as_bytes()) {
+            Script::Named(name) => Some(name),
+            Script::Unnamed | Script::OfParent => None,
+        }
+    }
+
+    #[test]
+    fn a_worker_of_multiprocessing_has_its_parents_script() {
+        let of_code = |code: &str| script(format!("python\0-B\0-c\0{code}\0secret\0").as_bytes());
+        assert_eq!(
+            of_code("from multiprocessing.spawn import spawn_main; spawn_main(fd=7)"),
+            Script::OfParent
+        );
+        assert_eq!(
+            of_code("import sys; from multiprocessing.forkserver import main; main(3)"),
+            Script::OfParent
+        );
+        assert_eq!(of_code("from multiprocessing import Pool; Pool()"), Script::Unnamed);
     }
 
     #[test]

@@ -8,9 +8,11 @@ mod entries;
 mod line_table;
 mod module_name;
 mod names;
+mod objects;
 mod remote;
 mod stack;
 mod tail_calling;
+mod threading;
 mod version;
 mod watch_sites;
 mod watched;
@@ -19,12 +21,14 @@ use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::{FrameStyle, Interpreter, Layout};
 use profiler_model::Kind;
 use profiler_model::bytes::pod;
-use profiler_model::inspection::{CodePartBytes, CodeToName, ReadCode};
+use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, ReadCode, Script};
 use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Role, Runtime, Walker};
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
-use super::interface::{CodeFinder, DAMAGED, EntrySites, Inspector, WatchSites, attached, decode, encode};
+use super::interface::{
+    CodeFinder, DAMAGED, EntrySites, Inspector, ThreadNames, WatchSites, attached, decode, encode,
+};
 use crate::binary::{Elf, segments};
 use crate::call::Call;
 use crate::memory::ProcessMemory;
@@ -136,8 +140,17 @@ impl Inspector for CPython {
         names::of_code(code)
     }
 
-    fn name_script(&self, command_line: &[u8]) -> Option<String> {
-        command_line::program(command_line)
+    fn name_script(&self, command_line: &[u8]) -> Script {
+        command_line::script(command_line)
+    }
+
+    fn thread_names(
+        &self,
+        instance: &Instance,
+        bookmarks: &mut Bookmarks,
+        memory: &ProcessMemory,
+    ) -> Option<ThreadNames> {
+        threading::names(interpreter_of(instance)?, bookmarks, memory)
     }
 
     fn entry_sites(&self, elf: &Elf) -> Result<EntrySites, String> {

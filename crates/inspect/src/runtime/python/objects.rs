@@ -1,0 +1,147 @@
+//! Reading dictionaries, attributes, strings and small integers from a running interpreter. It may change them
+//! meanwhile, so whoever needs the truth reads twice.
+
+use profiler_common::memory::Memory;
+use profiler_common::runtime::python::{Layout, str_contents};
+use profiler_model::bytes::decode_code_points;
+
+use super::arch::ObjectLayout;
+use crate::memory::Peek;
+
+/// In `tp_flags`.
+const INLINE_VALUES: u64 = 1 << 2;
+const MANAGED_DICT: u64 = 1 << 4;
+const LONG_SUBCLASS: u64 = 1 << 24;
+const UNICODE_SUBCLASS: u64 = 1 << 28;
+const DICT_SUBCLASS: u64 = 1 << 29;
+
+/// A larger dictionary is not read.
+const MOST_ENTRIES: u64 = 1 << 16;
+const WORD: u64 = 8;
+
+pub(super) struct Objects<'a, M> {
+    pub(super) layout: &'a Layout,
+    pub(super) offsets: ObjectLayout,
+    pub(super) memory: &'a M,
+}
+
+/// The entries of a dictionary, or an object's attributes.
+#[derive(Clone, Copy)]
+pub(super) struct Entries {
+    pub(super) len: u32,
+    first_key: u64,
+    entry_bytes: u64,
+    /// Zero if each value follows its key.
+    values: u64,
+}
+
+impl<M: Memory> Objects<'_, M> {
+    fn field(&self, object: u64, offset: u32) -> Option<u64> {
+        self.memory.pointer(object, offset.into())
+    }
+
+    /// Its type, and that type's flags.
+    fn class(&self, object: u64) -> Option<(u64, u64)> {
+        let class = self.field(object, self.layout.object_type)?;
+        Some((class, self.field(class, self.offsets.type_flags)?))
+    }
+
+    fn require(&self, object: u64, flag: u64) -> Option<()> {
+        (self.class(object)?.1 & flag != 0).then_some(())
+    }
+
+    /// The start of a `str`.
+    pub(super) fn text(&self, object: u64, most_characters: u64) -> Option<String> {
+        self.require(object, UNICODE_SUBCLASS)?;
+        let length = self.field(object, self.layout.object_length)?.min(most_characters);
+        let text = str_contents(self.layout, object, length, self.field(object, self.layout.str_state)?)?;
+        decode_code_points(&self.memory.bytes(text.address, text.bytes, 4 * length)?, text.char_width)
+    }
+
+    /// A positive `int` below 2³⁰.
+    pub(super) fn small_number(&self, object: u64) -> Option<u32> {
+        self.require(object, LONG_SUBCLASS)?;
+        let size = self.field(object, self.layout.object_length)?;
+        // From 3.12 the sign and a flag lie below the number of digits.
+        let has_one_digit = if self.layout.minor_version < 12 { size == 1 } else { size & !4 == 1 << 3 };
+        self.memory.get(object, u64::from(self.layout.object_length) + WORD).filter(|_| has_one_digit)
+    }
+
+    pub(super) fn dict(&self, object: u64) -> Option<Entries> {
+        self.require(object, DICT_SUBCLASS)?;
+        self.entries(
+            self.field(object, self.offsets.dict_keys)?,
+            self.field(object, self.offsets.dict_values)?,
+        )
+    }
+
+    fn entries(&self, keys: u64, values: u64) -> Option<Entries> {
+        let ObjectLayout { keys_size, keys_kind, keys_entries, keys_indices, values_items, .. } =
+            self.offsets;
+        let (index_bytes, has_hashes) = if self.layout.minor_version < 11 {
+            let slots = self.field(keys, keys_size)?;
+            (
+                slots.checked_mul(if slots < 1 << 8 {
+                    1
+                } else if slots < 1 << 16 {
+                    2
+                } else {
+                    4
+                })?,
+                true,
+            )
+        } else {
+            let byte = |offset: u32| self.memory.get::<u8>(keys, offset.into());
+            (1u64.checked_shl(byte(keys_size)?.into())?, byte(keys_kind)? == 0)
+        };
+        let hash_bytes = if has_hashes { WORD } else { 0 };
+        Some(Entries {
+            len: self.field(keys, keys_entries).filter(|len| *len <= MOST_ENTRIES)? as u32,
+            first_key: keys.checked_add(index_bytes)?.checked_add(u64::from(keys_indices) + hash_bytes)?,
+            entry_bytes: hash_bytes + 2 * WORD,
+            values: if values == 0 { 0 } else { values.checked_add(values_items.into())? },
+        })
+    }
+
+    /// Of a module, or of an instance of a class. From 3.11 an instance may have values, and no dictionary.
+    pub(super) fn attributes(&self, object: u64) -> Option<Entries> {
+        let ((class, flags), offsets) = (self.class(object)?, &self.offsets);
+        if self.layout.minor_version < 11 || flags & MANAGED_DICT == 0 {
+            return self.dict(self.memory.pointer(object, self.field(class, offsets.type_dict_offset)?)?);
+        }
+        let before = |distance: u32| self.memory.word(object.wrapping_sub(distance.into()));
+        let values = match (self.layout.minor_version, before(offsets.dict_before_object)?) {
+            (11, 0) => before(offsets.values_before_object)?,
+            (12, tagged) if tagged & 1 != 0 => tagged.wrapping_add(1),
+            (13.., 0) if flags & INLINE_VALUES != 0 => {
+                object.wrapping_add(self.field(class, offsets.type_basic_size)?)
+            }
+            (_, dict) => return self.dict(dict),
+        };
+        self.entries(self.field(class, offsets.type_shared_keys)?, values).filter(|_| values != 0)
+    }
+
+    /// `None` if it has been deleted.
+    pub(super) fn value(&self, entries: Entries, index: u32) -> Option<u64> {
+        let value = match entries.values {
+            0 => self.memory.pointer(entries.first_key, u64::from(index) * entries.entry_bytes + WORD),
+            values => self.memory.pointer(values, u64::from(index) * WORD),
+        };
+        value.filter(|value| *value != 0)
+    }
+
+    /// The entry at `bookmark` is tried first, and `bookmark` is moved to where the key was found.
+    pub(super) fn get(&self, entries: Entries, key: &str, bookmark: &mut u32) -> Option<u64> {
+        let has_key = |index: &u32| {
+            let (length, place) = (key.len() as u64, u64::from(*index) * entries.entry_bytes);
+            self.memory.pointer(entries.first_key, place).is_some_and(|object| {
+                object != 0
+                    && self.field(object, self.layout.object_length) == Some(length)
+                    && self.text(object, length).as_deref() == Some(key)
+            })
+        };
+        let first = Some(*bookmark).filter(|index| *index < entries.len);
+        *bookmark = first.into_iter().chain(0..entries.len).find(has_key)?;
+        self.value(entries, *bookmark)
+    }
+}
