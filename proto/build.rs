@@ -15,6 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .extern_path(".profiler.v1.Function", "::profiler_model::Function")
         .extern_path(".profiler.v1.Kind", "::profiler_model::Kind")
         .type_attribute(".profiler.v1.Thread", "#[derive(Eq, Hash)]")
+        .type_attribute(".profiler.v1.Row", "#[derive(Eq, Hash)]")
         .type_attribute(".profiler.v1.IncompleteProcess", "#[derive(serde::Serialize)]")
         .type_attribute(".profiler.v1.ExporterStatus", "#[derive(serde::Serialize)]")
         .type_attribute(".profiler.v1.SessionStatus", "#[derive(serde::Serialize)]")

@@ -8,6 +8,7 @@ use clap::Args;
 use profiler_proto::v1::{CallsSummary, ReadCallsRequest};
 use profiler_report::chunks::Joiner;
 use profiler_report::flame::Flame;
+use profiler_report::format::causes::Causes;
 use profiler_report::format::{calls, flamegraph, folded, pstats, statprof};
 use profiler_report::text::printable;
 use profiler_report::{GroupBy, Unit};
@@ -78,13 +79,8 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     // These formats have no room for doubts.
     if !matches!(format, Format::Table | Format::Json) {
         eprintln!("Counted until {}.", printable(&summary.ended));
-        for row in &rows {
-            let name = row.function.as_ref().map_or("", |function| &function.name);
-            let particular =
-                row.inexact.iter().filter(|reason| !summary.notes.iter().any(|note| note.ends_with(*reason)));
-            particular.for_each(|reason| eprintln!("Inexact: {}: {}.", printable(name), printable(reason)));
-        }
-        summary.notes.iter().for_each(|note| eprintln!("Inexact: {}.", printable(note)));
+        let causes = Causes::of_notes(&summary).with_rows(&rows);
+        causes.sentences().for_each(|cause| eprintln!("Inexact: {}.", printable(&cause)));
         summary.remarks.iter().for_each(|remark| eprintln!("{}.", printable(remark)));
     }
     let limit = arguments.limit.unwrap_or(format.default_limit());

@@ -62,6 +62,12 @@ pub(crate) struct Filters {
     /// No stacks with a function whose name matches
     #[arg(long, value_name = "REGEX", value_parser = pattern, help_heading = "Filters")]
     ignore: Option<String>,
+    /// Only stacks with a function whose module, package or path matches; may be repeated
+    #[arg(long = "focus-module", value_name = "GLOB", value_parser = glob, help_heading = "Filters")]
+    focus_modules: Vec<String>,
+    /// No stacks with a function whose module, package or path matches; may be repeated
+    #[arg(long = "ignore-module", value_name = "GLOB", value_parser = glob, help_heading = "Filters")]
+    ignore_modules: Vec<String>,
 }
 
 fn check(filter: Filter) -> Result<(), String> {
@@ -70,6 +76,10 @@ fn check(filter: Filter) -> Result<(), String> {
 
 fn pattern(text: &str) -> Result<String, String> {
     check(Filter { focus: text.into(), ..Filter::default() }).map(|()| text.into())
+}
+
+fn glob(text: &str) -> Result<String, String> {
+    check(Filter { focus_modules: vec![text.into()], ..Filter::default() }).map(|()| text.into())
 }
 
 fn key_and_value(text: &str) -> Result<String, String> {
@@ -98,6 +108,8 @@ impl From<Filters> for Filter {
             threads: filters.threads,
             focus: filters.focus.unwrap_or_default(),
             ignore: filters.ignore.unwrap_or_default(),
+            focus_modules: filters.focus_modules,
+            ignore_modules: filters.ignore_modules,
         })
     }
 }
@@ -126,6 +138,8 @@ pub(crate) fn of_terms<'a>(terms: impl IntoIterator<Item = &'a str>) -> Result<F
             Some(("mode", mode)) => filter.set_mode(Mode::from_str(mode, false)?.into()),
             Some(("focus", regex)) => filter.focus = pattern(regex)?,
             Some(("ignore", regex)) => filter.ignore = pattern(regex)?,
+            Some(("focus-module", text)) => filter.focus_modules.push(glob(text)?),
+            Some(("ignore-module", text)) => filter.ignore_modules.push(glob(text)?),
             _ => filter.labels.push(key_and_value(term)?),
         }
     }
@@ -140,6 +154,8 @@ pub(crate) fn describe(filter: &Filter) -> String {
         .chain(filter.comms.iter().map(|name| format!("--comm {name}")))
         .chain(filter.threads.iter().map(|name| format!("--thread {name}")))
         .chain(filter.labels.iter().map(|label| format!("--label {label}")))
+        .chain(filter.focus_modules.iter().map(|glob| format!("--focus-module {glob}")))
+        .chain(filter.ignore_modules.iter().map(|glob| format!("--ignore-module {glob}")))
         .chain(
             patterns
                 .iter()

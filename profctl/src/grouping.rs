@@ -25,6 +25,8 @@ pub(crate) enum Frames {
     All,
     /// Hide native and kernel frames
     Managed,
+    /// Show only the program's own code
+    App,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum, Deserialize)]
@@ -74,9 +76,15 @@ impl Grouping {
     pub(crate) fn detail(&self, shows_stacks: bool) -> Detail {
         let Key { by, label } = &self.by;
         let ids = matches!(by, GroupBy::Process | GroupBy::Thread);
-        let labels = [ids.then(|| label::NODE.into()), (*by == GroupBy::Label).then(|| label.clone())];
+        let stacks = shows_stacks || !self.by.is_of_threads();
+        let labels = [
+            ids.then(|| label::NODE.into()),
+            (*by == GroupBy::Label).then(|| label.clone()),
+            // It tells the collector, and a wait.
+            stacks.then(|| label::STATE.into()),
+        ];
         Detail {
-            stacks: shows_stacks || !self.by.is_of_threads(),
+            stacks,
             names: shows_stacks || ids || *by == GroupBy::Comm,
             ids,
             all_labels: false,
@@ -100,6 +108,7 @@ impl From<Frames> for FrameView {
             Frames::Mixed => Self::Mixed,
             Frames::All => Self::All,
             Frames::Managed => Self::Managed,
+            Frames::App => Self::App,
         }
     }
 }

@@ -270,8 +270,15 @@ impl Output {
         })
     }
 
-    fn reshape(&self, mut profile: Profile) -> Profile {
+    fn reshape(&self, mut profile: Profile, view: FrameView) -> Profile {
         let Options { grouping, tasks, gil, .. } = &self.options;
+        if *tasks {
+            if profile.threads().all(|thread| !thread.labels.contains_key(label::TASK)) {
+                eprintln!("Note: no sample was in an asyncio task. Tasks can be read from CPython 3.14.");
+            }
+            profile = profile.under_tasks();
+        }
+        profile = profile.into_view(view);
         if *gil {
             let is_waiting = |thread| {
                 profile
@@ -293,12 +300,6 @@ impl Output {
                 eprintln!("Note: these holders account for {held}, and threads waited {waited} for a GIL.");
             }
         }
-        if *tasks {
-            if profile.threads().all(|thread| !thread.labels.contains_key(label::TASK)) {
-                eprintln!("Note: no sample was in an asyncio task. Tasks can be read from CPython 3.14.");
-            }
-            profile = profile.under_tasks();
-        }
         use Format::{Callgrind, Firefox, Flamegraph, Folded, Pstats, Speedscope};
         if grouping.by.label == label::STATE
             && matches!(self.format, Folded | Flamegraph | Speedscope | Firefox | Pstats | Callgrind)
@@ -317,13 +318,19 @@ impl Output {
         if profile.total().samples > 0 {
             grouping.refuse_unknown_label(&[&profile])?;
         }
-        if !grouping.by.is_of_threads() {
-            notes::print([&summary(&profile)]);
+        let whole = (!grouping.by.is_of_threads()).then(|| summary(&profile));
+        let shown = self.reshape(profile, grouping.view(default_view));
+        let subject = self.options.subject().map(|name| find(&shown, name)).transpose()?;
+        if let Some(whole) = whole {
+            // What a view hides needs no name. A saved profile is mostly read in the default one.
+            let nameless = match grouping.view(default_view) {
+                FrameView::All if grouping.frames.is_none() => summary(&shown.view(FrameView::Mixed)),
+                _ => summary(&shown),
+            };
+            notes::print([&Table { nameless: nameless.nameless, ..whole }]);
         }
-        let shown = self.reshape(profile.into_view(grouping.view(default_view)));
         let (profile, by, limit) = (&shown, grouping.frame_key(), self.limit());
-        if let Some(name) = self.options.subject() {
-            let subject = find(profile, name)?;
+        if let Some(subject) = subject {
             let listing = match (callers, callees) {
                 (Some(_), _) => subject.callers(by),
                 (_, Some(_)) => subject.callees(by),

@@ -12,7 +12,7 @@ use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{GetStatusRequest, RecordEvent, RecordRequest, StopRecordingRequest};
 use profiler_report::chunks::Joiner;
 use profiler_report::text::{printable, total};
-use profiler_report::{FrameView, Profile, WalkEnd, marker};
+use profiler_report::{FrameView, Profile};
 use tonic::Streaming;
 
 use crate::client::{Client, Server, explain};
@@ -118,7 +118,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     if profile.total().samples == 0 {
         eprintln!("No samples: the target did not run on a CPU while it was recorded.");
     }
-    note_limits(&profile, arguments.frequency, frequency_hz);
+    note_limits(arguments.frequency, frequency_hz);
     write(output, profile)?;
 
     let Some(mut child) = child else { return Ok(ExitCode::SUCCESS) };
@@ -141,16 +141,10 @@ fn write(mut output: Output, profile: Profile) -> Result<()> {
 }
 
 /// What the daemon held back, because we are not root.
-fn note_limits(profile: &Profile, wanted_hz: u32, frequency_hz: u32) {
+fn note_limits(wanted_hz: u32, frequency_hz: u32) {
     if frequency_hz < wanted_hz {
         eprintln!(
             "Note: this was sampled at {frequency_hz} Hz, not {wanted_hz}: a timer slows every process, so only root may have more."
-        );
-    }
-    if let count @ 1.. = profile.samples_ending(WalkEnd::TooCostly) {
-        let too_costly = marker(WalkEnd::TooCostly).name;
-        eprintln!(
-            "Note: {count} samples are only {too_costly}, to spare another user's process: lower --frequency, or use sudo."
         );
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use profiler_export::{Access, Detail, Fleet, server_url};
 use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTimelineRequest, Timeline};
 use profiler_report::chunks::Joiner;
-use profiler_report::{Coverage, Covered, Profile, Selector, Steps};
+use profiler_report::{Coverage, Covered, Profile, Selector, Steps, without_patterns};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, spawn_blocking};
 
@@ -92,7 +92,7 @@ impl Source {
 
     /// Whole threads' time: the filter's patterns do not apply.
     pub(crate) async fn timeline(&self, span: Span, filter: Filter, step_ns: u64) -> Result<Timeline> {
-        let filter = Filter { focus: String::new(), ignore: String::new(), ..filter };
+        let filter = without_patterns(filter);
         let request = GetTimelineRequest { profile: Some(request(span, filter.clone())), step_ns };
         match self {
             Self::Files(_) => Ok(self.profile(Span::default(), filter, Detail::all()).await?.timeline()),

@@ -164,7 +164,7 @@ fn the_fleet_is_the_sum_of_its_daemons_after_kills_amid_writes() {
     drop(targets);
 
     let (label, json) = (format!("--label=note={HOSTILE}"), "--format=json");
-    let questions: [&[&str]; 8] = [
+    let questions: [&[&str]; 9] = [
         &[json],
         &[json, "--by=node"],
         &[json, "--by=thread"],
@@ -172,6 +172,7 @@ fn the_fleet_is_the_sum_of_its_daemons_after_kills_amid_writes() {
         &[json, &label, "--by=line"],
         &[json, "--comm=deep.py", "--focus=bottom", "--by=process"],
         &[json, "--callers=descend"],
+        &[json, "--frames=app", "--focus-module=deep", "--ignore-module=libc"],
         &["--format=folded", "--frames=all"],
     ];
     let local = questions.map(|question| answer(&mut of_all(&daemons, "query"), question));
@@ -350,6 +351,7 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
     let (comm, label) = (format!("--comm={HOSTILE}"), format!("--label={HOSTILE}={HOSTILE}"));
     let filters = [
         "--frames=all",
+        "--frames=app",
         "--mode=wall",
         "--state=io-wait",
         "--pid=2",

@@ -9,6 +9,7 @@ mod children;
 mod churn;
 mod compiled;
 mod daemon;
+mod defaults;
 mod diff;
 mod dump;
 mod faults;

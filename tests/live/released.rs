@@ -23,8 +23,30 @@ struct Table {
 #[derive(Deserialize)]
 struct Row {
     name: String,
+    file: Option<String>,
+    line: Option<u32>,
     self_ns: u64,
     cumul_ns: u64,
+}
+
+/// Version 1 did not name the interpreter's phases, and gave their self time to their callers.
+fn without_phases(rows: Vec<Row>, callers_of: impl Fn(&str) -> Vec<Row>) -> Vec<Row> {
+    const PHASES: [&str; 4] =
+        ["[interpreter start]", "[interpreter shutdown]", "[interpreter]", "[garbage collector]"];
+    let (phases, mut rows): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| PHASES.contains(&&*row.name));
+    for caller in phases.iter().flat_map(|phase| callers_of(&phase.name)).filter(|caller| caller.self_ns > 0)
+    {
+        let is_root = caller.name == "[no caller]" || PHASES.contains(&&*caller.name);
+        let name = if is_root { "[no managed frames]" } else { &caller.name };
+        let is_same = |row: &Row| (&*row.name, &row.file, row.line) == (name, &caller.file, caller.line);
+        let index = rows.iter().position(is_same).unwrap_or_else(|| {
+            rows.push(Row { name: name.into(), file: None, line: None, self_ns: 0, cumul_ns: 0 });
+            rows.len() - 1
+        });
+        rows[index].self_ns += caller.self_ns;
+        rows[index].cumul_ns += if is_root { caller.self_ns } else { 0 };
+    }
+    rows
 }
 
 #[test]
@@ -39,10 +61,14 @@ fn history_and_recordings_of_version_1_give_their_answers() {
     let answers: Vec<Answer> = serde_json::from_slice(&answers).unwrap();
     assert_eq!(answers.len(), 9);
     for Answer { query, rows } in answers {
-        let json = stdout(daemon.query().current_dir(VERSION_1).arg("--format=json").args(&query));
-        let table: Table = serde_json::from_str(&json).unwrap();
-        let mut given: Vec<_> =
-            table.rows.into_iter().map(|row| (row.name, row.self_ns, row.cumul_ns)).collect();
+        let ask = |more: &[&str]| -> Table {
+            let mut command = daemon.query();
+            command.current_dir(VERSION_1).arg("--format=json").args(&query).args(more);
+            serde_json::from_str(&stdout(&mut command)).unwrap()
+        };
+        let table = ask(&[]);
+        let given = without_phases(table.rows, |phase| ask(&["--callers", phase]).rows);
+        let mut given: Vec<_> = given.into_iter().map(|row| (row.name, row.self_ns, row.cumul_ns)).collect();
         given.sort();
         assert_eq!(given, rows, "{query:?}");
         assert_eq!(table.missing, [""; 0], "{query:?}");

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 /// Stands for code whose names a worker had not read in time. It is one name for all of a file, which is its module, so
 /// that no function is split into rows by its addresses.
 pub const NAMES_NOT_READ: &str = "[names not yet read]";
+/// Stands for generated code that nothing names.
+pub const CODE_WITHOUT_FILE: &str = "[code without a file]";
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize,

@@ -18,9 +18,10 @@ mod sample;
 mod thread;
 pub mod time;
 mod window;
+mod words;
 
 pub use self::caller::{Caller, Identity};
-pub use self::function::{Function, Kind, NAMES_NOT_READ, Stage};
+pub use self::function::{CODE_WITHOUT_FILE, Function, Kind, NAMES_NOT_READ, Stage};
 pub use self::id::{BinaryId, CodeId, FileOffset, Pid, ProgramId, RuntimeId, SessionId, TaskId, Tid};
 pub use self::interner::{Definitions, Frame, FrameId, FunctionId, Interner, StackId};
 pub use self::late_text::LateText;
@@ -29,3 +30,4 @@ pub use self::renumbering::{DefinitionSink, Renumbering};
 pub use self::sample::{SampleType, SampleTypes, Weight};
 pub use self::thread::{Cgroup, ProcessName, State, Task, ThreadLabel};
 pub use self::window::{NOT_WRITTEN, Row, Window};
+pub use self::words::some_of;

@@ -8,10 +8,16 @@ use regex::Regex;
 use crate::ancestry::{descends, note_unknown_ancestry};
 use crate::label;
 use crate::measure::Measure;
+use crate::module_glob::ModuleGlob;
+use crate::phase::Phase;
 use crate::profile::{Map, Profile, StackId, Weight};
+use crate::symbols::FunctionRef;
 
 /// Shorter, and a container's name such as `db` would match ids too.
 pub const SHORTEST_CONTAINER_ID: usize = 6;
+/// Each is tried on every function that a query reads.
+const MOST_GLOBS: usize = 64;
+const MOST_GLOB_BYTES: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the {field} filter is malformed: {cause}")]
@@ -21,10 +27,33 @@ pub struct BadFilter {
 }
 
 /// Which of a filter's patterns a function matches, or some function on a stack.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Matches {
     pub(crate) focus: bool,
+    pub(crate) focus_module: bool,
+    /// By its name or by its module.
     pub(crate) ignore: bool,
+}
+
+impl Matches {
+    fn or(self, other: Self) -> Self {
+        Self {
+            focus: self.focus || other.focus,
+            focus_module: self.focus_module || other.focus_module,
+            ignore: self.ignore || other.ignore,
+        }
+    }
+}
+
+/// Whether it chooses samples by the functions on their stacks.
+pub fn has_patterns(filter: &Filter) -> bool {
+    let Filter { focus, ignore, focus_modules, ignore_modules, .. } = filter;
+    !(focus.is_empty() && ignore.is_empty() && focus_modules.is_empty() && ignore_modules.is_empty())
+}
+
+pub fn without_patterns(filter: Filter) -> Filter {
+    let Filter { focus, ignore, focus_modules, ignore_modules, .. } = Filter::default();
+    Filter { focus, ignore, focus_modules, ignore_modules, ..filter }
 }
 
 /// A [`Thread`]'s ids and names.
@@ -49,6 +78,8 @@ pub struct Selector {
     filter: Filter,
     focus: Option<Regex>,
     ignore: Option<Regex>,
+    focus_modules: Vec<ModuleGlob>,
+    ignore_modules: Vec<ModuleGlob>,
     /// The values that will do for each key.
     labels: Map<String, Vec<String>>,
 }
@@ -63,6 +94,14 @@ impl Selector {
                 BadFilter { field, cause }
             })
         };
+        let compile_globs = |field, globs: &[String]| {
+            let is_sound = |glob: &String| (1..=MOST_GLOB_BYTES).contains(&glob.len());
+            if globs.len() > MOST_GLOBS || !globs.iter().all(is_sound) {
+                let cause = format!("give up to {MOST_GLOBS} globs, of 1 to {MOST_GLOB_BYTES} bytes each");
+                return Err(BadFilter { field, cause });
+            }
+            Ok(globs.iter().map(|glob| ModuleGlob::new(glob)).collect())
+        };
         let mut labels = Map::<String, Vec<String>>::default();
         for label in &filter.labels {
             let malformed = || BadFilter { field: "label", cause: "write it as KEY=VALUE".into() };
@@ -74,6 +113,8 @@ impl Selector {
             labels,
             focus: compile("focus", &filter.focus)?,
             ignore: compile("ignore", &filter.ignore)?,
+            focus_modules: compile_globs("focus-module", &filter.focus_modules)?,
+            ignore_modules: compile_globs("ignore-module", &filter.ignore_modules)?,
             filter,
         })
     }
@@ -119,19 +160,27 @@ impl Selector {
         !(pids.is_empty() && comms.is_empty() && threads.is_empty() && labels.is_empty())
     }
 
-    pub(crate) fn matches(&self, name: &str) -> Matches {
-        let [focus, ignore] =
-            [&self.focus, &self.ignore].map(|regex| regex.as_ref().is_some_and(|regex| regex.is_match(name)));
-        Matches { focus, ignore }
+    pub(crate) fn matches(&self, function: FunctionRef) -> Matches {
+        let is_named = |regex: &Regex| {
+            // The other phases are not always known by one function.
+            let phase = Phase::of(function).filter(|phase| matches!(phase, Phase::Start | Phase::Shutdown));
+            regex.is_match(function.name) || phase.is_some_and(|phase| regex.is_match(phase.name()))
+        };
+        let [focus, ignore] = [&self.focus, &self.ignore].map(|regex| regex.as_ref().is_some_and(is_named));
+        let [focus_module, ignore_module] = [&self.focus_modules, &self.ignore_modules]
+            .map(|globs| globs.iter().any(|glob| glob.matches(function)));
+        Matches { focus, focus_module, ignore: ignore || ignore_module }
     }
 
     pub(crate) fn keeps(&self, stack: Matches) -> bool {
-        (stack.focus || self.focus.is_none()) && !stack.ignore
+        (stack.focus || self.focus.is_none())
+            && (stack.focus_module || self.focus_modules.is_empty())
+            && !stack.ignore
     }
 
     /// Whether frames that a stack has lost could have changed what it [`Self::keeps`].
     pub(crate) fn depends_on_callers(&self, stack: Matches) -> bool {
-        !stack.ignore && (self.ignore.is_some() || !self.keeps(stack))
+        !stack.ignore && (self.ignore.is_some() || !self.ignore_modules.is_empty() || !self.keeps(stack))
     }
 
     /// Each key, with the values that will do.
@@ -161,22 +210,22 @@ impl Selector {
 
     /// For a profile that holds only accepted threads.
     pub fn select_stacks(&self, profile: Profile) -> Profile {
-        if self.focus.is_none() && self.ignore.is_none() {
+        if !has_patterns(&self.filter) {
             return profile;
         }
         self.select_among(&profile, &vec![true; profile.threads.len()])
     }
 
     fn select_among(&self, profile: &Profile, accepted: &[bool]) -> Profile {
-        let matching = |regex: &Regex| {
-            profile.stacks_holding(|function| regex.is_match(profile.texts.get(function.name)))
-        };
-        let (focused, ignored) = (self.focus.as_ref().map(matching), self.ignore.as_ref().map(matching));
-        let matches = |stack: StackId| {
-            let [focus, ignore] =
-                [&focused, &ignored].map(|holds| holds.as_ref().is_some_and(|holds| holds[stack.index()]));
-            Matches { focus, ignore }
-        };
+        let mut stacks = vec![Matches::default(); profile.stack_count()];
+        if has_patterns(&self.filter) {
+            let functions: Vec<_> = profile.all_functions().map(|function| self.matches(function)).collect();
+            for (stack, caller, frame) in profile.stacks() {
+                stacks[stack.index()] =
+                    stacks[caller.index()].or(functions[profile.function_id(frame).0 as usize]);
+            }
+        }
+        let matches = |stack: StackId| stacks[stack.index()];
         let mut selected =
             profile.part(|thread, stack| accepted[thread.0 as usize] && self.keeps(matches(stack)), |_| true);
         if self.filter.mode() == Mode::Cpu {

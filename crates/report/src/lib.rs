@@ -15,6 +15,9 @@ pub mod input;
 pub mod label;
 mod markers;
 mod measure;
+mod module_glob;
+mod origin;
+mod phase;
 mod profile;
 mod rewrite;
 mod samples;
@@ -38,7 +41,9 @@ pub use self::accounting::calls::Calls;
 pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, into_first_rows, summary, table};
 pub use self::ancestry::{WHOLE_ANCESTRY, note_unknown_ancestry};
-pub use self::filter::{BadFilter, SHORTEST_CONTAINER_ID, Selector, ThreadRef};
+pub use self::filter::{
+    BadFilter, SHORTEST_CONTAINER_ID, Selector, ThreadRef, has_patterns, without_patterns,
+};
 pub use self::holes::Covered;
 pub use self::markers::marker;
 pub use self::measure::Measure;

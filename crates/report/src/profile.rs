@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 pub use profiler_model::{Frame, FrameId, FunctionId, StackId, Weight};
-use profiler_proto::v1::{Coverage, Function, Kind, Thread};
+use profiler_proto::v1::{Coverage, FrameView, Function, Kind, Thread};
 
 use crate::calls::Calls;
 use crate::dense::DenseSet;
@@ -45,6 +45,8 @@ pub struct Profile {
     pub(crate) calls: Calls,
     pub(crate) samples: Samples,
     pub(crate) thread_bytes: usize,
+    /// The view that it is in, if one has been made.
+    pub(crate) view: Option<FrameView>,
 }
 
 impl Profile {
@@ -59,7 +61,7 @@ impl Profile {
 
     /// One without samples, in which this one's texts have the same numbers.
     pub(crate) fn with_same_texts(&self) -> Self {
-        Self { texts: self.texts.clone(), ..Self::covering(self.coverage.clone()) }
+        Self { texts: self.texts.clone(), view: self.view, ..Self::covering(self.coverage.clone()) }
     }
 
     pub(crate) fn add_text(&mut self, text: &str) -> TextId {
@@ -112,9 +114,14 @@ impl Profile {
 
     /// The stack that has only this function.
     pub(crate) fn add_root(&mut self, function: Function) -> StackId {
-        let function = self.add_function(function);
-        let frame = self.add_frame(Frame { function, file: String::new(), line: 0 });
+        let frame = self.add_lone_frame(function);
         self.add_call(StackId::EMPTY, frame)
+    }
+
+    /// The frame of a function that has no lines.
+    pub(crate) fn add_lone_frame(&mut self, function: Function) -> FrameId {
+        let function = self.add_function(function);
+        self.add_frame(Frame { function, file: String::new(), line: 0 })
     }
 
     pub fn add_samples(&mut self, thread: ThreadId, stack: StackId, weight: Weight) {

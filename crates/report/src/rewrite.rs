@@ -15,8 +15,8 @@ impl Profile {
         self,
         mut function: impl FnMut(&mut Self, PackedFunction) -> PackedFunction,
     ) -> Self {
-        let Self { coverage, texts, functions, frames, threads, thread_bytes, calls, samples } = self;
-        let mut new = Self { coverage, texts, threads, thread_bytes, ..Self::default() };
+        let Self { coverage, texts, functions, frames, threads, thread_bytes, calls, samples, view } = self;
+        let mut new = Self { coverage, texts, threads, thread_bytes, view, ..Self::default() };
         let functions = functions.into_items().into_iter().map(|old| {
             let function = function(&mut new, old);
             new.add_packed_function(function)

@@ -4,7 +4,7 @@ use profiler_model::{State, Task};
 use profiler_proto::v1::{Function, Kind, Mode, Thread};
 
 use crate::label;
-use crate::profile::{Frame, Profile, StackId, Weight};
+use crate::profile::{Profile, StackId, Weight};
 use crate::rewrite::StackCopies;
 use crate::symbols::FunctionRef;
 
@@ -14,7 +14,22 @@ pub const WALL: &str = "wall";
 pub(crate) const OTHERS_WAITING: &str = "other threads' waiting";
 
 pub fn is_waiting(thread: &Thread) -> bool {
-    thread.labels.get(label::STATE).is_some_and(|state| State::waiting_names().contains(&&**state))
+    waiting_state(thread).is_some()
+}
+
+/// An index in [`State::waiting_names`].
+pub(crate) fn waiting_state(thread: &Thread) -> Option<usize> {
+    let state = thread.labels.get(label::STATE)?;
+    State::waiting_names().iter().position(|name| name == state)
+}
+
+pub(crate) fn is_collecting(thread: &Thread) -> bool {
+    thread.labels.get(label::STATE).is_some_and(|state| state == State::Gc.name())
+}
+
+/// Whether [`Profile::under_tasks`] made it.
+pub(crate) fn is_task(function: FunctionRef) -> bool {
+    function.module == "asyncio" && function.name.starts_with("[task ")
 }
 
 /// The labels for a chain of tasks, from the one that runs.
@@ -48,11 +63,13 @@ impl Profile {
         }
     }
 
-    /// With new frames at the root of each thread's stacks, which lose their frames down to the last that `is_cut`.
+    /// With new frames at the root of each thread's stacks, which lose their frames down to the last that `is_cut`,
+    /// and then those that `leads_in`.
     fn under(
         mut self,
         roots: impl Fn(&Thread) -> Vec<Function>,
         is_cut: impl Fn(FunctionRef) -> bool,
+        leads_in: impl Fn(FunctionRef) -> bool,
     ) -> Self {
         let groups: Vec<_> = self.samples_by(roots).collect();
         let calls = std::mem::take(&mut self.calls);
@@ -60,20 +77,20 @@ impl Profile {
         let mut copies = StackCopies::of_calls(&calls);
         for (roots, samples) in groups {
             let root = roots.into_iter().fold(StackId::EMPTY, |caller, function| {
-                let function = self.add_function(function);
-                let frame = self.add_frame(Frame { function, file: String::new(), line: 0 });
+                let frame = self.add_lone_frame(function);
                 self.add_call(caller, frame)
             });
             copies.forget();
             for (thread, stack, weight) in samples {
-                let call = |caller, frame| {
-                    if root != StackId::EMPTY && is_cut(self.function_of(frame)) {
-                        root
+                let call = |(caller, was_cut), frame| {
+                    let function = self.function_of(frame);
+                    if root != StackId::EMPTY && (is_cut(function) || was_cut && leads_in(function)) {
+                        (root, true)
                     } else {
-                        self.add_call(caller, frame)
+                        (self.add_call(caller, frame), false)
                     }
                 };
-                let copy = copies.get(stack, root, call);
+                let (copy, _) = copies.get(stack, (root, false), call);
                 self.add_samples(thread, copy, weight);
             }
         }
@@ -86,16 +103,17 @@ impl Profile {
             (!thread.process_name.is_empty())
                 .then(|| Function { name: thread.process_name.clone(), ..Function::default() })
         };
-        self.under(|thread| Vec::from_iter(root(thread)), |_| false)
+        self.under(|thread| Vec::from_iter(root(thread)), |_| false, |_| false)
     }
 
     /// With each sample's state as its root, for a format that has only stacks.
     pub fn under_states(self) -> Self {
         let root = |state: &String| Function { name: format!("[{state}]"), ..Function::default() };
-        self.under(|thread| Vec::from_iter(thread.labels.get(label::STATE).map(root)), |_| false)
+        self.under(|thread| Vec::from_iter(thread.labels.get(label::STATE).map(root)), |_| false, |_| false)
     }
 
-    /// With the chain of tasks that await a running one in place of the event loop's frames.
+    /// With the chain of tasks that await a running one in place of the event loop's frames. It comes before a view,
+    /// which may hide those.
     pub fn under_tasks(self) -> Self {
         let root = |Task { name, coroutine }| Function {
             name: format!("[task {name}] {coroutine}").trim_end().into(),
@@ -103,15 +121,21 @@ impl Profile {
             kind: Kind::Python.into(),
             ..Function::default()
         };
-        let steps_a_task =
-            |function: FunctionRef| function.name == "Handle._run" && function.module == "asyncio.events";
-        if self
-            .all_functions()
-            .any(|function| function.module == "asyncio" && function.name.starts_with("[task "))
-        {
+        let steps_a_task = |function: FunctionRef| {
+            function.name == "Handle._run" && ["asyncio.events", "uvloop.loop"].contains(&function.module)
+        };
+        // They lie between that and the coroutine, and differ from loop to loop.
+        let resumes_it = |function: FunctionRef| {
+            matches!(function.kind(), Kind::Native | Kind::Builtin) || function.module == "uvloop.loop"
+        };
+        if self.all_functions().any(is_task) {
             return self;
         }
-        self.under(|thread| crate::task_chain(thread).into_iter().rev().map(root).collect(), steps_a_task)
+        self.under(
+            |thread| crate::task_chain(thread).into_iter().rev().map(root).collect(),
+            steps_a_task,
+            resumes_it,
+        )
     }
 
     /// The samples of threads that held a GIL, each weighed by how many others waited for it.

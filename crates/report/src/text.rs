@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+pub use profiler_model::some_of;
+
 /// Escapes what would steer a terminal or break a line. Names come from the target, which may be hostile.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -23,8 +25,17 @@ pub fn duration(ns: u64) -> String {
 }
 
 pub fn local_time(unix_ns: i64) -> String {
+    local(unix_ns, "%F %T")
+}
+
+/// To the microsecond.
+pub fn time_of_day(unix_ns: i64) -> String {
+    local(unix_ns, "%T%.6f")
+}
+
+fn local(unix_ns: i64, format: &str) -> String {
     let time = jiff::Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default();
-    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%F %T").to_string()
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime(format).to_string()
 }
 
 /// A total and its parts: `3 (ring_buffer_full 2, store_full 1)`.

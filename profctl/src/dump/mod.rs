@@ -129,7 +129,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         all.iter().try_for_each(|(pid, entries)| {
             let gap = if *pid == list.pid { "" } else { "\n" };
             writeln!(out, "{gap}Process {pid}: {}", printable(process_name(entries)))?;
-            entries.iter().try_for_each(|entry| entry.write(out))
+            entries.iter().try_for_each(|entry| entry.write(out, arguments.frames))
         })
     })?;
     Ok(ExitCode::SUCCESS)

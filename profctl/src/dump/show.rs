@@ -1,11 +1,13 @@
 //! One thread of a dump, as text or JSON.
 
+use profiler_report::format::generics::fold;
 use profiler_report::format::json::kind_name;
 use profiler_report::text::{place, printable};
-use profiler_report::{State, Task, label};
+use profiler_report::{FrameId, Kind, Profile, State, Task, label};
 use serde_json::json;
 
 use super::{Entry, Sighting};
+use crate::grouping::Frames;
 
 impl Entry<'_> {
     fn label(&self, key: &str) -> Option<&str> {
@@ -44,7 +46,7 @@ impl Entry<'_> {
         })
     }
 
-    pub(super) fn write(&self, out: &mut dyn std::io::Write) -> std::io::Result<()> {
+    pub(super) fn write(&self, out: &mut dyn std::io::Write, view: Frames) -> std::io::Result<()> {
         write!(out, "\nThread {} {}", self.listed.tid, printable(self.name()))?;
         if let Some(state) = self.label(label::STATE) {
             let gil =
@@ -61,16 +63,35 @@ impl Entry<'_> {
         }
         let Some(Sighting { profile, stack, .. }) = self.sighting else { return Ok(()) };
         let frames: Vec<_> = profile.leaf_to_root(*stack).collect();
-        for run in frames.chunk_by(|a, b| a == b) {
-            let (frame, function) = (profile.frame(run[0]), profile.function_of(run[0]));
-            let whereabouts = match (profile.file_of(frame), function.module) {
-                ("", "") => String::new(),
-                ("", module) => format!(" ({module})"),
-                (file, _) => format!(" ({})", place(file, frame.line)),
-            };
-            let times = if run.len() > 1 { format!(" × {}", run.len()) } else { String::new() };
-            writeln!(out, "    {}{times}", printable(&format!("{}{whereabouts}", function.name)))?;
+        let kind = |frame: &FrameId| profile.function_of(*frame).kind();
+        let managed = frames
+            .iter()
+            .position(|frame| !matches!(kind(frame), Kind::Native | Kind::Kernel | Kind::Marker));
+        let (inner, outer) = frames.split_at(managed.filter(|_| view != Frames::All).unwrap_or(0));
+        write_frames(out, profile, outer)?;
+        // The state says enough of the kernel's part.
+        let inner: Vec<_> = inner.iter().copied().filter(|frame| kind(frame) != Kind::Kernel).collect();
+        if !inner.is_empty() {
+            writeln!(out, "  native frames inside the first:")?;
         }
-        Ok(())
+        write_frames(out, profile, &inner)
     }
+}
+
+fn write_frames(out: &mut dyn std::io::Write, profile: &Profile, frames: &[FrameId]) -> std::io::Result<()> {
+    for run in frames.chunk_by(|a, b| a == b) {
+        let (frame, function) = (profile.frame(run[0]), profile.function_of(run[0]));
+        let whereabouts = match (profile.file_of(frame), function.module) {
+            ("", "") => String::new(),
+            ("", module) => format!(" ({module})"),
+            (file, _) => format!(" ({})", place(file, frame.line)),
+        };
+        let times = if run.len() > 1 { format!(" × {}", run.len()) } else { String::new() };
+        writeln!(
+            out,
+            "    {}{times}",
+            printable(&format!("{}{whereabouts}", fold(function.name, function.kind())))
+        )?;
+    }
+    Ok(())
 }

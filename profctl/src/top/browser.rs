@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use profiler_proto::v1::Filter;
+use profiler_report::format::generics::fold;
 use profiler_report::{
     GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, first_rows, label, table,
 };
@@ -104,7 +105,7 @@ impl Browser {
                 self.detail = next(self.detail, [Detail::Lines, Detail::Callers, Detail::Callees])
             }
             KeyCode::Char('f') => {
-                self.frames = next(self.frames, [Frames::Mixed, Frames::All, Frames::Managed])
+                self.frames = next(self.frames, [Frames::Mixed, Frames::All, Frames::Managed, Frames::App])
             }
             KeyCode::Char('s') => {
                 (self.sort, stays_on) = (next(self.sort, [SortBy::Self_, SortBy::Cumul]), None)
@@ -159,7 +160,7 @@ impl Browser {
         let hottest = listing.table.rows.iter().take(PROCESSES_EXPLAINED).map(|process| {
             let rows =
                 first_rows(&self.of_process(process), &GroupBy::Function.into(), SortBy::Self_, 1).rows;
-            rows.into_iter().next().map(|row| row.name).unwrap_or_default()
+            rows.into_iter().next().map(|row| fold(&row.name, row.kind()).into_owned()).unwrap_or_default()
         });
         let hottest = hottest.collect();
         (listing, hottest)

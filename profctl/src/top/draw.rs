@@ -1,7 +1,7 @@
 //! `top`'s screen.
 
 use profiler_report::format::names::Names;
-use profiler_report::format::table::recursion;
+use profiler_report::format::table::{has_waits, recursion, state};
 use profiler_report::text::{duration, percent, place, printable, short_path, total_with_reasons};
 use profiler_report::{Coverage, Kind, Row, SortBy};
 use ratatui::Frame;
@@ -107,6 +107,7 @@ fn keys(browser: &Browser) -> Line<'static> {
         Frames::Mixed => "frames: mixed",
         Frames::All => "frames: all",
         Frames::Managed => "frames: managed",
+        Frames::App => "frames: app",
     };
     let sort = if browser.sort == SortBy::Cumul { "sort: cumul" } else { "sort: self" };
     let keys = match browser.path.len() {
@@ -155,6 +156,7 @@ fn frames(browser: &Browser, is_roomy: bool) -> widgets::Table<'static> {
     let (listing, table) = (&browser.listing, &browser.listing.table);
     let (names, is_lines) =
         (Names::new(listing.by, &table.rows), browser.path.len() > 1 && browser.detail == Detail::Lines);
+    let has_states = has_waits(&table.rows);
     let name = |index: usize, row: &Row| {
         let (name, detail) = names.parts(row);
         let recursion =
@@ -167,7 +169,8 @@ fn frames(browser: &Browser, is_roomy: bool) -> widgets::Table<'static> {
                 format!("  {}", remark(browser, index)).into(),
             ],
         };
-        Line::from(vec![first, second, recursion.unwrap_or_default().cyan()])
+        let state = if has_states { format!("  {}", state(row)) } else { String::new() };
+        Line::from(vec![first, second, state.yellow(), recursion.unwrap_or_default().cyan()])
     };
     let rows = table.rows.iter().enumerate().map(|(index, row)| {
         let [own, cumul] = [row.self_ns, row.cumul_ns].map(|ns| percent(ns, table.total_ns));

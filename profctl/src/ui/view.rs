@@ -14,6 +14,7 @@ use profiler_report::format::{diff, table};
 use profiler_report::text::{percent, place, printable};
 use profiler_report::{
     FunctionRef, GroupBy, Key, Listing, Measure, Profile, Row, Rows, SortBy, Subject, Table, label, summary,
+    without_patterns,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -153,7 +154,8 @@ impl Viewer {
                 "Drag over a span that does not overlap the marked one, to compare the two."
             );
         }
-        let stacks = Detail { stacks: true, names: true, ..Detail::default() };
+        let stacks =
+            Detail { stacks: true, names: true, labels: vec![label::STATE.into()], ..Detail::default() };
         let read = async |ms| {
             anyhow::Ok(
                 self.source
@@ -166,7 +168,7 @@ impl Viewer {
         let facets = if let Source::Fleet(_) = self.source {
             // Apart, and without the patterns, since each host's stacks would be far too many.
             let labels = Detail { names: true, all_labels: true, ..Detail::default() };
-            let filter = Filter { focus: String::new(), ignore: String::new(), ..choice.filter()? };
+            let filter = without_patterns(choice.filter()?);
             facets(&*self.source.profile(span(later)?, filter, labels).await?)
         } else {
             facets(&profile)
@@ -246,11 +248,12 @@ fn rows_json(table: &Table, by: GroupBy, rows: &[Row], more: usize) -> Value {
         let margin = measure.is_sampled.then(|| measure.margin(samples, table.samples));
         json!({"percent": percent(ns, table.total_ns), "amount": measure.amount(ns), "margin": margin})
     };
+    let has_states = table::has_waits(shown);
     let shown = shown.iter().map(|row| {
         let recursion = table::recursion(row)
             .map(|(share, depth)| format!("{share:.0}% recursive, depth {depth:.1}, max {}", row.max_depth));
         json!({
-            "label": name_json(&names, row), "recursion": recursion,
+            "label": name_json(&names, row), "recursion": recursion, "state": has_states.then(|| table::state(row)),
             "self": weight(row.self_samples, row.self_ns), "cumul": weight(row.cumul_samples, row.cumul_ns),
         })
     });
@@ -265,7 +268,7 @@ fn details_json(profile: &Profile, selected: &str) -> Option<Value> {
     let [callers, callees, lines] =
         listings.each_ref().map(|Listing { table, by, .. }| rows_json(table, *by, &table.rows, 0));
     Some(
-        json!({"name": printable(&row.name), "exactName": row.name, "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines}),
+        json!({"name": printable(&row.name), "exactName": row.name, "module": row.module, "place": whereabouts(row), "callers": callers, "callees": callees, "lines": lines}),
     )
 }
 

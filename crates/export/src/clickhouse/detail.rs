@@ -1,7 +1,7 @@
 //! How much of each sample a query brings back.
 
 use profiler_proto::v1::Filter;
-use profiler_report::label;
+use profiler_report::{has_patterns, label};
 
 use super::sql::{list, text};
 
@@ -15,11 +15,6 @@ pub struct Detail {
     pub ids: bool,
     pub all_labels: bool,
     pub labels: Vec<String>,
-}
-
-/// They are applied here, and so need the stacks.
-pub(crate) fn has_patterns(filter: &Filter) -> bool {
-    !filter.focus.is_empty() || !filter.ignore.is_empty()
 }
 
 impl Detail {

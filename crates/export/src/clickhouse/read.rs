@@ -8,13 +8,13 @@ use profiler_history::{MOST_STEPS, NO_WAITS};
 use profiler_model::time::WINDOW_NS;
 use profiler_proto::v1::{Filter, Mode, Timeline};
 use profiler_report::{
-    Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight,
+    Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight, has_patterns,
     note_unknown_ancestry,
 };
 
 use super::client::{Access, Client};
 use super::definitions::UNDEFINED;
-use super::detail::{Detail, has_patterns};
+use super::detail::Detail;
 use super::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
 use super::settings;
 use super::sql::{self, IDS_AT_ONCE, Span, list};

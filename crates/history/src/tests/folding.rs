@@ -185,7 +185,8 @@ fn a_folded_process_keeps_its_self_time_in_every_view_and_is_named() {
         let processes = host.ask(&by(GroupBy::Process, FrameView::Mixed), all, whole).unwrap();
         let [read, truth] =
             [&processes, &truth].map(|profile| table(profile, GroupBy::Process, SortBy::Name));
-        assert_eq!(read, truth);
+        // Without stacks it has no markers to tell apart.
+        assert_eq!(read, Table { incomplete_by_reason: BTreeMap::new(), ..truth });
     }
 }
 

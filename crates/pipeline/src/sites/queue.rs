@@ -94,7 +94,7 @@ impl Origin {
             (Self::Kernel, _) => {
                 Function::new("[unknown kernel function]", KERNEL_MODULE, Kind::Kernel).into()
             }
-            _ => Function::new("[code without a file]", "", Kind::Native).into(),
+            _ => Function::new(profiler_model::CODE_WITHOUT_FILE, "", Kind::Native).into(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use profiler_proto::v1::Row;
 
+use super::waits::Waits;
 use crate::profile::{FrameId, Profile, StackId, Weight};
 
 #[derive(Clone, Copy)]
@@ -39,6 +40,8 @@ pub(crate) struct Tally {
     sums: Vec<Sums>,
     /// Apart, since few keys recur.
     recursions: HashMap<usize, Recursion>,
+    /// Of their self time, in a flat table of wall time.
+    pub(super) waits: HashMap<usize, Waits>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]

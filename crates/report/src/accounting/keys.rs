@@ -7,6 +7,7 @@ use std::sync::Arc;
 use profiler_proto::v1::{GroupBy, Kind, Row, Thread};
 
 use super::count::{Tally, count_frames, count_threads};
+use super::waits;
 use crate::dense::{Dense, DenseSet, INDEX_BYTES};
 use crate::label::{NODE, NONE};
 use crate::profile::{FrameId, Profile, Set};
@@ -111,7 +112,9 @@ impl Keys {
             return count_threads(profile, &key_of.collect::<Vec<_>>());
         }
         let key_of = self.of_frames(profile, key.by);
-        count_frames(profile, move |_, leaf| key_of[leaf.0 as usize])
+        let mut tally = count_frames(profile, |_, leaf| key_of[leaf.0 as usize]);
+        waits::add(&mut tally, profile, &key_of);
+        tally
     }
 
     fn of_thread(&mut self, thread: &Thread, key: &Key, tells_nodes_apart: bool) -> u32 {

@@ -6,6 +6,7 @@ use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 use super::tree::Tree;
 use super::{Key, Keys, Rows, count_frames, first, table, table_of};
+use crate::format::generics::fold;
 use crate::profile::{FrameId, Map, Profile, Set, StackId};
 use crate::symbols::FunctionRef;
 use crate::text::printable;
@@ -92,13 +93,14 @@ impl<'a> Subject<'a> {
         functions.contains(&true).then_some(Self { profile, holds })
     }
 
-    /// Those of just this name. Failing that, it may be a glob, have a module or lack a class.
+    /// Those of just this name. Failing that, it may be as a table folds it, be a glob, have a module or lack a class.
     pub fn named(profile: &'a Profile, name: &str) -> Option<Self> {
         let matching = |glob: String| {
             let matcher = Matcher::new(&[glob]);
             Self::new(profile, |function| matcher.names(function.module, function.name))
         };
         Self::new(profile, |function| function.name == name)
+            .or_else(|| Self::new(profile, |function| fold(function.name, function.kind()) == name))
             .or_else(|| matching(name.into()))
             .or_else(|| matching(format!("*.{name}")))
             .or_else(|| matching(format!("*::{name}")))

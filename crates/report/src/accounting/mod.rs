@@ -11,6 +11,7 @@ mod ranking;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tree;
+mod waits;
 
 use std::cmp::Reverse;
 
@@ -20,6 +21,7 @@ pub(crate) use self::count::{StackKeys, Sums, Tally, Visit, count_frames};
 pub use self::keys::Key;
 pub(crate) use self::keys::Keys;
 pub(crate) use self::ranking::{first, prefix};
+pub(crate) use self::waits::Waiters;
 use crate::profile::Profile;
 
 /// How many rows a table shows unless it is asked for more.
@@ -65,7 +67,11 @@ impl Rows {
             is_wanted(&name).then(|| ((Reverse(weight(sums)), prefix(&name)), key))
         });
         let (keys, left_out) = first(entries, limit, |a, b| self.keys.compare(a, b));
-        (keys.into_iter().map(|key| self.tally.counts(key).row(self.keys.row(key))), left_out)
+        let row = |key| {
+            let waits_ns = self.tally.waits.get(&key).map(|waits| waits.by_name()).unwrap_or_default();
+            Row { waits_ns, ..self.tally.counts(key).row(self.keys.row(key)) }
+        };
+        (keys.into_iter().map(row), left_out)
     }
 
     fn fill(&self, table: Table, sort: SortBy, limit: usize) -> Table {
@@ -115,15 +121,21 @@ pub fn summary(profile: &Profile) -> Table {
 }
 
 fn table_of(profile: &Profile, rows: Vec<Row>) -> Table {
-    let total = profile.total();
+    let (total, incomplete) = (profile.total(), profile.incomplete());
     Table {
         coverage: Some(profile.coverage.clone()),
         samples: total.samples,
         total_ns: total.ns,
-        incomplete: profile.incomplete(),
+        incomplete,
         rows,
         rows_left_out: 0,
         folded: profile.folded_processes(),
         unnamed: profile.unnamed_samples(),
+        incomplete_by_reason: if incomplete > 0 {
+            profile.incomplete_by_reason()
+        } else {
+            Default::default()
+        },
+        nameless: profile.nameless_by_module(),
     }
 }

@@ -24,6 +24,7 @@ fn labels(sample: &FlatSample, by: GroupBy, view: FrameView) -> Vec<String> {
     let thread = &sample.thread;
     let shown = |function: &Function| match view {
         FrameView::All => true,
+        FrameView::App => unreachable!("it depends on a frame's callers"),
         FrameView::Mixed => !function.plumbing,
         FrameView::Managed => !function.plumbing && [Kind::Python, Kind::Marker].contains(&function.kind()),
     };

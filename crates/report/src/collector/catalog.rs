@@ -179,7 +179,7 @@ impl Catalog {
     pub fn bytes(&self) -> usize {
         let defined = self.functions.traits.len() + self.frames.traits.len() + self.stacks.traits.len();
         self.held_bytes()
-            + 2 * defined
+            + (size_of::<Traits>() + 1) * defined
             + size_of_val(&self.threads[..])
             + self.template_bytes
             + 40 * self.template_bytes_by_pid.len()
@@ -206,7 +206,7 @@ impl Catalog {
     }
 
     pub(super) fn define_function(&mut self, function: &FunctionRef, selector: &Selector) -> u32 {
-        let traits = Traits::of(function.name, function.kind(), function.plumbing, selector);
+        let traits = Traits::of(*function, selector);
         self.functions.define(traits, 0, || self.text.function(function))
     }
 

@@ -25,8 +25,10 @@ use crate::ancestry::note_unknown_ancestry;
 use crate::filter::Selector;
 use crate::label::NODE;
 use crate::markers::marker;
+use crate::phase::nameless_plumbing;
 use crate::profile::{Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
-use crate::view::empty_stack;
+use crate::state::is_collecting;
+use crate::view::{VIEW_BYTES, empty_stack};
 use crate::windows::{Labeller, threads_of};
 
 #[derive(Clone, Copy, Debug)]
@@ -199,8 +201,15 @@ impl<'a> Collector<'a> {
             Detail::Leaves => catalog.copy_leaves(stack, self.root(Root::Folded), &mut self.profile),
             Detail::Time => None,
         };
+        let hides_collector = self.shape.hiding_view().is_some()
+            && catalog.traits(stack).is_ok_and(|traits| traits.may_be_collector())
+            && is_collecting(self.profile.thread(thread));
         match copy {
             None => self.root(Root::Folded),
+            Some(stack) if hides_collector => {
+                let frame = self.profile.add_lone_frame(nameless_plumbing());
+                self.profile.add_call(stack, frame)
+            }
             Some(StackId::EMPTY) => self.root(Root::Empty),
             Some(stack) => stack,
         }
@@ -228,7 +237,10 @@ impl<'a> Collector<'a> {
             Shape::Table { key, rows, .. } => table_bytes(profile, key, *rows),
             Shape::Profile => profile.bytes(),
         };
-        profile.bytes() + scratch > beside_source / 8 * eighths || table > most / 8 * eighths
+        // Completing a view copies all but the texts.
+        let view = (self.shape.hiding_view())
+            .map_or(0, |_| 2 * profile.bytes() - profile.texts.bytes() + VIEW_BYTES * profile.stack_count());
+        profile.bytes() + scratch > beside_source / 8 * eighths || table.max(view) > most / 8 * eighths
     }
 
     fn keep_limit(&mut self, catalog: &mut Catalog) -> Result<(), Refusal> {
@@ -301,7 +313,10 @@ impl<'a> Collector<'a> {
         }
         profile.note_undecided(self.undecided_ns);
         note_unknown_ancestry(&mut profile.coverage, self.unknown_ancestry_ns);
-        profile
+        match self.shape.hiding_view() {
+            Some(view) => profile.complete_view(view),
+            None => profile,
+        }
     }
 }
 

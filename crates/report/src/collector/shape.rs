@@ -4,7 +4,8 @@ use profiler_proto::v1::{FrameView, GroupBy, Thread};
 
 use super::traits::{Traits, Views};
 use crate::accounting::Key;
-use crate::label::NODE;
+use crate::label::{NODE, STATE};
+use crate::state::{is_collecting, is_waiting};
 
 #[derive(Clone, Debug)]
 pub enum Shape {
@@ -50,18 +51,31 @@ impl Shape {
         if let Self::Table { view, .. } = self { Views::only(*view) } else { Views::ALL }
     }
 
+    /// That of a table of frames, if it hides some.
+    pub(super) fn hiding_view(&self) -> Option<FrameView> {
+        let Self::Table { view, .. } = self else { return None };
+        Some(*view).filter(|view| *view != FrameView::All && self.has_stacks())
+    }
+
+    /// Whether a frame is kept. A view also needs some that it hides, to judge their callees.
     pub(super) fn shows(&self, frame: Traits) -> bool {
-        frame.has_marker() || !self.views().and(frame.views()).is_empty()
+        let views = match self {
+            Self::Table { view: FrameView::App, .. } => Views::only(FrameView::Mixed),
+            _ => self.views(),
+        };
+        frame.has_marker() || frame.begins_phase() || !views.and(frame.views()).is_empty()
     }
 
     /// Without what it does not tell apart.
     pub(super) fn thread(&self, mut thread: Thread) -> Thread {
         let Self::Table { key, .. } = self else { return thread };
+        let state_matters = is_waiting(&thread) || is_collecting(&thread);
         let mut label = |key: &str| thread.labels.remove_entry(key).into_iter().collect();
         let (labels, pid, process_name) = match key.by {
             GroupBy::Label => return Thread { labels: label(&key.label), ..Thread::default() },
             GroupBy::Comm => (Default::default(), 0, thread.process_name),
             GroupBy::Process | GroupBy::Thread => (label(NODE), thread.pid, thread.process_name),
+            _ if state_matters => (label(STATE), thread.pid, thread.process_name),
             _ => (Default::default(), thread.pid, thread.process_name),
         };
         let (tid, name) =

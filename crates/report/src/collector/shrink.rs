@@ -109,19 +109,21 @@ impl Folded {
     /// False if it would not be worth while.
     pub(super) fn merge_alike(&mut self, profile: &mut Profile, shape: &Shape) -> bool {
         let costs = Costs::of(profile);
-        let (mut groups, mut bytes) = (Map::<&str, Vec<usize>>::default(), 0);
+        let (mut groups, mut bytes) = (Map::<_, Vec<usize>>::default(), 0);
         for (index, process) in costs.process_of_thread.iter().enumerate() {
             let (&(pid, name), cost) = costs.by_process.get_index(*process).expect("it was added");
             let is_whole = [pid, 0].iter().all(|pid| self.detail(*pid, name) == Detail::Stacks);
             if pid != 0 && is_whole && 4 * cost.definitions < cost.samples + cost.threads {
-                groups.entry(name).or_default().push(index);
+                groups.entry((name, &profile.threads[index].labels)).or_default().push(index);
                 bytes += cost.samples + cost.threads;
             }
         }
         let is_worth_while = bytes > costs.total() / 8;
         let groups = groups.into_iter().filter(|(_, parts)| parts.len() > 1);
         let merges: Vec<_> = groups
-            .map(|(name, parts)| (Thread { process_name: name.into(), ..Thread::default() }, parts))
+            .map(|((name, labels), parts)| {
+                (Thread { process_name: name.into(), labels: labels.clone(), ..Thread::default() }, parts)
+            })
             .collect();
         drop(costs);
         (is_worth_while && !merges.is_empty()).then(|| self.rebuild(profile, shape, merges)).is_some()
@@ -205,7 +207,7 @@ impl Folded {
         }
         let (root, selector) = (profile.add_root(marker(WalkEnd::TooManyStacks)), Selector::default());
         let frames: Vec<Traits> = (profile.frames.iter().map(|frame| profile.function(frame.function)))
-            .map(|function| Traits::of(function.name, function.kind(), function.plumbing, &selector))
+            .map(|function| Traits::of(function, &selector))
             .collect();
         let mut stacks = vec![Traits::default(); profile.stack_count()];
         for (stack, caller, frame) in profile.stacks() {

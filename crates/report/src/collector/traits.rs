@@ -5,51 +5,78 @@ use profiler_proto::v1::{FrameView, Kind};
 
 use crate::filter::{Matches, Selector};
 use crate::markers::is_marker_of;
+use crate::phase::{Phase, may_be_collector};
+use crate::symbols::FunctionRef;
 use crate::view::shows;
 
-/// From the widest to the narrowest.
-const VIEWS: [FrameView; 3] = [FrameView::All, FrameView::Mixed, FrameView::Managed];
+const VIEWS: [FrameView; 4] = [FrameView::All, FrameView::Mixed, FrameView::Managed, FrameView::App];
 
 /// A function's, or those of all the functions on a stack.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Traits(u8);
+pub(super) struct Traits(u16);
 
 impl Traits {
     /// A bit for each of [`VIEWS`] that shows it. A marker has none of them.
-    const SHOWN: u8 = 0b111;
-    const MARKER: u8 = 1 << 3;
-    const FOLDED: u8 = 1 << 4;
-    const FOCUS: u8 = 1 << 5;
-    const IGNORE: u8 = 1 << 6;
+    const SHOWN: u16 = 0b1111;
+    const MARKER: u16 = 1 << 4;
+    const FOLDED: u16 = 1 << 5;
+    const FOCUS: u16 = 1 << 6;
+    const FOCUS_MODULE: u16 = 1 << 7;
+    const IGNORE: u16 = 1 << 8;
+    const PHASE: u16 = 1 << 9;
+    const NOT_PLUMBING: u16 = 1 << 10;
+    /// A stack has it only from the plumbing at its end.
+    const MAY_BE_COLLECTOR: u16 = 1 << 11;
 
-    pub(super) fn of(name: &str, kind: Kind, is_plumbing: bool, selector: &Selector) -> Self {
-        let Matches { focus, ignore } = selector.matches(name);
-        let shown = VIEWS.iter().rfold(0, |bits, view| bits << 1 | u8::from(shows(*view, kind, is_plumbing)));
+    pub(super) fn of(function: FunctionRef, selector: &Selector) -> Self {
+        let (name, kind) = (function.name, function.kind());
+        let Matches { focus, focus_module, ignore } = selector.matches(function);
+        let shown = VIEWS.iter().rfold(0, |bits, view| bits << 1 | u16::from(shows(*view, function)));
         let bits = [
             (shown, kind != Kind::Marker),
             (Self::MARKER, kind == Kind::Marker),
             (Self::FOLDED, is_marker_of(WalkEnd::TooManyStacks, name, kind)),
             (Self::FOCUS, focus),
+            (Self::FOCUS_MODULE, focus_module),
             (Self::IGNORE, ignore),
+            (Self::PHASE, Phase::of(function).is_some()),
+            (Self::NOT_PLUMBING, !function.plumbing),
+            (Self::MAY_BE_COLLECTOR, may_be_collector(function)),
         ];
         Self(bits.iter().filter(|(_, is_set)| *is_set).fold(0, |all, (bit, _)| all | bit))
     }
 
-    pub(super) fn with(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+    /// A stack's, once it has called a function.
+    pub(super) fn with(self, callee: Self) -> Self {
+        let ended = if callee.has(Self::NOT_PLUMBING) { Self::MAY_BE_COLLECTOR } else { 0 };
+        Self(self.0 & !ended | callee.0)
+    }
+
+    fn has(self, bit: u16) -> bool {
+        self.0 & bit != 0
+    }
+
+    pub(super) fn begins_phase(self) -> bool {
+        self.has(Self::PHASE)
+    }
+
+    pub(super) fn may_be_collector(self) -> bool {
+        self.has(Self::MAY_BE_COLLECTOR)
     }
 
     pub(super) fn has_marker(self) -> bool {
-        self.0 & Self::MARKER != 0
+        self.has(Self::MARKER)
     }
 
     /// It had lost its callers before it was stored.
     pub(super) fn is_folded(self) -> bool {
-        self.0 & Self::FOLDED != 0
+        self.has(Self::FOLDED)
     }
 
     pub(super) fn matches(self) -> Matches {
-        Matches { focus: self.0 & Self::FOCUS != 0, ignore: self.0 & Self::IGNORE != 0 }
+        let [focus, focus_module, ignore] =
+            [Self::FOCUS, Self::FOCUS_MODULE, Self::IGNORE].map(|bit| self.has(bit));
+        Matches { focus, focus_module, ignore }
     }
 
     /// The set of views that show it.
@@ -59,7 +86,7 @@ impl Traits {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Views(u8);
+pub(super) struct Views(u16);
 
 impl Views {
     pub(super) const ALL: Self = Self(Traits::SHOWN);

@@ -13,7 +13,7 @@ use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 pub(crate) use self::noise::Judge;
 pub use self::noise::{Change, Verdict};
 pub use self::words::{describe, relative, signed};
-use crate::accounting::{Keys, Sums, Tally, first, prefix};
+use crate::accounting::{Keys, Sums, Tally, Waiters, first, prefix};
 use crate::profile::{Profile, Weight};
 use crate::{Covered, Key, Measure, summary};
 
@@ -198,9 +198,15 @@ impl Pair {
 
 /// Less the samples that count towards the marked frames, which are known by their indexes.
 fn without(profile: &Profile, is_marked: impl Fn(usize) -> bool, is_cumulative: bool) -> Profile {
+    if !is_cumulative {
+        let waiters = Waiters::of(profile);
+        let counts =
+            |thread, stack| waiters.frame(thread, stack).is_some_and(|frame| is_marked(frame.0 as usize));
+        return profile.part(|thread, stack| !counts(thread, stack), |_| true);
+    }
     let mut counts = vec![false; profile.stack_count()];
     for (stack, caller, frame) in profile.stacks() {
-        counts[stack.index()] = is_marked(frame.0 as usize) || is_cumulative && counts[caller.index()];
+        counts[stack.index()] = is_marked(frame.0 as usize) || counts[caller.index()];
     }
     profile.part(|_, stack| !counts[stack.index()], |_| true)
 }

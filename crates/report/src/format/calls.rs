@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use profiler_proto::v1::{CallCounts, CallRow, CallsSummary, Function};
 use serde_json::{Value, json};
 
+use super::causes::Causes;
+use super::generics::fold;
 use super::json::{kind_name, known};
 use super::names::file_or_module;
 use crate::profile::Set;
@@ -62,7 +64,11 @@ pub fn write_table(
             write!(out, " {:>8.3}", seconds(ns))?;
         }
         let file = file_or_module(&function.file, &function.module);
-        write!(out, " {}", printable(&format!("{}({})", place(file, function.line), function.name)))?;
+        write!(
+            out,
+            " {}",
+            printable(&format!("{}({})", place(file, function.line), fold(&function.name, function.kind())))
+        )?;
         for reason in &row.inexact {
             write!(out, " [{}]", reasons.insert_full(reason).0 + 1)?;
         }
@@ -71,10 +77,11 @@ pub fn write_table(
     if rows.len() > limit {
         writeln!(out, "({} more rows; --limit shows them)", rows.len() - limit)?;
     }
+    let mut notes = Causes::of_notes(summary);
     for (reason, number) in reasons.iter().zip(1..) {
-        writeln!(out, "[{number}] Inexact: {}.", printable(reason))?;
+        writeln!(out, "[{number}] Inexact: {}.", printable(&notes.take(reason)))?;
     }
-    summary.notes.iter().try_for_each(|note| writeln!(out, "Note: {}.", printable(note)))?;
+    notes.sentences().try_for_each(|note| writeln!(out, "Note: {}.", printable(&note)))?;
     summary.remarks.iter().try_for_each(|remark| writeln!(out, "{}.", printable(remark)))
 }
 

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use profiler_proto::v1::{Coverage, Hole, Kind, Row, Unit};
@@ -75,6 +76,8 @@ struct JsonRow<'a> {
     self_ns: Option<u64>,
     cumul_ns: Option<u64>,
     recursive_ns: Option<u64>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    waits_ns: &'a BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     level: Option<usize>,
 }
@@ -145,6 +148,7 @@ fn json_row(row: &Row, is_weighed: bool, level: Option<usize>) -> JsonRow<'_> {
         self_ns: is_weighed.then_some(row.self_ns),
         cumul_ns: is_weighed.then_some(row.cumul_ns),
         recursive_ns: is_weighed.then_some(row.recursive_ns),
+        waits_ns: &row.waits_ns,
         level,
     }
 }

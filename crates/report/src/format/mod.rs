@@ -3,11 +3,13 @@
 pub(crate) mod budget;
 pub mod callgrind;
 pub mod calls;
+pub mod causes;
 pub mod csv;
 pub mod diff;
 pub mod firefox;
 pub mod flamegraph;
 pub mod folded;
+pub mod generics;
 pub(crate) mod graalpy;
 pub mod json;
 mod language;

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use profiler_proto::v1::{GroupBy, Kind, Row};
 use unicode_truncate::UnicodeTruncateStr;
 
+use super::generics::fold;
 use crate::profile::{Map, Profile, Set};
 use crate::symbols::PackedFunction;
 use crate::text::{last_parts, place, printable, short_path};
@@ -70,8 +71,12 @@ impl<'a> Names<'a> {
         let detail = if row.node.is_empty() { detail } else { format!("{detail} on {}", row.node) };
         // A function without a symbol is named for its module already.
         let detail = if row.name.starts_with(&format!("{detail}+0x")) { "" } else { &detail };
-        let name = if self.by == GroupBy::File { self.path(&row.name) } else { &row.name };
-        (printable(name).into(), printable(detail).into())
+        let name = match self.by {
+            GroupBy::File => self.path(&row.name).into(),
+            GroupBy::Function | GroupBy::Line => fold(&row.name, row.kind()),
+            _ => Cow::from(&row.name),
+        };
+        (printable(&name).into(), printable(detail).into())
     }
 
     /// `name (file:line)` in so many columns. The name has first call on them.

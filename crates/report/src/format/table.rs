@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use profiler_proto::v1::{Row, Table};
 
 use super::names::{Names, cut, width};
-use crate::text::{local_time, percent, printable, total_with_reasons};
+use crate::text::{local_time, percent, printable, total, total_with_reasons};
 use crate::{Listing, Measure};
 
 /// With less room than this for names, a recursion is described on a line of its own.
 const ROOM_FOR_NAMES: usize = 50;
 const RECURSION_HEADING: &str = " recursive  depth   max";
+/// As in `lock-wait 100%`.
+const STATE_WIDTH: usize = 14;
 const ROOM_FOR_A_TREE: usize = 140;
 const DEEPEST_INDENT: usize = 12;
 const HOLES_LISTED: usize = 2;
@@ -112,6 +114,21 @@ pub fn recursion(row: &Row) -> Option<(f64, f64)> {
         .then(|| (percent(row.recursive_ns, row.cumul_ns), row.frames_ns as f64 / row.cumul_ns.max(1) as f64))
 }
 
+/// In a table that has waits: the state that has most of a row's self time, with its share unless that is nearly all.
+pub fn state(row: &Row) -> String {
+    let waits = row.waits_ns.iter().map(|(state, ns)| (*ns, &**state));
+    let (ns, state) = waits.fold((row.self_ns.saturating_sub(total(&row.waits_ns)), "on a CPU"), Ord::max);
+    match percent(ns, row.self_ns) {
+        _ if ns == 0 => String::new(),
+        95.0.. => printable(state).into(),
+        share => format!("{} {share:.0}%", printable(state)),
+    }
+}
+
+pub fn has_waits(rows: &[Row]) -> bool {
+    rows.iter().any(|row| !row.waits_ns.is_empty())
+}
+
 /// `columns` is the terminal's width.
 pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usize) -> io::Result<()> {
     let rows = &listing.table.rows[..limit.min(listing.table.rows.len())];
@@ -120,7 +137,10 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usi
     // That one call of a function recurs tells a reader little.
     let recursion =
         |row: &Row| recursion(row).filter(|_| listing.subject.is_empty() || listing.subject.contains(row));
-    let mut heading = numbers.heading();
+    let (mut heading, has_states) = (numbers.heading(), has_waits(rows));
+    if has_states {
+        heading += &format!("  {:<STATE_WIDTH$}", "state");
+    }
     let has_recursion_columns = listing.subject.iter().chain(rows).any(|row| recursion(row).is_some())
         && heading.len() + RECURSION_HEADING.len() + ROOM_FOR_NAMES <= columns;
     if has_recursion_columns {
@@ -128,6 +148,9 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usi
     }
     let write_row = |out: &mut dyn Write, row: &Row, [first, rest]: &[String; 2]| {
         let mut numbers = numbers.of_row(row);
+        if has_states {
+            numbers += &format!("  {:<STATE_WIDTH$}", state(row));
+        }
         if has_recursion_columns {
             numbers += &recursion(row).map_or(" ".repeat(RECURSION_HEADING.len()), |(share, depth)| {
                 format!(" {share:>8.1}% {depth:>6.1} {:>5}", row.max_depth)

@@ -7,9 +7,10 @@ import { change } from "./state.js";
 /** @typedef {import("./state.js").State} State */
 /** @typedef {{id: string, name: string, detail: string, place: string, colour: string}} Label */
 /** @typedef {{percent: number, amount: string, margin: number | null}} Weight */
-/** @typedef {{rows: {label: Label, self: Weight, cumul: Weight, recursion: string | null}[], more: number}} Rows */
+/** @typedef {{label: Label, self: Weight, cumul: Weight, recursion: string | null, state: string | null}} Row */
+/** @typedef {{rows: Row[], more: number}} Rows */
 /** @typedef {{rows: {label: Label, cells: string[], verdict: string}[], more: number}} Changes */
-/** @typedef {{name: string, exactName: string, place: string, callers: Rows, callees: Rows, lines: Rows}} Details */
+/** @typedef {{name: string, exactName: string, module: string, place: string, callers: Rows, callees: Rows, lines: Rows}} Details */
 
 /** @param {Weight} weight */
 function weightCell({ percent, amount, margin }) {
@@ -20,9 +21,10 @@ function weightCell({ percent, amount, margin }) {
   return cell;
 }
 
-/** @param {Label} label @param {string | null} recursion */
-function nameCell({ name, detail, place, colour }, recursion) {
-  const badge = recursion ? [make("span", { class: "badge" }, `↻ ${recursion}`)] : [];
+/** @param {Label} label @param {string | null} recursion @param {string | null} state */
+function nameCell({ name, detail, place, colour }, recursion, state = null) {
+  const texts = [state, recursion && `↻ ${recursion}`];
+  const badge = texts.flatMap((text) => (text ? [make("span", { class: "badge" }, text)] : []));
   const where = make("span", { class: "muted" }, ` ${detail}`);
   return make("td", { title: [name, place, recursion].join("\n") }, swatch(colour), name, where, ...badge);
 }
@@ -58,13 +60,10 @@ function sorter(name, sort, state) {
 
 /** @param {HTMLElement[]} headings @param {Rows} rows @param {State} state */
 function weights(headings, { rows, more }, state, showsRecursion = false) {
-  const lines = rows.map(({ label, self, cumul, recursion }) =>
-    selectable(
-      label,
-      state,
-      make("tr", {}, weightCell(self), weightCell(cumul), nameCell(label, showsRecursion ? recursion : null)),
-    ),
-  );
+  const lines = rows.map((row) => {
+    const name = nameCell(row.label, showsRecursion ? row.recursion : null, row.state);
+    return selectable(row.label, state, make("tr", {}, weightCell(row.self), weightCell(row.cumul), name));
+  });
   return table(headings, lines, more);
 }
 
@@ -94,14 +93,20 @@ export function showDetails(details, state) {
     return byId("details").replaceChildren(make("p", { class: "muted" }, hint));
   }
   const pattern = `^${details.exactName.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")}$`;
-  const buttons = [
-    actionable(make("button", { title: "Only the stacks that have it" }, "Focus"), () =>
-      addFilter(`focus=${pattern}`),
-    ),
-    actionable(make("button", { title: "Only the stacks without it" }, "Ignore"), () =>
-      addFilter(`ignore=${pattern}`),
-    ),
+  const { module } = details;
+  const actions = [
+    ["Focus", "Only the stacks that have it", `focus=${pattern}`],
+    ["Ignore", "Only the stacks without it", `ignore=${pattern}`],
   ];
+  if (module) {
+    actions.push(
+      ["Only module", `Only the stacks that have ${module}`, `focus-module=${module}`],
+      ["Without module", `Only the stacks without ${module}`, `ignore-module=${module}`],
+    );
+  }
+  const buttons = actions.map(([name, title, term]) =>
+    actionable(make("button", { title }, name), () => addFilter(term)),
+  );
   const place = make("span", { class: "muted spacer", title: details.place }, details.place);
   /** @param {string} name */
   const headings = (name) => ["Self", "Cumulative", name].map(heading);
