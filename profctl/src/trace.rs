@@ -8,13 +8,16 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use profiler_proto::v1::TraceEvent;
-use profiler_report::text::printable;
+use profiler_report::text::{printable, time_of_day};
 
 use crate::client::Server;
 use crate::probing::Target;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
+    /// Begin each event with its time of day, pid and thread id
+    #[arg(short, long)]
+    timestamps: bool,
     /// Write to a file
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -38,7 +41,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         match trace
             .events
             .iter()
-            .try_for_each(|event| writeln!(out, "[trace] {}", printable(&line(event))))
+            .try_for_each(|event| writeln!(out, "[trace] {}", printable(&line(event, arguments.timestamps))))
             .and_then(|()| out.flush())
         {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
@@ -49,12 +52,15 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     session.finish().await
 }
 
-fn line(event: &TraceEvent) -> String {
-    let TraceEvent { module, line, function, operation, detail, gap, .. } = event;
+fn line(event: &TraceEvent, has_timestamp: bool) -> String {
+    let TraceEvent { module, line, function, operation, detail, gap, pid, tid, time_unix_ns } = event;
     if !gap.is_empty() {
         return format!("--- gap: {gap} ---");
     }
     let known = |text: &str| if text.is_empty() || text == "0" { "?".to_owned() } else { text.to_owned() };
     let detail = if detail.is_empty() { String::new() } else { format!("({detail})") };
-    format!("{}:{}:{}:{operation}{detail}", known(module), known(&line.to_string()), known(function))
+    // A daemon from before there were times gives none.
+    let time = || if *time_unix_ns == 0 { "?".into() } else { time_of_day(*time_unix_ns) };
+    let stamp = if has_timestamp { format!("{} {pid}/{tid} ", time()) } else { String::new() };
+    format!("{stamp}{}:{}:{}:{operation}{detail}", known(module), known(&line.to_string()), known(function))
 }

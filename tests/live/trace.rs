@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::Stdio;
 
-use profiler_tests::{Background, Built, Interpreter, WITH_DWARF, profctl, stdout};
+use profiler_tests::{Background, Built, Interpreter, WITH_DWARF, WITHOUT_DWARF, profctl, stdout};
 
 fn trace(built: &Built) -> String {
     let command = built.python().command_line(&["-c", "import traced\ndef main(): traced.bar(1)\nmain()"]);
@@ -43,6 +43,40 @@ fn built_with_the_helper_it_shows_every_operation() {
         &[main, "traced:9:bar:CallC(CPyObject_GetAttr)", call, new, "traced:3:foo:ComparisonOp", append],
     );
     assert_eq!(trace.matches("Call(foo)").count(), 1, "{trace}");
+}
+
+#[test]
+fn it_has_no_note_on_functions_that_do_not_match() {
+    let built = Built::new(WITHOUT_DWARF, "wheels", "traced.py", &["-m", "mypyc"]);
+    let command = built.python().command_line(&["-c", "import traced\ndef begin(): traced.bar(1)\nbegin()"]);
+    let trace = |glob| stdout(profctl().args(["trace", "--match", glob, "--"]).args(&command));
+    assert_in_order(&trace("begin"), &["<string>:3:<module>:Call(begin)"]);
+    let matched = trace("foo");
+    let notes: Vec<_> = matched.lines().filter(|line| line.contains("may be missing")).collect();
+    assert!(matches!(notes[..], [note] if note.contains("calls of foo may")), "{matched}");
+}
+
+#[test]
+fn an_event_can_have_its_time_and_its_thread() {
+    let code = "import datetime, os, threading\ndef f(): pass\n\
+        def run():\n now = lambda: datetime.datetime.now().strftime('%T.%f')\n before = now(); f(); after = now()\n \
+        os.write(2, f'{before} {after} {os.getpid()}/{threading.get_native_id()}\\n'.encode())\n\
+        threading.Thread(target=run).start()";
+    let mut trace = profctl();
+    trace
+        .args(["trace", "--timestamps", "--match=f", "--"])
+        .args(Interpreter::debian().command_line(&["-c", code]));
+    let output = trace.output().unwrap();
+    let [trace, notes] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    let words = |line: Option<&str>| Vec::from_iter(line.unwrap_or_default().split(' ').map(String::from));
+    let truth = words(notes.lines().find(|line| line.starts_with(|c: char| c.is_ascii_digit())));
+    let event = words(trace.lines().find(|line| line.ends_with(":run:Call(f)")));
+    let ([before, after, thread], [_, time, traced, _]) = (&truth[..], &event[..]) else {
+        panic!("{trace}{notes}")
+    };
+    // Unless midnight lies between.
+    assert!((before..=after).contains(&time) || after < before, "{trace}{notes}");
+    assert_eq!(traced, thread);
 }
 
 #[test]

@@ -68,7 +68,7 @@ mod tests {
 
     fn step(line: u32) -> TraceEvent {
         let (operation, detail) = ("Call".into(), "f".repeat(DETAIL_BYTES));
-        TraceEvent::Step { pid: Pid(1), tid: Tid(1), function: None, line, operation, detail }
+        TraceEvent::Step { time_ns: 0, pid: Pid(1), tid: Tid(1), function: None, line, operation, detail }
     }
 
     proptest! {

@@ -3,8 +3,10 @@
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
+use profiler_kernel::clock;
 use profiler_model::budget::Budget;
 use profiler_model::inspection::ProbeSpec;
+use profiler_model::time::Moment;
 use profiler_model::{Caller, Matcher, Pid, SampleTypes, SessionId};
 use profiler_pipeline::{Answer, CallCounts, ProbeOrder, Purpose, Request, SessionSpec, Targets, TraceEvent};
 use profiler_proto::v1::probe_event::Event;
@@ -60,6 +62,8 @@ impl Probes {
         let Session { id, mut answers, .. } = self.requests.begin(spec_of(owner, request)?).await?;
         let (client, stream) = mpsc::channel(1);
         tokio::spawn(async move {
+            // One for the session, so that its times stay in order if the clock is set.
+            let start = clock::now();
             let mut next = Ok(Event::Started(ProbeId { id: id.0 }));
             loop {
                 let has_failed = next.is_err();
@@ -69,7 +73,7 @@ impl Probes {
                     return;
                 }
                 next = tokio::select! {
-                    event = answers.next(event_of) => event.map_err(Status::from),
+                    event = answers.next(|answer| event_of(answer, start)) => event.map_err(Status::from),
                     () = client.closed() => return,
                 };
             }
@@ -139,10 +143,10 @@ fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> 
     })
 }
 
-fn event_of(answer: Answer) -> Option<Event> {
+fn event_of(answer: Answer, start: Moment) -> Option<Event> {
     match answer {
         Answer::Trace(events) => Some(Event::Trace(Trace {
-            events: events.into_iter().map(trace_event).collect(),
+            events: events.into_iter().map(|event| trace_event(event, start)).collect(),
             remarks: Vec::new(),
         })),
         Answer::Remarks(remarks) => Some(Event::Trace(Trace { events: Vec::new(), remarks })),
@@ -151,9 +155,9 @@ fn event_of(answer: Answer) -> Option<Event> {
     }
 }
 
-fn trace_event(event: TraceEvent) -> v1::TraceEvent {
+fn trace_event(event: TraceEvent, start: Moment) -> v1::TraceEvent {
     match event {
-        TraceEvent::Step { pid, tid, function, line, operation, detail } => {
+        TraceEvent::Step { time_ns, pid, tid, function, line, operation, detail } => {
             let (module, function) =
                 function.map(|function| (function.module.clone(), function.name.clone())).unwrap_or_default();
             v1::TraceEvent {
@@ -165,6 +169,7 @@ fn trace_event(event: TraceEvent) -> v1::TraceEvent {
                 operation,
                 detail,
                 gap: String::new(),
+                time_unix_ns: start.to_unix_ns(time_ns),
             }
         }
         TraceEvent::Gap(gap) => v1::TraceEvent { gap, ..v1::TraceEvent::default() },

@@ -10,7 +10,7 @@ use profiler_common::probe::{Probe, ProbeKind};
 use profiler_common::runtime::python::Readers;
 use profiler_model::inspection::{Operation, Plan, ProbeTarget, Watching};
 use profiler_model::time::SECOND;
-use profiler_model::{BinaryId, Caller, FileOffset, Kind, Pid};
+use profiler_model::{BinaryId, Caller, FileOffset, Kind, Matcher, Pid};
 
 use crate::binaries::Binary;
 use crate::protocol::{AttachOutcome, Command, Doubts, ProbeCommand};
@@ -136,9 +136,9 @@ impl Attachments {
         matches!(self.states.get(&(pid, binary)), Some(State::Done))
     }
 
-    pub(super) fn take_plan(&mut self, binary: BinaryId, mut plan: Plan, is_trace: bool) {
+    pub(super) fn take_plan(&mut self, binary: BinaryId, mut plan: Plan, traced: Option<&Matcher>) {
         let watching = plan.watching.take();
-        let mut probes = self.adopt(binary, plan, is_trace);
+        let mut probes = self.adopt(binary, plan, traced);
         let Some(planned) = self.plans.get_mut(&binary) else { return };
         match watching.map(|watching| watching.map(|watching| *watching)) {
             Some(Ok(Watching { language, new_code, readers, entries })) => {
@@ -161,18 +161,10 @@ impl Attachments {
         }
     }
 
-    fn adopt(&mut self, binary: BinaryId, plan: Plan, is_trace: bool) -> Vec<PlannedProbe> {
+    fn adopt(&mut self, binary: BinaryId, plan: Plan, traced: Option<&Matcher>) -> Vec<PlannedProbe> {
         let Some(planned) = self.plans.get(&binary) else { return Vec::new() };
         self.in_probe.extend(plan.in_probe.iter().map(|offset| (binary, *offset)));
-        plan.notes
-            .iter()
-            .for_each(|note| self.doubts.note(&format!("{}: {note}", planned.binary.file.path.display())));
-        for (function, doubt) in plan.doubts {
-            if is_trace {
-                self.doubts.notes.push(format!("calls of {} may be missing: {doubt}", function.name));
-            }
-            self.doubts.add_about(&function, &doubt);
-        }
+        self.doubts.add_plan(&planned.binary.file.path, &plan, traced);
         let probes = plan.sites.into_iter().filter_map(|planned| {
             let kind = ProbeKind::from_integer(planned.kind)?;
             let frame =
@@ -254,7 +246,7 @@ impl Attachments {
             return;
         };
         let entries = match entries {
-            Entries::Unused(plan) => self.adopt(id, plan, false),
+            Entries::Unused(plan) => self.adopt(id, plan, None),
             Entries::Used(probes) => probes,
         };
         if entries.is_empty() {

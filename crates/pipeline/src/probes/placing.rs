@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 use profiler_common::maps::SessionKey;
 use profiler_model::inspection::{Failure, Plan, ProbeSpec, Reply, Request};
 use profiler_model::time::{MILLISECOND, SECOND};
-use profiler_model::{BinaryId, Caller, Pid, ProgramId};
+use profiler_model::{BinaryId, Caller, Matcher, Pid, ProgramId};
 
 use super::attachments::{Attachments, Occasion};
 use super::watching::{Turn, Watcher};
@@ -130,7 +130,11 @@ impl Placer {
                 notes: vec![format!("it cannot be probed: {failure}")],
                 ..Plan::default()
             });
-            self.attachments.take_plan(binary, plan, self.spec.trace);
+            self.attachments.take_plan(
+                binary,
+                plan,
+                self.spec.trace.then(|| Matcher::new(&self.spec.matches)).as_ref(),
+            );
         }
     }
 

@@ -113,14 +113,13 @@ impl Trace {
                 ))
             })
         };
-        for (_, hit) in self.hits.drain(..ready) {
+        for (time_ns, hit) in self.hits.drain(..ready) {
             self.bytes -= hit.bytes();
             match hit {
                 Hit::Dropped(count) => dropped += count,
                 Hit::Step(step) if step.sites.iter().any(|site| site.frames().is_none()) => dropped += 1,
-                Hit::Step(step) => {
-                    events.extend(gap(&mut dropped).into_iter().chain(step.into_event(&self.matcher)))
-                }
+                Hit::Step(step) => events
+                    .extend(gap(&mut dropped).into_iter().chain(step.into_event(time_ns, &self.matcher))),
                 Hit::Gap(text) => events.extend(gap(&mut dropped).into_iter().chain([TraceEvent::Gap(text)])),
             }
         }
@@ -131,12 +130,13 @@ impl Trace {
 
 impl Step {
     /// `None` if neither the function nor its caller is wanted.
-    fn into_event(self, matcher: &Matcher) -> Option<TraceEvent> {
+    fn into_event(self, time_ns: u64, matcher: &Matcher) -> Option<TraceEvent> {
         let every = Matcher::new(&[]);
         let is_shown = |frame: &&SiteFrame| every.counts(&frame.function) || matcher.counts(&frame.function);
         let mut frames = self.sites.iter().flat_map(|site| site.frames().unwrap_or_default().iter().rev());
         let leaf = frames.find(is_shown)?;
         let event = |at: Option<&SiteFrame>, operation: &str, detail: &str| TraceEvent::Step {
+            time_ns,
             pid: self.pid,
             tid: self.tid,
             function: at.map(|at| at.function.clone()),

@@ -135,7 +135,15 @@ pub enum Refusal {
 #[derive(Clone, Debug, PartialEq)]
 pub enum TraceEvent {
     /// `function` is the caller, or the one that operates.
-    Step { pid: Pid, tid: Tid, function: Option<Arc<Function>>, line: u32, operation: String, detail: String },
+    Step {
+        time_ns: u64,
+        pid: Pid,
+        tid: Tid,
+        function: Option<Arc<Function>>,
+        line: u32,
+        operation: String,
+        detail: String,
+    },
     /// Says what is missing here.
     Gap(String),
 }
