@@ -14,7 +14,7 @@ use crate::client::{Server, explain};
 use crate::filters::{Filters, Mode, describe};
 use crate::output::{Format, Options};
 use crate::progress;
-use crate::source::{Source, Sources, request, require_children};
+use crate::source::{Source, Sources, request, require_filter};
 use crate::time::Span;
 
 /// How many processes the note on an empty result names.
@@ -41,7 +41,7 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
     let mut source = Source::open(servers, &arguments.sources).await?;
     output.source_text.authors = arguments.sources.inputs.authors();
     if let (Source::Daemon(client), Some(table)) = (&mut source, output.table_request()) {
-        require_children(client, filter.children).await?;
+        require_filter(client, &filter).await?;
         let table = GetTableRequest { profile: Some(request(span, filter.clone())), ..table };
         let table = client.get_table(table).await.map_err(explain)?.into_inner();
         drop(progress);

@@ -120,15 +120,26 @@ impl Source {
 
 /// If they are wanted. An older daemon would answer with the one process.
 pub(crate) async fn require_children(client: &mut Client, is_wanted: bool) -> Result<()> {
+    require_recent(client, "--children", is_wanted).await
+}
+
+/// An older daemon would pass over some filters.
+pub(crate) async fn require_filter(client: &mut Client, filter: &Filter) -> Result<()> {
+    require_children(client, filter.children).await?;
+    let has_modules = !(filter.focus_modules.is_empty() && filter.ignore_modules.is_empty());
+    require_recent(client, "filters on modules", has_modules).await
+}
+
+async fn require_recent(client: &mut Client, feature: &str, is_wanted: bool) -> Result<()> {
     if is_wanted {
         let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
-        ensure!(status.knows_children, "the daemon is too old for --children: restart it with this version");
+        ensure!(status.knows_children, "the daemon is too old for {feature}: restart it with this version");
     }
     Ok(())
 }
 
 async fn profile_from(mut client: Client, request: GetProfileRequest) -> Result<Profile> {
-    require_children(&mut client, request.filter.as_ref().is_some_and(|filter| filter.children)).await?;
+    require_filter(&mut client, &request.filter.clone().unwrap_or_default()).await?;
     let mut chunks = client.get_profile(request).await.map_err(explain)?.into_inner();
     let mut joiner = Joiner::default();
     while let Some(chunk) = chunks.message().await.map_err(explain)? {

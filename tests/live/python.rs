@@ -56,7 +56,7 @@ fn tiny_alternating_calls_give_no_impossible_stack() {
             stack.iter().any(|frame| frame != "__init__" && ours.contains(&frame.as_str()))
         };
         for (stack, _) in stacks.0.iter().filter(|(stack, _)| is_ours(stack)) {
-            let path = stack.join(" ") + " ";
+            let path = stack.join(" ").replace(" [garbage collector]", "") + " ";
             let called = path.strip_prefix("<module> alternate ");
             assert!(
                 called.is_some_and(|path| possible.iter().any(|whole| whole.starts_with(path))),
