@@ -103,6 +103,13 @@ pub struct ThreadFacts {
 impl ThreadFacts {
     pub const HOLDS_GIL: u64 = 1;
     pub const COLLECTS: u64 = 2;
+    /// Some of its frames are Nuitka's.
+    pub const RUNS_NUITKA: u64 = 1 << 16;
+
+    #[inline(always)]
+    pub fn set(&mut self, flag: u64) {
+        self.flags |= flag;
+    }
 
     pub fn has(self, flag: u64) -> bool {
         self.flags & flag != 0
@@ -229,11 +236,23 @@ pub struct PythonEntry {
 impl PythonEntry {
     /// Set in every id and in no address.
     pub const ID_BIT: u64 = 1 << 63;
+    const COMPILED_LINES: u32 = 1 << 22;
 
     /// Where the frame is in its bytecode. Just below zero if it has not started.
     #[inline]
     pub fn instruction(&self) -> i32 {
         self.position as i32
+    }
+
+    /// A frame of Nuitka's has a line in place of an instruction, counted from the lowest number.
+    #[inline(always)]
+    pub fn compiled_position(line: u32) -> u64 {
+        u64::from(1 << 31 | if line < Self::COMPILED_LINES { line } else { 0 })
+    }
+
+    #[inline]
+    pub fn compiled_line(instruction: i32) -> Option<u32> {
+        Some(instruction as u32 ^ 1 << 31).filter(|line| *line < Self::COMPILED_LINES)
     }
 
     /// For a code object that is left to the daemon: the checksum of its head, or zero if unknown.

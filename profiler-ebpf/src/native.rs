@@ -1,6 +1,6 @@
 //! The native walk, and the copy of the stack that stands in for it until tables are loaded.
 
-use profiler_common::arch::pthread_self;
+use profiler_common::arch::{Trampoline, pthread_self};
 use profiler_common::maps::CHUNK_ROWS;
 use profiler_common::memory::{Memory, PAGE_WORDS};
 use profiler_common::native::{FoundRule, Rule, Table};
@@ -39,6 +39,9 @@ impl LoopBody<Scratch> for TakeFrame {
             let file_offset = address.wrapping_sub(mapping.start).wrapping_add(mapping.file_offset);
             find_rule(mapping.table as u32, file_offset, is_caller)
         });
+        if (rule == Rule::FRAME_POINTER || rule == Rule::NEEDS_TABLE) && leave_trampoline(scratch).is_some() {
+            return true;
+        }
         let step = match vm::of(scratch) {
             None => scratch.native.step(rule, &UserMemory, &mut scratch.pages, &mut scratch.words),
             Some(layout) => step_in_vm(scratch, layout, rule),
@@ -51,6 +54,13 @@ impl LoopBody<Scratch> for TakeFrame {
             }
         }
     }
+}
+
+/// `None` unless the walk was in one of CPython's.
+#[inline(always)]
+fn leave_trampoline(Scratch { view, native, pages, .. }: &mut Scratch) -> Option<()> {
+    (view.python.runtime != 0).then_some(())?;
+    Trampoline::at(&native.registers, &UserMemory)?.leave(&mut native.registers, &UserMemory, pages)
 }
 
 /// Only a caller's is kept: a leaf can be anywhere.

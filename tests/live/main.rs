@@ -8,6 +8,7 @@ mod calls;
 mod children;
 mod churn;
 mod compiled;
+mod compiled_python;
 mod daemon;
 mod defaults;
 mod diff;

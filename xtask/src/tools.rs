@@ -106,7 +106,7 @@ pub fn python_home(version: &str) -> PathBuf {
     cache().join(format!("python-{version}"))
 }
 
-/// A folder for `PYTHONPATH`: `wheels`, `fleet`, `old-cython`, `setproctitle`, `uvloop` or `greenlet-VERSION`.
+/// A folder for `PYTHONPATH`: one that [`install`] fills, such as `wheels` or `greenlet-VERSION`.
 pub fn python_packages(name: &str) -> PathBuf {
     cache().join(format!("packages-{name}"))
 }
@@ -163,6 +163,9 @@ pub fn install() -> Result<()> {
     pip_install("3.11", "wheels", &WHEELS)?;
     pip_install("3.11", "setproctitle", &["setproctitle==1.3.8"])?;
     pip_install("3.14", "uvloop", &["uvloop==0.23.0"])?;
+    pip_install("3.11", "numba", &["numba==0.68.1", "numpy==2.4.6"])?;
+    // It is pure Python, and has no wheel.
+    pip_install("3.11", "nuitka", &["--no-binary=nuitka", "nuitka==4.3.3"])?;
     pip_install("3.11", "old-cython", &["cython==0.29.37", "setuptools"])?;
     conda_install(&cache().join("kubernetes"), &KUBERNETES)?;
     pip_install("3.11", "fleet", &FLEET_WHEELS)?;

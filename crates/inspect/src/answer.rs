@@ -12,7 +12,7 @@ use crate::files::{Companion, Companions, Result, unreadable};
 use crate::memory::PageCopies;
 use crate::runtime::{RUNTIMES, by_id, damaged_instance};
 use crate::symbolize::{NativeSymbols, PerfMaps, VmNames, name_threads, public_title};
-use crate::{probe, walk};
+use crate::{jit, probe, walk};
 
 /// What a worker keeps from one request to the next.
 #[derive(Default)]
@@ -72,6 +72,9 @@ pub(crate) fn answer(
             walk::step_through_vm(vm, &mut samples, &pages.over(&file?));
             Reply::Samples(samples, Vec::new())
         }
+        Request::ReadJitCode { descriptors, addresses } => {
+            Reply::JitCode(jit::read(&descriptors, addresses, &pages.over(&file?))?)
+        }
         Request::FindCode(search) => Reply::FoundCode(probe::code::find(&search, &file?, open)?),
         Request::CheckCounting { instances } => {
             let file = file?;
@@ -104,6 +107,10 @@ pub(crate) fn inspect(file: &File) -> Result<Facts> {
         for (runtime, id) in RUNTIMES.iter().zip(0..) {
             let build = runtime.recognise(elf, &mut facts.problems);
             facts.builds.extend(build.map(|build| Build { runtime: RuntimeId(id), ..build }.into()));
+        }
+        // CPython 3.15 lists its JIT's code, which has frame pointers and is shown as the Python function that it runs.
+        if facts.builds.iter().all(|build| build.evaluator.is_none()) {
+            facts.jit = jit::descriptor(elf);
         }
         Ok(facts)
     })

@@ -81,6 +81,7 @@ proptest! {
 
         let parsed = with_elf(&file, |elf| {
             let _ = (Disassembly::of(elf), GoTable::of(elf), function_ranges(elf), crate::runtime::compiled_module(elf));
+            crate::runtime::interpreter_code(elf);
             Ok(())
         });
         prop_assert_eq!(parsed.is_ok(), inspect(&file).is_ok());

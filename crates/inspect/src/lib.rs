@@ -12,6 +12,7 @@ mod files;
 #[cfg(test)]
 mod fuzz;
 mod heap;
+mod jit;
 mod memory;
 mod probe;
 mod runtime;

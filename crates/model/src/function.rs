@@ -101,4 +101,6 @@ pub enum Stage {
     Body,
     /// A piece that gcc split off.
     Part,
+    /// A parallel loop, which OpenMP's runtime calls for it. That runtime's frames in between are left out.
+    Parallel,
 }

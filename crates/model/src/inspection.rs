@@ -51,6 +51,8 @@ pub enum Request {
     StepThroughVm { instance: Box<Instance>, samples: Vec<RawSample> },
     /// Gives [`Reply::Threads`]: the list, filled in.
     NameThreads { instance: Box<Instance>, list: ThreadList },
+    /// Gives [`Reply::JitCode`], from the lists that begin at `descriptors`.
+    ReadJitCode { descriptors: Vec<u64>, addresses: Vec<u64> },
     /// Gives [`Reply::Uncounted`].
     CheckCounting { instances: Vec<Instance> },
     /// Gives [`Reply::FoundCode`].
@@ -73,6 +75,7 @@ pub enum Reply {
     /// The languages whose calls may pass no probe, as under a JIT, each with the reason and the fix.
     Uncounted(Vec<(Kind, String)>),
     FoundCode(FoundCode),
+    JitCode(JitListing),
 }
 
 /// The start of an interpreter's arguments, each ended by a NUL.
@@ -155,6 +158,31 @@ pub struct Facts {
     pub builds: Vec<std::sync::Arc<Build>>,
     /// Why a runtime in it gets native stacks only. Each completes a sentence about the file.
     pub problems: Vec<String>,
+    pub jit: Option<JitDescriptor>,
+}
+
+/// The head of the list in GDB's JIT interface. Both are the linker's addresses.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct JitDescriptor {
+    pub address: u64,
+    /// In the binary's code. It tells where that was loaded.
+    pub landmark: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JitListing {
+    /// Whether the process lists no code at all.
+    pub is_empty: bool,
+    pub functions: Vec<JitFunction>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct JitFunction {
+    pub addresses: std::ops::Range<u64>,
+    pub function: Function,
+    /// By offset from its start.
+    #[serde(with = "pods")]
+    pub rows: Vec<Row>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -26,9 +26,11 @@ pub struct Build {
     pub is_plumbing: bool,
     /// Whether it is a program whose command line names the script that it runs.
     pub is_launcher: bool,
-    /// Of the binary's frames, but for those in `per_call_evaluator`.
+    /// Of the binary's frames, but for those in the next two.
     pub role: Role,
     pub per_call_evaluator: Vec<Range<FileOffset>>,
+    /// An interpreter that is linked into a binary with another role.
+    pub linked_interpreter: Vec<Range<FileOffset>>,
     /// Where the function begins that a [`Place::Evaluator`] in this binary is shown as.
     pub evaluator: Option<FileOffset>,
     /// For the runtime alone.
@@ -39,8 +41,19 @@ pub struct Build {
 impl Build {
     #[inline]
     pub fn role_at(&self, offset: FileOffset) -> Role {
-        let is_per_call = self.per_call_evaluator.iter().any(|piece| piece.contains(&offset));
-        if is_per_call { Role::PerCallEvaluator } else { self.role }
+        let is_in = |pieces: &[Range<FileOffset>]| pieces.iter().any(|piece| piece.contains(&offset));
+        if is_in(&self.per_call_evaluator) {
+            Role::PerCallEvaluator
+        } else if is_in(&self.linked_interpreter) {
+            Role::Interpreter
+        } else {
+            self.role
+        }
+    }
+
+    #[inline]
+    pub fn has_one_role(&self) -> bool {
+        self.per_call_evaluator.is_empty() && self.linked_interpreter.is_empty()
     }
 }
 
@@ -138,6 +151,8 @@ pub enum Role {
     Interpreter,
     /// An evaluator that runs one interpreted frame, as CPython's did up to 3.10.
     PerCallEvaluator,
+    /// Code that keeps frames in the interpreter's chain without an evaluator, as Nuitka's does.
+    Compiled,
     /// It switches between stacks, as greenlet does. What lies beyond it may be another coroutine's.
     StackSwitch,
     /// Code without a file.

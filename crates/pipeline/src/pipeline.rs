@@ -300,6 +300,7 @@ impl Pipeline {
             Ticket::ThreadNames(pid, program) => processes.threads_named((pid, program), reply, now_ns),
             Ticket::ReadCode(program) => backlog.read((Read::Code, program), reply, codes, round),
             Ticket::StepThroughVm(program) => backlog.read((Read::VmFrames, program), reply, codes, round),
+            Ticket::ReadJitCode(program) => backlog.read((Read::JitCode, program), reply, codes, round),
             Ticket::WalkThreads(pid) => waits.walked(pid, reply, codes, now_ns),
             Ticket::Plan(key, binary) => sessions.handle(
                 key,

@@ -36,6 +36,12 @@ pub(crate) fn compile_table(file: &File) -> Result<Vec<Row>> {
     })
 }
 
+/// The rows of one function, by offset from its start, from a section that lies at `address` in a process.
+pub(crate) fn loaded_rows(section: &[u8], address: u64, function: &Range<u64>) -> Result<Vec<Row>> {
+    Section::new(section, address)
+        .rows(None, None, |start| function.contains(&start).then(|| start - function.start))
+}
+
 fn stubs(elf: &Elf) -> Option<Plt> {
     let section = elf.section_by_name(".plt")?;
     plt::of(section.data().ok()?, section.address()..section.address().checked_add(section.size())?)

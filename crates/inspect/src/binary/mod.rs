@@ -7,6 +7,6 @@ mod gaps;
 mod go;
 
 pub(crate) use self::disassembly::Disassembly;
-pub(crate) use self::eh_frame::{compile_table, function_ranges};
+pub(crate) use self::eh_frame::{compile_table, function_ranges, loaded_rows};
 pub(crate) use self::elf::{Elf, bytes_at, exported, segments, with_elf};
 pub(crate) use self::go::GoTable;

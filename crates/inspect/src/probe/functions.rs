@@ -89,7 +89,9 @@ impl Planner<'_, '_> {
                 // In a trace an unmatched function is still wanted, for it may have a matched caller.
                 let is_wanted = self.matcher.counts(&call.function)
                     || (is_trace && Matcher::new(&[]).counts(&call.function));
-                is_shown && is_wanted && !matches!(call.stage, Stage::Part | Stage::EntryPart)
+                is_shown
+                    && is_wanted
+                    && !matches!(call.stage, Stage::Part | Stage::EntryPart | Stage::Parallel)
             })
         });
 

@@ -25,6 +25,8 @@ pub(crate) struct Extension<'a> {
     rodata: (u64, &'a [u8]),
     /// The GOT slots and PLT stubs that lead into CPython.
     python_api: HashMap<u64, String>,
+    /// Those that lead to the function with which gcc's OpenMP runs its first argument on several threads.
+    starts_threads: HashSet<u64>,
 }
 
 /// Finds the function that an address belongs to.
@@ -65,6 +67,7 @@ impl<'a> Extension<'a> {
             debug_strings: debug_strings.unwrap_or_default().into_owned(),
             rodata: section(elf, ".rodata")?,
             python_api: HashMap::default(),
+            starts_threads: HashSet::default(),
         };
         extension.read_relocations(elf);
         Some(extension)
@@ -76,6 +79,7 @@ impl<'a> Extension<'a> {
             if let RelocationTarget::Symbol(index) = relocation.target() {
                 let symbol = elf.dynamic_symbol_table().and_then(|table| table.symbol_by_index(index).ok());
                 let name = symbol.and_then(|symbol| symbol.name().ok());
+                self.starts_threads.extend((name == Some("GOMP_parallel")).then_some(at));
                 let name = name.filter(|name| name.trim_start_matches('_').starts_with("Py"));
                 self.python_api.extend(name.map(|name| (at, name.to_owned())));
             } else if relocation.flags() == arch::RELATIVE_RELOCATION {
@@ -85,8 +89,11 @@ impl<'a> Extension<'a> {
         for (address, stubs) in [".plt", ".plt.sec"].into_iter().filter_map(|name| section(elf, name)) {
             let entry_bytes = arch::plt::ENTRY_BYTES as usize;
             for (stub, address) in stubs.chunks(entry_bytes).zip((address..).step_by(entry_bytes)) {
-                let name =
-                    arch::stub_slot(stub, address).and_then(|slot| self.python_api.get(&slot).cloned());
+                let Some(slot) = arch::stub_slot(stub, address) else { continue };
+                if self.starts_threads.contains(&slot) {
+                    self.starts_threads.insert(address);
+                }
+                let name = self.python_api.get(&slot).cloned();
                 self.python_api.extend(name.map(|name| (address, name)));
             }
         }
@@ -126,6 +133,17 @@ impl<'a> Extension<'a> {
         let sites = self.code.routines.iter().flat_map(|routine| &routine.call_sites);
         sites.filter_map(|(at, target)| {
             Some((*at, self.python_api.get(target).or(self.symbols.get(target))?.as_str()))
+        })
+    }
+
+    /// Each function that starts a parallel loop, and the function that the compiler made of that loop.
+    pub(super) fn parallel_bodies(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.code.routines.iter().flat_map(move |routine| {
+            let starts = routine.call_sites.iter().filter(|(_, target)| self.starts_threads.contains(target));
+            starts.filter_map(|(at, _)| {
+                let load = routine.loads.iter().rfind(|load| load.argument == Some(0) && load.at < *at)?;
+                self.taken.contains(&load.target).then_some((routine.start, load.target))
+            })
         })
     }
 

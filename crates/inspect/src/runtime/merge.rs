@@ -1,7 +1,7 @@
 //! Merges an interpreter's frames into the native stack, by where on that stack each evaluator lies.
 
 use std::cell::Cell;
-use std::iter::{once, repeat, repeat_n};
+use std::iter::{once, repeat_n};
 
 use profiler_common::walk::WalkEnd;
 use profiler_model::runtime::{Place, Role, WalkedFrame};
@@ -13,6 +13,10 @@ pub(super) trait Entry: Copy {
     fn anchor(&self) -> Option<u64>;
     /// Of one that is no anchor.
     fn place(&self) -> Place;
+    /// Where each call has an evaluator of its own: whether this is such a call.
+    fn has_evaluator(&self) -> bool {
+        true
+    }
 }
 
 /// Has `merge` fill `frames` anew from what they were, without allocating.
@@ -41,12 +45,12 @@ pub(super) fn address(frame: &WalkedFrame) -> u64 {
     if let Place::Native(address) = frame.place { address } else { 0 }
 }
 
-fn in_interpreter(frame: &WalkedFrame) -> bool {
-    matches!(frame.role, Role::Interpreter | Role::PerCallEvaluator)
+pub(super) fn in_interpreter(frame: &WalkedFrame) -> bool {
+    matches!(frame.role, Role::Interpreter | Role::PerCallEvaluator | Role::Compiled)
 }
 
 /// Each has only frames, and then at most one anchor.
-fn runs<E: Entry>(entries: &[E]) -> impl Iterator<Item = &[E]> {
+pub(super) fn runs<E: Entry>(entries: &[E]) -> impl Iterator<Item = &[E]> {
     entries.split_inclusive(|entry| entry.anchor().is_some())
 }
 
@@ -68,11 +72,17 @@ pub(super) fn anchor_each_call<E: Entry>(
     both_whole: bool,
 ) -> impl Iterator<Item = E> {
     let evaluators = native.iter().filter(|native| native.role == Role::PerCallEvaluator);
-    let count = if both_whole { evaluators.clone().count() } else { frames.len() };
-    let anchors =
-        evaluators.skip(count.saturating_sub(frames.len())).map(|native| Some(E::new_anchor(native.sp)));
-    let anchors = repeat_n(None, frames.len().saturating_sub(count)).chain(anchors).chain(repeat(None));
-    frames.iter().zip(anchors).flat_map(|(frame, anchor)| once(*frame).chain(anchor))
+    let calls = count_evaluated(frames);
+    let count = if both_whole { evaluators.clone().count() } else { calls };
+    let anchors = evaluators.skip(count.saturating_sub(calls)).map(|native| Some(E::new_anchor(native.sp)));
+    let mut anchors = repeat_n(None, calls.saturating_sub(count)).chain(anchors);
+    frames.iter().flat_map(move |frame| {
+        once(*frame).chain(frame.has_evaluator().then(|| anchors.next()).flatten().flatten())
+    })
+}
+
+pub(super) fn count_evaluated(frames: &[impl Entry]) -> usize {
+    frames.iter().filter(|frame| frame.has_evaluator()).count()
 }
 
 /// The native frame at which the running coroutine began. What lies beyond it is another coroutine's.
@@ -84,14 +94,11 @@ pub(super) fn coroutine_root(
     native.iter().find(|frame| frame.role == Role::StackSwitch)?;
     let outermost =
         entries.windows(2).rev().find_map(|pair| pair[1].anchor().filter(|_| pair[0].anchor().is_none()));
-    let mut evaluators = 0;
+    let (calls, mut evaluators) = (count_evaluated(entries), 0);
     native.iter().position(|frame| {
         evaluators += usize::from(frame.role == Role::PerCallEvaluator);
-        let is_past_interpreted = if has_anchors {
-            outermost.is_none_or(|anchor| anchor < frame.sp)
-        } else {
-            evaluators >= entries.len()
-        };
+        let is_past_interpreted =
+            if has_anchors { outermost.is_none_or(|anchor| anchor < frame.sp) } else { evaluators >= calls };
         frame.role == Role::StackSwitch && is_past_interpreted
     })
 }
@@ -137,8 +144,8 @@ fn interleave<E: Entry>(
             Some((run, Some(anchor))) if extent.contains(&anchor) => {
                 append_run(out, run);
                 next = runs.next();
-                let place =
-                    if in_interpreter(frame) { Place::Evaluator(address(frame)) } else { frame.place };
+                let is_evaluator = matches!(frame.role, Role::Interpreter | Role::PerCallEvaluator);
+                let place = if is_evaluator { Place::Evaluator(address(frame)) } else { frame.place };
                 out.push(WalkedFrame { place, ..*frame });
                 continue;
             }

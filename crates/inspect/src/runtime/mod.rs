@@ -11,6 +11,7 @@ mod hotspot;
 mod interface;
 mod merge;
 mod mypyc;
+mod nuitka;
 mod python;
 
 use profiler_model::RuntimeId;
@@ -19,6 +20,7 @@ use profiler_model::runtime::Runtime;
 
 pub(crate) use self::extension::Extension;
 pub(crate) use self::interface::{EntrySites, Inspector, Namer, ThreadNames};
+pub(crate) use self::python::interpreter_code;
 use crate::binary::Elf;
 use crate::call::Call;
 use crate::files::{Companions, Result};

@@ -12,3 +12,6 @@ pub(crate) use self::perf_map::PerfMaps;
 pub(crate) use self::threads::name_threads;
 pub(crate) use self::title::public_title;
 pub(crate) use self::vm::VmNames;
+
+/// The module of code that has no file.
+pub(crate) const JIT_MODULE: &str = "jit";

@@ -19,7 +19,7 @@ use crate::binary::{GoTable, function_ranges, segments, with_elf};
 use crate::call::{Call, Counting, names};
 use crate::demangle::source_name;
 use crate::files::{Companions, Result, unreadable};
-use crate::runtime::{CompiledModule, compiled_module};
+use crate::runtime::{CompiledModule, compiled_module, interpreter_code};
 
 const OPEN_FILES: usize = 32;
 /// The largest file that is copied because only its owner may open it.
@@ -70,6 +70,8 @@ pub(crate) struct Symbols {
     pub(crate) segments: Segments,
     functions: Vec<Range<u64>>,
     compiled: Option<Box<dyn CompiledModule>>,
+    /// The code of an interpreter that is linked in.
+    interpreter: Vec<Range<u64>>,
     go: Option<GoTable>,
     sections: Vec<Range<u64>>,
     copied_bytes: u64,
@@ -89,11 +91,12 @@ struct Entry {
 
 impl Symbols {
     pub(crate) fn open(file: File, companions: &Companions) -> Result<Self> {
-        let (segments, functions, compiled, go, sections, debug) = with_elf(&file, |elf| {
+        let (segments, functions, compiled, interpreter, go, sections, debug) = with_elf(&file, |elf| {
             Ok((
                 segments(elf),
                 function_ranges(elf).unwrap_or_default(),
                 compiled_module(elf),
+                interpreter_code(elf),
                 GoTable::of(elf),
                 elf.sections()
                     .map(|section| section.address()..section.address().saturating_add(section.size()))
@@ -126,6 +129,7 @@ impl Symbols {
             segments,
             functions,
             compiled,
+            interpreter,
             go,
             sections,
             copied_bytes,
@@ -162,6 +166,9 @@ impl Symbols {
         let mut calls = self.native_calls(module, address, file_offset);
         if let Some(compiled) = &mut self.compiled {
             compiled.rename(address, &mut calls, companions);
+        }
+        if self.interpreter.iter().any(|code| code.contains(&address)) {
+            calls.iter_mut().for_each(|call| call.function.plumbing = true);
         }
         calls
     }

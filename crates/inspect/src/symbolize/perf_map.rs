@@ -11,6 +11,7 @@ use profiler_model::inspection::{Failure, Names};
 use profiler_model::{Function, Kind, ProgramId};
 use rangemap::RangeMap;
 
+use super::JIT_MODULE;
 use crate::call::{Call, names};
 use crate::files::{ReadErrors, Result, unreadable};
 
@@ -19,7 +20,6 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 4096;
 const MAX_HELD_BYTES: usize = 64 << 20;
 const ENTRY_BYTES: usize = 64;
-const MODULE: &str = "jit";
 
 /// The maps that were used last, by program and inode.
 #[derive(Default)]
@@ -92,7 +92,7 @@ fn parse(line: &str) -> Option<(Range<u64>, &str)> {
 
 /// V8 writes `JS:*name file:line:column`, with a mark for the tier. The tiers are one function.
 fn function(name: &str) -> Function {
-    let named = |name: &str| Function::new(name, MODULE, Kind::Native);
+    let named = |name: &str| Function::new(name, JIT_MODULE, Kind::Native);
     let javascript = || {
         let rest = ["JS:", "LazyCompile:", "Function:", "Script:", "Eval:"]
             .iter()
@@ -109,7 +109,8 @@ fn function(name: &str) -> Function {
         let name = if split == 0 { "(anonymous)" } else { &rest[..split] };
         Some(Function { file: rest[split + 1..].into(), line: line.parse().ok()?, ..named(name) })
     };
-    javascript().unwrap_or_else(|| named(name))
+    // One of CPython's trampolines, which a walk from a copy of the stack may fail to pass over.
+    javascript().unwrap_or_else(|| Function { plumbing: name.starts_with("py::"), ..named(name) })
 }
 
 #[cfg(test)]
@@ -156,7 +157,7 @@ mod tests {
             let mut map = PerfMap::default();
             map.read(&text[..]).unwrap();
             prop_assert!(map.read_bytes as usize <= text.len());
-            prop_assert!(map.names.iter().all(|(_, name)| function(name).module == MODULE));
+            prop_assert!(map.names.iter().all(|(_, name)| function(name).module == JIT_MODULE));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use profiler_model::inspection::{Failure, Segments};
+use profiler_model::inspection::{Failure, JitDescriptor, Segments};
 use profiler_model::process::{Mapped, OpenedFile};
 use profiler_model::runtime::{Build, Role};
 use profiler_model::time::SECOND;
@@ -23,6 +23,7 @@ const SLOWEST_OPEN_NS: u64 = 5 * SECOND;
 pub(crate) struct BinaryFacts {
     pub(crate) segments: Segments,
     pub(crate) builds: Vec<Arc<Build>>,
+    pub(crate) jit: Option<JitDescriptor>,
     /// It is no program, but memory into which one writes code.
     pub(crate) is_generated: bool,
 }
@@ -123,6 +124,13 @@ impl Binary {
     /// Whether the mixed view hides all its frames.
     pub(crate) fn is_plumbing(&self) -> bool {
         self.facts.get().is_some_and(|facts| facts.builds.iter().any(|build| build.is_plumbing))
+    }
+
+    /// .NET and others keep their generated code in a memfd. A jitdump is mapped as code only so that perf notices it.
+    pub(super) fn may_be_a_jits(&self) -> bool {
+        let name = self.module();
+        self.file.path.to_string_lossy().starts_with("/memfd:")
+            || name.starts_with("jit-") && name.ends_with(".dump")
     }
 
     /// Whether its facts can be expected soon.

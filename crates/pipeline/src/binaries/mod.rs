@@ -87,9 +87,7 @@ impl Binaries {
         let facts = reply
             .and_then(|reply| if let Reply::Facts(facts) = reply { Ok(facts) } else { Err(unexpected()) });
         let is_final = binary.inspection.borrow_mut().settle(facts.as_ref().err(), round.now.ns);
-        // As .NET and others map their generated code.
-        let is_generated =
-            is_final && facts.is_err() && binary.file.path.to_string_lossy().starts_with("/memfd:");
+        let is_generated = is_final && facts.is_err() && binary.may_be_a_jits();
         binary.note_outcome(Job::Inspect, facts.as_ref().err().filter(|_| !is_generated));
         if !is_final {
             return self.uninspected.push(id);
@@ -102,6 +100,7 @@ impl Binaries {
         let facts = binary.facts.get_or_init(|| BinaryFacts {
             segments: facts.segments,
             builds: facts.builds,
+            jit: facts.jit,
             is_generated,
         });
         binary.description.get_or_init(|| Description::of(facts, &self.registry));

@@ -50,6 +50,13 @@ impl Processes {
             return;
         }
         let program = process.program.clone();
+        if process
+            .published
+            .as_ref()
+            .is_some_and(|view| view.omits_generated != program.lists_jit_code(round.now.ns))
+        {
+            self.changed.insert(pid);
+        }
         if !process.pending.is_empty() {
             self.add_pending(pid, binaries, round);
         }

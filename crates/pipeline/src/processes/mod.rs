@@ -2,6 +2,7 @@
 
 mod ancestry;
 mod choice;
+mod jit;
 mod lifecycle;
 mod mappings;
 mod pace;

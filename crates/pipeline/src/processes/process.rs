@@ -36,6 +36,7 @@ pub(super) struct Published {
     space: Weak<AddressSpace>,
     /// As [`AddressSpace::unsettled`] gave it then.
     pub(super) unsettled: (usize, usize),
+    pub(super) omits_generated: bool,
     id: SpaceId,
     mappings: Rc<[Mapping]>,
 }
@@ -169,16 +170,19 @@ impl Process {
     pub(super) fn publish(&mut self, last_id: &mut SpaceId, round: &mut Round) -> bool {
         let (program, space) = (&self.program, self.program.space());
         let unsettled = space.unsettled();
-        let is_current =
-            |old: &Published| old.space.as_ptr() == Rc::as_ptr(&space) && old.unsettled.0 == unsettled.0;
+        let runtimes = program.runtimes();
+        let omits_generated = program.lists_jit_code(round.now.ns);
+        let is_current = |old: &Published| {
+            old.space.as_ptr() == Rc::as_ptr(&space)
+                && (old.unsettled.0, old.omits_generated) == (unsettled.0, omits_generated)
+        };
         let (id, mappings) = self.published.take().filter(is_current).map_or_else(
             || {
                 last_id.0 += 1;
-                (*last_id, space.mappings())
+                (*last_id, space.mappings(omits_generated))
             },
             |old| (old.id, old.mappings),
         );
-        let runtimes = program.runtimes();
         round.kernel(KernelCommand::Publish(ProcessView {
             pid: program.pid,
             as_of_ns: round.now.ns,
@@ -195,7 +199,8 @@ impl Process {
         }
         drop(runtimes);
         self.has_view = true;
-        self.published = Some(Published { space: Rc::downgrade(&space), unsettled, id, mappings });
+        self.published =
+            Some(Published { space: Rc::downgrade(&space), unsettled, omits_generated, id, mappings });
         // A chosen process will be sampled soon, so its tables are not left until a sample asks.
         if !self.chosen_by.is_empty() {
             space.binaries().for_each(|binary| binary.want_table(round));

@@ -8,6 +8,7 @@ use profiler_model::runtime::Registry;
 use profiler_model::time::SECOND;
 use profiler_model::{Pid, ProgramId, Tid};
 
+use super::jit::JitCode;
 use super::runtimes::Runtimes;
 use super::space::{AddressSpace, Region};
 use crate::binaries::{Binaries, MappedFile};
@@ -34,6 +35,7 @@ pub(crate) struct Program {
     pub(super) runtimes: RefCell<Runtimes>,
     /// Whether `runtimes` has seen all that will be known of `space`.
     has_final_runtimes: Cell<bool>,
+    pub(crate) jit: RefCell<JitCode>,
     registry: Registry,
     memory: OnceCell<Handle>,
     perf_map: OnceCell<Handle>,
@@ -56,6 +58,7 @@ impl Program {
             lacks_scan,
             runtimes,
             has_final_runtimes,
+            jit: RefCell::default(),
             registry,
             memory,
             perf_map,
@@ -66,6 +69,7 @@ impl Program {
     pub(super) fn inherit(&self, parent: &Self) {
         self.set_space(parent.space());
         self.runtimes.replace(parent.runtimes.borrow().for_child());
+        self.jit.replace(parent.jit.borrow().clone());
         self.has_final_runtimes.set(parent.has_final_runtimes.get());
     }
 
@@ -95,9 +99,15 @@ impl Program {
         if !self.has_final_runtimes.get() {
             let space = self.space.borrow();
             self.runtimes.borrow_mut().update(&space, &self.registry);
+            self.jit.borrow_mut().find_descriptors(&space);
             self.has_final_runtimes.set(space.unsettled() == (0, 0));
         }
         self.runtimes.borrow()
+    }
+
+    /// Whether the pipeline walks its generated code, and not the kernel. A VM has a walker for that.
+    pub(super) fn lists_jit_code(&self, now_ns: u64) -> bool {
+        self.jit.borrow().is_active(now_ns) && self.runtimes.borrow().vm().is_none()
     }
 
     pub(crate) fn is_scanning(&self) -> bool {

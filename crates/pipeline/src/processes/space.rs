@@ -143,8 +143,9 @@ impl AddressSpace {
     }
 
     /// For the kernel. Where a file is not open yet it finds none, and sends a copy of the stack.
-    pub(super) fn mappings(&self) -> Rc<[Mapping]> {
+    pub(super) fn mappings(&self, omits_generated: bool) -> Rc<[Mapping]> {
         let known = self.regions.iter().filter(|region| !region.is_opening() || region.previous.is_some());
+        let known = known.filter(|region| region.file.is_some() || !omits_generated);
         let mappings = known.take(MAX_PROCESS_MAPPINGS as usize).map(|region| Mapping {
             start: region.range.start,
             end: region.range.end,

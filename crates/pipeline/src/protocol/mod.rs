@@ -81,6 +81,7 @@ pub enum Ticket {
     ThreadNames(Pid, ProgramId),
     ReadCode(ProgramId),
     StepThroughVm(ProgramId),
+    ReadJitCode(ProgramId),
     WalkThreads(Pid),
     CheckCounting(SessionKey, Pid),
     FindCode(SessionKey, Pid, ProgramId),

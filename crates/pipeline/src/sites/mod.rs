@@ -101,6 +101,17 @@ impl Sites {
         self.fixed(Location::Marker(end), || marker_frame(end))
     }
 
+    /// Of a function that has come with its name.
+    pub(crate) fn listed(&mut self, function: &Arc<Function>, now_ns: u64) -> Rc<Site> {
+        let location = Location::Listed(Arc::as_ptr(function).addr());
+        self.get(location, now_ns).unwrap_or_else(|| {
+            let site = self.fixed(location, || SiteFrame::new(function.clone(), 0));
+            site.used_ns.set(now_ns);
+            self.bytes += site.bytes();
+            site
+        })
+    }
+
     pub(crate) fn unopened(&mut self, file: &MappedFile) -> Rc<Site> {
         // Its places get other sites once it is open.
         self.epoch += 1;

@@ -44,6 +44,8 @@ pub(crate) enum Location {
     /// The function at that offset, with no line and no inlined calls.
     Function(BinaryId, FileOffset),
     Generated(ProgramId, u64),
+    /// Anywhere in a function that a JIT lists, by the address of the `Function` that the site holds.
+    Listed(usize),
     Code(RuntimeId, CodeId, Option<i32>),
     Vm(ProgramId, VmFrame),
     /// Anywhere in a file that is not open yet.
@@ -194,7 +196,7 @@ impl Queue {
             | Location::Function(_, FileOffset(word))
             | Location::Generated(_, word) => [word, 0],
             Location::Vm(_, VmFrame(words)) => words,
-            Location::Code(..) | Location::Unopened(_) | Location::Marker(_) => [0; 2],
+            Location::Listed(_) | Location::Code(..) | Location::Unopened(_) | Location::Marker(_) => [0; 2],
         });
         let (subject, request) = match &self.origin {
             Origin::Kernel => {

@@ -180,7 +180,7 @@ impl Assembler {
 
 fn has_one_role(region: &Region) -> bool {
     let facts = region.binary().and_then(|binary| binary.facts.get());
-    facts.is_none_or(|facts| facts.builds.iter().all(|build| build.per_call_evaluator.is_empty()))
+    facts.is_none_or(|facts| facts.builds.iter().all(|build| build.has_one_role()))
 }
 
 /// Also gives an end, if the stack must be cut at this frame.

@@ -23,6 +23,8 @@ pub(crate) enum Read {
     Code,
     /// The native walk has come to a VM's code.
     VmFrames,
+    /// It has come to code that the process may list through GDB's JIT interface.
+    JitCode,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

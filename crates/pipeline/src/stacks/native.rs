@@ -1,5 +1,6 @@
 //! Finishing a native walk that the kernel could not, over its copy of the stack.
 
+use profiler_common::arch::Trampoline;
 use profiler_common::memory::{PageCache, Snapshot};
 use profiler_common::native::{NativeWalk, Rule};
 use profiler_common::record::Words;
@@ -51,6 +52,13 @@ impl Unwinder {
         Ok(())
     }
 
+    /// Whether the last frame holds an anchor. Generated code that calls an evaluator is one of CPython's trampolines.
+    fn has_left_evaluator(&self, sample: &Sample, walk: &NativeWalk) -> bool {
+        let callee_sp = self.words.as_slice().last().or(sample.raw.native().last().map(|frame| &frame.sp));
+        let callee = callee_sp.map_or(0..0, |sp| *sp..walk.registers.sp);
+        sample.raw.interpreted().iter().any(|entry| entry.code == 0 && callee.contains(&entry.position))
+    }
+
     fn walk(
         &mut self,
         sample: &Sample,
@@ -97,7 +105,18 @@ impl Unwinder {
                     if is_starting {
                         return Ok(WalkEnd::InterpreterNotKnown);
                     }
-                    Rule::FRAME_POINTER
+                    if self.has_left_evaluator(sample, walk) {
+                        let trampoline = Trampoline::calling(&walk.registers);
+                        match trampoline.leave(&mut walk.registers, &copy, &mut self.pages) {
+                            Some(()) => continue,
+                            None => return Ok(WalkEnd::CopyExhausted),
+                        }
+                    }
+                    let jit = program.jit.borrow();
+                    if vm.is_none() && jit.lacks(walk.address(), sample.time_ns()) {
+                        patience.wait_for(Blocker::Read(Read::JitCode, program.clone()))?;
+                    }
+                    jit.find(walk.address()).map_or(Rule::FRAME_POINTER, |listed| listed.rule(walk.address()))
                 }
             };
             let step = match vm {

@@ -1,11 +1,12 @@
 //! What a worker reads from a process's memory for samples that wait.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use foldhash::HashMap;
 use profiler_common::record::PythonEntry;
 use profiler_common::walk::WalkEnd;
-use profiler_model::inspection::{Failure, ReadCode, Reply, Request};
+use profiler_model::inspection::{Failure, JitListing, ReadCode, Reply, Request};
 use profiler_model::record::RawSample;
 use profiler_model::time::SECOND;
 
@@ -57,11 +58,13 @@ pub(super) struct Reader {
     asked_ns: u64,
     codes: Vec<(u64, u32)>,
     samples: Vec<(u32, u64, u64)>,
+    addresses: Vec<u64>,
 }
 
 impl Reader {
     pub(super) fn new(read: Read, program: Rc<Program>) -> Self {
-        Self { read, program, retry: Retry::default(), asked_ns: 0, codes: Vec::new(), samples: Vec::new() }
+        let (retry, codes, samples, addresses) = Default::default();
+        Self { read, program, retry, asked_ns: 0, codes, samples, addresses }
     }
 
     pub(super) fn is_idle(&self, now_ns: u64) -> bool {
@@ -72,34 +75,40 @@ impl Reader {
     pub(super) fn ask(&mut self, samples: &[Sample], round: &mut Round) {
         let runtimes = self.program.runtimes();
         let attachment = if self.read == Read::Code { runtimes.interpreter() } else { runtimes.vm() };
-        let Some((attachment, newest)) = attachment.zip(samples.last()) else { return };
-        if !self.retry.begin(round.now.ns) {
-            return;
-        }
-        let instance = attachment.instance_for_worker();
-        let (ticket, request) = match self.read {
-            Read::Code => {
-                let entries = samples.iter().flat_map(|sample| unread_code(&sample.raw));
-                let entries: HashMap<_, _> = entries.map(|entry| (code_key(entry), *entry)).collect();
-                let entries: Vec<PythonEntry> = entries.into_values().take(MOST_CODES).collect();
-                self.codes = entries.iter().map(code_key).collect();
-                (
-                    Ticket::ReadCode(self.program.id),
-                    Request::ReadCode { instance, salt: newest.raw.header.code_salt, entries },
-                )
-            }
-            Read::VmFrames => {
-                let mut bytes = 0;
-                let batch = samples.iter().take_while(|sample| {
-                    let had_room = bytes < MOST_SAMPLE_BYTES;
-                    bytes += sample.raw.bytes();
-                    had_room
-                });
-                let samples: Vec<RawSample> = batch.map(|sample| (*sample.raw).clone()).collect();
-                self.samples = samples.iter().map(sample_key).collect();
-                (Ticket::StepThroughVm(self.program.id), Request::StepThroughVm { instance, samples })
-            }
-        };
+        let Some(newest) = samples.last().filter(|_| self.retry.is_due(round.now.ns)) else { return };
+        let (ticket, request) =
+            match (self.read, attachment.map(|attachment| attachment.instance_for_worker())) {
+                (Read::JitCode, _) => {
+                    let addresses = samples.iter().map(|sample| sample.raw.header.registers.address());
+                    self.addresses = BTreeSet::from_iter(addresses).into_iter().take(MOST_CODES).collect();
+                    let descriptors = self.program.jit.borrow().descriptors.clone();
+                    let request = Request::ReadJitCode { descriptors, addresses: self.addresses.clone() };
+                    (Ticket::ReadJitCode(self.program.id), request)
+                }
+                (_, None) => return,
+                (Read::Code, Some(instance)) => {
+                    let entries = samples.iter().flat_map(|sample| unread_code(&sample.raw));
+                    let entries: HashMap<_, _> = entries.map(|entry| (code_key(entry), *entry)).collect();
+                    let entries: Vec<PythonEntry> = entries.into_values().take(MOST_CODES).collect();
+                    self.codes = entries.iter().map(code_key).collect();
+                    (
+                        Ticket::ReadCode(self.program.id),
+                        Request::ReadCode { instance, salt: newest.raw.header.code_salt, entries },
+                    )
+                }
+                (Read::VmFrames, Some(instance)) => {
+                    let mut bytes = 0;
+                    let batch = samples.iter().take_while(|sample| {
+                        let had_room = bytes < MOST_SAMPLE_BYTES;
+                        bytes += sample.raw.bytes();
+                        had_room
+                    });
+                    let samples: Vec<RawSample> = batch.map(|sample| (*sample.raw).clone()).collect();
+                    self.samples = samples.iter().map(sample_key).collect();
+                    (Ticket::StepThroughVm(self.program.id), Request::StepThroughVm { instance, samples })
+                }
+            };
+        self.retry.begin(round.now.ns);
         self.asked_ns = round.now.ns;
         round.inspect(ticket, self.program.memory(newest.thread.tid), request);
     }
@@ -128,6 +137,14 @@ impl Reader {
                 asked.for_each(|sample| give_code(&mut sample.raw, &read));
             }
             (Read::Code, _) => samples.iter_mut().for_each(|sample| give_up_on_code(&mut sample.raw)),
+            (Read::JitCode, reply) => {
+                let listing = match reply {
+                    Ok(Reply::JitCode(listing)) => listing,
+                    _ if self.retry.is_failing() => return,
+                    _ => JitListing { is_empty: true, functions: Vec::new() },
+                };
+                self.program.jit.borrow_mut().learn(&self.addresses, listing, round.now.ns);
+            }
             (Read::VmFrames, reply) => {
                 let walked = if let Ok(Reply::Samples(walked, _)) = reply { walked } else { Vec::new() };
                 let mut walked: HashMap<_, _> = walked

@@ -153,6 +153,9 @@ impl Resolver<'_> {
                 });
             return site(location, &|| Origin::Binary(binary.clone()));
         }
+        if let Some(listed) = program.jit.borrow().find(address) {
+            return sites.listed(&listed.function, now_ns);
+        }
         match region.and_then(|region| region.file.as_ref()).filter(|file| file.is_opening()) {
             Some(file) => sites.unopened(file),
             None => site(Location::Generated(program.id, address), &|| Origin::Generated(program.clone())),

@@ -9,6 +9,8 @@ use crate::sites::{InternedFrame, Site, SiteFrame};
 
 /// A site keeps its numbers for so many interners. Each session has one or two.
 const KEPT_GENERATIONS: usize = 16;
+/// The most that an OpenMP runtime has between a function and its parallel loop.
+const OPENMP_FRAMES: usize = 6;
 
 /// A stack, and how far the function at its leaf has got.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -102,7 +104,11 @@ impl StackTree {
     fn step(&mut self, path: Path, frame: FrameId, stage: Stage, growth: Growth) -> Option<Path> {
         let definitions = self.interner.definitions();
         let function = |frame| definitions.frame(frame).function;
-        let continued = (path.stage < stage).then(|| definitions.call(path.stack)).flatten();
+        let mut continued = (path.stage < stage).then(|| definitions.call(path.stack)).flatten();
+        if stage == Stage::Parallel {
+            let callers = std::iter::successors(continued, |(caller, _)| definitions.call(*caller));
+            continued = callers.take(OPENMP_FRAMES + 1).find(|(_, leaf)| function(*leaf) == function(frame));
+        }
         let caller = continued
             .filter(|(_, leaf)| function(*leaf) == function(frame))
             .map_or(path.stack, |(caller, _)| caller);

@@ -25,7 +25,7 @@ pub struct Registers {
 
 impl Registers {
     #[inline(always)]
-    pub(crate) fn address(&self) -> u64 {
+    pub fn address(&self) -> u64 {
         self.pc.wrapping_sub(self.returning)
     }
 }

@@ -7,6 +7,7 @@ mod code;
 mod interpreter;
 mod layout;
 mod name_filter;
+mod nuitka;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -360,11 +361,24 @@ impl PythonWalk {
             // From 3.14 the pointer's low bits are tags.
             let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
             let instruction = pages.field(memory, at(frame, self.layout.frame_instruction))?;
-            let bytecode = if per_call { 0 } else { self.bytecode(frame, code, memory, pages)? };
+            let line = nuitka::line(&self.layout, (frame, owner, instruction), memory, pages);
+            let position = match line {
+                Some(line) => PythonEntry::compiled_position(line),
+                None if per_call => u64::from(instruction as u32),
+                None => {
+                    u64::from(instruction.wrapping_sub(self.bytecode(frame, code, memory, pages)?) as u32)
+                }
+            };
             let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
             self.has_code_addresses |= !id & PythonEntry::ID_BIT;
             self.last_entry = out.len;
-            out.push([id, u64::from(instruction.wrapping_sub(bytecode) as u32)]);
+            out.push([id, position]);
+            if line.is_some() {
+                self.thread.set(ThreadFacts::RUNS_NUITKA);
+                self.frames += 1;
+                self.note_passing(frame);
+                return Some(if previous == 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+            }
         }
         self.frames += 1;
         self.note_passing(frame);

@@ -89,6 +89,13 @@ impl Module {
                 ),
             }
         }
+        // Without a symbol, a parallel loop is known by the function that starts it.
+        for (starter, body) in
+            extension.parallel_bodies().filter(|(_, body)| !extension.symbols.contains_key(body))
+        {
+            let name = functions.get(&starter).map(|found| found.name.clone());
+            functions.extend(name.map(|name| (body, Identity { role: Role::Parallel, name })));
+        }
         let inlined =
             extension.debug_strings.split(|byte| *byte == 0).filter(|text| text.starts_with(b"__pyx_f"));
         let inlined = inlined.filter_map(|text| parse(str::from_utf8(text).ok()?));
@@ -172,8 +179,7 @@ impl Module {
             reached = (role != Role::Entry && !is_wrapper).then(|| (native.file.clone(), native.line));
         } else if native.line != 0
             && let Some(source) = self.sources.get(&native.file, companions)
-            && let Some(start) =
-                source.start_of(native.function.name.split('(').next().unwrap_or_default(), native.line)
+            && let Some(start) = source.start_of(symbol::c_function(&native.function.name).0, native.line)
         {
             let place = |c_line| source.mark_at_or_before(c_line).map(|mark| (mark.file.clone(), mark.line));
             (defined, reached) = (place(start).filter(|_| name != MODULE_BODY), place(native.line));
@@ -196,6 +202,7 @@ impl Module {
         let stage = match (role, native.stage) {
             (Role::Entry, Stage::Part) => Stage::EntryPart,
             (Role::Entry, _) => Stage::Entry,
+            (Role::Parallel, _) => Stage::Parallel,
             (_, stage) => stage,
         };
         // A closure may be called past its entry, and a generator runs each time that it is resumed.

@@ -11,6 +11,8 @@ pub(super) enum Role {
     Body,
     /// `gb`: a generator's body. Its symbol does not say whose.
     Generator,
+    /// A `prange` loop or a `parallel` block, which the C compiler has moved out of the function.
+    Parallel,
 }
 
 const PREFIXES: [(&str, Role); 4] = [
@@ -41,10 +43,18 @@ pub(super) fn without_fusion(name: &str) -> String {
     plain
 }
 
+/// The C function that a symbol belongs to, and whether it is a parallel piece of that. gcc and clang name those.
+pub(super) fn c_function(symbol: &str) -> (&str, bool) {
+    let symbol = symbol.split('(').next().unwrap_or_default();
+    let piece = symbol.split_once("._omp_fn.").or_else(|| symbol.split_once(".omp_outlined"));
+    piece.map_or((symbol, false), |(function, _)| (function, true))
+}
+
 /// A function's role and its dotted name within the module whose scope is `module`.
 /// A counter before a name can look like a scope's length, so `exists` picks among the readings.
 pub(super) fn parse(symbol: &str, module: &str, exists: impl Fn(&str) -> bool) -> Option<(Role, String)> {
-    let symbol = without_fusion(symbol.split('(').next()?);
+    let (symbol, is_parallel) = c_function(symbol);
+    let symbol = without_fusion(symbol);
     // A lambda's entry has its body's whole symbol for a name.
     let symbol = match symbol.split_once("__pyx_lambda_funcdef_") {
         Some((entry, body)) => format!("{entry}{}", &body[body.rfind("lambda")?..]),
@@ -74,6 +84,7 @@ pub(super) fn parse(symbol: &str, module: &str, exists: impl Fn(&str) -> bool) -
     let found = readings.iter().rposition(|reading| exists(reading));
     let likeliest =
         readings.len() - 1 - usize::from(role == Role::Entry && !has_counter && readings.len() > 1);
+    let role = if is_parallel && role != Role::Generator { Role::Parallel } else { role };
     Some((role, as_written(readings.swap_remove(found.unwrap_or(likeliest)))))
 }
 
@@ -118,6 +129,8 @@ mod tests {
             ("__pyx_pf_1m_32__pyx_fuse_0fc", Role::Def, "fc"),
             ("__pyx_pw_1m_30__pyx_lambda_funcdef_1m_lambda5", Role::Entry, "lambda5"),
             ("__pyx_pw_1m_1K_1_K__own", Role::Entry, "K.__own"),
+            ("__pyx_pf_1m_2do_it._omp_fn.0", Role::Parallel, "do_it"),
+            ("__pyx_f_1m_c.omp_outlined", Role::Parallel, "c"),
             ("__pyx_f_5other_helper", Role::Body, "other.helper"),
         ] {
             assert_eq!(parse(symbol, "1m_", |name| name == "do_it"), Some((role, name.into())), "{symbol}");

@@ -12,6 +12,7 @@ use super::code_count;
 use super::version::Version;
 use crate::arch::Counter;
 use crate::binary::{Disassembly, Elf, bytes_at, segments};
+use crate::runtime::nuitka;
 
 /// The most words of `_Py_DebugOffsets` that are needed.
 const OFFSET_WORDS: u64 = 104;
@@ -20,7 +21,10 @@ pub(super) struct Facts {
     pub(super) interpreter: Option<InterpreterBuild>,
     /// A program whose command line is Python's, unlike one that embeds it.
     pub(super) is_launcher: bool,
+    /// A launcher or `libpython`. Any other binary with an interpreter has code of its own too.
+    pub(super) is_only_python: bool,
     pub(super) is_greenlet: bool,
+    pub(super) is_nuitka: bool,
     pub(super) asyncio: Option<Asyncio>,
 }
 
@@ -59,12 +63,27 @@ pub(super) fn read(elf: &Elf) -> Facts {
         (Some(entry), Some(main)) => Disassembly::leads_to(elf, main, entry),
         (entry_address, _) => entry_address.is_none() && has(entry),
     };
+    let is_launcher = is_program && (launches("Py_BytesMain") || launches("Py_Main"));
+    let strings = elf.section_by_name(".dynstr").and_then(|section| section.data().ok()).unwrap_or_default();
+    let uses_frames = has("PyFrame_Type") || address("PyFrame_Type").is_some();
     Facts {
         interpreter: InterpreterBuild::read(elf, address),
-        is_launcher: is_program && (launches("Py_BytesMain") || launches("Py_Main")),
+        is_launcher,
+        is_only_python: is_launcher || !is_program && memchr::memmem::find(strings, b"libpython").is_some(),
+        is_nuitka: uses_frames && !is_launcher && nuitka::is_marked(elf),
         is_greenlet: has("PyInit__greenlet"),
         asyncio: elf.section_by_name(".AsyncioDebug").and_then(|section| Asyncio::of(section.data().ok()?)),
     }
+}
+
+/// The file offsets of some pieces of code.
+pub(super) fn in_file(elf: &Elf, pieces: Vec<Range<u64>>) -> Vec<Range<FileOffset>> {
+    let segments = segments(elf);
+    let offsets = pieces.into_iter().filter_map(|piece| {
+        let start = segments.file_offset(piece.start)?;
+        Some(start..FileOffset(start.0.checked_add(piece.end - piece.start)?))
+    });
+    offsets.collect()
 }
 
 /// The symbols of CPython's API, each with its address if it is defined here. The names are read at
@@ -99,13 +118,7 @@ impl InterpreterBuild {
         let runtime = export("_PyRuntime").unwrap_or(0);
         let mut evaluator_pieces = Vec::new();
         if version < Version::first_of(11) {
-            let segments = segments(elf);
-            let in_file = |piece: Range<u64>| {
-                segments
-                    .file_offset(piece.start)
-                    .map(|start| start..FileOffset(start.0 + (piece.end - piece.start)))
-            };
-            evaluator_pieces.extend(Disassembly::pieces_of(elf, evaluator).into_iter().filter_map(in_file));
+            evaluator_pieces = in_file(elf, Disassembly::pieces_of(elf, evaluator));
         }
         let mut build = Self {
             version,

@@ -6,6 +6,7 @@ mod code_count;
 mod command_line;
 mod entries;
 mod line_table;
+mod linked;
 mod module_name;
 mod names;
 mod objects;
@@ -26,6 +27,7 @@ use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Ro
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
+pub(crate) use self::linked::interpreter_code;
 use super::interface::{
     CodeFinder, DAMAGED, EntrySites, Inspector, ThreadNames, WatchSites, attached, decode, encode,
 };
@@ -112,7 +114,7 @@ impl Inspector for CPython {
                 });
                 build = Build {
                     landmark: found.evaluator,
-                    is_plumbing: true,
+                    is_plumbing: facts.is_only_python,
                     role: Role::Interpreter,
                     per_call_evaluator: found.evaluator_pieces,
                     evaluator: segments(elf).file_offset(found.evaluator),
@@ -121,6 +123,10 @@ impl Inspector for CPython {
             }
             Some(Err(cause)) => problems.push(cause),
             None => {}
+        }
+        if facts.is_nuitka {
+            let linked_interpreter = build::in_file(elf, interpreter_code(elf));
+            build = Build { is_plumbing: true, role: Role::Compiled, linked_interpreter, ..build };
         }
         let matters = build.is_launcher || build.role != Role::Other || details.asyncio.is_some();
         matters.then(|| Build { details: encode(&details), ..build })

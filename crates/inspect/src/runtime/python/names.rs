@@ -1,6 +1,6 @@
 //! A code object's function and lines, from its parts.
 
-use profiler_common::record::CodePart;
+use profiler_common::record::{CodePart, PythonEntry};
 use profiler_model::bytes::decode_code_points;
 use profiler_model::inspection::CodeToName;
 use profiler_model::{Function, Kind};
@@ -32,7 +32,11 @@ pub(super) fn of_code(code: &CodeToName) -> Vec<Vec<Call>> {
         Some(offset @ 0..) => lines.line(offset as u32),
         _ => 0,
     };
-    code.instructions.iter().map(|at| vec![Call::new(function.clone(), line(at))]).collect()
+    let call = |at: &Option<i32>| match at.and_then(PythonEntry::compiled_line) {
+        Some(line) => Call::new(Function { kind: Kind::Nuitka.into(), ..function.clone() }, line),
+        None => Call::new(function.clone(), line(at)),
+    };
+    code.instructions.iter().map(|at| vec![call(at)]).collect()
 }
 
 #[cfg(test)]

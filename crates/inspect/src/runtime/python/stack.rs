@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use profiler_common::probe::Probe;
-use profiler_common::record::PythonEntry;
+use profiler_common::record::{PythonEntry, ThreadFacts};
 use profiler_common::walk::WalkEnd;
 use profiler_model::record::{RawSample, outcome};
 use profiler_model::runtime::{Attached, Place, Role, WalkedFrame};
@@ -11,6 +11,7 @@ use profiler_model::{CodeId, Function, Kind};
 
 use super::names::UNKNOWN_FUNCTION;
 use crate::runtime::merge::{Entry, anchor_each_call, append_frames, coroutine_root, merge, rewrite};
+use crate::runtime::nuitka;
 
 impl Entry for PythonEntry {
     fn new_anchor(address: u64) -> Self {
@@ -23,6 +24,10 @@ impl Entry for PythonEntry {
 
     fn place(&self) -> Place {
         Place::Code(CodeId(self.code), Some(self.instruction()))
+    }
+
+    fn has_evaluator(&self) -> bool {
+        !nuitka::is_compiled(self)
     }
 }
 
@@ -42,8 +47,10 @@ impl Attached for Stacks {
             return end;
         }
         let is_compiled = is_leaf_compiled(frames, entries);
-        let end =
-            rewrite(frames, |native, out| self.merge_entries((native, native_end), (entries, end), out));
+        let has_nuitka = sample.header.thread.has(ThreadFacts::RUNS_NUITKA);
+        let end = rewrite(frames, |native, out| {
+            self.merge_entries((native, native_end), (entries, end), has_nuitka, out)
+        });
         // The tail-calling interpreter's handlers lie above the frame that a probe in one of them sees entered.
         if Probe(sample.header.probe).is_in_python()
             && let Some(leaf) = frames.iter().position(|frame| matches!(frame.place, Place::Code(..)))
@@ -69,6 +76,7 @@ impl Stacks {
         &self,
         (mut native, mut native_end): (&[WalkedFrame], WalkEnd),
         (entries, end): (&[PythonEntry], WalkEnd),
+        has_nuitka: bool,
         out: &mut Vec<WalkedFrame>,
     ) -> WalkEnd {
         thread_local!(static ANCHORED: Cell<Vec<PythonEntry>> = const { Cell::new(Vec::new()) });
@@ -76,6 +84,7 @@ impl Stacks {
         {
             (native, native_end) = (&native[..=root], WalkEnd::Root);
         }
+        let merge = if has_nuitka { nuitka::merge } else { merge };
         if self.has_anchors {
             return merge((native, native_end), (entries, end), out);
         }
@@ -89,12 +98,16 @@ impl Stacks {
     }
 }
 
-/// Whether the innermost Python frame runs generated code.
+/// Whether the innermost Python frame runs generated code. Code that an extension has called, as numba's, is not its own.
 fn is_leaf_compiled(native: &[WalkedFrame], entries: &[PythonEntry]) -> bool {
     let Some(generated) = native.iter().find(|frame| frame.role == Role::Generated) else { return false };
     let per_call = || native.iter().find(|frame| frame.role == Role::PerCallEvaluator).map(|frame| frame.sp);
     let evaluator = entries.iter().find_map(Entry::anchor).or_else(per_call);
-    entries.first().is_some_and(|leaf| leaf.anchor().is_none())
+    let above = native.partition_point(|frame| evaluator.is_some_and(|evaluator| frame.sp <= evaluator));
+    let entered = native[..above].iter().rposition(|frame| frame.role == Role::Generated);
+    let caller = entered.filter(|_| above < native.len()).map(|entered| native[entered + 1]);
+    caller.is_none_or(|caller| caller.role != Role::Other)
+        && entries.first().is_some_and(|leaf| leaf.anchor().is_none() && !nuitka::is_compiled(leaf))
         && evaluator.is_none_or(|evaluator| generated.sp < evaluator)
 }
 
@@ -105,6 +118,7 @@ mod tests {
     fn role(frame: &str) -> Role {
         match frame {
             "CALL" => Role::PerCallEvaluator,
+            "nuitka" => Role::Compiled,
             "jit" => Role::Generated,
             "greenlet" => Role::StackSwitch,
             _ if frame == frame.to_uppercase() => Role::Interpreter,
@@ -113,7 +127,7 @@ mod tests {
     }
 
     /// Native frames are 100 bytes each from address 100, and capitals are the interpreter's.
-    /// Among managed entries, numbers are anchors. A frame without a line comes out with a question mark.
+    /// Among managed entries, numbers are anchors and Nuitka's begin with `n_`. A frame without a line comes out with a question mark.
     fn merged(native: &str, native_end: WalkEnd, managed: &str, managed_end: WalkEnd) -> (String, WalkEnd) {
         let (native, managed): (Vec<_>, Vec<_>) =
             (native.split_whitespace().collect(), managed.split_whitespace().collect());
@@ -124,13 +138,18 @@ mod tests {
                 role: role(name),
             })
             .collect();
+        let position =
+            |entry: &str| if entry.starts_with("n_") { PythonEntry::compiled_position(1) } else { 0 };
         let words = managed
             .iter()
             .zip(1..)
-            .flat_map(|(entry, code)| entry.parse().map_or([code, 0], |anchor| [0, anchor]));
+            .flat_map(|(entry, code)| entry.parse().map_or([code, position(entry)], |anchor| [0, anchor]));
         let mut sample = RawSample { wait: None, header: bytemuck::zeroed(), words: words.collect() };
         (sample.header.python_end, sample.header.python_outcome) =
             (sample.words.len() as u32, managed_end as u32);
+        if managed.iter().any(|entry| entry.starts_with("n_")) {
+            sample.header.thread.set(ThreadFacts::RUNS_NUITKA);
+        }
         let end = Stacks { has_anchors: !native.contains(&"CALL") }.merge(&sample, &mut frames, native_end);
         let names = frames.iter().map(|frame| match frame.place {
             Place::Native(index) | Place::Evaluator(index) => native[index as usize].to_owned(),
@@ -195,7 +214,24 @@ mod tests {
     #[test]
     fn only_a_leaf_in_compiled_code_loses_its_line() {
         assert_eq!(merged("jit EVAL start", Root, "a b 250", Root), ("jit a? b EVAL start".into(), Root));
+        assert_eq!(
+            merged("jit numba EVAL start", Root, "a 350", Root),
+            ("jit numba a EVAL start".into(), Root)
+        );
         assert_eq!(merged("EVAL jit start", Root, "a b 150", Root), ("a b EVAL jit start".into(), Root));
+    }
+
+    #[test]
+    fn nuitkas_frames_go_above_its_innermost_native_one() {
+        for (native, managed, expected) in [
+            ("read nuitka nuitka libc nuitka", "n_a n_b", "read n_a n_b nuitka nuitka libc nuitka"),
+            ("read nuitka libc start", "n_a 9999", "read n_a nuitka libc start"),
+            ("EVAL lib nuitka EVAL start", "a 150 n_b c 450", "a EVAL lib n_b nuitka c EVAL start"),
+            ("CALL lib nuitka CALL start", "a n_b c", "a CALL lib n_b nuitka c CALL start"),
+            ("nuitka qsort SORT nuitka start", "n_a n_b", "n_a n_b nuitka SORT nuitka start"),
+        ] {
+            assert_eq!(merged(native, Root, managed, Root), (expected.into(), Root));
+        }
     }
 
     #[test]
