@@ -1,3 +1,4 @@
+mod ancestors;
 mod archive;
 mod excerpt;
 mod files;

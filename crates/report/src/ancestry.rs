@@ -19,8 +19,8 @@ pub fn note_unknown_ancestry(coverage: &mut Coverage, ns: u64) {
     if ns > 0 {
         let amount = Measure::of(coverage).amount(ns);
         coverage.missing.push(format!(
-            "the ancestors of processes with {amount}, which --children has left out: older releases and other \
-             profilers do not note them"
+            "the ancestors of processes with {amount}, which --children has left out: they were not noted, as by \
+             an older release or another profiler, or did not fit in a saved profile"
         ));
     }
 }

@@ -128,6 +128,7 @@ const UNDECIDED: u32 = u32::MAX;
 struct PackedThread {
     pid: u32,
     tid: u32,
+    ancestors: TextId,
     /// An index in `templates`, or `None` if it is not wanted.
     template: Option<u32>,
     copy: Option<ThreadId>,
@@ -147,6 +148,8 @@ pub struct Catalog {
     threads: Vec<PackedThread>,
     /// Threads without their ids.
     templates: Set<Thread>,
+    /// That label is kept apart, since on a busy host most threads differ in nothing else.
+    ancestors: Texts,
     template_bytes: usize,
     template_bytes_by_pid: HashMap<u32, usize>,
     most_template_bytes: usize,
@@ -166,6 +169,7 @@ impl Catalog {
             unselected: [0; 3],
             threads: Vec::new(),
             templates: Set::default(),
+            ancestors: Texts::default(),
             template_bytes: 0,
             template_bytes_by_pid: HashMap::default(),
             most_template_bytes,
@@ -182,6 +186,7 @@ impl Catalog {
             + (size_of::<Traits>() + 1) * defined
             + size_of_val(&self.threads[..])
             + self.template_bytes
+            + self.ancestors.bytes()
             + 40 * self.template_bytes_by_pid.len()
     }
 
@@ -232,13 +237,10 @@ impl Catalog {
         let thread = self.shape.thread(thread);
         let (mut pid, mut tid) = (thread.pid, thread.tid);
         let mut template = Thread { pid: 0, tid: 0, ..thread };
-        // On a busy host most differ in nothing else, and names matter more.
-        if self.template_bytes > self.most_template_bytes / 2
-            && self.shape.by().is_none()
-            && !self.templates.contains(&template)
-        {
-            template.labels.remove(ANCESTORS);
-        }
+        let ancestors = template.labels.remove(ANCESTORS).and_then(|pids| {
+            let has_room = self.ancestors.bytes() < self.most_template_bytes;
+            if has_room { Some(self.ancestors.insert(&pids)) } else { self.ancestors.find(&pids) }
+        });
         if !self.templates.contains(&template) {
             let free = self.most_template_bytes.saturating_sub(self.template_bytes).min(usize::MAX / 4);
             let own = self.template_bytes_by_pid.get(&owner).copied().unwrap_or(0);
@@ -255,13 +257,19 @@ impl Catalog {
             self.template_bytes += bytes;
             *self.template_bytes_by_pid.entry(owner).or_default() += bytes;
         }
-        self.threads.push(PackedThread { pid, tid, template: Some(index as u32), copy: None });
+        self.threads.push(PackedThread {
+            pid,
+            tid,
+            ancestors: ancestors.unwrap_or(TextId::EMPTY),
+            template: Some(index as u32),
+            copy: None,
+        });
     }
 
     /// Takes the selector's verdict.
     pub fn define_unwanted_thread(&mut self, verdict: Option<bool>) {
         let pid = if verdict.is_none() { UNDECIDED } else { 0 };
-        self.threads.push(PackedThread { pid, tid: 0, template: None, copy: None });
+        self.threads.push(PackedThread { pid, tid: 0, ancestors: TextId::EMPTY, template: None, copy: None });
     }
 
     /// It is left out because its ancestors are unknown, and its time is noted.
@@ -387,9 +395,14 @@ impl Catalog {
 
     /// For a thread that is wanted.
     pub(super) fn copy_thread(&mut self, thread: u32, add: impl FnOnce(Thread) -> ThreadId) -> ThreadId {
-        let PackedThread { pid, tid, template, copy } = &mut self.threads[thread as usize];
+        let PackedThread { pid, tid, ancestors, template, copy } = &mut self.threads[thread as usize];
         let template = &self.templates[template.expect("it is wanted") as usize];
-        *copy.get_or_insert_with(|| add(Thread { pid: *pid, tid: *tid, ..template.clone() }))
+        *copy.get_or_insert_with(|| {
+            let mut thread = Thread { pid: *pid, tid: *tid, ..template.clone() };
+            let ancestors = Some(self.ancestors.get(*ancestors)).filter(|pids| !pids.is_empty());
+            thread.labels.extend(ancestors.map(|pids| (ANCESTORS.into(), pids.into())));
+            add(thread)
+        })
     }
 
     /// `None` if some of it is not held.
