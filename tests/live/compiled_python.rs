@@ -165,12 +165,21 @@ fn a_module_of_nuitkas_has_each_function_once_on_other_versions() {
     });
 }
 
+fn run_nuitkas_program(python: Interpreter, options: &[&str]) {
+    let built = nuitka(python, options);
+    assert_two_paths(&record_prepared(&[built.path("two_paths.bin")]), "nuitka");
+}
+
+#[test]
+fn a_program_of_nuitkas_has_each_function_once() {
+    run_nuitkas_program(Interpreter::debian().with("CFLAGS", "-O0"), &["--static-libpython=yes", "--lto=no"]);
+}
+
 #[test]
 #[ignore = "slow"]
-fn a_program_of_nuitkas_has_each_function_once() {
+fn a_program_of_nuitkas_has_each_function_once_when_optimised() {
     in_pairs(["--static-libpython=yes", "--static-libpython=no"], |linking| {
-        let built = nuitka(Interpreter::debian(), &[linking]);
-        assert_two_paths(&record_prepared(&[built.path("two_paths.bin")]), "nuitka");
+        run_nuitkas_program(Interpreter::debian(), &[linking])
     });
 }
 
@@ -179,7 +188,7 @@ fn numbas_functions_have_names_and_whole_stacks() {
     let python =
         Interpreter::debian().with("PYTHONPATH", python_packages("numba")).with("OPENBLAS_NUM_THREADS", "1");
     let recorded = record_prepared(&python.run("numba_loop.py", &[]));
-    let stacks = recorded.folded(&["--frames=managed", "--ignore=^_compile_for_args$|\\._compile_for_args$"]);
+    let stacks = recorded.folded(&["--frames=managed"]);
     let is_direct = |stack: &[String]| stack == ["<module>", "caller", "work"];
     // LLVM inlines `work` there, and may inline a level of the recursion.
     let is_recursion = |stack: &[String]| {
