@@ -31,12 +31,23 @@ fn rows(source: &impl Source, filters: &[&str]) -> BTreeSet<(u32, String)> {
     rows.into_iter().map(|row| (row.tid.unwrap(), row.name)).collect()
 }
 
-#[test]
-fn dump_has_the_threading_names_on_every_version() {
-    in_pairs(Interpreter::versions(), |python| {
+fn check_dumps(versions: Vec<Interpreter>) {
+    in_pairs(versions, |python| {
         let (target, names) = start(&python.run("named_threads.py", &[]));
         assert_eq!(dumped(profctl(), &target), names);
     });
+}
+
+/// With 3.11 below, one for each way in which an object keeps its attributes.
+#[test]
+fn dump_has_the_threading_names() {
+    check_dumps(["3.8", "3.12", "3.14t"].map(Interpreter::conda).into());
+}
+
+#[test]
+#[ignore = "slow"]
+fn dump_has_the_threading_names_on_every_version() {
+    check_dumps(Interpreter::versions());
 }
 
 /// There a thread knows itself by another id than the daemon does, and the main thread by its parent's.
