@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::Stdio;
 
-use profiler_tests::{Background, Built, Interpreter, WITH_DWARF, WITHOUT_DWARF, profctl, stdout};
+use profiler_tests::{Background, Built, Interpreter, WITH_DWARF, profctl, stdout};
 
 fn trace(built: &Built) -> String {
     let command = built.python().command_line(&["-c", "import traced\ndef main(): traced.bar(1)\nmain()"]);
@@ -47,7 +47,8 @@ fn built_with_the_helper_it_shows_every_operation() {
 
 #[test]
 fn it_has_no_note_on_functions_that_do_not_match() {
-    let built = Built::new(WITHOUT_DWARF, "wheels", "traced.py", &["-m", "mypyc"]);
+    let built = Built::new(WITH_DWARF, "wheels", "traced.py", &["-m", "mypyc"]);
+    built.strip("--strip-debug");
     let command = built.python().command_line(&["-c", "import traced\ndef begin(): traced.bar(1)\nbegin()"]);
     let trace = |glob| stdout(profctl().args(["trace", "--match", glob, "--"]).args(&command));
     assert_in_order(&trace("begin"), &["<string>:3:<module>:Call(begin)"]);
