@@ -172,7 +172,7 @@ fn the_fleet_is_the_sum_of_its_daemons_after_kills_amid_writes() {
         &[json, &label, "--by=line"],
         &[json, "--comm=deep.py", "--focus=bottom", "--by=process"],
         &[json, "--callers=descend"],
-        &[json, "--frames=app", "--focus-module=deep", "--ignore-module=libc"],
+        &[json, "--frames=app", "--focus-module=deep", "--ignore-module=kernel"],
         &["--format=folded", "--frames=all"],
     ];
     let local = questions.map(|question| answer(&mut of_all(&daemons, "query"), question));

@@ -6,8 +6,8 @@ import time
 
 async def work():
     for _ in range(10):
-        end = time.perf_counter() + 0.02
-        while time.perf_counter() < end:
+        end = time.thread_time() + 0.02
+        while time.thread_time() < end:
             sum(range(1000))
         await asyncio.sleep(0)
 
