@@ -28,6 +28,9 @@ pub(crate) struct Target {
     /// Use uprobes, which slow every Python call, even if hardware watchpoints would do for the functions that match
     #[arg(long)]
     uprobes: bool,
+    /// Count none of Python's builtins, which are often most of a program's calls. Their time is then their callers'
+    #[arg(long)]
+    no_builtins: bool,
     /// Probe this process, with its threads and descendants
     #[arg(short, long, group = "target")]
     pid: Option<u32>,
@@ -88,6 +91,7 @@ impl Target {
             matches: self.matches,
             trace,
             uprobes_only: self.uprobes,
+            skip_builtins: self.no_builtins,
             held: held.is_some(),
             duration_ns: ns(self.duration),
             budget_ns: ns(self.budget.or(self.pid.map(|_| DEFAULT_BUDGET))),

@@ -180,7 +180,7 @@ pub(crate) async fn receive(mut events: Streaming<RecordEvent>) -> Result<Profil
     while let Some(Event::Chunk(chunk)) = next(&mut events).await? {
         joiner.add(*chunk).context("the daemon sent a corrupt profile")?;
     }
-    Ok(joiner.finish())
+    Ok(joiner.finish().without_needless_marks())
 }
 
 /// Nobody can ask a private daemon for its status afterwards.

@@ -69,7 +69,9 @@ impl Source {
                 }
                 Ok(if selector.selects_all() { profile } else { selector.select(&profile).into() })
             }
-            Self::Daemon(client) => Ok(profile_from(client.clone(), request(span, filter)).await?.into()),
+            Self::Daemon(client) => {
+                Ok(profile_from(client.clone(), request(span, filter)).await?.without_needless_marks().into())
+            }
             Self::Daemons(servers) => {
                 let mut all = Profile::default();
                 let add = |server: &Server, mut each: Profile| {
@@ -81,11 +83,14 @@ impl Source {
                 };
                 let missing = ask_all(servers, request(span, filter), profile_from, add).await?;
                 all.coverage.missing.extend(missing);
-                Ok(all.into())
+                Ok(all.without_needless_marks().into())
             }
             Self::Fleet(fleet) => {
                 let fleet = fleet.clone();
-                Ok(spawn_blocking(move || fleet.profile(span.or_lately(), filter, &detail)).await??.into())
+                Ok(spawn_blocking(move || fleet.profile(span.or_lately(), filter, &detail))
+                    .await??
+                    .without_needless_marks()
+                    .into())
             }
         }
     }

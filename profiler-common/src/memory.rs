@@ -22,6 +22,18 @@ pub trait Memory {
         let mut pair = [0u64; 2];
         self.read(address, bytemuck::bytes_of_mut(&mut pair)).then_some(pair)
     }
+
+    /// Copies a C string, as far as it fits with its NUL, and gives its length.
+    fn read_string(&self, address: u64, into: &mut [u8]) -> Option<u64> {
+        let last = into.len().checked_sub(1)?;
+        for (byte, len) in into[..last].chunks_mut(1).zip(0..) {
+            self.read(address.wrapping_add(len), byte).then_some(())?;
+            if byte[0] == 0 {
+                return Some(len);
+            }
+        }
+        Some(last as u64)
+    }
 }
 
 /// A copy of part of a target's memory.
@@ -78,7 +90,18 @@ impl Excerpt {
         Some(self.word_at(offset) >> (offset % 8 * 8))
     }
 
-    /// The same for two words in a row.
+    /// As [`Self::field`], for a reader that moves on towards `end`. It copies what follows, and needs no alignment.
+    #[inline(always)]
+    pub(crate) fn next_field(&mut self, memory: &impl Memory, address: u64, end: u64) -> Option<u64> {
+        if address.wrapping_sub(self.start) >= self.bytes {
+            let bytes = (end.wrapping_add(7) & !7).wrapping_sub(address & !7);
+            self.take(memory, address & !7, bytes.min(8 * (EXCERPT_WORDS as u64 - 1)) as u32);
+        }
+        let offset = address.wrapping_sub(self.start);
+        (offset < self.bytes).then(|| self.word_at(offset) >> (offset % 8 * 8))
+    }
+
+    /// As [`Self::field`], for two words in a row.
     #[inline(always)]
     pub(crate) fn pair(&self, memory: &impl Memory, address: u64) -> Option<[u64; 2]> {
         let offset = address.wrapping_sub(self.start);

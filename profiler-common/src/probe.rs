@@ -8,6 +8,7 @@ use crate::maps::{SESSION_SLOTS, SessionKey};
 pub const MAX_COUNTED_STACKS: u32 = 128 * 1024;
 /// `SIGURG`: ignored by default, so harmless if its tracer has gone.
 pub const HOLD_SIGNAL: i32 = 23;
+const SITE_BITS: u32 = 23;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
 #[repr(u32)]
@@ -38,9 +39,11 @@ pub enum ProbeKind {
     NewCode,
     /// No probe: a record whose `stack_key` is a place where a watchpoint traps.
     TrapPlace,
+    /// A builtin's C function, a little after its start. See [`Probe::builtin_site`].
+    Builtin,
 }
 
-/// One probe's identity, attached to it as its BPF cookie. From the top bit down: 31 bits of site,
+/// One probe's identity, attached to it as its BPF cookie. From the top bit down: 8 bits for a builtin, 23 of site,
 /// 4 of the session's serial number, 22 of pid, 4 of kind and 3 of slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe(pub u64);
@@ -90,7 +93,17 @@ impl Probe {
     }
 
     pub fn site(self) -> usize {
-        (self.0 >> 33) as usize
+        (self.0 >> 33) as usize % (1 << SITE_BITS)
+    }
+
+    /// The site of a builtin's probe that lies so many bytes into its function.
+    pub fn builtin_site(site: u32, distance: u8) -> u32 {
+        site | u32::from(distance) << SITE_BITS
+    }
+
+    #[inline(always)]
+    pub fn builtin_distance(self) -> u64 {
+        self.0 >> (33 + SITE_BITS)
     }
 }
 
@@ -102,6 +115,8 @@ pub struct ProbeControl {
     pub session: u64,
     /// Unless compiled functions are probed, Python's frames are all that a stack needs.
     pub walks_native: u64,
+    /// Unless they are probed, stacks have none.
+    pub counts_builtins: u64,
     /// A trace wants every hit, not their number.
     pub sends_every_hit: u64,
     /// The client stops a process that gets [`HOLD_SIGNAL`], until the daemon has caught up.
@@ -168,6 +183,8 @@ pub struct ProbeCounters {
     pub lost_hits: u64,
     /// Libraries loaded by a thread that blocks [`HOLD_SIGNAL`], and so ran on.
     pub missed_holds: u64,
+    /// Hits of builtins that may or may not have been calls.
+    pub doubtful_builtins: u64,
 }
 
 #[cfg(test)]

@@ -15,8 +15,8 @@ pub const WAKE_TAG: u32 = 7;
 
 /// The default of `kernel.perf_event_max_stack`, which bounds the kernel's own walk.
 pub const MAX_KERNEL_FRAMES: usize = 127;
-/// Room for the kernel's frames and for three lists of pairs: native frames, Python frames, anchors.
-pub const SAMPLE_WORDS: usize = PAGE_WORDS + 3 * 2 * MAX_FRAMES as usize;
+/// Room for the kernel's frames and for four lists of pairs: native frames, Python frames, builtins, anchors.
+pub const SAMPLE_WORDS: usize = PAGE_WORDS + 4 * 2 * MAX_FRAMES as usize;
 /// The longest name, path or line table that the kernel copies. The daemon reads longer ones.
 pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
 /// An interpreter's options and its script fit in this.
@@ -208,6 +208,20 @@ impl Words {
         }
     }
 
+    /// Puts a pair before the one at `index`, which is the last or the last but one.
+    #[inline(always)]
+    pub fn insert(&mut self, index: u64, [first, second]: [u64; 2]) {
+        // Read just before its check, since 6.1 forgets the bound of a value that was put on the stack.
+        let index = core::hint::black_box(index) as usize;
+        if index < SAMPLE_WORDS - 6 {
+            let words = &mut self.words[index..index + 6];
+            (words[5], words[4], words[3], words[2]) = (words[3], words[2], words[1], words[0]);
+            (words[0], words[1]) = (first, second);
+            self.len += 2;
+            self.digest = mix(self.digest, first);
+        }
+    }
+
     pub fn as_slice(&self) -> &[u64] {
         &self.words[..self.len as usize]
     }
@@ -221,15 +235,15 @@ pub struct NativeFrame {
     pub sp: u64,
 }
 
-/// A Python frame, or an anchor: a stack address inside the native frame of the evaluator that
-/// runs the frames since the last anchor.
+/// A Python frame; a builtin that the next frame is calling; or an anchor: a stack address inside the native frame of the
+/// evaluator that runs the frames since the last anchor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct PythonEntry {
     /// The id of the frame's code object; or its address, if the kernel could not read all of it;
     /// or zero in an anchor.
     pub code: u64,
-    /// An anchor's address. For a frame, see the methods.
+    /// An anchor's address, or a builtin's C function. For a frame, see the methods.
     pub position: u64,
 }
 
@@ -237,6 +251,17 @@ impl PythonEntry {
     /// Set in every id and in no address.
     pub const ID_BIT: u64 = 1 << 63;
     const COMPILED_LINES: u32 = 1 << 22;
+    /// Set for a builtin alone. One without an id has the address of its definition, and its owner for a position.
+    pub const BUILTIN_BIT: u64 = 1 << 62;
+    /// Anchors that end one interpreter's frames, where a thread has entered several. After the first, those frames are the
+    /// outer ones if no other anchor says otherwise.
+    pub const END_OF_FIRST_INTERPRETER: Self = Self { code: 0, position: 1 };
+    pub const END_OF_INTERPRETER: Self = Self { code: 0, position: 0 };
+
+    #[inline]
+    pub fn is_builtin(&self) -> bool {
+        self.code & Self::BUILTIN_BIT != 0
+    }
 
     /// Where the frame is in its bytecode. Just below zero if it has not started.
     #[inline]
@@ -259,6 +284,11 @@ impl PythonEntry {
     pub fn code_check(&self) -> u32 {
         (self.position >> 32) as u32
     }
+
+    /// Entries that are left to the daemon have the same code or builtin if they agree in this.
+    pub fn unread_key(&self) -> (u64, u64) {
+        (self.code, if self.is_builtin() { self.position } else { self.code_check().into() })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Contiguous)]
@@ -277,6 +307,8 @@ pub struct CodePartHeader {
     /// A [`CodePart`].
     pub part: u32,
     pub code: u64,
+    /// Tells it from code that has the same parts, or is zero.
+    pub fingerprint: u64,
     pub first_line: u32,
     /// Bytes to a character: 1, 2 or 4.
     pub char_width: u16,

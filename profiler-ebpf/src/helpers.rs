@@ -17,6 +17,15 @@ impl Memory for UserMemory {
         // SAFETY: the helper writes only `into`, and fails on a bad source.
         unsafe { bpf::bpf_probe_read_user(into.as_mut_ptr().cast(), into.len() as u32, address as _) == 0 }
     }
+
+    #[inline(always)]
+    fn read_string(&self, address: u64, into: &mut [u8]) -> Option<u64> {
+        // SAFETY: as above.
+        let with_nul = unsafe {
+            bpf::bpf_probe_read_user_str(into.as_mut_ptr().cast(), into.len() as u32, address as _)
+        };
+        (with_nul > 0).then(|| with_nul as u64 - 1)
+    }
 }
 
 pub(crate) struct KernelMemory;

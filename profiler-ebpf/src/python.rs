@@ -31,6 +31,7 @@ pub(crate) fn introduce(scratch: &mut Scratch, code: u64) {
         return;
     }
     scratch.unsent_parts = SENT;
+    take_fingerprint(scratch);
     send_part(scratch, CodePart::Name);
     send_part(scratch, CodePart::File);
     send_part(scratch, CodePart::LineTable);
@@ -44,9 +45,15 @@ pub(crate) fn introduce(scratch: &mut Scratch, code: u64) {
             (*known, scratch.has_unread_code) = (!code, 1);
         }
     } else {
-        scratch.python.code.keep_for_this_walk(code);
+        scratch.python.meet_again(code);
         scratch.is_over_share = 1;
     }
+}
+
+/// A call, for the sake of the small stack.
+#[inline(never)]
+fn take_fingerprint(scratch: &mut Scratch) {
+    scratch.python.take_fingerprint(&UserMemory);
 }
 
 const SENT: u64 = 0;
@@ -62,9 +69,8 @@ fn send_part(scratch: &mut Scratch, part: CodePart) {
 
 #[inline(always)]
 fn try_to_send(scratch: &mut Scratch, part: CodePart) -> u64 {
-    let python = &mut scratch.python;
-    let Some(text) = python.code.locate(&python.layout, &UserMemory, part) else { return UNREADABLE };
-    scratch.part_header = python.code.header(&python.layout, part, &text);
+    let Some((header, text)) = scratch.python.locate(&UserMemory, part) else { return UNREADABLE };
+    scratch.part_header = header;
     let bytes = text.bytes as usize;
     if bytes > MAX_CODE_PART_BYTES {
         return UNREADABLE;

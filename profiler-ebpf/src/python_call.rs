@@ -41,23 +41,30 @@ pub(crate) fn forget_all(probe: Probe) {
     }
 }
 
-/// Reads the frame that is entered, and its caller. `None` if not even the first is known.
+/// Reads the frame that is entered, and its caller. `None` if not even the first is known. `builtin` is a [`CallContext::builtin`].
 #[inline(always)]
-pub(crate) fn read(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: u64) -> Option<()> {
+pub(crate) fn read(
+    scratch: &mut Scratch,
+    probe: Probe,
+    control: &ProbeControl,
+    [entering, builtin]: [u64; 2],
+) -> Option<()> {
     let start_ns = start_ns(probe.pid());
     scratch.view = *current_view(probe.pid(), start_ns)?;
     python::load_layout(scratch)?;
     scratch.python.interpreter = scratch.view.python;
     scratch.call.context = CallContext {
         process: ProcessKey::new(probe.pid(), start_ns).0,
-        root_key: mix(mix(control.session, 0), control.walks_native) | 1,
+        root_key: mix(mix(control.session, control.counts_builtins), control.walks_native) | 1,
         epoch: *FRAME_EPOCH.get(probe.slot())?,
         has_native: control.walks_native,
         may_be_rerun: probe.is(ProbeKind::ResumeOrRerun).into(),
+        has_builtins: control.counts_builtins,
+        builtin,
     };
     scratch.call.start(&mut scratch.python, Task::current().thread_pointer(), entering);
     repeat::<Step, _>(CallWalk::MAX_STEPS, scratch);
-    scratch.call.has_leaf().then_some(())
+    (scratch.call.has_leaf() || scratch.call.context.builtin != 0).then_some(())
 }
 
 /// After [`read`]: fills a record that has been begun with the frames above the caller alone. False if the daemon needs a whole walk,

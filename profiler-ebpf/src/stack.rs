@@ -29,7 +29,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     (header.time_ns, header.own_files.0) = (now_ns(), 0);
     (scratch.words.len, scratch.words.digest) = (0, 0);
     (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
-    (scratch.sent_bytes, scratch.is_over_share) = (0, 0);
+    (scratch.sent_bytes, scratch.is_over_share, scratch.thread.skips_builtins) = (0, 0, 0);
 }
 
 /// The thread's name, and its kernel frames if it has any.

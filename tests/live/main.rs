@@ -4,6 +4,7 @@ mod access;
 mod accounting;
 mod api;
 mod bad_input;
+mod builtins;
 mod calls;
 mod children;
 mod churn;

@@ -47,13 +47,22 @@ fn a_stack_past_the_limit_is_marked_on_every_version() {
 fn tiny_alternating_calls_give_no_impossible_stack() {
     in_pairs(Interpreter::versions(), |python| {
         let constructor = if python.minor() <= 10 { "d1 __init__ d2 " } else { "d1 D.__init__ d2 " };
-        let possible = ["a1 a2 ", "b1 b2 ", "c1 c_generator c2 ", constructor, "e1 e_key e2 "];
+        let possible = [
+            "a1 a2 ",
+            "b1 b2 ",
+            "c1 c_generator c2 ",
+            "c1 sum c_generator c2 ",
+            constructor,
+            "e1 sorted e_key e2 ",
+        ];
         let ours: Vec<&str> =
             possible.iter().flat_map(|path| path.split_whitespace()).chain(["alternate"]).collect();
         let recorded = record_prepared_at(4999, &python.run("alternate.py", &["2.5"]));
         let stacks = recorded.folded(&["--frames=managed"]);
         let is_ours = |stack: &[String]| {
-            stack.iter().any(|frame| frame != "__init__" && ours.contains(&frame.as_str()))
+            stack.iter().any(|frame| {
+                !["__init__", "sum", "sorted"].contains(&&**frame) && ours.contains(&frame.as_str())
+            })
         };
         for (stack, _) in stacks.0.iter().filter(|(stack, _)| is_ours(stack)) {
             let path = stack.join(" ").replace(" [garbage collector]", "") + " ";
@@ -100,7 +109,7 @@ fn threads_keep_their_frames_without_the_gil() {
                 0.97..1.03,
             );
         }
-        let is_hashing = |stack: &[String]| stack.last().is_some_and(|leaf| leaf == "hashing");
+        let is_hashing = |stack: &[String]| stack.ends_with(&["hashing", "pbkdf2_hmac"].map(String::from));
         let in_library = recorded.folded(&["--frames=managed", "--focus=PKCS5_PBKDF2_HMAC"]);
         assert!(in_library.count(is_hashing) > 1250 && in_library.count(|stack| !is_hashing(stack)) < 5);
     });
@@ -120,9 +129,9 @@ fn generators_coroutines_and_greenlets_show_what_is_running() {
         for which in ["first", "second"] {
             let [consumer, task, green] =
                 ["consumer", "task", "greenlet"].map(|kind| format!("{which}_{kind}"));
-            let generator = format!("<module> {consumer} outer_generator inner_generator burn");
+            let generator = format!("<module> {consumer} next outer_generator inner_generator burn");
             assert_time(&consumer, &|stack| stack == generator);
-            let coroutine = format!("_run {task} awaited burn");
+            let coroutine = format!("_run Context.run {task} awaited burn");
             assert_time(&task, &|stack| stack.starts_with("<module> run ") && stack.ends_with(&coroutine));
             assert_time(&green, &|stack| stack == format!("{green} green_work burn"));
         }
@@ -181,4 +190,14 @@ fn an_alpha_or_beta_gives_native_stacks_and_a_release_candidate_is_walked() {
     record_prepared(&stating(&scratch, "3.11", 0x030b_00c1).run("deep.py", &["1", "0.2"]))
         .folded(&["--frames=managed"])
         .assert_nearly_all("bottom", 150, |stack| stack == ["<module>", "descend", "bottom"]);
+}
+
+#[test]
+fn a_subinterpreters_frames_stand_on_those_that_entered_it() {
+    let builds = ["3.9", "3.11", "3.12", "3.14t", "3.15"].map(Interpreter::conda);
+    in_pairs(builds, |python| {
+        let folded = record_prepared(&python.run("subinterpreter.py", &[])).folded(&["--frames=managed"]);
+        let expected = ["<module>", "enter", "run_string", "<module>", "inner"].map(String::from);
+        folded.assert_nearly_all("inner", 75, |stack| stack.starts_with(&expected));
+    });
 }

@@ -164,3 +164,21 @@ embedded()";
             .assert_nearly_all("embedded", 150, |stack| stack.join(" ").contains(" <module> embedded"));
     }
 }
+
+#[test]
+fn functions_that_share_a_name_and_a_line_are_different_rows() {
+    in_pairs(Interpreter::some_versions(), |python| {
+        let table = record_prepared(&python.run("namesakes.py", &[])).table(&[]);
+        let samples = |name: &str| {
+            let rows = table.rows.iter().filter(|row| row.name.contains(name) && row.cumul > 10);
+            let mut samples: Vec<_> = rows.map(|row| (row.cumul, row.recursive)).collect();
+            samples.sort_unstable();
+            samples
+        };
+        let (lambdas, made) = (samples("<lambda>"), samples("made"));
+        assert_eq!((lambdas.len(), made.len()), (4, 2), "{}: {:?}", python.version, table.rows);
+        assert!(lambdas.iter().all(|(_, recursive)| *recursive == 0), "{lambdas:?}");
+        // Alone on its line, it needs no mark.
+        table.row("<genexpr>");
+    });
+}

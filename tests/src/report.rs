@@ -83,14 +83,17 @@ impl Table {
     }
 }
 
-/// Stacks from the root, without the process's name, and their counts.
+/// Stacks from the root, and their counts. They lack the process's name, and the builtin by which Python workloads time themselves.
 pub struct Folded(pub Vec<(Vec<String>, u64)>);
 
 impl Folded {
     pub fn parse(text: &str) -> Self {
         let stacks = text.lines().map(|line| {
             let (stack, count) = line.rsplit_once(' ').unwrap();
-            (stack.split(';').skip(1).map(String::from).collect(), count.parse().unwrap())
+            (
+                stack.split(';').skip(1).filter(|frame| *frame != "thread_time").map(String::from).collect(),
+                count.parse().unwrap(),
+            )
         });
         Self(stacks.collect())
     }

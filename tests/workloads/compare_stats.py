@@ -7,7 +7,7 @@ import sys
 def read(path):
     def label(function):
         file, line, name = function
-        return file.rsplit("/")[-1], line, name.rsplit(".")[-1]
+        return function if file == "~" else (file.rsplit("/")[-1], line, name.rsplit(".")[-1])
 
     stats = pstats.Stats(path).stats
     return {
@@ -20,4 +20,14 @@ theirs, ours = map(read, sys.argv[1:])
 shared = [label for label in theirs if label[0] in ("counted.py", "difflib.py") and label[2] != "work"]
 for label in shared:
     assert theirs[label] == ours.get(label), (label, theirs[label], ours.get(label))
+# The interpreter's start calls builtins too, before cProfile is on.
+for builtin in (label for label in theirs if label[0] == "~" and "_lsprof" not in label[2]):
+    callers = {caller: edge for caller, edge in theirs[builtin][2].items() if caller in shared}
+    if callers and ("~", 0, builtin[2] + " [inexact]") not in ours:
+        assert callers.items() <= ours.get(builtin, (0, 0, {}))[2].items(), (
+            builtin,
+            callers,
+            ours.get(builtin),
+        )
+        shared.append(builtin)
 print(len(shared))

@@ -14,6 +14,8 @@ pub const PYTHONS: [&str; 10] =
 pub const UNSUPPORTED_PYTHON: &str = "3.7";
 const WHEELS: [&str; 6] =
     ["cython==3.3.2", "lxml==6.2.1", "mypy==2.5.0", "numpy==2.4.6", "pandas==3.1.2", "setuptools"];
+/// Built with pybind11 and PyO3.
+const EXTENSION_WHEELS: [&str; 3] = ["contourpy==1.3.3", "numpy==2.4.6", "rpds-py==2026.9.1"];
 /// Their unwind tables are large. PyTorch brings CUDA, and takes 5 GB.
 const LARGE_WHEELS: [&str; 6] = [
     "numba==0.68.1",
@@ -166,6 +168,7 @@ pub fn install() -> Result<()> {
     pip_install("3.11", "numba", &["numba==0.68.1", "numpy==2.4.6"])?;
     // It is pure Python, and has no wheel.
     pip_install("3.11", "nuitka", &["--no-binary=nuitka", "nuitka==4.3.3"])?;
+    pip_install("3.11", "extensions", &EXTENSION_WHEELS)?;
     pip_install("3.11", "old-cython", &["cython==0.29.37", "setuptools"])?;
     conda_install(&cache().join("kubernetes"), &KUBERNETES)?;
     pip_install("3.11", "fleet", &FLEET_WHEELS)?;

@@ -10,7 +10,7 @@ use crate::binary::{compile_table, segments, with_elf};
 use crate::call::names;
 use crate::files::{Companion, Companions, Result, unreadable};
 use crate::memory::PageCopies;
-use crate::runtime::{RUNTIMES, by_id, damaged_instance};
+use crate::runtime::{RUNTIMES, by_id, damaged_instance, is_compiled_module};
 use crate::symbolize::{NativeSymbols, PerfMaps, VmNames, name_threads, public_title};
 use crate::{jit, probe, walk};
 
@@ -103,7 +103,11 @@ fn name_process(text: &ProcessText) -> Result<Script> {
 
 pub(crate) fn inspect(file: &File) -> Result<Facts> {
     with_elf(file, |elf| {
-        let mut facts = Facts { segments: segments(elf), ..Facts::default() };
+        let mut facts = Facts {
+            segments: segments(elf),
+            is_compiled_module: is_compiled_module(elf),
+            ..Facts::default()
+        };
         for (runtime, id) in RUNTIMES.iter().zip(0..) {
             let build = runtime.recognise(elf, &mut facts.problems);
             facts.builds.extend(build.map(|build| Build { runtime: RuntimeId(id), ..build }.into()));

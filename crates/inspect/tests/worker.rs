@@ -305,6 +305,9 @@ wait()
     let request = Request::ReadCode { instance, salt: 1, entries: entries.into() };
     let Ok(Reply::Code(codes, parts)) = ask(&mut worker, request, in_proc("mem")) else { panic!("not read") };
     let id = profiler_model::CodeId(parts[0].header.code);
-    assert_eq!(codes, [ReadCode::Code { id, is_settled: true }, ReadCode::Unknown, ReadCode::Garbage]);
+    assert_eq!(
+        codes,
+        [ReadCode::Code { id, is_settled: true, function: None }, ReadCode::Unknown, ReadCode::Garbage]
+    );
     assert_eq!((parts.len(), &parts[0].bytes[..]), (3, &b"wait"[..]));
 }

@@ -50,7 +50,7 @@ impl Kind {
 
     /// Whether `calls` counts its functions without being told to.
     pub fn is_counted_by_default(self) -> bool {
-        matches!(self, Self::Python | Self::Cython | Self::Mypyc | Self::Scheme)
+        matches!(self, Self::Python | Self::Builtin | Self::Cython | Self::Mypyc | Self::Scheme)
     }
 }
 

@@ -158,6 +158,8 @@ pub struct Facts {
     pub builds: Vec<std::sync::Arc<Build>>,
     /// Why a runtime in it gets native stacks only. Each completes a sentence about the file.
     pub problems: Vec<String>,
+    /// Its functions were compiled from Python, and have their own names. So they are not shown as builtins too.
+    pub is_compiled_module: bool,
     pub jit: Option<JitDescriptor>,
 }
 
@@ -253,10 +255,13 @@ pub struct CodeToName {
     pub instructions: Vec<Option<i32>>,
 }
 
+/// Where a builtin stands, which has no instructions.
+pub const IN_BUILTIN: Option<i32> = Some(i32::MAX);
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ReadCode {
-    /// `is_settled` if reading it again would give no more of its parts.
-    Code { id: CodeId, is_settled: bool },
+    /// `is_settled` if reading it again would give no more of its parts. A builtin comes with its C function.
+    Code { id: CodeId, is_settled: bool, function: Option<u64> },
     /// It is gone, or was replaced since the sample.
     Unknown,
     /// The frame never led to a code object.
@@ -271,6 +276,7 @@ pub struct ProbeSpec {
     /// The client stops each new process and library until it has its probes.
     pub held: bool,
     pub uprobes_only: bool,
+    pub skips_builtins: bool,
 }
 
 impl ProbeSpec {
@@ -352,6 +358,8 @@ pub enum ProbeTarget {
     Compiled(Vec<(Function, Stage, u32)>),
     /// Any function of this language: the walk tells which. The doubt says why some calls may pass no probe, and the fix.
     Runtime { language: Kind, doubt: Option<String> },
+    /// Whichever builtin the thread is calling, if its C function begins so many bytes before the site.
+    Builtin { distance: u8 },
     /// The loader has mapped a library.
     Loader,
 }

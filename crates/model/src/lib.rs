@@ -9,6 +9,7 @@ mod id;
 pub mod inspection;
 mod interner;
 mod late_text;
+pub mod mark;
 mod matcher;
 pub mod process;
 pub mod record;

@@ -22,6 +22,7 @@ impl Matcher {
     /// Whether a glob matches. A wrapper also goes by its body's name, and a C++ function by its
     /// name without parameters.
     pub fn names(&self, module: &str, name: &str) -> bool {
+        let name = crate::mark::unmarked(name);
         let short = name.strip_suffix(WRAPPER).or(name.split('(').next()).unwrap_or(name);
         // `m.*` means the functions of the Python module, and not all the C in `m.cpython-311.so`.
         let is_extension = module.contains(".cpython-") || module.ends_with(".abi3.so");

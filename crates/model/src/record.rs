@@ -106,14 +106,18 @@ impl RawSample {
 
     /// Keeps only so many of the interpreter's entries.
     pub fn cut_interpreted(&mut self, entries: usize, why: WalkEnd) {
+        self.remove_interpreted(entries..self.interpreted().len());
+        self.header.python_outcome = why as u32;
+    }
+
+    pub fn remove_interpreted(&mut self, entries: std::ops::Range<usize>) {
         let header = &mut self.header;
-        let cut = header.kernel_end + 2 * entries as u32..header.python_end;
+        let cut = header.kernel_end + 2 * entries.start as u32..header.kernel_end + 2 * entries.end as u32;
         self.words.drain(cut.start as usize..cut.end as usize);
         for end in [&mut header.python_end, &mut header.tasks_end, &mut header.vm_end, &mut header.native_end]
         {
             *end -= cut.len() as u32;
         }
-        header.python_outcome = why as u32;
     }
 
     /// Adds callers to the native frames.

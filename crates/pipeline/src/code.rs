@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use profiler_common::record::{CodePart, CodePartHeader};
+use profiler_common::record::{CodePart, CodePartHeader, PythonEntry};
 use profiler_model::CodeId;
 use profiler_model::inspection::CodePartBytes;
 use profiler_model::time::SECOND;
@@ -15,6 +15,7 @@ use crate::round::Round;
 
 /// The id of code that could not be read. No names are ever learnt under it.
 pub(crate) const UNKNOWN_CODE: CodeId = CodeId(1);
+pub(crate) const UNKNOWN_BUILTIN: CodeId = CodeId(PythonEntry::ID_BIT | PythonEntry::BUILTIN_BIT);
 
 const KEEP_UNUSED_NS: u64 = 120 * SECOND;
 /// Most copies are of processes that have gone.
@@ -48,7 +49,7 @@ impl Code {
     fn contents(&self) -> Option<[impl Hash + Eq + '_; 3]> {
         let [name, file, lines] = self.parts.each_ref().map(|part| {
             let CodePartBytes { header, bytes } = part.as_deref()?;
-            Some((header.first_line, header.char_width, header.minor_version, &bytes[..]))
+            Some((header.fingerprint, header.first_line, header.char_width, header.minor_version, &bytes[..]))
         });
         Some([name?, file?, lines?])
     }
@@ -143,7 +144,11 @@ impl CodeCatalog {
 
     pub(crate) fn get(&mut self, id: CodeId, now_ns: u64) -> CodeParts {
         let Some(code) = self.codes.get_mut(&id) else {
-            return CodeParts { parts: Vec::new(), has_name: false, is_final: id == UNKNOWN_CODE };
+            return CodeParts {
+                parts: Vec::new(),
+                has_name: false,
+                is_final: [UNKNOWN_CODE, UNKNOWN_BUILTIN].contains(&id),
+            };
         };
         code.used_ns = now_ns;
         CodeParts {

@@ -235,6 +235,7 @@ impl Pipeline {
             Event::TargetsFound(key, pids) => tell(key, SessionEvent::TargetsFound(pids)),
             Event::ProcessesListed(key, pids) => tell(key, SessionEvent::ProcessesListed(pids)),
             Event::KeeperStarted(key, result) => tell(key, SessionEvent::KeeperStarted(result)),
+            Event::ProbesDetachSlowly(key) => tell(key, SessionEvent::Probes(ProbeEvent::DetachesSlowly)),
             Event::KeeperFailed(key) => tell(key, SessionEvent::KeeperFailed),
             Event::Hits(key, hits) => tell(key, SessionEvent::Hits(hits)),
             Event::ProbesAttached { key, pid, binary, outcome } => {

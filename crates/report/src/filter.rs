@@ -2,6 +2,7 @@
 
 use profiler_common::walk::WalkEnd;
 use profiler_model::State;
+use profiler_model::mark::unmarked;
 use profiler_proto::v1::{Filter, Mode, Thread};
 use regex::Regex;
 
@@ -161,12 +162,12 @@ impl Selector {
     }
 
     pub(crate) fn matches(&self, function: FunctionRef) -> Matches {
-        let is_named = |regex: &Regex| {
+        let is_met = |regex: &Regex| {
             // The other phases are not always known by one function.
             let phase = Phase::of(function).filter(|phase| matches!(phase, Phase::Start | Phase::Shutdown));
-            regex.is_match(function.name) || phase.is_some_and(|phase| regex.is_match(phase.name()))
+            is_named(regex, function.name) || phase.is_some_and(|phase| regex.is_match(phase.name()))
         };
-        let [focus, ignore] = [&self.focus, &self.ignore].map(|regex| regex.as_ref().is_some_and(is_named));
+        let [focus, ignore] = [&self.focus, &self.ignore].map(|regex| regex.as_ref().is_some_and(is_met));
         let [focus_module, ignore_module] = [&self.focus_modules, &self.ignore_modules]
             .map(|globs| globs.iter().any(|glob| glob.matches(function)));
         Matches { focus, focus_module, ignore: ignore || ignore_module }
@@ -257,6 +258,11 @@ impl Profile {
             ));
         }
     }
+}
+
+/// With its mark or without.
+fn is_named(regex: &Regex, name: &str) -> bool {
+    regex.is_match(unmarked(name)) || (unmarked(name) != name && regex.is_match(name))
 }
 
 fn has_label<'a>(label: impl Fn(&str) -> Option<&'a str>, key: &str, wanted: &str) -> bool {

@@ -16,6 +16,7 @@ pub mod label;
 mod markers;
 mod measure;
 mod module_glob;
+mod namesakes;
 mod origin;
 mod phase;
 mod profile;
@@ -47,6 +48,7 @@ pub use self::filter::{
 pub use self::holes::Covered;
 pub use self::markers::marker;
 pub use self::measure::Measure;
+pub use self::namesakes::without_needless_marks;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{WALL, is_waiting, task_chain, task_labels};
 pub use self::symbols::{FrameRef, FunctionRef};

@@ -77,6 +77,8 @@ pub struct Thread {
     term: u64,
     /// A frame that a probed evaluator is about to run, or zero.
     pub entering: u64,
+    /// Nonzero for a probe's hit, unless its session counts builtins.
+    pub skips_builtins: u64,
     /// The thread pointer.
     pub pointer: u64,
     /// Zeros if they are unknown.

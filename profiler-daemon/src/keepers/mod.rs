@@ -132,6 +132,9 @@ impl Keepers {
         maps: &mut ProbeMaps,
     ) -> Result<()> {
         let files = maps.keeper_files()?;
+        if !files.is_multi {
+            self.inbox.send(Event::ProbesDetachSlowly(key));
+        }
         let _tracers = (lease.ends_at_tracer != 0).then(|| maps.watch_for_tracers()).transpose()?;
         // The kernel watches before the thread looks, so that no tracer falls between.
         maps.leases.set_lease(key, lease);

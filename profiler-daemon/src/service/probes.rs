@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use profiler_kernel::clock;
 use profiler_model::budget::Budget;
 use profiler_model::inspection::ProbeSpec;
+use profiler_model::mark::unmarked;
 use profiler_model::time::Moment;
 use profiler_model::{Caller, Matcher, Pid, SampleTypes, SessionId};
 use profiler_pipeline::{Answer, CallCounts, ProbeOrder, Purpose, Request, SessionSpec, Targets, TraceEvent};
@@ -13,7 +14,7 @@ use profiler_proto::v1::probe_event::Event;
 use profiler_proto::v1::{
     self, CallRow, CallsChunk, CallsSummary, ProbeEvent, ProbeId, ProbeRequest, ReadCallsRequest, Trace,
 };
-use profiler_report::{Calls, Labeller, Profile, chunks, profile_of};
+use profiler_report::{Calls, Labeller, Profile, chunks, profile_of, without_needless_marks};
 use prost::Message as _;
 use tokio::sync::Mutex;
 use tokio::sync::mpsc;
@@ -126,7 +127,8 @@ impl Probes {
 }
 
 fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> {
-    let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns, uprobes_only } = request;
+    let ProbeRequest { pid, matches, trace, held, duration_ns, budget_ns, uprobes_only, skip_builtins } =
+        request;
     if matches.len() > MAX_GLOBS || matches.iter().any(|glob| glob.len() > MAX_GLOB_BYTES) {
         return Err(Status::invalid_argument(format!(
             "there may be {MAX_GLOBS} globs at most, of {MAX_GLOB_BYTES} bytes each"
@@ -139,7 +141,10 @@ fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> 
         frequency_hz: TIMER_HZ,
         types: SampleTypes::CPU,
         duration_ns,
-        purpose: Purpose::Probing { spec: ProbeSpec { matches, trace, held, uprobes_only }, budget_ns },
+        purpose: Purpose::Probing {
+            spec: ProbeSpec { matches, trace, held, uprobes_only, skips_builtins: skip_builtins || trace },
+            budget_ns,
+        },
     })
 }
 
@@ -158,8 +163,9 @@ fn event_of(answer: Answer, start: Moment) -> Option<Event> {
 fn trace_event(event: TraceEvent, start: Moment) -> v1::TraceEvent {
     match event {
         TraceEvent::Step { time_ns, pid, tid, function, line, operation, detail } => {
-            let (module, function) =
-                function.map(|function| (function.module.clone(), function.name.clone())).unwrap_or_default();
+            let (module, function) = function
+                .map(|function| (function.module.clone(), unmarked(&function.name).into()))
+                .unwrap_or_default();
             v1::TraceEvent {
                 pid: pid.0,
                 tid: tid.0,
@@ -167,7 +173,7 @@ fn trace_event(event: TraceEvent, start: Moment) -> v1::TraceEvent {
                 function,
                 line,
                 operation,
-                detail,
+                detail: unmarked(&detail).into(),
                 gap: String::new(),
                 time_unix_ns: start.to_unix_ns(time_ns),
             }
@@ -181,8 +187,9 @@ fn account(
     labeller: &dyn Labeller,
     wants_stacks: bool,
 ) -> (CallsSummary, Vec<CallRow>, Option<Profile>) {
-    let CallCounts { hits, time, matches, doubts, ended, period_ns, overhead_ns } = counts;
+    let CallCounts { hits, time, matches, skips_builtins, doubts, ended, period_ns, overhead_ns } = counts;
     let [hits, time] = [hits, time].map(|windows| profile_of(&windows, labeller));
+    let [hits, time] = without_needless_marks([hits, time]);
     let calls = Calls { hits: &hits, time: &time, matcher: &Matcher::new(&matches) };
     let mut rows = calls.rows(|function| doubts.about(function, false));
     for row in rows.iter_mut().filter(|row| row.counts.is_some_and(|counts| counts.primitive < counts.ncalls))
@@ -200,7 +207,11 @@ fn account(
         total_ns: time.total().ns,
         overhead_ns,
         notes: doubts.notes,
-        remarks: doubts.remarks,
+        remarks: doubts
+            .remarks
+            .into_iter()
+            .chain(calls.remark_on_unseen_builtins().filter(|_| !skips_builtins))
+            .collect(),
     };
     (summary, rows, wants_stacks.then(|| calls.stacks()))
 }

@@ -84,7 +84,12 @@ impl Queries {
         let limit = if request.limit == 0 { DEFAULT_ROWS } else { request.limit as usize };
         let shape = Shape::Table { key: by.clone(), view, rows: limit };
         let rank = move |past: Past, query: Query, labeller: &dyn Labeller| {
-            Ok(into_first_rows(past.into_profile(query, labeller)?, &by, sort, limit))
+            Ok(into_first_rows(
+                past.into_profile(query, labeller)?.without_needless_marks(),
+                &by,
+                sort,
+                limit,
+            ))
         };
         let (table, reservation) =
             self.answer(caller, request.profile.unwrap_or_default(), shape, rank).await?;

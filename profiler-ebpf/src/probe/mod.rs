@@ -92,7 +92,9 @@ fn hit(context: &ProbeContext) -> Option<()> {
     if probe.is(ProbeKind::Throw) {
         python_call::forget_all(probe);
     }
-    account_for_call(probe, control, |scratch| count(scratch, probe, control, entering))
+    let builtin = arch::probed_pc(context).wrapping_sub(probe.builtin_distance())
+        * u64::from(probe.is(ProbeKind::Builtin));
+    account_for_call(probe, control, |scratch| count(scratch, probe, control, [entering, builtin]))
 }
 
 /// `None` unless the probe's session counts, and the current process is its own.
@@ -183,12 +185,19 @@ fn increment(counter: *mut u64) {
 
 /// False if the hit is lost.
 #[inline(always)]
-fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: u64) -> bool {
+fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, [entering, builtin]: [u64; 2]) -> bool {
     scratch.call.forget_leaf();
-    if probe.enters_python() {
-        if python_call::read(scratch, probe, control, entering).is_some() {
+    if probe.enters_python() || probe.is(ProbeKind::Builtin) {
+        if python_call::read(scratch, probe, control, [entering, builtin]).is_some() {
             let key = scratch.call.note_leaf(&Known);
-            if probe.is(ProbeKind::Thrown) {
+            if probe.is(ProbeKind::Builtin) {
+                if scratch.call.is_in_doubt != 0 {
+                    doubt_builtin(probe);
+                }
+                if scratch.call.is_no_call != 0 {
+                    return true;
+                }
+            } else if probe.is(ProbeKind::Thrown) {
                 // Only a generator can be thrown into, so the site would be one that comes before its frame is linked in.
                 if scratch.call.is_generator == 0 {
                     return false;
@@ -206,11 +215,19 @@ fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, entering: 
                     return send(scratch);
                 }
             }
+        } else if probe.is(ProbeKind::Builtin) {
+            doubt_builtin(probe);
+            return true;
         } else {
             python_call::forget_all(probe);
         }
     }
     count_by_walk(scratch, probe, control, entering)
+}
+
+#[inline(always)]
+fn doubt_builtin(probe: Probe) {
+    counter_of(probe, offset_of!(ProbeCounters, doubtful_builtins)).map(increment);
 }
 
 /// False if the stack with this key has not been sent.
@@ -246,6 +263,7 @@ fn count_by_walk(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, en
 fn begin(scratch: &mut Scratch, probe: Probe, control: &ProbeControl) {
     stack::begin(scratch, control.session, probe.pid(), probe.pid());
     scratch.header.probe = probe.0;
+    scratch.thread.skips_builtins = u64::from(control.counts_builtins == 0 && !probe.is(ProbeKind::Builtin));
 }
 
 /// From then on the kernel counts under the record's key. False if the ring buffer is full.

@@ -112,7 +112,8 @@ impl Dictionary {
         }
         let (frame, function) = (profile.frame(id), profile.function_of(id));
         let [name_strindex, filename_strindex, module] =
-            [function.name, profile.file_of(frame), function.module].map(|text| self.string(text));
+            [profiler_model::mark::unmarked(function.name), profile.file_of(frame), function.module]
+                .map(|text| self.string(text));
         let start_line = if frame.file.is_empty() { function.line.into() } else { 0 };
         let function_index = self.function(otlp::Function {
             name_strindex,

@@ -1,5 +1,6 @@
 //! Where a binary's probes go, and what each hit means.
 
+mod builtins;
 pub(crate) mod code;
 mod functions;
 mod inlined;
@@ -104,6 +105,9 @@ pub(crate) fn plan(file: &File, module: &str, spec: &ProbeSpec, companions: &Com
         sites.extend(hook.map(|hook| Site::new(hook.address(), ProbeKind::Hold, ProbeTarget::Loader)));
 
         let (matcher, is_compiled) = (Matcher::new(&spec.matches), is_compiled_module(elf));
+        if !spec.skips_builtins && !is_compiled {
+            builtins::add(elf, &matcher, &mut sites, &mut plan);
+        }
         if is_compiled || (!spec.matches.is_empty() && functions::may_match(elf, module, &matcher)) {
             let symbols = Symbols::open(file.try_clone().map_err(unreadable)?, companions)?;
             let mut planner =

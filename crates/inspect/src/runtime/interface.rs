@@ -6,9 +6,9 @@ use profiler_common::probe::ProbeKind;
 use profiler_common::record::PythonEntry;
 use profiler_common::runtime::VmFrame;
 use profiler_common::runtime::python::Readers;
-use profiler_model::Kind;
 use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, ReadCode, Script, Watchpoint};
 use profiler_model::runtime::{Attach, Build, Instance, LoadedBuild, Runtime, Walker};
+use profiler_model::{Function, Kind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -32,6 +32,13 @@ impl FromIterator<(u64, ProbeKind)> for EntrySites {
     fn from_iter<Sites: IntoIterator<Item = (u64, ProbeKind)>>(sites: Sites) -> Self {
         Self { sites: sites.into_iter().collect(), doubt: None }
     }
+}
+
+pub(crate) struct BuiltinFunction {
+    /// The linker's address of its code.
+    pub(crate) address: u64,
+    /// As far as the file tells.
+    pub(crate) function: Function,
 }
 
 /// An interpreter has [`Self::read_code`] and [`Self::name_code`], and a VM has [`Self::namer`].
@@ -86,6 +93,11 @@ pub(crate) trait Inspector: Runtime {
     /// The error completes a sentence about the file.
     fn entry_sites(&self, _elf: &Elf) -> Result<EntrySites, String> {
         Ok(EntrySites::default())
+    }
+
+    /// The functions of a binary that the runtime calls as builtins.
+    fn builtins(&self, _elf: &Elf) -> Vec<BuiltinFunction> {
+        Vec::new()
     }
 
     /// What watchpoints need, if they can stand in for this binary's [`Self::entry_sites`]. The error says why not in this build.

@@ -19,7 +19,7 @@ use profiler_model::inspection::Failure;
 use profiler_model::runtime::Runtime;
 
 pub(crate) use self::extension::Extension;
-pub(crate) use self::interface::{EntrySites, Inspector, Namer, ThreadNames};
+pub(crate) use self::interface::{BuiltinFunction, EntrySites, Inspector, Namer, ThreadNames};
 pub(crate) use self::python::interpreter_code;
 use crate::binary::Elf;
 use crate::call::Call;

@@ -2,8 +2,8 @@
 
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
-use profiler_common::record::CodePart;
-use profiler_common::runtime::python::{CodeReader, Layout};
+use profiler_common::record::{CodePart, CodePartHeader};
+use profiler_common::runtime::python::Text;
 use profiler_model::CodeId;
 use profiler_model::inspection::CodePartBytes;
 
@@ -24,12 +24,11 @@ pub(crate) struct CodeParts {
 }
 
 impl CodeParts {
-    /// Adds the parts of the code object that `reader` has just read. True if reading it again would give no more.
+    /// Adds the parts of a code object or a builtin. True if reading it again would give no more.
     pub(crate) fn add(
         &mut self,
         id: CodeId,
-        reader: &mut CodeReader,
-        layout: &Layout,
+        mut locate: impl FnMut(CodePart) -> Option<(CodePartHeader, Text)>,
         memory: &impl Memory,
     ) -> bool {
         if let Some(is_settled) = self.seen.get(&id) {
@@ -40,14 +39,12 @@ impl CodeParts {
         }
         let mut is_settled = false;
         for part in [CodePart::Name, CodePart::File, CodePart::LineTable] {
-            let Some(text) = reader.locate(layout, memory, part) else { continue };
+            let Some((header, text)) = locate(part) else { continue };
             let most = if part == CodePart::LineTable { MAX_LINE_TABLE_BYTES } else { MAX_NAME_BYTES };
             let bytes = memory.bytes(text.address, text.bytes, most);
             is_settled |= part == CodePart::Name && (bytes.is_some() || text.bytes > most);
             self.bytes += bytes.as_ref().map_or(0, Vec::len);
-            self.parts.extend(
-                bytes.map(|bytes| CodePartBytes { header: reader.header(layout, part, &text), bytes }),
-            );
+            self.parts.extend(bytes.map(|bytes| CodePartBytes { header, bytes }));
         }
         self.seen.insert(id, is_settled);
         is_settled

@@ -111,7 +111,8 @@ impl<'a, M: Memory> Host for ThreadWalker<'a, M> {
     }
 
     fn met_python_code(&mut self, id: u64) {
-        self.code.add(CodeId(id), &mut self.python.code, &self.python.layout, &self.memory);
+        self.python.take_fingerprint(&self.memory);
+        self.code.add(CodeId(id), |part| self.python.locate(&self.memory, part), &self.memory);
     }
 }
 

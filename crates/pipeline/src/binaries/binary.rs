@@ -26,6 +26,7 @@ pub(crate) struct BinaryFacts {
     pub(crate) jit: Option<JitDescriptor>,
     /// It is no program, but memory into which one writes code.
     pub(crate) is_generated: bool,
+    pub(crate) is_compiled_module: bool,
 }
 
 impl BinaryFacts {

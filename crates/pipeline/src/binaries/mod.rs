@@ -101,6 +101,7 @@ impl Binaries {
             segments: facts.segments,
             builds: facts.builds,
             jit: facts.jit,
+            is_compiled_module: facts.is_compiled_module,
             is_generated,
         });
         binary.description.get_or_init(|| Description::of(facts, &self.registry));

@@ -103,6 +103,7 @@ pub(super) struct Attachments {
     pub(super) doubts: Doubts,
     /// Some hits need native frames.
     pub(super) has_compiled: bool,
+    pub(super) has_builtins: bool,
     /// Some process has needed those that see every call in an interpreter.
     has_entries: bool,
 }
@@ -169,6 +170,7 @@ impl Attachments {
             let kind = ProbeKind::from_integer(planned.kind)?;
             let frame =
                 |(function, stage, line)| SiteFrame { stage, ..SiteFrame::new(Arc::new(function), line) };
+            let mut distance = 0;
             let (site, language) = match planned.target {
                 ProbeTarget::Compiled(frames) => {
                     (Some(Site::named(frames.into_iter().map(frame).collect())), None)
@@ -180,13 +182,22 @@ impl Attachments {
                     }
                     (None, Some(language))
                 }
+                ProbeTarget::Builtin { distance: bytes } => {
+                    (self.has_builtins, distance) = (true, bytes);
+                    (None, Some(Kind::Builtin))
+                }
                 ProbeTarget::Loader => (None, None),
             };
             self.has_compiled |= site.is_some() || kind == ProbeKind::Enter;
-            self.has_entries |= language.is_some();
+            self.has_entries |= language.is_some_and(|language| language != Kind::Builtin);
             self.meanings.push(Meaning { site, language, operation: planned.operation.map(Rc::new) });
             let meaning = self.meanings.len() as u32 - 1;
-            Some(PlannedProbe { offset: planned.offset, kind, meaning, site: meaning })
+            Some(PlannedProbe {
+                offset: planned.offset,
+                kind,
+                meaning,
+                site: Probe::builtin_site(meaning, distance),
+            })
         });
         probes.collect()
     }

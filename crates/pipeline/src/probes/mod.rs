@@ -19,7 +19,7 @@ use profiler_common::probe::{Probe, ProbeControl, ProbeKind};
 use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{Failure, ProbeSpec, Reply};
 use profiler_model::time::MILLISECOND;
-use profiler_model::{BinaryId, Caller, Pid, ProgramId};
+use profiler_model::{BinaryId, Caller, Kind, Pid, ProgramId};
 
 use self::counts::{Counts, Keys};
 use self::lease::Lease;
@@ -41,6 +41,9 @@ use crate::store::Store;
 /// How often a session's budget is checked and its trace is sent.
 pub(crate) const TICK_NS: u64 = 10 * MILLISECOND;
 
+const TOO_MANY_BUILTINS: &str = "Builtins are counted only when --match names them: this kernel would take minutes to remove the probes of them all";
+const DOUBTFUL_BUILTINS: &str = "some callers' bytecode could not be followed, as under a tracer of lines, so their calls of builtins are missing";
+
 /// What the kernel's counts are read for.
 #[derive(Clone, Copy)]
 pub(crate) enum Reading {
@@ -56,6 +59,8 @@ pub(crate) enum ProbeEvent {
     PermissionChecked(Pid, Permission),
     Attached(Pid, BinaryId, AttachOutcome),
     Watch(Pid, WatchEvent),
+    /// The kernel takes probes out one at a time.
+    DetachesSlowly,
 }
 
 pub(crate) struct Probes {
@@ -122,6 +127,12 @@ impl Probes {
             ProbeEvent::Attached(pid, binary, outcome) => {
                 self.placer.attachments.attached(pid, binary, &outcome)
             }
+            ProbeEvent::DetachesSlowly => {
+                let spec = &mut self.placer.spec;
+                if spec.matches.is_empty() && !std::mem::replace(&mut spec.skips_builtins, true) {
+                    self.placer.attachments.doubts.remark(TOO_MANY_BUILTINS);
+                }
+            }
             ProbeEvent::Watch(pid, event) => {
                 self.placer.watcher.handle(pid, event, &mut self.placer.attachments.doubts)
             }
@@ -176,6 +187,7 @@ impl Probes {
         let control = ProbeControl {
             session: self.key.0,
             walks_native: self.placer.attachments.has_compiled.into(),
+            counts_builtins: self.placer.attachments.has_builtins.into(),
             sends_every_hit: self.is_trace().into(),
             is_held: self.placer.spec.held.into(),
         };
@@ -213,6 +225,9 @@ impl Probes {
     /// Takes its slot's counters as they were and as they are.
     pub(crate) fn note_counters(&mut self, before: &SlotCounters, after: &SlotCounters, now_ns: u64) {
         self.placer.has_missed_hold |= after.probes.missed_holds > before.probes.missed_holds;
+        if after.probes.doubtful_builtins > before.probes.doubtful_builtins {
+            self.placer.attachments.doubts.add_about_kind(Kind::Builtin, DOUBTFUL_BUILTINS);
+        }
         let lost_hits =
             after.probes.lost_hits - before.probes.lost_hits + self.placer.watcher.take_audit(after.watch);
         self.counts.lost += lost_hits;
@@ -367,6 +382,7 @@ impl Probes {
             hits,
             time,
             matches: self.placer.spec.matches.clone(),
+            skips_builtins: self.placer.spec.skips_builtins,
             doubts,
             ended,
             period_ns: self.lease.stride.usual_period_ns(),

@@ -154,6 +154,7 @@ pub struct CallCounts {
     pub hits: Vec<Arc<Window>>,
     pub time: Vec<Arc<Window>>,
     pub matches: Vec<String>,
+    pub skips_builtins: bool,
     pub doubts: Doubts,
     /// Why the probes are off, if they are.
     pub ended: Option<&'static str>,

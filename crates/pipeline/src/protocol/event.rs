@@ -68,6 +68,8 @@ pub enum Event {
     Inspected(Ticket, Result<Reply, Failure>),
 
     KeeperStarted(SessionKey, Result<(), Refusal>),
+    /// Before that, on a kernel that takes probes out one at a time.
+    ProbesDetachSlowly(SessionKey),
     /// Its probes have gone with it.
     KeeperFailed(SessionKey),
     ProbesAttached {

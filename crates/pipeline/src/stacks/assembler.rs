@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
+use profiler_common::record::PythonEntry;
 use profiler_common::runtime::VmFrame;
 use profiler_common::walk::WalkEnd;
-use profiler_model::record::outcome;
+use profiler_model::record::{RawSample, outcome};
 use profiler_model::runtime::{Place, Role, WalkedFrame};
 
 use super::blocker::{Blocker, Patience, Read};
@@ -83,6 +84,7 @@ impl Assembler {
         }
         let space = sample.space();
         let mut end = self.native_frames(sample, &space, patience, round)?;
+        drop_compiled_builtins(&mut sample.raw, &space);
         let innermost = self.frames.first().map(|frame| frame.place);
         let is_taken = end != WalkEnd::StackNotTaken;
         for attachment in vm.iter().filter(|_| is_taken).chain(&interpreter) {
@@ -175,6 +177,19 @@ impl Assembler {
             }
         }
         Ok(None)
+    }
+}
+
+/// To Python, some functions of Cython's and mypyc's are builtins. Their native frames have those names already.
+fn drop_compiled_builtins(raw: &mut RawSample, space: &AddressSpace) {
+    let is_compiled = |entry: &PythonEntry| {
+        let facts = || space.find(entry.position)?.binary()?.facts.get();
+        entry.is_builtin() && facts().is_some_and(|facts| facts.is_compiled_module && facts.builds.is_empty())
+    };
+    let mut end = raw.interpreted().len();
+    while let Some(index) = raw.interpreted()[..end].iter().rposition(is_compiled) {
+        raw.remove_interpreted(index..index + 1);
+        end = index;
     }
 }
 

@@ -12,7 +12,7 @@ use profiler_model::time::SECOND;
 
 use super::blocker::Read;
 use super::sample::Sample;
-use crate::code::{CodeCatalog, UNKNOWN_CODE};
+use crate::code::{CodeCatalog, UNKNOWN_BUILTIN, UNKNOWN_CODE};
 use crate::processes::Program;
 use crate::protocol::Ticket;
 use crate::retry::Retry;
@@ -35,14 +35,11 @@ pub(super) fn unread_code(raw: &RawSample) -> impl Iterator<Item = &PythonEntry>
 }
 
 pub(super) fn give_up_on_code(raw: &mut RawSample) {
-    raw.interpreted_mut()
-        .iter_mut()
-        .filter(|entry| is_unread(entry))
-        .for_each(|entry| entry.code = UNKNOWN_CODE.0);
+    raw.interpreted_mut().iter_mut().filter(|entry| is_unread(entry)).for_each(give_up_on);
 }
 
-fn code_key(entry: &PythonEntry) -> (u64, u32) {
-    (entry.code, entry.code_check())
+fn give_up_on(entry: &mut PythonEntry) {
+    entry.code = if entry.is_builtin() { UNKNOWN_BUILTIN.0 } else { UNKNOWN_CODE.0 };
 }
 
 /// A sample, as long as it waits.
@@ -56,7 +53,7 @@ pub(super) struct Reader {
     program: Rc<Program>,
     pub(super) retry: Retry,
     asked_ns: u64,
-    codes: Vec<(u64, u32)>,
+    codes: Vec<(u64, u64)>,
     samples: Vec<(u32, u64, u64)>,
     addresses: Vec<u64>,
 }
@@ -88,9 +85,9 @@ impl Reader {
                 (_, None) => return,
                 (Read::Code, Some(instance)) => {
                     let entries = samples.iter().flat_map(|sample| unread_code(&sample.raw));
-                    let entries: HashMap<_, _> = entries.map(|entry| (code_key(entry), *entry)).collect();
+                    let entries: HashMap<_, _> = entries.map(|entry| (entry.unread_key(), *entry)).collect();
                     let entries: Vec<PythonEntry> = entries.into_values().take(MOST_CODES).collect();
-                    self.codes = entries.iter().map(code_key).collect();
+                    self.codes = entries.iter().map(PythonEntry::unread_key).collect();
                     (
                         Ticket::ReadCode(self.program.id),
                         Request::ReadCode { instance, salt: newest.raw.header.code_salt, entries },
@@ -128,7 +125,7 @@ impl Reader {
                 let read = read.into_iter().chain(std::iter::repeat(ReadCode::Unknown));
                 let read: HashMap<_, _> = self.codes.drain(..).zip(read).collect();
                 for code in read.values() {
-                    if let ReadCode::Code { id, is_settled: true } = code {
+                    if let ReadCode::Code { id, is_settled: true, .. } = code {
                         codes.settle(*id, round);
                     }
                 }
@@ -165,11 +162,14 @@ impl Reader {
     }
 }
 
-fn give_code(raw: &mut RawSample, read: &HashMap<(u64, u32), ReadCode>) {
+fn give_code(raw: &mut RawSample, read: &HashMap<(u64, u64), ReadCode>) {
     let garbage = raw.interpreted_mut().iter_mut().position(|entry| {
-        match read.get(&code_key(entry)).filter(|_| is_unread(entry)) {
-            Some(ReadCode::Code { id, .. }) => entry.code = id.0 | PythonEntry::ID_BIT,
-            Some(ReadCode::Unknown) => entry.code = UNKNOWN_CODE.0,
+        match read.get(&entry.unread_key()).filter(|_| is_unread(entry)) {
+            Some(ReadCode::Code { id, function, .. }) => {
+                (entry.code, entry.position) =
+                    (id.0 | PythonEntry::ID_BIT, function.unwrap_or(entry.position))
+            }
+            Some(ReadCode::Unknown) => give_up_on(entry),
             Some(ReadCode::Garbage) => return true,
             None => {}
         }

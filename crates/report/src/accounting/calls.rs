@@ -22,17 +22,49 @@ pub struct Calls<'a> {
     pub matcher: &'a Matcher,
 }
 
+/// Whether native functions are, and which builtins.
+type Shown<'a> = (bool, &'a Set<Function>);
+
 /// By function, and by function and caller.
 type Tally = Map<(Function, Option<Function>), CallCounts>;
 
 impl Calls<'_> {
+    /// Those that were called. The time of any other is its caller's.
+    fn counted_builtins(&self) -> Set<Function> {
+        let leaves: Set<_> =
+            self.hits.samples().filter_map(|(_, stack, _)| self.hits.leaf_to_root(stack).next()).collect();
+        let leaves = leaves.into_iter().map(|leaf| self.hits.function_of(leaf));
+        let builtins = leaves.filter(|leaf| leaf.kind() == Kind::Builtin).map(Function::from);
+        builtins.filter(|builtin| self.matcher.counts(builtin)).collect()
+    }
+
+    /// Names the builtins that were to be counted, and that only the timer has seen.
+    pub fn remark_on_unseen_builtins(&self) -> Option<String> {
+        const NAMED: usize = 5;
+        let counted = self.counted_builtins();
+        let timed = count_frames(self.time, |_, frame| self.time.function_id(frame).0);
+        let timed = timed.met().map(|(id, _)| Function::from(self.time.function(FunctionId(id as u32))));
+        let unseen = timed.filter(|function| {
+            function.kind() == Kind::Builtin && self.matcher.counts(function) && !counted.contains(function)
+        });
+        let names: Vec<String> = unseen.map(|function| function.name).collect();
+        let more = names
+            .len()
+            .checked_sub(NAMED + 1)
+            .map_or(String::new(), |more| format!(" and {} more", more + 1));
+        let names = names[..names.len().min(NAMED)].join(", ");
+        (!names.is_empty()).then(|| {
+            format!("No probe saw a call of these builtins, so their time is their callers': {names}{more}")
+        })
+    }
+
     /// The calls of counted functions, by whole stack.
     pub fn stacks(&self) -> Profile {
         let has_native = self
             .hits
             .samples()
             .any(|(_, stack, _)| self.counted_leaf(stack).is_some_and(|leaf| !is_managed(&leaf)));
-        self.keep_calls(has_native, |_| true)
+        self.keep_calls((has_native, &self.counted_builtins()), |_| true)
     }
 
     fn counted_leaf(&self, stack: crate::StackId) -> Option<Function> {
@@ -40,31 +72,36 @@ impl Calls<'_> {
         self.matcher.counts(&leaf).then_some(leaf)
     }
 
-    /// As in cProfile, a Python function's caller is the nearest Python frame, and its own time
+    /// As in cProfile, a Python function's caller is the nearest Python frame or builtin, and its own time
     /// includes the C below it. A native function has native callers and callees.
-    fn shows(&self, profile: &Profile, function: PackedFunction, with_native: bool) -> bool {
+    fn shows(&self, profile: &Profile, function: PackedFunction, (with_native, builtins): Shown) -> bool {
         let function = &Function::from(function.unpack(&profile.texts));
+        if function.kind() == Kind::Builtin {
+            return builtins.contains(function);
+        }
         is_managed(function)
             || function.kind() == Kind::Marker
             || (function.kind() == Kind::Native
                 && (with_native && !function.plumbing || self.matcher.counts(function)))
     }
 
-    fn keep_calls(&self, with_native: bool, wanted: impl Fn(&Function) -> bool) -> Profile {
+    fn keep_calls(&self, shown: Shown, wanted: impl Fn(&Function) -> bool) -> Profile {
         self.hits.part(
             |_, stack| self.counted_leaf(stack).as_ref().is_some_and(&wanted),
-            |function| self.shows(self.hits, function, with_native),
+            |function| self.shows(self.hits, function, shown),
         )
     }
 
     /// Most cumulative time first. `doubts` gives the reasons why a function's count may be wrong.
     pub fn rows(&self, doubts: impl Fn(&Function) -> Vec<String>) -> Vec<CallRow> {
         let mut rows = Map::<Function, CallRow>::default();
+        let builtins = self.counted_builtins();
         for with_native in [false, true] {
-            let hits = self.keep_calls(with_native, |leaf| is_managed(leaf) != with_native);
+            let shown = (with_native, &builtins);
+            let hits = self.keep_calls(shown, |leaf| is_managed(leaf) != with_native);
             let time = self
                 .time
-                .part(|_, _| hits.samples.len() > 0, |function| self.shows(self.time, function, with_native));
+                .part(|_, _| hits.samples.len() > 0, |function| self.shows(self.time, function, shown));
             let called = tally(&hits, &time).into_iter().filter(|(_, counts)| counts.ncalls > 0);
             add_rows(&mut rows, called, &doubts);
             // Frames that a stack lacks may be the caller, or the function itself.

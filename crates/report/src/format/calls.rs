@@ -9,6 +9,7 @@ use super::causes::Causes;
 use super::generics::fold;
 use super::json::{kind_name, known};
 use super::names::file_or_module;
+use super::pstats::builtin_as_in_cprofile;
 use crate::profile::Set;
 use crate::text::{duration, local_time, place, printable};
 
@@ -64,11 +65,11 @@ pub fn write_table(
             write!(out, " {:>8.3}", seconds(ns))?;
         }
         let file = file_or_module(&function.file, &function.module);
-        write!(
-            out,
-            " {}",
-            printable(&format!("{}({})", place(file, function.line), fold(&function.name, function.kind())))
-        )?;
+        let name = builtin_as_in_cprofile((&function).into()).map_or_else(
+            || format!("{}({})", place(file, function.line), fold(&function.name, function.kind())),
+            |name| format!("{{{name}}}"),
+        );
+        write!(out, " {}", printable(&name))?;
         for reason in &row.inexact {
             write!(out, " [{}]", reasons.insert_full(reason).0 + 1)?;
         }

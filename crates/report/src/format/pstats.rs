@@ -3,7 +3,7 @@
 
 use std::io::{self, Write};
 
-use profiler_proto::v1::{CallCounts, CallRow, Function};
+use profiler_proto::v1::{CallCounts, CallRow, Function, Kind};
 
 use super::calls::seconds;
 use super::names::{by_file_and_name, file_or_module};
@@ -15,11 +15,21 @@ use crate::text::printable;
 /// The format has no field for doubt, so an inexact function has this after its name.
 const INEXACT: &str = " [inexact]";
 
+/// Without its brackets. `None` for any other function.
+pub(super) fn builtin_as_in_cprofile(function: FunctionRef) -> Option<String> {
+    (function.kind() == Kind::Builtin).then(|| match (function.name.rsplit_once('.'), function.module) {
+        (Some((class, name)), "builtins") => format!("method '{name}' of '{class}' objects"),
+        (Some((class, name)), module) => format!("method '{name}' of '{module}.{class}' objects"),
+        (None, "") => format!("built-in method {}", function.name),
+        (None, module) => format!("built-in method {module}.{}", function.name),
+    })
+}
+
 /// With zero for every count of calls.
 pub fn write_sampled(out: &mut impl Write, profile: Profile) -> io::Result<()> {
-    let profile = profile.with_functions(|new, function| PackedFunction {
-        line: function.line,
-        ..by_file_and_name(new, function)
+    let profile = profile.with_functions(|new, function| match function.kind() {
+        Kind::Builtin => function,
+        _ => PackedFunction { line: function.line, ..by_file_and_name(new, function) },
     });
     Marshal { out, inexact: Set::default() }
         .dict(|marshal| for_each_sampled_row(&profile, |function, callers| marshal.row(function, callers)))
@@ -61,9 +71,13 @@ impl<Out: Write> Marshal<'_, Out> {
 
     fn key(&mut self, function: FunctionRef) -> io::Result<()> {
         self.head(b'(', 3)?;
-        self.text(file_or_module(function.file, function.module), "")?;
+        let builtin = builtin_as_in_cprofile(function).map(|name| format!("<{name}>"));
+        self.text(if builtin.is_some() { "~" } else { file_or_module(function.file, function.module) }, "")?;
         self.integer(function.line.into())?;
-        self.text(function.name, if self.inexact.contains(&function) { INEXACT } else { "" })
+        self.text(
+            builtin.as_deref().unwrap_or(function.name),
+            if self.inexact.contains(&function) { INEXACT } else { "" },
+        )
     }
 
     fn dict(&mut self, items: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {

@@ -6,14 +6,20 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::callee::{CalleeSearch, Caller};
 use super::thread::{Found, ThreadSearch};
-use super::{Entered, FrameStyle, Layout, OWNED_BY_EVALUATOR, OWNED_BY_GENERATOR, PythonWalk, at};
+use super::{
+    Entered, FrameStyle, Layout, OWNED_BY_EVALUATOR, OWNED_BY_GENERATOR, PythonWalk, at, instruction_in,
+};
 use crate::memory::Memory;
-use crate::record::{SAMPLE_WORDS, Words, mix};
+use crate::record::{PythonEntry, SAMPLE_WORDS, Words, mix};
 
 pub const KNOWN_FRAME_SLOTS: u32 = 64 * 1024;
 /// The most frames that are identified: the leaf, and the callers that are linked in without running.
 const MOST_TAKEN: u64 = 3;
+/// Those, and a builtin.
+const MOST_IDS: usize = 4;
+const FOLDED_KEYS: usize = 8;
 const HEAD_WORDS: usize = 16;
 
 /// The opcodes of `RESUME`. Where a version has fewer forms, one is repeated.
@@ -103,6 +109,10 @@ pub struct CallContext {
     pub has_native: u64,
     /// Nonzero if a specialised `RESUME` may have passed another probe, and come to this one to be run again.
     pub may_be_rerun: u64,
+    /// Nonzero if stacks have builtins.
+    pub has_builtins: u64,
+    /// The C function that is entered, for a probe of a builtin. It is a call only if the thread's current frame is calling that.
+    pub builtin: u64,
 }
 
 /// The walk from the frame that is entered to the nearest one that is running.
@@ -111,8 +121,10 @@ pub struct CallContext {
 pub struct CallWalk {
     pub context: CallContext,
     pub entered: Entered,
-    /// Nonzero if the hit is no call: it reruns a `RESUME`, or its frame only makes a generator.
+    /// Nonzero if the hit is no call: it reruns a `RESUME`, its frame only makes a generator, or C has called a builtin's function.
     pub is_no_call: u64,
+    /// Nonzero if it cannot be told whether a builtin's hit is a call.
+    pub is_in_doubt: u64,
     pub is_generator: u64,
     head: [u64; HEAD_WORDS],
     search: ThreadSearch,
@@ -120,8 +132,10 @@ pub struct CallWalk {
     instrumentation: u64,
     /// The next frame to read; zero while the thread is still being searched for.
     next: u64,
-    /// The code of the frames that have been taken, from the leaf.
-    ids: [u64; 4],
+    /// The code of the frames that have been taken, from the leaf, and then the builtin through which they were called.
+    ids: [u64; MOST_IDS],
+    /// Of that builtin, if any.
+    function: u64,
     taken: u64,
     /// Nonzero once the walk has left the leaf's evaluator.
     is_through_c: u64,
@@ -130,13 +144,13 @@ pub struct CallWalk {
     /// Zero if it is unknown.
     caller_key: u64,
     /// See [`Self::fold`].
-    folded: [u64; 4],
+    folded: [u64; FOLDED_KEYS],
     folded_frames: u64,
     unfolded_words: u64,
 }
 
 impl CallWalk {
-    pub const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MOST_TAKEN as u32 + 2;
+    pub const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MOST_TAKEN as u32 + CalleeSearch::MAX_STEPS;
 
     /// Once `context` is set, and `python` has its layout and interpreter. `entering` is the frame, or zero if it is the thread's current one.
     #[inline(always)]
@@ -144,15 +158,35 @@ impl CallWalk {
         python.code.start(self.context.process);
         self.search.start(thread_pointer);
         (self.next, self.taken, self.caller_key) = (entering, 0, 0);
-        (self.leaf.tag, self.caller.tag) = (0, 0);
+        (self.leaf.tag, self.caller.tag, self.is_no_call, self.is_in_doubt) = (0, 0, 1, 0);
+        python.builtins.cancel();
         self.is_through_c = u64::from(python.layout.frame_style == FrameStyle::PER_CALL);
     }
 
     /// True to go on.
     #[inline(always)]
     pub fn step(&mut self, python: &mut PythonWalk, memory: &impl Memory, known: &impl KnownFrames) -> bool {
+        if python.builtins.is_under_way() {
+            return self.look_for_builtin(python, memory);
+        }
         if self.next == 0 { self.find_leaf(python, memory) } else { self.take_frame(python, memory, known) }
             .is_some()
+    }
+
+    #[inline(always)]
+    fn look_for_builtin(&mut self, python: &mut PythonWalk, memory: &impl Memory) -> bool {
+        let search = &mut python.builtins;
+        search.step(&python.layout, &python.interpreter, self.context.process, memory);
+        self.is_in_doubt = search.has_failed;
+        if search.builtin.id != 0 {
+            (self.ids[self.taken as usize % MOST_IDS], self.function) =
+                (search.builtin.id, search.builtin.function);
+            self.taken += 1;
+            if self.context.builtin == self.function {
+                self.is_no_call = 0;
+            }
+        }
+        search.is_under_way()
     }
 
     /// For a hit that has no such walk.
@@ -170,7 +204,7 @@ impl CallWalk {
     #[inline(always)]
     pub fn note_leaf(&self, known: &impl KnownFrames) -> Option<u64> {
         let mut key = self.caller_key;
-        for index in (0..MOST_TAKEN).rev() {
+        for index in (0..MOST_IDS as u64).rev() {
             if index < self.taken && key != 0 {
                 key = extend(key, self.ids[index as usize]);
             }
@@ -188,13 +222,16 @@ impl CallWalk {
     /// Appends the frames that lie above that caller, if all their code `is_named`.
     #[inline(always)]
     pub fn push_frames(&self, out: &mut Words, is_named: impl Fn(u64) -> bool) -> bool {
-        for index in 0..MOST_TAKEN {
+        for index in 0..MOST_IDS as u64 {
             let id = self.ids[index as usize];
             if index < self.taken {
                 if !is_named(id) {
                     return false;
                 }
-                out.push([id, u64::from(u32::MAX)]);
+                out.push([
+                    id,
+                    if id & PythonEntry::BUILTIN_BIT == 0 { u32::MAX.into() } else { self.function },
+                ]);
             }
         }
         true
@@ -230,9 +267,9 @@ impl CallWalk {
         }
         let id = words.words[index];
         if id != 0 {
-            let key = extend(self.folded[self.folded_frames as usize % 4], id);
+            let key = extend(self.folded[self.folded_frames as usize % FOLDED_KEYS], id);
             self.folded_frames += 1;
-            self.folded[self.folded_frames as usize % 4] = key;
+            self.folded[self.folded_frames as usize % FOLDED_KEYS] = key;
         }
         true
     }
@@ -240,7 +277,8 @@ impl CallWalk {
     /// After the fold. Notes and gives the leaf's key, which is the same however it is found.
     #[inline(always)]
     pub fn learn_from_fold(&self, known: &impl KnownFrames) -> u64 {
-        let key_above = |frames: u64| self.folded[self.folded_frames.wrapping_sub(frames) as usize % 4];
+        let key_above =
+            |frames: u64| self.folded[self.folded_frames.wrapping_sub(frames) as usize % FOLDED_KEYS];
         if self.folded_frames > self.taken {
             self.caller.set_key(key_above(self.taken), known);
         }
@@ -262,7 +300,7 @@ impl CallWalk {
             0 => 0,
             _ => self.search.wanted_instrumentation(layout, memory).unwrap_or(0).into(),
         };
-        if layout.frame_style != FrameStyle::SHIMS {
+        if layout.frame_style != FrameStyle::SHIMS && layout.frame_style != FrameStyle::PER_CALL {
             self.next = memory.word(at(self.next, layout.c_frame_current))?;
         }
         Some(())
@@ -293,27 +331,42 @@ impl CallWalk {
                 % u64::from(KNOWN_FRAME_SLOTS),
             tag: mix(mix(mix(mix(root_key ^ process, epoch), address), code), self.next) | 1,
         };
+        let mut is_caller = self.context.builtin != 0;
+        let key = if is_caller || self.taken != 0 { frame.key(known) } else { 0 };
         if self.taken != 0 {
             // Only bytecode calls without C, and a frame that never passes a probe never has a key.
-            let key = frame.key(known);
-            if (key != 0 && self.is_through_c == 0) || self.is_running(layout, code, memory)? {
-                (self.caller, self.caller_key) = (frame, key);
-                return None;
-            }
+            is_caller = (key != 0 && self.is_through_c == 0) || self.is_running(layout, code, memory)?;
             // In 3.11 a generator goes on without a probe once its delegate has returned from a `throw`.
-            if key != 0 {
+            if !is_caller && key != 0 {
                 frame.set_key(0, known);
             }
-            if self.taken >= MOST_TAKEN {
+            if !is_caller && self.taken >= MOST_TAKEN {
+                return None;
+            }
+        }
+        if is_caller {
+            (self.caller, self.caller_key) = (frame, key);
+            if self.context.builtin | (self.is_through_c & self.context.has_builtins) == 0 {
                 return None;
             }
         }
         let id = python.code.identify(layout, &python.interpreter, memory, code)?;
+        if is_caller {
+            let instruction = instruction_in(
+                layout,
+                memory,
+                [code, self.field(layout.frame_instruction)],
+                self.copy(layout),
+            );
+            let next_id = if self.taken == 0 { 0 } else { self.ids[(self.taken as usize - 1) % MOST_IDS] };
+            python.builtins.start(Caller { frame: address, code, id, instruction, next_id });
+            return Some(());
+        }
         if self.taken == 0 {
             self.describe_leaf(python, address, id, memory)?;
             self.leaf = frame;
         }
-        self.ids[self.taken as usize % 4] = id;
+        self.ids[self.taken as usize % MOST_IDS] = id;
         self.taken += 1;
         if layout.frame_is_entry != 0 {
             self.is_through_c |= self.field(layout.frame_is_entry) & 0xff;
@@ -342,11 +395,9 @@ impl CallWalk {
         memory: &impl Memory,
     ) -> Option<()> {
         let layout = &python.layout;
-        let copy =
-            if layout.frame_bytecode_index == 0 { 0 } else { self.field(layout.frame_bytecode_index) as u32 };
         let instrumentation = u64::from(python.code.instrumentation(layout) as u32);
         let outdated = u64::from(instrumentation != self.instrumentation) * Entered::OUTDATED;
-        let preparation = u64::from(copy) | outdated | instrumentation << 32;
+        let preparation = u64::from(self.copy(layout)) | outdated | instrumentation << 32;
         self.entered = Entered { frame, code: id, preparation };
         self.is_generator = u64::from(self.owner(layout) == OWNED_BY_GENERATOR);
         self.is_no_call = u64::from(self.is_generator == 0 && python.code.is_generator(layout));
@@ -382,6 +433,12 @@ impl CallWalk {
     fn instructions(&self, layout: &Layout, memory: &impl Memory) -> Option<[u8; 4]> {
         let mut bytes = [0; 4];
         memory.read(self.field(layout.frame_instruction), &mut bytes).then_some(bytes)
+    }
+
+    /// Which copy of the bytecode the frame just read runs.
+    #[inline(always)]
+    fn copy(&self, layout: &Layout) -> u32 {
+        if layout.frame_bytecode_index == 0 { 0 } else { self.field(layout.frame_bytecode_index) as u32 }
     }
 
     #[inline(always)]

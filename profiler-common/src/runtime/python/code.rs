@@ -66,6 +66,7 @@ pub struct CodeReader {
     pub(super) process: u64,
     just_read: u64,
     just_read_address: u64,
+    fingerprint: u64,
     /// Neighbouring frames mostly share a file.
     last_file: u64,
     last_file_digest: u64,
@@ -101,7 +102,7 @@ impl CodeReader {
 
     /// Has the next walk read the code object just read again, and this one know it as `id`.
     #[inline(always)]
-    pub fn keep_for_this_walk(&mut self, id: u64) {
+    pub(super) fn keep_for_this_walk(&mut self, id: u64) {
         let address = self.just_read_address;
         self.recent[self.slot(address)].tag = 0;
         self.begin_private_epoch();
@@ -119,13 +120,19 @@ impl CodeReader {
         (self.just_read != 0).then_some(self.just_read)
     }
 
-    /// The header of the record for a part of the code object just read.
+    /// Of the code object just read, for the headers of its parts.
     #[inline(always)]
-    pub fn header(&self, layout: &Layout, part: CodePart, text: &Text) -> CodePartHeader {
+    pub fn take_fingerprint(&mut self, layout: &Layout, memory: &impl Memory) {
+        self.fingerprint = super::fingerprint::of_code(layout, memory, self.just_read_address).unwrap_or(0);
+    }
+
+    #[inline(always)]
+    fn header(&self, layout: &Layout, part: CodePart, text: &Text) -> CodePartHeader {
         CodePartHeader {
             tag: CODE_PART_TAG,
             part: part as u32,
             code: self.just_read,
+            fingerprint: self.fingerprint,
             first_line: self.first_line(layout),
             char_width: text.char_width,
             minor_version: layout.minor_version as u16,
@@ -170,12 +177,17 @@ impl CodeReader {
         self.code.field(layout.code_first_line) as u32
     }
 
-    /// Where a part of the code object just read lies.
+    /// Where a part of the code object just read lies, and the header of its record.
     #[inline(always)]
-    pub fn locate(&mut self, layout: &Layout, memory: &impl Memory, part: CodePart) -> Option<Text> {
+    pub fn locate(
+        &mut self,
+        layout: &Layout,
+        memory: &impl Memory,
+        part: CodePart,
+    ) -> Option<(CodePartHeader, Text)> {
         let object = self.object(layout, part);
         self.text.read(memory, object)?;
-        self.contents(layout, object, part)
+        self.contents(layout, object, part).map(|text| (self.header(layout, part, &text), text))
     }
 
     /// A code object is over 128 bytes, so neighbours never share one.
@@ -205,7 +217,7 @@ impl CodeReader {
             return Some(id);
         }
         if self.code.read(memory, address).is_none() {
-            return (address != 0 && address & PythonEntry::ID_BIT == 0).then_some(address);
+            return (address != 0 && address < PythonEntry::BUILTIN_BIT).then_some(address);
         }
         if self.code.field(layout.object_type) != interpreter.code_type {
             return None;
@@ -227,7 +239,7 @@ impl CodeReader {
             id = mix(id, self.digest(layout, memory, CodePart::Name));
             id = mix(id, self.digest(layout, memory, CodePart::LineTable));
         }
-        id |= PythonEntry::ID_BIT;
+        id = id & !PythonEntry::BUILTIN_BIT | PythonEntry::ID_BIT;
         self.recent[self.slot(address)] = Recent { tag: address ^ self.epoch, id };
         (self.just_read, self.just_read_address) = (id, address);
         Some(id)

@@ -12,6 +12,21 @@ pub struct Interpreter {
     pub code_type: u64,
     /// How far from `_PyRuntime` 3.12 counts the code objects that it makes, or zero. It differs in every build.
     pub made_code_distance: i64,
+    pub callables: CallableTypes,
+}
+
+/// How far each type lies from `PyCode_Type`, or zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct CallableTypes {
+    /// `PyCFunction_Type`
+    pub function: i32,
+    /// `PyCMethod_Type`
+    pub function_with_class: i32,
+    /// `PyMethodDescr_Type`
+    pub method_descriptor: i32,
+    /// `PyMethod_Type`
+    pub bound_method: i32,
 }
 
 /// How a thread leads to its frames, and how the frames of one evaluator call end.
@@ -102,9 +117,7 @@ pub struct Layout {
     pub str_kind_bit: u32,
     pub str_ascii_data: u32,
     pub str_wide_data: u32,
-    /// These are optional, and serve for asyncio.
-    pub type_name: u32,
-    pub type_flags: u32,
+    /// Optional. It serves for asyncio.
     pub coroutine_name: u32,
     /// `asyncio_running_task`, and the fields of a task, from the `_asyncio` module. Optional.
     pub thread_task: u32,

@@ -1,37 +1,45 @@
 //! The CPython stack walker.
 
+mod builtin;
 mod call;
 #[cfg(test)]
 mod call_tests;
+mod callee;
 mod code;
+mod fingerprint;
 mod interpreter;
 mod layout;
 mod name_filter;
+mod near_layout;
 mod nuitka;
+mod opcodes;
+mod stack_scan;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod thread;
 mod trap;
-mod watch_layout;
 
 use bytemuck::{Pod, Zeroable};
 
+pub use self::builtin::{Builtin, Owner};
 pub use self::call::{CallContext, CallWalk, KNOWN_FRAME_SLOTS, KnownFrame, KnownFrames, ResumeOpcodes};
+use self::callee::{CalleeSearch, Caller};
 pub use self::code::{CodeReader, Text, str_contents};
-pub use self::layout::{FrameStyle, Interpreter, Layout};
+pub use self::layout::{CallableTypes, FrameStyle, Interpreter, Layout};
 pub use self::name_filter::{NameFilter, NameScan};
+pub use self::stack_scan::{Scanned, StackScan};
 pub use self::tasks::{MAX_TASKS, Name};
 use self::thread::{Found, ThreadSearch};
 pub use self::trap::{Reader, Readers, Trap, Verdict, Watched};
 use super::{Thread, Walker};
 use crate::memory::{Memory, PageCache, Stack};
 pub use crate::record::ThreadFacts;
-use crate::record::{PythonEntry, SAMPLE_WORDS, Words, mix};
+use crate::record::{CodePart, CodePartHeader, PythonEntry, SAMPLE_WORDS, Words, mix};
 use crate::walk::{MAX_FRAMES, Step, WalkEnd};
 
-/// No walk takes more steps: the search for the thread, then a frame and a shim for each level.
-const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + 4;
+/// No walk takes more steps: the search for the thread, a frame and a shim for each level, and the searches for builtins.
+const MAX_STEPS: u32 = ThreadSearch::MAX_STEPS + 2 * MAX_FRAMES + CalleeSearch::MAX_STEPS;
 
 /// How many frames one step may take. The verifier checks each.
 const PLAIN_FRAMES: u64 = 8;
@@ -46,6 +54,9 @@ const OWNED_BY_GENERATOR: u8 = 1;
 const OWNED_BY_EVALUATOR: u8 = 3;
 /// Set in the address of a frame that is about to be entered, if its caller's evaluator is to run it.
 const SHARES_EVALUATOR: u64 = 1;
+/// In a type's flags.
+const UNICODE_SUBCLASS: u64 = 1 << 28;
+const LONG_SUBCLASS: u64 = 1 << 24;
 const IN_TRANSITION: Step = Step::End(WalkEnd::InterpreterInTransition);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -58,6 +69,18 @@ pub struct PythonWalk {
     /// The next asyncio task to take, or zero.
     pub task: u64,
     search: ThreadSearch,
+    builtins: CalleeSearch,
+    /// The id of the builtin that the last step found, or zero.
+    just_found: u64,
+    skips_builtins: u64,
+    /// Nonzero if the next frame is the one that its evaluator runs. Only such a frame can be calling a builtin.
+    is_innermost: u64,
+    /// The code of the last frame that `take_frame` read, or zero.
+    callee_id: u64,
+    /// Nonzero once the frames of one interpreter have reached their root.
+    is_at_root: u64,
+    /// How many frames other interpreters have given.
+    earlier_frames: u64,
     /// The next frame to read; zero while the thread is still being searched for.
     frame: u64,
     /// The last frame that `take_frame` read.
@@ -124,10 +147,10 @@ impl Walker for PythonWalk {
         interpreter.runtime != 0
     }
 
-    /// A code object's id.
+    /// The id of a code object or a builtin.
     #[inline(always)]
     fn just_met(&self) -> u64 {
-        self.code.just_read().unwrap_or(0)
+        self.code.just_read().unwrap_or(self.just_found)
     }
 
     #[inline(always)]
@@ -141,7 +164,7 @@ impl Walker for PythonWalk {
         self.interpreter = *interpreter;
         self.start(thread.pointer, thread.process.0);
         self.read_thread_too(thread.term());
-        self.entering = [thread.entering, thread.sp];
+        (self.entering, self.skips_builtins) = ([thread.entering, thread.sp], thread.skips_builtins);
         Step::Continue
     }
 
@@ -164,6 +187,8 @@ impl PythonWalk {
         (self.passed, self.frames_when_passed) = (0, 0);
         (self.term, self.has_code_addresses) = (0, 0);
         self.entering = [0; 2];
+        (self.is_innermost, self.callee_id, self.is_at_root, self.earlier_frames) = (1, 0, 0, 0);
+        self.builtins.cancel();
     }
 
     /// After `start`, for a sample: has it read `thread` and `task`, and lets it skip the code objects that earlier walks with this `term` have read, if the
@@ -185,19 +210,25 @@ impl PythonWalk {
         let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
         let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
         self.has_code_addresses |= !id & PythonEntry::ID_BIT;
-        self.last_entry = out.len;
+        (self.last_entry, self.callee_id) = (out.len, id);
         out.push([id, u64::from(u32::MAX)]);
+        self.is_innermost = u64::from(frame == entering);
         if self.layout.frame_style != FrameStyle::PER_CALL && frame == entering {
             out.push([0, sp]);
         }
         Some(Step::Continue)
     }
 
-    /// Takes a frame or several. Afterwards `code.just_read()` tells whether it met a code object.
+    /// Takes a frame or several. Afterwards `just_met` tells whether it met a code object or a builtin.
     #[inline(always)]
     fn step(&mut self, memory: &impl Memory, pages: &mut PageCache, out: &mut Words) -> Step {
         self.code.forget_last();
-        let step = if self.entering[0] != 0 {
+        self.just_found = 0;
+        let step = if self.builtins.is_under_way() {
+            self.look_for_builtin(memory, out)
+        } else if self.is_at_root != 0 {
+            Some(self.leave_interpreter(memory, out))
+        } else if self.entering[0] != 0 {
             self.take_entering(memory, pages, out)
         } else if self.frame == 0 {
             self.find_leaf(memory, pages)
@@ -212,24 +243,87 @@ impl PythonWalk {
         })
     }
 
+    #[inline(always)]
+    fn look_for_builtin(&mut self, memory: &impl Memory, out: &mut Words) -> Option<Step> {
+        self.builtins.step(&self.layout, &self.interpreter, self.code.process, memory);
+        self.just_found = self.builtins.builtin.id;
+        if self.just_found != 0 {
+            out.insert(self.last_entry, [self.just_found, self.builtins.builtin.function]);
+        }
+        Some(Step::Continue)
+    }
+
+    /// The thread may have entered one interpreter from another. The daemon puts their frames in order.
+    #[inline(always)]
+    fn leave_interpreter(&mut self, memory: &impl Memory, out: &mut Words) -> Step {
+        let interpreters = at(self.interpreter.runtime, self.layout.runtime_interpreters);
+        // A probe's key is of the frames in the order of the walk.
+        if self.term == 0 || memory.pair(interpreters).is_none_or(|[newest, main]| newest == main) {
+            return Step::End(WalkEnd::Root);
+        }
+        let is_first = self.search.go_on();
+        let end =
+            if is_first { PythonEntry::END_OF_FIRST_INTERPRETER } else { PythonEntry::END_OF_INTERPRETER };
+        out.push([end.code, end.position]);
+        (self.frame, self.is_at_root, self.is_innermost, self.callee_id) = (0, 0, 1, 0);
+        self.earlier_frames = self.frames;
+        self.code.start(self.code.process);
+        Step::Continue
+    }
+
+    #[inline(always)]
+    fn reach_root(&mut self) -> Option<Step> {
+        self.is_at_root = 1;
+        Some(Step::Continue)
+    }
+
+    /// Call it before the parts of what the last step met are located.
+    #[inline(always)]
+    pub fn take_fingerprint(&mut self, memory: &impl Memory) {
+        if self.just_found == 0 {
+            self.code.take_fingerprint(&self.layout, memory);
+        }
+    }
+
+    /// Where a part of what the last step met lies, and the header of its record.
+    #[inline(always)]
+    pub fn locate(&mut self, memory: &impl Memory, part: CodePart) -> Option<(CodePartHeader, Text)> {
+        if self.just_found == 0 {
+            self.code.locate(&self.layout, memory, part)
+        } else {
+            self.builtins.builtin.locate(&self.layout, memory, part)
+        }
+    }
+
+    /// For when the names of what the last step met were not sent: the next walk is to meet it again.
+    #[inline(always)]
+    pub fn meet_again(&mut self, id: u64) {
+        if self.just_found == 0 {
+            self.code.keep_for_this_walk(id);
+        }
+    }
+
     /// After the frames: takes an asyncio task. False once there is none.
     #[inline(always)]
     pub(crate) fn step_task(&mut self, memory: &impl Memory, out: &mut Words) -> bool {
         tasks::step(&self.layout, &mut self.task, memory, out)
     }
 
-    /// For when the names of the code object just read cannot be copied: the last frame gets that
-    /// object's address instead of its id.
+    /// For when the names of what the last step met cannot be copied: its entry gets its address instead of its id.
     #[inline(always)]
     pub fn leave_code_to_daemon(&mut self, out: &mut Words) {
-        let check = u64::from(self.code.check(&self.layout));
-        let address = core::hint::black_box(self.code.leave_to_daemon());
+        let ([address, more], kept) = core::hint::black_box(if self.just_found == 0 {
+            let check = u64::from(self.code.check(&self.layout));
+            ([self.code.leave_to_daemon(), check << 32], u64::MAX)
+        } else {
+            (self.builtins.builtin.unread_entry(), 0)
+        });
         self.has_code_addresses = 1;
         // Read just before its check, since 6.1 forgets the bound of a value that was put on the stack.
         let index = core::hint::black_box(self.last_entry) as usize;
         if index < SAMPLE_WORDS - 1 {
             out.words[index] = address;
-            out.words[index + 1] |= check << 32;
+            out.words[index + 1] = out.words[index + 1] & kept | more;
         }
     }
 
@@ -261,11 +355,13 @@ impl PythonWalk {
             self.code.process ^= mix(search.restarts, 0);
         }
         if self.term != 0 && search.read_interpreter(layout, runtime, memory).is_some() {
-            // A later one, without frames, is of another interpreter.
-            if frame != 0 || self.thread.gil == 0 {
-                self.thread = search.facts(layout, runtime, memory).unwrap_or_default();
+            // Of its states in several interpreters, it runs the one that holds a GIL, or else the first with frames.
+            let facts = search.facts(layout, runtime, memory).unwrap_or_default();
+            if facts.has(ThreadFacts::HOLDS_GIL) || (self.frames == 0 && (frame != 0 || self.thread.gil == 0))
+            {
+                self.thread = facts;
             }
-            if layout.thread_task != 0 {
+            if layout.thread_task != 0 && self.task == 0 {
                 self.task = search.field(memory, layout.thread_task).unwrap_or(0);
             }
             if let Some(generation) = search.interpreter.code_generation(layout, &self.interpreter, memory) {
@@ -285,6 +381,7 @@ impl PythonWalk {
         let page = pages.held_from(first);
         let is_plain_style = layout.frame_style != FrameStyle::PER_CALL && layout.frame_bytecode_index == 0;
         if !is_plain_style
+            || self.is_innermost != 0
             || self.frames.wrapping_sub(1) >= u64::from(MAX_FRAMES) - PLAIN_FRAMES
             || !pages.holds(first)
             || !pages.holds(at(first, layout.frame_owner))
@@ -343,18 +440,16 @@ impl PythonWalk {
             out.push([0, frame]);
             // Plain frames note nothing, and may be all the rest of a cycle.
             self.note_passing(frame);
-            return Some(if previous == 0 && self.frames != 0 {
-                Step::End(WalkEnd::Root)
-            } else {
-                Step::Continue
-            });
+            self.is_innermost = 1;
+            let is_root = previous == 0 && self.frames != self.earlier_frames;
+            return if is_root { self.reach_root() } else { Some(Step::Continue) };
         }
         if self.frames >= u64::from(MAX_FRAMES) {
             return Some(Step::End(WalkEnd::Truncated));
         }
         if self.free_start <= frame && frame < self.free_end {
             // The leaf has returned, and the thread does not say so yet. No caller can have.
-            if self.frames != 0 {
+            if self.frames != self.earlier_frames {
                 return None;
             }
         } else {
@@ -362,24 +457,29 @@ impl PythonWalk {
             let code = pages.word(memory, at(frame, self.layout.frame_code))? & !7;
             let instruction = pages.field(memory, at(frame, self.layout.frame_instruction))?;
             let line = nuitka::line(&self.layout, (frame, owner, instruction), memory, pages);
-            let position = match line {
-                Some(line) => PythonEntry::compiled_position(line),
-                None if per_call => u64::from(instruction as u32),
-                None => {
-                    u64::from(instruction.wrapping_sub(self.bytecode(frame, code, memory, pages)?) as u32)
+            let instruction = match (line, self.layout.frame_bytecode_index) {
+                (Some(line), _) => PythonEntry::compiled_position(line),
+                (None, offset) => {
+                    let copy = if offset == 0 { 0 } else { pages.field(memory, at(frame, offset))? as u32 };
+                    instruction_in(&self.layout, memory, [code, instruction], copy)
                 }
             };
             let id = self.code.identify(&self.layout, &self.interpreter, memory, code)?;
             self.has_code_addresses |= !id & PythonEntry::ID_BIT;
             self.last_entry = out.len;
-            out.push([id, position]);
+            out.push([id, instruction]);
+            let next_id = core::mem::replace(&mut self.callee_id, id);
             if line.is_some() {
                 self.thread.set(ThreadFacts::RUNS_NUITKA);
                 self.frames += 1;
                 self.note_passing(frame);
-                return Some(if previous == 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+                return if previous == 0 { self.reach_root() } else { Some(Step::Continue) };
+            }
+            if self.is_innermost > self.skips_builtins {
+                self.builtins.start(Caller { frame, code, id, instruction, next_id });
             }
         }
+        self.is_innermost = u64::from(per_call);
         self.frames += 1;
         self.note_passing(frame);
 
@@ -389,8 +489,8 @@ impl PythonWalk {
             let outer = pages.word(memory, at(self.c_frame, self.layout.c_frame_previous))?;
             if pages.word(memory, at(outer, self.layout.c_frame_current))? == previous {
                 out.push([0, self.c_frame]);
-                self.c_frame = outer;
-                return Some(if previous == 0 { Step::End(WalkEnd::Root) } else { Step::Continue });
+                (self.c_frame, self.is_innermost) = (outer, 1);
+                return if previous == 0 { self.reach_root() } else { Some(Step::Continue) };
             }
             // `throw` links a delegating generator in, with the flag left over from its last run.
             if owner != OWNED_BY_GENERATOR {
@@ -398,7 +498,7 @@ impl PythonWalk {
             }
         }
         if per_call && previous == 0 {
-            return Some(Step::End(WalkEnd::Root));
+            return self.reach_root();
         }
         // A chain that does not end at an evaluator was caught half built.
         (previous != 0).then_some(Step::Continue)
@@ -411,21 +511,21 @@ impl PythonWalk {
             (self.passed, self.frames_when_passed) = (frame, self.frames);
         }
     }
+}
 
-    /// Where the bytecode that a frame runs begins.
-    #[inline(always)]
-    fn bytecode(&self, frame: u64, code: u64, memory: &impl Memory, pages: &mut PageCache) -> Option<u64> {
-        let layout = &self.layout;
-        if layout.frame_bytecode_index != 0 {
-            let index = u64::from(pages.field(memory, at(frame, layout.frame_bytecode_index))? as u32);
-            if index != 0 {
-                // The array begins with its length. If it is unreadable, only the line is lost.
-                let copies = memory.word(at(code, layout.code_thread_bytecodes)).unwrap_or(0);
-                return Some(memory.word(copies.wrapping_add(8 + index * 8)).unwrap_or(0));
-            }
-        }
-        Some(at(code, layout.code_bytecode))
-    }
+/// For [`PythonEntry::instruction`], from a frame's fields. `copy` says which copy of the bytecode it runs.
+#[inline(always)]
+fn instruction_in(layout: &Layout, memory: &impl Memory, [code, instruction]: [u64; 2], copy: u32) -> u64 {
+    let bytecode = if layout.frame_style == FrameStyle::PER_CALL {
+        0
+    } else if copy == 0 {
+        at(code, layout.code_bytecode)
+    } else {
+        // The array begins with its length. If it is unreadable, only the line is lost.
+        let copies = memory.word(at(code, layout.code_thread_bytecodes)).unwrap_or(0);
+        memory.word(copies.wrapping_add(8 + u64::from(copy) * 8)).unwrap_or(0)
+    };
+    u64::from(instruction.wrapping_sub(bytecode) as u32)
 }
 
 #[inline(always)]

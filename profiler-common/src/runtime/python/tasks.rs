@@ -2,15 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Layout, at};
+use super::{LONG_SUBCLASS, Layout, UNICODE_SUBCLASS, at};
 use crate::memory::Memory;
 use crate::record::{SAMPLE_WORDS, Words};
 
 /// The most tasks and futures that are followed.
 pub const MAX_TASKS: u32 = 16;
 const NAME_WORDS: usize = 16;
-const UNICODE_SUBCLASS: u64 = 1 << 28;
-const LONG_SUBCLASS: u64 = 1 << 24;
 const COROUTINE: [u8; 10] = *b"coroutine\0";
 
 /// Each task has two in the output: its own, and its coroutine's. All zeros if it is unknown.
@@ -31,7 +29,7 @@ impl Name {
 
     #[inline(always)]
     fn read(&mut self, layout: &Layout, memory: &impl Memory, object: u64) -> Option<()> {
-        let flags = memory.word(at(memory.word(at(object, layout.object_type))?, layout.type_flags))?;
+        let flags = memory.word(at(memory.word(at(object, layout.object_type))?, layout.type_flags()))?;
         let length = at(object, layout.object_length);
         if flags & LONG_SUBCLASS != 0 {
             (self.length, self.char_width) = (memory.word(length.wrapping_add(8))? as u32, Self::NUMBERED);
@@ -79,7 +77,7 @@ pub(super) fn step(layout: &Layout, task: &mut u64, memory: &impl Memory, out: &
         let (object, mut type_name) = (field(layout.task_coroutine), [0u8; 16]);
         let name = memory
             .word(at(object, layout.object_type))
-            .and_then(|class| memory.word(at(class, layout.type_name)));
+            .and_then(|class| memory.word(at(class, layout.type_name())));
         memory.read(name.unwrap_or(0), &mut type_name[..COROUTINE.len()]);
         if bytemuck::must_cast::<_, [u64; 2]>(type_name)
             == [u64::from_le_bytes(*b"coroutin"), u64::from(b'e')]

@@ -59,8 +59,9 @@ fn process(thread_frame: u64, frames: &[(u64, u64, u64)]) -> Ram {
 fn start(frame_style: FrameStyle) -> Box<PythonWalk> {
     let mut walk = bytemuck::zeroed_box::<PythonWalk>();
     walk.layout = Layout { frame_style, ..LAYOUT };
-    walk.interpreter = Interpreter { runtime: BASE, code_type: CODE_TYPE, made_code_distance: 0 };
+    walk.interpreter = Interpreter { runtime: BASE, code_type: CODE_TYPE, ..Interpreter::default() };
     walk.start(THREAD_POINTER, 1);
+    walk.skips_builtins = 1;
     walk
 }
 

@@ -32,6 +32,8 @@ pub(super) struct ThreadSearch {
     /// Grows when the runtime is finalized and begun again, which repeats its addresses, counts and serial numbers.
     /// Zero unless the pthread key has led to the thread.
     pub(super) restarts: u64,
+    /// One that has been found already, or zero.
+    passed: u64,
     /// The last state that was tried, and its first fields.
     thread: u64,
     fields: Excerpt,
@@ -44,8 +46,17 @@ impl ThreadSearch {
     #[inline(always)]
     pub(super) fn start(&mut self, thread_pointer: u64) {
         self.thread_pointer = thread_pointer;
-        self.steps = 0;
+        (self.steps, self.passed) = (0, 0);
         self.interpreter.forget();
+    }
+
+    /// Has it look for the thread's state in another interpreter. True if the last one was not found in the order of the lists.
+    #[inline(always)]
+    pub(super) fn go_on(&mut self) -> bool {
+        if self.passed == 0 {
+            self.passed = self.thread;
+        }
+        self.steps == 1
     }
 
     /// Tries the pthread key or else the GIL's holder, then each interpreter's list of threads. `None` if a list is torn.
@@ -81,7 +92,7 @@ impl ThreadSearch {
             self.next_thread = self.field(memory, layout.thread_next)?;
         }
         let is_ours = self.field(memory, layout.thread_id) == Some(pthread_self(self.thread_pointer));
-        Some(if is_ours { Found::ThreadState } else { Found::NotYet })
+        Some(if is_ours && self.thread != self.passed { Found::ThreadState } else { Found::NotYet })
     }
 
     #[inline(always)]

@@ -10,6 +10,12 @@ pub(crate) fn interrupted_pc(context: &PerfEventContext) -> u64 {
     unsafe { (*context.as_ptr().cast::<pt_regs>()).rip }
 }
 
+#[inline(always)]
+pub(crate) fn probed_pc(context: &ProbeContext) -> u64 {
+    // SAFETY: the context is the probed thread's registers.
+    unsafe { (*context.regs).rip }
+}
+
 /// The first three of a function that is probed at its entry.
 #[inline(always)]
 pub(crate) fn probed_arguments(context: &ProbeContext) -> [u64; 3] {

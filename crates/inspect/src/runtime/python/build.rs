@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
-use profiler_common::runtime::python::Layout;
+use profiler_common::runtime::python::{CallableTypes, Layout};
 use profiler_model::FileOffset;
 use profiler_model::bytes::until_nul;
 
@@ -41,6 +41,7 @@ pub(super) struct InterpreterBuild {
     pub(super) evaluator_pieces: Vec<Range<FileOffset>>,
     pub(super) runtime: u64,
     pub(super) code_type: u64,
+    pub(super) callables: CallableTypes,
     /// In 3.12 and 3.13, where it counts the code objects that it makes.
     pub(super) made_code: Option<Counter>,
 }
@@ -120,6 +121,13 @@ impl InterpreterBuild {
         if version < Version::first_of(11) {
             evaluator_pieces = in_file(elf, Disassembly::pieces_of(elf, evaluator));
         }
+        let distance = |name| export(name).map_or(0, |class| class.wrapping_sub(code_type) as i32);
+        let callables = CallableTypes {
+            function: distance("PyCFunction_Type"),
+            function_with_class: distance("PyCMethod_Type"),
+            method_descriptor: distance("PyMethodDescr_Type"),
+            bound_method: distance("PyMethod_Type"),
+        };
         let mut build = Self {
             version,
             debug_offsets: words(runtime, OFFSET_WORDS)
@@ -130,6 +138,7 @@ impl InterpreterBuild {
             evaluator_pieces,
             runtime,
             code_type,
+            callables,
             made_code: None,
         };
         build.made_code = build.layout().ok().and_then(|layout| code_count::find(elf, &layout, export));

@@ -2,14 +2,19 @@
 
 mod arch;
 mod build;
+mod builtin_names;
 mod code_count;
 mod command_line;
 mod entries;
+mod interpreters;
 mod line_table;
 mod linked;
+mod method_tables;
 mod module_name;
 mod names;
 mod objects;
+#[cfg(test)]
+mod opcodes;
 mod remote;
 mod stack;
 mod tail_calling;
@@ -22,14 +27,15 @@ use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::{FrameStyle, Interpreter, Layout};
 use profiler_model::Kind;
 use profiler_model::bytes::pod;
-use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, ReadCode, Script};
+use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, IN_BUILTIN, ReadCode, Script};
 use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Role, Runtime, Walker};
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
 pub(crate) use self::linked::interpreter_code;
 use super::interface::{
-    CodeFinder, DAMAGED, EntrySites, Inspector, ThreadNames, WatchSites, attached, decode, encode,
+    BuiltinFunction, CodeFinder, DAMAGED, EntrySites, Inspector, ThreadNames, WatchSites, attached, decode,
+    encode,
 };
 use crate::binary::{Elf, segments};
 use crate::call::Call;
@@ -51,9 +57,8 @@ struct Details {
 /// An interpreter whose frames can be walked. Addresses are the linker's.
 #[derive(Serialize, Deserialize)]
 struct Supported {
-    runtime: u64,
-    code_type: u64,
-    made_code_distance: i64,
+    #[serde(with = "pod")]
+    globals: Interpreter,
     #[serde(with = "pod")]
     layout: Layout,
 }
@@ -75,17 +80,14 @@ impl Runtime for CPython {
             .iter()
             .zip(&details)
             .find_map(|(loaded, details)| Some((loaded, details.interpreter.as_ref()?)));
-        let Some((loaded, &Supported { runtime, code_type, made_code_distance, layout })) = found else {
+        let Some((loaded, &Supported { globals, layout })) = found else {
             return Attach::Nothing;
         };
-        let [runtime, code_type] = [runtime, code_type].map(|address| address.wrapping_add(loaded.bias));
+        let [runtime, code_type] =
+            [globals.runtime, globals.code_type].map(|address| address.wrapping_add(loaded.bias));
         let asyncio = details.iter().find_map(|details| details.asyncio);
         let layout = asyncio.map_or(layout, |asyncio| asyncio.add_to(layout));
-        attached(
-            loaded,
-            Walker::Interpreter(Interpreter { runtime, code_type, made_code_distance }, layout),
-            &(),
-        )
+        attached(loaded, Walker::Interpreter(Interpreter { runtime, code_type, ..globals }, layout), &())
     }
 
     fn open(&self, instance: &Instance) -> Option<Box<dyn Attached>> {
@@ -107,9 +109,12 @@ impl Inspector for CPython {
         match facts.interpreter.map(|found| found.layout().map(|layout| (found, layout))) {
             Some(Ok((found, layout))) => {
                 details.interpreter = Some(Supported {
-                    runtime: found.runtime,
-                    code_type: found.code_type,
-                    made_code_distance: found.made_code_distance(),
+                    globals: Interpreter {
+                        runtime: found.runtime,
+                        code_type: found.code_type,
+                        made_code_distance: found.made_code_distance(),
+                        callables: found.callables,
+                    },
                     layout,
                 });
                 build = Build {
@@ -143,6 +148,9 @@ impl Inspector for CPython {
     }
 
     fn name_code(&self, code: &CodeToName) -> Vec<Vec<Call>> {
+        if code.instructions.contains(&IN_BUILTIN) {
+            return vec![vec![builtin_names::of_parts(&code.parts)]; code.instructions.len()];
+        }
         names::of_code(code)
     }
 
@@ -164,6 +172,10 @@ impl Inspector for CPython {
         let sites =
             found.layout().and_then(|layout| Ok(entries::entry_sites(elf, found.evaluator, &layout)?));
         sites.map_err(|cause| format!("its Python functions are not counted: {cause}"))
+    }
+
+    fn builtins(&self, elf: &Elf) -> Vec<BuiltinFunction> {
+        method_tables::builtins(elf)
     }
 
     fn watch_sites(&self, elf: &Elf) -> Option<Result<WatchSites, &'static str>> {

@@ -3,6 +3,7 @@
 use profiler_common::record::{CodePart, PythonEntry};
 use profiler_model::bytes::decode_code_points;
 use profiler_model::inspection::CodeToName;
+use profiler_model::mark::marked;
 use profiler_model::{Function, Kind};
 
 use super::line_table::LineTable;
@@ -10,6 +11,7 @@ use super::module_name;
 use crate::call::Call;
 
 pub(super) const UNKNOWN_FUNCTION: &str = "[unknown Python function]";
+const MODULE: &str = "<module>";
 
 /// The call at each instruction, or none in code that the interpreter made for its own use.
 pub(super) fn of_code(code: &CodeToName) -> Vec<Vec<Call>> {
@@ -25,6 +27,17 @@ pub(super) fn of_code(code: &CodeToName) -> Vec<Vec<Call>> {
         LineTable::decode(&part.bytes, part.header.first_line, part.header.minor_version)
     });
     let (name, module) = (name.as_deref().unwrap_or(UNKNOWN_FUNCTION), module_name::of_file(&file));
+    // Only these can share their name, file and first line with other code.
+    let is_generated = file.starts_with('<') && !file.starts_with("<frozen ");
+    let may_have_namesake =
+        (name.ends_with('>') || is_generated) && ![MODULE, UNKNOWN_FUNCTION].contains(&name);
+    let name = match parts(CodePart::LineTable).next_back().filter(|_| may_have_namesake) {
+        Some(table) => marked(
+            name,
+            crc32fast::hash(&[&table.bytes[..], &table.header.fingerprint.to_le_bytes()].concat()),
+        ),
+        None => name.into(),
+    };
     let function = Function { file, line: first_line, ..Function::new(name, module, Kind::Python) };
     let line = |instruction: &Option<i32>| match *instruction {
         // A frame that has not started points just before its bytecode.

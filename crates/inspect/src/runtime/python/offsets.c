@@ -104,8 +104,6 @@ int main(void) {
 #endif
 #if MINOR >= 14
     FIELD(interpreter_freed_code, PyInterpreterState, _code_object_generation);
-    FIELD(type_name, PyTypeObject, tp_name);
-    FIELD(type_flags, PyTypeObject, tp_flags);
     FIELD(coroutine_name, PyCoroObject, cr_qualname);
 #endif
 #if MINOR >= 15

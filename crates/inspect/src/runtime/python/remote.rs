@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
 use profiler_common::record::PythonEntry;
-use profiler_common::runtime::python::{CodeReader, Interpreter, Layout};
+use profiler_common::runtime::python::{Builtin, CodeReader, Interpreter, Layout};
 use profiler_model::CodeId;
 use profiler_model::inspection::{CodePartBytes, ReadCode};
 
@@ -24,23 +24,33 @@ pub(super) fn read_code(
         return (vec![ReadCode::Unknown; entries.len()], Vec::new());
     }
     let (mut reader, mut parts) = (bytemuck::zeroed_box::<CodeReader>(), CodeParts::default());
-    let mut read = |address: u64, check: u32| {
+    let mut read = |entry: &PythonEntry| {
+        if entry.is_builtin() {
+            return Builtin::of_unread_entry(memory, salt, entry).map_or(ReadCode::Unknown, |mut builtin| {
+                let (id, function) = (CodeId(builtin.id), Some(builtin.function));
+                let is_settled = parts.add(id, |part| builtin.locate(layout, memory, part), memory);
+                ReadCode::Code { id, is_settled, function }
+            });
+        }
+        let (address, check) = (entry.code, entry.code_check());
         // It would recall an address that it has read, and then check the last code object in its place.
         reader.start(salt);
         match reader.identify(layout, interpreter, memory, address).filter(|id| *id != address).map(CodeId) {
             None if check == 0 => ReadCode::Garbage,
             Some(id) if check == 0 || check == reader.check(layout) => {
-                ReadCode::Code { id, is_settled: parts.add(id, &mut reader, layout, memory) }
+                reader.take_fingerprint(layout, memory);
+                let is_settled = parts.add(id, |part| reader.locate(layout, memory, part), memory);
+                ReadCode::Code { id, is_settled, function: None }
             }
             _ => ReadCode::Unknown,
         }
     };
     let mut seen = HashMap::default();
     let codes = entries.iter().map(|entry| {
-        let (check, has_room) = (entry.code_check(), seen.len() < MAX_CODES);
+        let has_room = seen.len() < MAX_CODES;
         *seen
-            .entry((entry.code, check))
-            .or_insert_with(|| if has_room { read(entry.code, check) } else { ReadCode::Unknown })
+            .entry(entry.unread_key())
+            .or_insert_with(|| if has_room { read(entry) } else { ReadCode::Unknown })
     });
     (codes.collect(), parts.parts)
 }

@@ -5,10 +5,12 @@ use std::cell::Cell;
 use profiler_common::probe::Probe;
 use profiler_common::record::{PythonEntry, ThreadFacts};
 use profiler_common::walk::WalkEnd;
+use profiler_model::inspection::IN_BUILTIN;
 use profiler_model::record::{RawSample, outcome};
 use profiler_model::runtime::{Attached, Place, Role, WalkedFrame};
 use profiler_model::{CodeId, Function, Kind};
 
+use super::interpreters::from_innermost;
 use super::names::UNKNOWN_FUNCTION;
 use crate::runtime::merge::{Entry, anchor_each_call, append_frames, coroutine_root, merge, rewrite};
 use crate::runtime::nuitka;
@@ -23,11 +25,11 @@ impl Entry for PythonEntry {
     }
 
     fn place(&self) -> Place {
-        Place::Code(CodeId(self.code), Some(self.instruction()))
+        Place::Code(CodeId(self.code), if self.is_builtin() { IN_BUILTIN } else { Some(self.instruction()) })
     }
 
     fn has_evaluator(&self) -> bool {
-        !nuitka::is_compiled(self)
+        !self.is_builtin() && !nuitka::is_compiled(self)
     }
 }
 
@@ -46,7 +48,11 @@ impl Attached for Stacks {
             }
             return end;
         }
-        let is_compiled = is_leaf_compiled(frames, entries);
+        let mut entries = &*from_innermost(entries, (frames, native_end), self.has_anchors);
+        let is_compiled = sample.header.probe == 0 && is_leaf_compiled(frames, entries);
+        if is_compiled && entries[0].is_builtin() {
+            entries = &entries[1..];
+        }
         let has_nuitka = sample.header.thread.has(ThreadFacts::RUNS_NUITKA);
         let end = rewrite(frames, |native, out| {
             self.merge_entries((native, native_end), (entries, end), has_nuitka, out)
@@ -56,6 +62,12 @@ impl Attached for Stacks {
             && let Some(leaf) = frames.iter().position(|frame| matches!(frame.place, Place::Code(..)))
         {
             frames.drain(..leaf);
+        }
+        // An evaluator that is in no call may have put the result where the builtin was, and that may be another builtin.
+        if sample.header.probe == 0
+            && matches!(frames.first().map(|leaf| leaf.place), Some(Place::Code(_, IN_BUILTIN)))
+        {
+            frames.remove(0);
         }
         if is_compiled
             && let Some(leaf) = frames.iter_mut().find(|frame| matches!(frame.place, Place::Code(..)))

@@ -149,14 +149,23 @@ mod tests {
             let layout = build.interpreter.unwrap().layout().unwrap();
             let ours = [
                 ("code_constants", layout.code_constants()),
+                ("code_handlers", layout.code_handlers()),
+                ("code_instructions", layout.code_instructions()),
                 ("code_kind", layout.code_kind()),
+                ("code_locals", layout.code_locals()),
+                ("frame_locals", layout.frame_locals()),
+                ("frame_stack", layout.frame_stack()),
+                ("tuple_items", layout.tuple_items()),
+                ("type_flags", layout.type_flags()),
+                ("type_methods", layout.type_methods()),
+                ("type_name", layout.type_name()),
                 ("interpreter_monitoring", layout.interpreter_monitoring()),
                 ("thread_breaker", layout.thread_breaker()),
                 ("thread_tracing", layout.thread_tracing()),
             ]
             .map(|(name, offset)| format!("{name}: {offset}"));
             let (mut compile, program) = (Command::new("gcc"), folder.path().join("offsets"));
-            compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/runtime/python/watch_offsets.c"));
+            compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/runtime/python/near_offsets.c"));
             run(compile.arg("-I").arg(home.join(format!("include/python{version}"))).arg("-o").arg(&program))
                 .unwrap();
             let theirs = output(&mut Command::new(program)).unwrap();

@@ -46,7 +46,7 @@ impl<'a, M: Memory> Finder<'a, M> {
     }
 
     fn text(&mut self, part: CodePart) -> Option<String> {
-        let text = self.reader.locate(&self.layout, self.memory, part)?;
+        let (_, text) = self.reader.locate(&self.layout, self.memory, part)?;
         decode_code_points(&self.memory.bytes(text.address, text.bytes, MAX_NAME_BYTES)?, text.char_width)
     }
 

@@ -128,7 +128,7 @@ struct Table {
     frame: usize,
     /// filename, name, qualname, linetable, firstlineno, three more, co_code_adaptive, and from 3.14 co_tlbc
     code: usize,
-    /// ob_type, then a type's size, tp_name, tp_repr, tp_flags
+    /// ob_type
     object_type: usize,
     /// An interpreter's gc, three more and ceval_gil
     gc: usize,
@@ -220,8 +220,6 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         gil_holder: if at(FREE_THREADED)? == 0 { 8 } else { 16 },
         interpreter_collecting: wide(table.gc)?.checked_add(at(table.collecting)?)?,
         thread_status: if at(FREE_THREADED)? == 0 { 0 } else { at(table.thread_id + 3)? },
-        type_name: if table.is_from_3_14 { at(table.object_type + 2)? } else { 0 },
-        type_flags: if table.is_from_3_14 { at(table.object_type + 4)? } else { 0 },
         coroutine_name: if table.is_from_3_14 { at(table.generator)? + 8 } else { 0 },
         thread_next: at(table.thread)?,
         thread_frame: at(table.thread + 2)?,
@@ -269,7 +267,7 @@ impl Asyncio {
     pub(in crate::runtime::python) fn add_to(self, layout: Layout) -> Layout {
         let [task_name, task_awaited_by, task_is_task, task_awaited_by_is_set, task_coroutine, thread_task] =
             self.0.map(u32::from);
-        let thread_task = if layout.type_flags == 0 { 0 } else { thread_task };
+        let thread_task = if layout.coroutine_name == 0 { 0 } else { thread_task };
         Layout {
             task_name,
             task_awaited_by,
