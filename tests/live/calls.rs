@@ -26,7 +26,13 @@ fn compare_with_cprofile(builds: fn(&Scratch) -> Vec<Interpreter>) {
         stdout(&mut command(&python.run("counted.py", &[&theirs])));
         let counted =
             profctl().args(["calls", "-o", &ours, "--"]).args(python.run("counted.py", &[])).output();
-        assert_eq!(String::from_utf8(counted.unwrap().stderr).unwrap(), "Counted until the target exited.\n");
+        let notes = String::from_utf8(counted.unwrap().stderr).unwrap();
+        // compare_stats.py sees to it that these are only about builtins.
+        let is_of_builtins = |line: &str| line.contains("builtin") || line.contains("inlines it");
+        assert!(
+            notes.lines().filter(|line| !is_of_builtins(line)).eq(["Counted until the target exited."]),
+            "{notes}"
+        );
         let agreeing = stdout(&mut command(&python.run("compare_stats.py", &[&theirs, &ours])));
         assert_in("the functions compared", agreeing.trim().parse().unwrap(), 25.0..);
     });

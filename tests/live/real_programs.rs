@@ -49,7 +49,18 @@ fn pygments_on_debians_python_agrees_with_py_spy() {
             100.0 * *count as f64 / total;
     }
 
-    let ours = daemon.table(&["--comm=python3", "--frames=managed"]);
+    let mut ours = daemon.table(&["--comm=python3", "--frames=managed"]);
+    // py-spy has no builtins, and gives their time to their callers.
+    let builtins = ours.rows.extract_if(.., |row| row.kind.as_deref() == Some("builtin")).map(|row| row.name);
+    let builtins: Vec<String> = builtins.collect();
+    for (stack, count) in daemon.folded(&["--comm=python3", "--frames=managed"]).0 {
+        if let [.., caller, leaf] = &stack[..]
+            && builtins.contains(leaf)
+            && let Some(row) = ours.rows.iter_mut().find(|row| row.name == *caller)
+        {
+            row.own += count;
+        }
+    }
     assert!(ours.samples > 10_000);
     assert_in("the incomplete share", ours.percent(ours.incomplete), ..=1.0);
     // py-spy's names are not qualified.

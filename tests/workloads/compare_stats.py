@@ -3,11 +3,16 @@
 import pstats
 import sys
 
+inexact = set()
+
 
 def read(path):
     def label(function):
         file, line, name = function
-        return function if file == "~" else (file.rsplit("/")[-1], line, name.rsplit(".")[-1])
+        if file == "~":
+            inexact.update([name.split(" [")[0]] * name.endswith(" [inexact]"))
+            return file, line, name.split(" [")[0]
+        return file.rsplit("/")[-1], line, name.rsplit(".")[-1]
 
     stats = pstats.Stats(path).stats
     return {
@@ -23,7 +28,7 @@ for label in shared:
 # The interpreter's start calls builtins too, before cProfile is on.
 for builtin in (label for label in theirs if label[0] == "~" and "_lsprof" not in label[2]):
     callers = {caller: edge for caller, edge in theirs[builtin][2].items() if caller in shared}
-    if callers and ("~", 0, builtin[2] + " [inexact]") not in ours:
+    if callers and builtin[2] not in inexact:
         assert callers.items() <= ours.get(builtin, (0, 0, {}))[2].items(), (
             builtin,
             callers,

@@ -18,10 +18,12 @@ pub(super) fn of_code(layout: &Layout, memory: &impl Memory, code: u64) -> Optio
     if !is_needed {
         return Some(0);
     }
-    let [constants, names] = memory.pair(at(code, layout.code_constants()))?;
     let mut hash = 1;
     for index in 0..2 * MOST_ITEMS {
-        let (tuple, index) = (if index < MOST_ITEMS { constants } else { names }, index % MOST_ITEMS);
+        // Read anew in each round, since all that is kept takes some of BPF's small stack.
+        let layout = core::hint::black_box(layout);
+        let tuple = memory.word(at(code, layout.code_constants()).wrapping_add(index / MOST_ITEMS * 8))?;
+        let index = index % MOST_ITEMS;
         if index < memory.word(at(tuple, layout.object_length))? {
             let item = memory.word(at(tuple, layout.tuple_items()).wrapping_add(8 * index))?;
             hash = mix(hash, value_of(layout, memory, item)?);

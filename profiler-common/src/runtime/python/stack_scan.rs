@@ -17,7 +17,7 @@ const UNIT_BYTES: u64 = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scanned {
     NotYet,
-    /// The index of the first operand, and how many there are at least.
+    /// The index of the first operand, and how many at least stay alive during the call.
     Call(u64, u64),
     NoCall,
     Unknown,
@@ -89,7 +89,7 @@ impl StackScan {
                 0 => Some(Scanned::NoCall),
                 left => {
                     let first = after.checked_sub(left.into()).filter(|_| after != UNKNOWN)?;
-                    Some(Scanned::Call(first, depth.wrapping_sub(first)))
+                    Some(Scanned::Call(first, if opcode.unpacks() { 1 } else { depth.wrapping_sub(first) }))
                 }
             };
         }

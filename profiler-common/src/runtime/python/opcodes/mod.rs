@@ -51,6 +51,12 @@ impl Opcode {
         self.flags & flag != 0
     }
 
+    /// Whether it is a call with `*arguments`, which frees the sequence on the stack once it has a tuple of it.
+    #[inline(always)]
+    pub(super) fn unpacks(&self) -> bool {
+        self.counted != WHOLE
+    }
+
     /// How many values it adds to the stack, unless it jumps.
     #[inline(always)]
     pub(super) fn effect(&self, argument: u64) -> i64 {
