@@ -171,7 +171,7 @@ fn a_malformed_elf_file_costs_only_its_own_frames() {
     let output = profctl().args(["record", "--format=json", "--", "sh", "-c", &script]).output().unwrap();
     let note = String::from_utf8(output.stderr).unwrap();
     assert!(note.contains(&format!("{broken} cannot be fully profiled: it is not a well-formed")), "{note}");
-    assert_eq!((output.status.code(), note.lines().count()), (Some(0), 1));
+    assert_eq!((output.status.code(), note.matches("cannot be fully profiled").count()), (Some(0), 1));
     let table: Table = serde_json::from_slice(&output.stdout).unwrap();
     assert!(table.row("sixty").cumul > 150 && table.incomplete > 250 && table.samples > 550);
 }

@@ -83,10 +83,17 @@ fn assert_stacks_of_note(folded: &str, printed: &str) {
         .lines()
         .filter(|line| line.ends_with(";note"))
         .for_each(|stack| stacks.entry(stack.into()).or_default()[0] += 1);
+    // The workload has functions of the same names.
+    let is_builtin =
+        |name: &str| ["generator.", "coroutine.", "greenlet."].iter().any(|class| name.starts_with(class));
     let python: HashSet<&str> = printed.lines().flat_map(|stack| stack.split(';')).collect();
     for (stack, calls) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
-        let mut names: Vec<&str> =
-            stack.split(';').skip(1).filter_map(|name| name.rsplit('.').next()).collect();
+        let mut names: Vec<&str> = stack
+            .split(';')
+            .skip(1)
+            .filter(|name| !is_builtin(name))
+            .filter_map(|name| name.rsplit('.').next())
+            .collect();
         if names.last() == Some(&"note") {
             names.retain(|name| python.contains(name));
             stacks.entry(names.join(";")).or_default()[1] += calls.parse::<u64>().unwrap();
@@ -246,7 +253,8 @@ fn the_jit_makes_counts_inexact() {
 fn times_leave_out_the_probes() {
     for python in [Interpreter::debian(), Interpreter::conda("3.13")] {
         let steal = Steal::start();
-        let counted = count_calls(&[], &python.run("timed.py", &[]));
+        // Its own figure would include the probe in its clock.
+        let counted = count_calls(&["--no-builtins"], &python.run("timed.py", &[]));
         let truth = counted.printed.trim().parse().unwrap();
         counted.assert_exactly("empty", 100_000, 100_000);
         steal.assert_seconds("its time", counted.row("working").tottime_ns as f64 / 1e9, truth, 0.9..1.1);

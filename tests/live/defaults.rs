@@ -33,7 +33,11 @@ fn assert_phases(python: Interpreter) {
 
     let app = recorded.table(&["--frames=app"]);
     let is_own = |file: &Option<String>| file.as_ref().is_some_and(|file| file.ends_with("/phases.py"));
-    assert!(app.rows.iter().all(|row| is_own(&row.file) || row.name.starts_with('[')), "{app:?}");
+    let is_gate = |module: &Option<String>| module.as_deref() == Some("gate.so");
+    assert!(
+        app.rows.iter().all(|row| is_own(&row.file) || is_gate(&row.module) || row.name.starts_with('[')),
+        "{app:?}"
+    );
     assert_eq!(app.row("encodes").cumul, recorded.table(&[]).row("encodes").cumul);
 
     let [with, without] =

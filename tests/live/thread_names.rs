@@ -74,7 +74,10 @@ fn history_has_threads_names_and_follows_a_rename() {
     target.say("renamed");
     let (tid, old) = names.into_iter().find(|(_, name)| name.starts_with("a-name")).unwrap();
     wait_until("the rename shows", || !rows(&daemon, &["--thread=renamed"]).is_empty());
-    assert_eq!(rows(&daemon, &[&format!("--thread={tid}")]), [(tid, old), (tid, "renamed".into())].into());
+    // A window that closed before the first read has the kernel's name too.
+    let mut both = rows(&daemon, &[&format!("--thread={tid}")]);
+    both.remove(&(tid, "python3".into()));
+    assert_eq!(both, [(tid, old), (tid, "renamed".into())].into());
     assert_eq!(dumped(daemon.profctl(), &target)[&tid], "renamed");
 }
 

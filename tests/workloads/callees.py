@@ -70,6 +70,13 @@ def on_a_class():
     dict.fromkeys(WORDS)
 
 
+@case("type.mro")
+def of_a_metatype():
+    mro = DERIVED.mro
+    for _ in range(100):
+        mro()
+
+
 @case("compress")
 def in_a_library():
     zlib.compress(DATA, 1)
@@ -131,6 +138,7 @@ def run(function):
 
 
 DATA = TEXT.encode()
+DERIVED = type("Derived", tuple(type("Base", (), {}) for _ in range(30)), {})
 if sys.argv[1:]:
     extensions()
 print(json.dumps({function.__qualname__: builtins for function, builtins in cases.items()}), flush=True)

@@ -82,7 +82,7 @@ def work():
 
 if sys.argv[1:]:
     profile = cProfile.Profile()
-    profile.enable(builtins=False)
+    profile.enable()
     work()
     profile.disable()
     profile.dump_stats(sys.argv[1])

@@ -22,7 +22,7 @@ impl Matcher {
     /// Whether a glob matches. A wrapper also goes by its body's name, and a C++ function by its
     /// name without parameters.
     pub fn names(&self, module: &str, name: &str) -> bool {
-        let name = crate::mark::unmarked(name);
+        let (marked, name) = (name, crate::mark::unmarked(name));
         let short = name.strip_suffix(WRAPPER).or(name.split('(').next()).unwrap_or(name);
         // `m.*` means the functions of the Python module, and not all the C in `m.cpython-311.so`.
         let is_extension = module.contains(".cpython-") || module.ends_with(".abi3.so");
@@ -31,7 +31,7 @@ impl Matcher {
             (glob.matches(name) && (sees_file || !name.starts_with(module)))
                 || (sees_file && glob.matches(&format!("{module}.{name}")))
         };
-        self.0.iter().any(|glob| matches(glob, name) || matches(glob, short))
+        self.0.iter().any(|glob| matches(glob, name) || matches(glob, short) || matches(glob, marked))
     }
 
     pub fn counts(&self, function: &Function) -> bool {

@@ -360,6 +360,7 @@ impl Pipeline {
                 Activity::Calm
             };
             self.sites.sweep(activity, round);
+            self.processes.sweep(round.now.ns);
             self.cgroups.sweep(round);
             self.binaries.sweep(round);
             self.waits.sweep(round.now.ns);

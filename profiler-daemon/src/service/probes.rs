@@ -134,6 +134,8 @@ fn spec_of(owner: Caller, request: ProbeRequest) -> Result<SessionSpec, Status> 
             "there may be {MAX_GLOBS} globs at most, of {MAX_GLOB_BYTES} bytes each"
         )));
     }
+    // Code is found by its own name, so all namesakes are counted.
+    let matches = matches.iter().map(|glob| unmarked(glob).into()).collect();
     let [duration_ns, budget_ns] = [duration_ns, budget_ns].map(|ns| (ns != 0).then_some(ns));
     Ok(SessionSpec {
         owner,

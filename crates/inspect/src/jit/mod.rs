@@ -41,8 +41,11 @@ pub(crate) fn read(descriptors: &[u64], mut wanted: Vec<u64>, memory: &impl Memo
             let fields = memory.get::<[u64; 4]>(entry, 0).filter(|_| entry != 0 && !wanted.is_empty());
             let Some([next, _previous, address, len]) = fields else { break };
             entry = next;
-            let Some(bytes) = memory.bytes(address, len, bytes_left.min(MOST_OBJECT_BYTES)) else { continue };
-            bytes_left -= len;
+            let Some(left) = bytes_left.checked_sub(len).filter(|_| len <= MOST_OBJECT_BYTES) else {
+                continue;
+            };
+            bytes_left = left;
+            let Some(bytes) = memory.bytes(address, len, len) else { continue };
             let functions = object_file::functions(&bytes, &wanted, memory);
             let is_found =
                 |at: &u64| functions.iter().any(|found: &JitFunction| found.addresses.contains(at));

@@ -121,7 +121,9 @@ pub(crate) fn plan(file: &File, module: &str, spec: &ProbeSpec, companions: &Com
                 "it would take {} probes, and the limit is {MAX_SITES}: choose fewer with --match",
                 sites.len()
             ));
-            sites.retain(|site| !matches!(site.target, ProbeTarget::Compiled(_)));
+            sites.retain(|site| {
+                !matches!(site.target, ProbeTarget::Compiled(_) | ProbeTarget::Builtin { .. })
+            });
         }
         add_sites(&mut plan, sites, elf);
         companions.errors.check().map(|()| plan)

@@ -18,7 +18,9 @@ pub(crate) fn public_title(comm: &str, command_line: &[u8]) -> Option<String> {
         let is_role = index == 1 && program.ends_with(':');
         // Celery's is `[celeryd: NODE@HOST:PROCESS]`.
         let is_node = is_role && program.starts_with('[') && is_plain(&word.replacen('@', "", 1));
-        let is_name = word.starts_with('[') && word.ends_with(']');
+        // After an option or a script's path it would be an argument.
+        let follows_words = title[..kept].split(' ').all(|word| is_plain(word) && !word.ends_with(".py"));
+        let is_name = word.starts_with('[') && word.ends_with(']') && follows_words;
         let is_safe = is_node || is_plain(word) && (index == 0 || is_role || is_name);
         if end > COMM_BYTES && !is_safe || end > MOST_BYTES {
             break;
@@ -65,6 +67,8 @@ mod tests {
             ("[celeryd: w1@host:MainProcess] -active- (-b secret)", Some("[celeryd: w1@host:MainProcess]")),
             ("shop: someone@example.com", None),
             ("python3 app.py secret", None),
+            ("tool.py --ids [secret]", None),
+            ("python3 tool.py [secret]", None),
             ("npm exec tool secret", None),
             ("short", None),
         ] {

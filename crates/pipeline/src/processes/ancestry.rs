@@ -48,6 +48,12 @@ impl Ancestry {
         self.line.as_ref().is_some_and(|line| line.is_whole)
     }
 
+    /// After events were lost. `/proc` does not know an orphan's former ancestors, so they are kept.
+    pub(super) fn doubted(&self) -> Self {
+        let line = self.line.as_ref().map(|line| Line { ancestors: line.ancestors.clone(), is_whole: false });
+        Self { line: line.map(Rc::new), ..Self::default() }
+    }
+
     pub(super) fn parent(&self) -> Option<Pid> {
         self.line
             .as_ref()?

@@ -17,8 +17,10 @@ use super::space::AddressSpace;
 
 /// A JIT may free its code and use the memory again, so what was read is read anew after so long.
 const TRUST_NS: u64 = 10 * SECOND;
-const LONGEST_IDLE_NS: u64 = 600 * SECOND;
+const LONGEST_IDLE_NS: u64 = 30 * SECOND;
 const MOST_BYTES: usize = 2 << 20;
+/// For all programs together.
+pub(super) const MOST_TOTAL_BYTES: usize = 16 * MOST_BYTES;
 const MOST_UNLISTED_PAGES: usize = 1024;
 
 pub(crate) struct Listed {
@@ -82,21 +84,27 @@ impl JitCode {
         self.is_active(time_ns) && read_ns.is_none_or(|read_ns| read_ns + TRUST_NS < time_ns)
     }
 
+    /// Forgets what is old, or all if it takes more than `room_bytes`. Gives what it then takes.
+    pub(super) fn sweep(&mut self, now_ns: u64, room_bytes: usize) -> usize {
+        // A sample that waits may have been walked through one that is no longer trusted, and needs its name.
+        self.functions.retain(|_, old| now_ns <= old.read_ns + 2 * TRUST_NS);
+        self.unlisted.retain(|_, read_ns| now_ns <= *read_ns + TRUST_NS);
+        let bytes = self.functions.values().map(|old| old.bytes()).sum();
+        if bytes > room_bytes || self.unlisted.len() > MOST_UNLISTED_PAGES {
+            (self.functions, self.unlisted) = Default::default();
+            return 0;
+        }
+        bytes
+    }
+
     /// Afterwards it lacks none of the addresses that were `asked` about.
     pub(crate) fn learn(&mut self, asked: &[u64], listing: JitListing, now_ns: u64) {
         if listing.is_empty {
             self.idle_ns = (2 * self.idle_ns).clamp(TRUST_NS, LONGEST_IDLE_NS);
             self.idle_until_ns = now_ns + self.idle_ns;
         }
-        // A sample that waits may have been walked through one that is no longer trusted, and needs its name.
-        self.functions.retain(|_, old| {
-            now_ns <= old.read_ns + 2 * TRUST_NS && !asked.iter().any(|at| (old.start..old.end).contains(at))
-        });
-        self.unlisted.retain(|_, read_ns| now_ns <= *read_ns + TRUST_NS);
-        let mut bytes: usize = self.functions.values().map(|old| old.bytes()).sum();
-        if bytes > MOST_BYTES / 2 || self.unlisted.len() > MOST_UNLISTED_PAGES {
-            (self.functions, self.unlisted, bytes) = Default::default();
-        }
+        self.functions.retain(|_, old| !asked.iter().any(|at| (old.start..old.end).contains(at)));
+        let mut bytes = self.sweep(now_ns, MOST_BYTES / 2);
         for JitFunction { addresses, function, rows } in listing.functions {
             let (start, end) = (addresses.start, addresses.end);
             let listed = Listed { start, end, read_ns: now_ns, function: function.into(), rows };
@@ -134,6 +142,8 @@ mod tests {
         assert!(
             asked.iter().all(|at| !code.lacks(*at, 2 * SECOND) && code.lacks(*at, 2 * SECOND + TRUST_NS))
         );
+        assert!(code.clone().sweep(SECOND, MOST_BYTES) > 0);
+        assert_eq!([code.clone().sweep(SECOND, 1), code.sweep(3 * TRUST_NS, MOST_BYTES)], [0, 0]);
     }
 
     #[test]

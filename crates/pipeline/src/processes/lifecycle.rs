@@ -7,7 +7,6 @@ use profiler_model::process::{Life, ProcessEvent, Scanned};
 use profiler_model::time::MILLISECOND;
 use profiler_model::{Pid, ProcessName, ProgramId};
 
-use super::ancestry::Ancestry;
 use super::process::{FEW_REGIONS, Liveness};
 use super::space::Region;
 use super::{Process, Processes};
@@ -129,8 +128,7 @@ impl Processes {
             self.add_pending(pid, binaries, round);
             let program = self.new_program(pid);
             let Some(process) = self.all.get_mut(&pid) else { continue };
-            // An ancestor's pid may have another owner by now.
-            (process.threads, process.ancestry) = (None, Ancestry::default());
+            (process.threads, process.ancestry) = (None, process.ancestry.doubted());
             program.inherit(&process.program);
             process.replace_program(program);
             self.scan(pid, round);

@@ -256,6 +256,13 @@ impl Processes {
         }
     }
 
+    pub(crate) fn sweep(&mut self, now_ns: u64) {
+        let mut room_bytes = jit::MOST_TOTAL_BYTES;
+        for process in self.all.values() {
+            room_bytes -= process.program.jit.borrow_mut().sweep(now_ns, room_bytes);
+        }
+    }
+
     pub(crate) fn tidy(&mut self, round: &mut Round) {
         self.check_exits(round);
 

@@ -18,6 +18,9 @@ const FORGET_NS: u64 = 5 * SECOND;
 /// A read takes a few hundredths of this for each thread.
 pub(super) const REST_FOR_THREAD_NS: u64 = MILLISECOND / 5;
 
+/// A process with very many threads holds up nobody's answer for longer.
+const LONGEST_AWAITED_REST_NS: u64 = SECOND / 4;
+
 /// The rests between two reads of one process.
 #[derive(Clone, Copy)]
 pub(super) struct Rests {
@@ -123,6 +126,7 @@ impl Threads {
     /// Whether a read can be expected to name a thread that was seen by then.
     pub(super) fn awaits(&self, time_ns: u64) -> bool {
         !self.retry.is_failing()
+            && self.rested_ns() <= time_ns.saturating_add(LONGEST_AWAITED_REST_NS)
             && self.asking_ns.or(self.unasked_ns).is_some_and(|since_ns| since_ns <= time_ns)
     }
 
@@ -141,7 +145,11 @@ impl Threads {
         let for_renames =
             (self.is_sampled && self.unasked_ns.is_none()).then_some(self.read_ns + rests.sampled_ns);
         let due_ns = [for_new, for_missed, for_renames].into_iter().flatten().min()?;
-        Some(due_ns.max(self.read_ns + self.listed * REST_FOR_THREAD_NS))
+        Some(due_ns.max(self.rested_ns()))
+    }
+
+    fn rested_ns(&self) -> u64 {
+        self.read_ns + self.listed * REST_FOR_THREAD_NS
     }
 
     pub(super) fn may_ask(&self, now_ns: u64) -> bool {

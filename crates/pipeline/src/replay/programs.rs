@@ -94,7 +94,11 @@ pub(super) fn reply(subject: &Subject, request: Request) -> Reply {
                 header: CodePartHeader { code: id(entry), part: CodePart::Name as u32, ..bytemuck::zeroed() },
                 bytes: b"read".into(),
             };
-            let read = entries.iter().map(|entry| ReadCode::Code { id: CodeId(id(entry)), is_settled: true });
+            let read = entries.iter().map(|entry| ReadCode::Code {
+                id: CodeId(id(entry)),
+                is_settled: true,
+                function: None,
+            });
             Reply::Code(read.collect(), entries.iter().map(part).collect())
         }
         Request::PlanProbes { module, .. } => {

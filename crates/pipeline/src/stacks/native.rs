@@ -105,16 +105,16 @@ impl Unwinder {
                     if is_starting {
                         return Ok(WalkEnd::InterpreterNotKnown);
                     }
-                    if self.has_left_evaluator(sample, walk) {
+                    let jit = program.jit.borrow();
+                    if vm.is_none() && jit.lacks(walk.address(), sample.time_ns()) {
+                        patience.wait_for(Blocker::Read(Read::JitCode, program.clone()))?;
+                    }
+                    if jit.find(walk.address()).is_none() && self.has_left_evaluator(sample, walk) {
                         let trampoline = Trampoline::calling(&walk.registers);
                         match trampoline.leave(&mut walk.registers, &copy, &mut self.pages) {
                             Some(()) => continue,
                             None => return Ok(WalkEnd::CopyExhausted),
                         }
-                    }
-                    let jit = program.jit.borrow();
-                    if vm.is_none() && jit.lacks(walk.address(), sample.time_ns()) {
-                        patience.wait_for(Blocker::Read(Read::JitCode, program.clone()))?;
                     }
                     jit.find(walk.address()).map_or(Rule::FRAME_POINTER, |listed| listed.rule(walk.address()))
                 }

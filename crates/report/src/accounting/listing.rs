@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use profiler_model::mark::unmarked;
 use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 use super::tree::Tree;
@@ -99,7 +100,7 @@ impl<'a> Subject<'a> {
             let matcher = Matcher::new(&[glob]);
             Self::new(profile, |function| matcher.names(function.module, function.name))
         };
-        Self::new(profile, |function| function.name == name)
+        Self::new(profile, |function| [function.name, unmarked(function.name)].contains(&name))
             .or_else(|| Self::new(profile, |function| fold(function.name, function.kind()) == name))
             .or_else(|| matching(name.into()))
             .or_else(|| matching(format!("*.{name}")))

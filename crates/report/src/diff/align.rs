@@ -3,6 +3,7 @@
 
 use profiler_proto::v1::{Kind, Thread};
 
+use crate::namesakes::with_common_marks;
 use crate::profile::{Map, Profile, Set};
 use crate::symbols::PackedFunction;
 use crate::text::last_parts;
@@ -22,7 +23,8 @@ fn identities(function: PackedFunction, texts: &Texts) -> impl Iterator<Item = I
 }
 
 /// Functions that are distinct on one side stay so. Both come to number their texts alike.
-pub(super) fn align([mut before, mut after]: [Profile; 2]) -> [Profile; 2] {
+pub(super) fn align(sides: [Profile; 2]) -> [Profile; 2] {
+    let [mut before, mut after] = with_common_marks(sides);
     after.share_texts(&mut before);
     // A name and whether it is the kernel's, a side, and an index among that side's functions.
     let mut by_name = Vec::with_capacity(before.functions.len() + after.functions.len());

@@ -52,7 +52,7 @@ pub(super) struct Caller {
 struct CallSite {
     /// A tag, and in the low bits [`NO_CALL`], [`UNKNOWN`] or the offset in the frame at which the operands begin plus their number.
     word: u64,
-    /// Code that it has called with no builtin between. Most calls of a deep stack are such, and need no read then.
+    /// The code of a Python function that it has called. Most calls of a deep stack are such, and need no read then.
     direct_id: u64,
 }
 
@@ -78,6 +78,8 @@ pub(super) struct CalleeSearch {
     /// The next type that may define the method, and how near the best one's table is to it.
     class: u64,
     distance: u64,
+    /// For a method that is called on a type: that one's own type, whose bases come next. Or zero.
+    metatype: u64,
     links: u64,
     scan: StackScan,
     sites: [CallSite; CALL_SITES],
@@ -221,7 +223,9 @@ impl CalleeSearch {
             return Some(READ_DEFINITION);
         }
         if !is(types.callables.function) && !is(types.callables.function_with_class) {
-            self.site().direct_id = self.caller.next_id;
+            if is(types.callables.python_function) {
+                self.site().direct_id = self.caller.next_id;
+            }
             return Some(IDLE);
         }
         let [definition, bound_to, module, _] = fields;
@@ -236,8 +240,10 @@ impl CalleeSearch {
             self.found[1] = self.class | Owner::Class as u64;
             return Some(READ_DEFINITION);
         }
+        self.metatype = 0;
         if memory.word(at(self.class, layout.type_flags()))? & TYPE_SUBCLASS != 0 {
-            (self.class, self.found[1]) = (instance, instance | Owner::Class as u64);
+            (self.metatype, self.class, self.found[1]) =
+                (self.class, instance, instance | Owner::Class as u64);
         }
         self.distance = LONGEST_TABLE_BYTES;
         Some(FIND_CLASS)
@@ -264,8 +270,8 @@ impl CalleeSearch {
         if distance < self.distance && distance.is_multiple_of(DEFINITION_BYTES) {
             (self.distance, self.found[1]) = (distance, self.class | Owner::Class as u64);
         }
-        self.class = base;
-        if base == 0 { Some(READ_DEFINITION) } else { self.follow_link(FIND_CLASS) }
+        self.class = if base == 0 { core::mem::take(&mut self.metatype) } else { base };
+        if self.class == 0 { Some(READ_DEFINITION) } else { self.follow_link(FIND_CLASS) }
     }
 
     #[inline(always)]

@@ -27,6 +27,9 @@ pub struct CallableTypes {
     pub method_descriptor: i32,
     /// `PyMethod_Type`
     pub bound_method: i32,
+    /// `PyFunction_Type`
+    pub python_function: i32,
+    pub unused: i32,
 }
 
 /// How a thread leads to its frames, and how the frames of one evaluator call end.

@@ -127,6 +127,8 @@ impl InterpreterBuild {
             function_with_class: distance("PyCMethod_Type"),
             method_descriptor: distance("PyMethodDescr_Type"),
             bound_method: distance("PyMethod_Type"),
+            python_function: distance("PyFunction_Type"),
+            unused: 0,
         };
         let mut build = Self {
             version,

@@ -1,6 +1,8 @@
 //! Reading dictionaries, attributes, strings and small integers from a running interpreter. It may change them
 //! meanwhile, so whoever needs the truth reads twice.
 
+use std::cell::Cell;
+
 use profiler_common::memory::Memory;
 use profiler_common::runtime::python::{Layout, str_contents};
 use profiler_model::bytes::decode_code_points;
@@ -17,12 +19,15 @@ const DICT_SUBCLASS: u64 = 1 << 29;
 
 /// A larger dictionary is not read.
 const MOST_ENTRIES: u64 = 1 << 16;
+/// For all searches together.
+const MOST_COMPARED_KEYS: u64 = 1 << 20;
 const WORD: u64 = 8;
 
 pub(super) struct Objects<'a, M> {
     pub(super) layout: &'a Layout,
     pub(super) offsets: ObjectLayout,
     pub(super) memory: &'a M,
+    pub(super) compared_keys: Cell<u64>,
 }
 
 /// The entries of a dictionary, or an object's attributes.
@@ -140,8 +145,10 @@ impl<M: Memory> Objects<'_, M> {
                     && self.text(object, length).as_deref() == Some(key)
             })
         };
+        let may_compare =
+            |_: &u32| self.compared_keys.replace(self.compared_keys.get() + 1) < MOST_COMPARED_KEYS;
         let first = Some(*bookmark).filter(|index| *index < entries.len);
-        *bookmark = first.into_iter().chain(0..entries.len).find(has_key)?;
+        *bookmark = first.into_iter().chain(0..entries.len).take_while(may_compare).find(has_key)?;
         self.value(entries, *bookmark)
     }
 }

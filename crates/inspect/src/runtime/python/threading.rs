@@ -21,7 +21,7 @@ pub(super) fn names(
     memory: &impl Memory,
 ) -> Option<ThreadNames> {
     let offsets = ObjectLayout::of(layout, |index| memory.pointer(interpreter.runtime, 8 * index))?;
-    let objects = Objects { layout, offsets, memory };
+    let objects = Objects { layout, offsets, memory, compared_keys: 0.into() };
     let [of_module, of_active, of_main, of_id, of_name] = bookmarks;
 
     let [_newest, state] =
@@ -72,7 +72,7 @@ mod tests {
             let memory = Snapshot { address: 0, bytes: bytemuck::cast_slice(&words) };
             prop_assert!(names((&Interpreter::default(), &layout), &mut bookmarks, &memory).is_none());
             let offsets = ObjectLayout::of(&layout, |_| None).unwrap();
-            let objects = Objects { layout: &layout, offsets, memory: &memory };
+            let objects = Objects { layout: &layout, offsets, memory: &memory, compared_keys: 0.into() };
             for object in (0..400).map(|index| 8 * index) {
                 prop_assert!(objects.text(object, 9).is_none_or(|text| text.chars().count() <= 9));
                 objects.small_number(object);
