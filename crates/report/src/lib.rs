@@ -10,6 +10,7 @@ pub mod diff;
 mod filter;
 pub mod flame;
 pub mod format;
+pub mod generics;
 mod holes;
 pub mod input;
 pub mod label;

@@ -6,7 +6,7 @@ use crate::state::is_task;
 use crate::symbols::FunctionRef;
 
 const JAVA_PACKAGES: [&str; 5] = ["java.", "javax.", "jdk.", "sun.", "com.sun."];
-const GUILE_FOLDERS: [&str; 6] = ["ice-9/", "language/", "oop/", "rnrs/", "srfi/", "system/"];
+const SCHEME_FOLDERS: [&str; 6] = ["ice-9/", "language/", "oop/", "rnrs/", "srfi/", "system/"];
 /// What compilers link into a program.
 const LINKED_NAMES: [&str; 7] =
     ["std::", "core::", "alloc::", "__gnu_cxx::", "runtime.", "__libc_", "__rust"];
@@ -38,7 +38,7 @@ impl Origin {
             Kind::Native if is_system_binary(module) || is_linked_in(name, file) => Self::System,
             Kind::Native => Self::Native,
             Kind::Java => library_if(starts_with_any(module, &JAVA_PACKAGES)),
-            Kind::Scheme => library_if(file.is_empty() || starts_with_any(file, &GUILE_FOLDERS)),
+            Kind::Scheme => library_if(file.is_empty() || starts_with_any(file, &SCHEME_FOLDERS)),
             _ if is_task(function) => Self::Own,
             _ if is_installed(file) || is_launcher(name, file) => Self::Library,
             // A wheel comes without the C file that gives lines.

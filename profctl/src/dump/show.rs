@@ -1,7 +1,7 @@
 //! One thread of a dump, as text or JSON.
 
-use profiler_report::format::generics::fold;
 use profiler_report::format::json::kind_name;
+use profiler_report::generics::fold;
 use profiler_report::text::{place, printable};
 use profiler_report::{FrameId, Kind, Profile, State, Task, label};
 use serde_json::json;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use profiler_proto::v1::Filter;
-use profiler_report::format::generics::fold;
+use profiler_report::generics::fold;
 use profiler_report::{
     GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, first_rows, label, table,
 };

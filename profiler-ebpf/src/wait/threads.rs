@@ -105,7 +105,9 @@ pub(super) fn note_cause(thread: &mut ThreadWait, saved: UserRegisters) {
 pub(super) fn describe(wait: &mut WaitHeader, kind: u32, task: Task, thread: &ThreadWait) {
     (wait.tag, wait.kind, wait.task) = (WAIT_TAG, kind, task.0);
     (wait.start_ns, wait.weight, wait.walk_ns) = (thread.start_ns, thread.weight, 0);
-    (wait.cause, wait.totals) = (thread.cause, thread.totals);
+    // Not as a tuple, which would pass through BPF's small stack.
+    wait.cause = thread.cause;
+    wait.totals = thread.totals;
 }
 
 /// The daemon has got a record from [`describe`].

@@ -7,7 +7,7 @@ use profiler_proto::v1::{GroupBy, Row, SortBy, Table};
 
 use super::tree::Tree;
 use super::{Key, Keys, Rows, count_frames, first, table, table_of};
-use crate::format::generics::fold;
+use crate::generics::fold;
 use crate::profile::{FrameId, Map, Profile, Set, StackId};
 use crate::symbols::FunctionRef;
 use crate::text::printable;

@@ -6,10 +6,10 @@ use profiler_proto::v1::{CallCounts, CallRow, CallsSummary, Function};
 use serde_json::{Value, json};
 
 use super::causes::Causes;
-use super::generics::fold;
 use super::json::{kind_name, known};
 use super::names::file_or_module;
 use super::pstats::builtin_as_in_cprofile;
+use crate::generics::fold;
 use crate::profile::Set;
 use crate::text::{duration, local_time, place, printable};
 

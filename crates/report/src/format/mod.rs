@@ -9,7 +9,6 @@ pub mod diff;
 pub mod firefox;
 pub mod flamegraph;
 pub mod folded;
-pub mod generics;
 pub(crate) mod graalpy;
 pub mod json;
 mod language;

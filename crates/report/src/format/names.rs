@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use profiler_proto::v1::{GroupBy, Kind, Row};
 use unicode_truncate::UnicodeTruncateStr;
 
-use super::generics::fold;
+use crate::generics::fold;
 use crate::profile::{Map, Profile, Set};
 use crate::symbols::PackedFunction;
 use crate::text::{last_parts, place, printable, short_path};

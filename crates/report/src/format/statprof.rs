@@ -10,8 +10,7 @@ use super::table::{summary, write_rest};
 use crate::Measure;
 use crate::text::{percent, place, printable, short_path};
 
-const LEGEND: &str =
-    "Cumulative seconds count every frame of a recursion, as Guile does; corr. cum. counts each sample once.";
+const LEGEND: &str = "Cumulative seconds count every frame of a recursion, as statprof does; corr. cum. counts each sample once.";
 
 struct Line {
     /// Every frame, once for each sample, and at the leaf.

@@ -175,8 +175,8 @@ impl CallWalk {
 
     #[inline(always)]
     fn look_for_builtin(&mut self, python: &mut PythonWalk, memory: &impl Memory) -> bool {
-        let search = &mut python.builtins;
-        search.step(&python.layout, &python.interpreter, self.context.process, memory);
+        python.step_builtins(memory);
+        let search = &python.builtins;
         self.is_in_doubt = search.has_failed;
         if search.builtin.id != 0 {
             (self.ids[self.taken as usize % MOST_IDS], self.function) =

@@ -243,9 +243,15 @@ impl PythonWalk {
         })
     }
 
+    /// A call, for the sake of BPF's small stack.
+    #[inline(never)]
+    fn step_builtins(&mut self, memory: &impl Memory) {
+        self.builtins.step(&self.layout, &self.interpreter, self.code.process, memory);
+    }
+
     #[inline(always)]
     fn look_for_builtin(&mut self, memory: &impl Memory, out: &mut Words) -> Option<Step> {
-        self.builtins.step(&self.layout, &self.interpreter, self.code.process, memory);
+        self.step_builtins(memory);
         self.just_found = self.builtins.builtin.id;
         if self.just_found != 0 {
             out.insert(self.last_entry, [self.just_found, self.builtins.builtin.function]);

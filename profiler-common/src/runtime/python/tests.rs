@@ -44,7 +44,7 @@ const fn frame(index: u64) -> u64 {
 /// stands at the instruction whose offset is its index.
 fn process(thread_frame: u64, frames: &[(u64, u64, u64)]) -> Ram {
     let mut ram = Ram::new(0x2000);
-    ram.put(BASE, &[0, BASE + 0x100]);
+    ram.put(BASE, &[0, BASE + 0x100, BASE + 0x100]);
     ram.put(BASE + 0x100, &[0, BASE + 0x200]);
     ram.put(BASE + 0x200, &[THREAD, 0x66]);
     ram.put(THREAD, &[0, THREAD_POINTER, thread_frame]);
@@ -137,7 +137,7 @@ fn code_at_a_reused_address_gets_another_id() {
         let mut walk = start(FrameStyle::SHIMS);
         let id = entries(&ram, &mut walk).0[0].code;
         let text = walk.code.locate(&LAYOUT, &ram, CodePart::Name);
-        assert_eq!(text, Some(Text { address: NAME + 32, bytes: 3, char_width: 1 }));
+        assert_eq!(text.map(|(_, text)| text), Some(Text { address: NAME + 32, bytes: 3, char_width: 1 }));
         id
     };
     assert_eq!(id(b"foo\0junk"), id(b"foo\0JUNK"));

@@ -14,8 +14,9 @@ const UNKNOWN_BUILTIN: &str = "[unknown builtin]";
 /// From 3.11 each has an opcode of its own.
 const SPECIALISED: [&str; 3] = ["len", "isinstance", "list.append"];
 const INLINED: Doubt = Doubt::new("the interpreter inlines it once a call is warm, where no probe sees it");
-const IN_FINALLY: Doubt =
-    Doubt::new("on CPython 3.8 a builtin's call is missed in a `finally` that an exception passes through");
+const IN_FINALLY: Doubt = Doubt::new(
+    "on CPython 3.8 a builtin's call is missed in a `finally` that is entered by a jump or an exception",
+);
 
 /// `owners_name` is a module's, or a type's `tp_name`.
 pub(super) fn function(name: &str, owner: Owner, owners_name: &str) -> Function {

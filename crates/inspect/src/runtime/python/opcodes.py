@@ -15,7 +15,7 @@ JUMPS = ["JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INT
 ENDS = ["RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "INTERPRETER_EXIT", *JUMPS]
 # These take the place of another opcode, or are none.
 UNKNOWN = ["CACHE", "RESERVED", "ENTER_EXECUTOR", "TRACE_RECORD"]
-# The compiler only bounds these. In 3.8 a `finally` has five more values while an exception passes through it.
+# The compiler only bounds these. In 3.8 the depth in a `finally` depends on how it was entered, and this is the usual way's.
 TRUE_EFFECTS = {
     "RETURN_GENERATOR": 1,
     "GEN_START": 0,
@@ -44,7 +44,7 @@ def effect(name, argument, jump=False):
 
 
 def is_jump(name):
-    return dis.opmap[name] in dis.hasjabs + dis.hasjrel and name != "END_ASYNC_FOR"
+    return dis.opmap[name] in dis.hasjabs + dis.hasjrel and name not in ("END_ASYNC_FOR", "CALL_FINALLY")
 
 
 def shape(name):
