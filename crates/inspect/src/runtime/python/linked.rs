@@ -19,7 +19,7 @@ enum Owner {
 }
 
 /// Sorted, in the linker's addresses. Empty if the binary holds no interpreter.
-pub(crate) fn interpreter_code(elf: &Elf) -> Vec<Range<u64>> {
+pub(super) fn interpreter_code(elf: &Elf) -> Vec<Range<u64>> {
     let is_program = elf.section_by_name(".interp").is_some();
     let tables = [(".dynstr", elf.dynamic_symbols()), (".strtab", elf.symbols())];
     let (mut functions, mut has_evaluator) = (Vec::new(), false);

@@ -23,6 +23,8 @@ mod version;
 mod watch_sites;
 mod watched;
 
+use std::ops::Range;
+
 use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::{FrameStyle, Interpreter, Layout};
 use profiler_model::Kind;
@@ -32,7 +34,6 @@ use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Ro
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
-pub(crate) use self::linked::interpreter_code;
 use super::interface::{
     BuiltinFunction, CodeFinder, DAMAGED, EntrySites, Inspector, ThreadNames, WatchSites, attached, decode,
     encode,
@@ -61,6 +62,12 @@ struct Supported {
     globals: Interpreter,
     #[serde(with = "pod")]
     layout: Layout,
+}
+
+/// The code that the mixed view hides. An interpreter whose frames cannot be walked has nothing else to show.
+pub(crate) fn interpreter_code(elf: &Elf) -> Vec<Range<u64>> {
+    let is_walked = || build::read(elf).interpreter.is_some_and(|found| found.layout().is_ok());
+    Some(linked::interpreter_code(elf)).filter(|code| !code.is_empty() && is_walked()).unwrap_or_default()
 }
 
 fn interpreter_of(instance: &Instance) -> Option<(&Interpreter, &Layout)> {
@@ -130,7 +137,7 @@ impl Inspector for CPython {
             None => {}
         }
         if facts.is_nuitka {
-            let linked_interpreter = build::in_file(elf, interpreter_code(elf));
+            let linked_interpreter = build::in_file(elf, linked::interpreter_code(elf));
             build = Build { is_plumbing: true, role: Role::Compiled, linked_interpreter, ..build };
         }
         let matters = build.is_launcher || build.role != Role::Other || details.asyncio.is_some();
