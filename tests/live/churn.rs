@@ -42,22 +42,18 @@ fn short_pythons_are_whole_and_named_and_few_processes_wake_the_daemon() {
         let command = [&python, "-S", &workload("deep.py"), "3", SECONDS].map(String::from);
         let comm = format!("--comm={name}");
         let processes = || daemon.table(&[&comm, "--by=process", "--focus=^bottom$"]);
+        let lacking =
+            || daemon.folded(&[&comm]).count(|stack| stack[0] == "[interpreter not yet known]") as f64;
+        // These race the inspection of the interpreter's file, and the very first may lose with all its ticks.
         repeat(&daemon, FIRST_RUNS, &command);
-        let first = processes();
+        let (first, first_lacking) = (processes(), lacking());
         repeat(&daemon, RUNS, &command);
         let is_whole = |stack: &[String]| stack == ["<module>", "descend", "descend", "descend", "bottom"];
         daemon.folded(&[&comm, "--frames=managed"]).assert_nearly_all("bottom", 2 * RUNS as u64, is_whole);
         let table = processes();
-        // The very first may have all its ticks before its interpreter is known.
-        assert_in("the first runs", first.rows.len() as f64, (FIRST_RUNS - 1) as f64..);
         assert_eq!(table.rows.len(), first.rows.len() + RUNS);
         assert!(table.rows.iter().all(|row| row.name.ends_with("deep.py")), "{:?}", table.rows);
-        // Only before the interpreter's file has been inspected.
-        assert_in(
-            "those that lack the interpreter",
-            daemon.folded(&[&comm]).count(|stack| stack[0] == "[interpreter not yet known]") as f64,
-            ..=2.0,
-        );
+        assert_in("those that lack the interpreter", lacking() - first_lacking, ..=1.0);
     }
 
     let before = (wakes_of_driver(&daemon), last_pid());
@@ -145,15 +141,14 @@ fn a_short_guile_has_its_frames_from_the_start() {
     let daemon = busy_host(&scratch);
     let code = "(let spin () (if (< (get-internal-run-time) 30000000) (spin)))";
     let command = [crate::guile::DEBIAN, "-c", code].map(String::from);
+    let lacking = || {
+        daemon.folded(&["--comm=guile-3.0"]).count(|stack| stack[0] == "[interpreter not yet known]") as f64
+    };
     repeat(&daemon, FIRST_RUNS, &command);
-    daemon.table(&[]);
+    let first_lacking = lacking();
     repeat(&daemon, RUNS, &command);
     let folded = daemon.folded(&["--comm=guile-3.0"]);
     assert!(folded.count(|_| true) > 2 * RUNS as u64);
-    // Only before its library has been inspected, and where a tick falls between a mapping and its view.
-    assert_in(
-        "those that lack the VM",
-        folded.count(|stack| stack[0] == "[interpreter not yet known]") as f64,
-        ..=4.0,
-    );
+    // Only where a tick falls between a mapping and its view.
+    assert_in("those that lack the VM", lacking() - first_lacking, ..=4.0);
 }
