@@ -9,6 +9,8 @@ use crate::shell::{apt_install, cargo, conda_install, install_once, output, prep
 
 const LINKER_VERSION: &str = "0.13.0";
 const TARGET: &str = "bpfel-unknown-none";
+/// With rustc's own inlining before LLVM's, the kernel's verifier goes through six times as many instructions at each start.
+const FLAGS: [&str; 3] = ["--cfg=bpf_target_arch=\"x86_64\"", "-Clink-arg=--btf", "-Zinline-mir=no"];
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
 
 struct Compiler {
@@ -110,7 +112,7 @@ pub fn cargo_command(subcommand: &str, target_dir: &Path) -> Result<Command> {
         // The BPF target ships no `core`, and building it is unstable.
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", compiler.library().context(FIX)?)
-        .env("CARGO_ENCODED_RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"\x1f-Clink-arg=--btf")
+        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
         // In a build script these name the outer build's tools.
         .env_remove("RUSTC")
         .env_remove("RUSTC_WORKSPACE_WRAPPER");
