@@ -84,8 +84,9 @@ fn assert_stacks_of_note(folded: &str, printed: &str) {
         .filter(|line| line.ends_with(";note"))
         .for_each(|stack| stacks.entry(stack.into()).or_default()[0] += 1);
     // The workload has functions of the same names.
-    let is_builtin =
-        |name: &str| ["generator.", "coroutine.", "greenlet."].iter().any(|class| name.starts_with(class));
+    let is_builtin = |name: &str| {
+        ["generator.", "coroutine.", "greenlet.", "Context."].iter().any(|class| name.starts_with(class))
+    };
     let python: HashSet<&str> = printed.lines().flat_map(|stack| stack.split(';')).collect();
     for (stack, calls) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
         let mut names: Vec<&str> = stack
