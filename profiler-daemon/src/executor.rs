@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use profiler_history::Archive;
 use profiler_kernel::bpf::Loaded;
-use profiler_pipeline::{Command, Event, KernelCommand};
+use profiler_pipeline::{Command, Event, KernelCommand, ProbeCommand};
 use profiler_report::text::duration;
 
 use crate::clients::Clients;
@@ -45,6 +45,9 @@ impl Executor {
             Command::Inspect { ticket, subject, request } => self.workers.ask(ticket, subject, request),
             Command::NameKernel(ticket, addresses) => self.kernel_names.ask(ticket, addresses),
             Command::Probes(key, command) => {
+                if matches!(command, ProbeCommand::StartKeeper { .. } | ProbeCommand::SetWatchControl(_)) {
+                    self.vitals.expect_verifier();
+                }
                 self.keepers.execute(key, command, &mut kernel.probes, &kernel.timers)
             }
             Command::Archive(windows) => {

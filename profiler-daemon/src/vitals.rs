@@ -7,6 +7,8 @@ use profiler_kernel::clock;
 use profiler_model::time::SECOND;
 
 const STALL_NS: u64 = 10 * SECOND;
+/// It takes under a second for a program, and many on an emulated processor.
+const SLOWEST_VERIFIER_NS: u64 = 60 * SECOND;
 
 #[derive(Default)]
 pub(crate) struct Vitals {
@@ -17,6 +19,11 @@ pub(crate) struct Vitals {
 }
 
 impl Vitals {
+    /// Until its next round the driver may wait for the kernel's verifier, which is no stall.
+    pub(crate) fn expect_verifier(&self) {
+        self.beat_ns.store(clock::monotonic_ns() + SLOWEST_VERIFIER_NS, Relaxed);
+    }
+
     pub(crate) fn has_stalled(&self) -> bool {
         self.beat_ns.load(Relaxed) + STALL_NS < clock::monotonic_ns()
     }

@@ -57,7 +57,7 @@ fn go_is_whole_and_named_even_when_stripped() {
         });
         let table = recorded.table(&["--by=line", "--sort=cumul"]);
         let row = table.row("main.main");
-        assert_eq!((row.file.clone(), row.line), (Some(workload("chain.go")), Some(33)), "{flags:?}");
+        assert_eq!((row.file.clone(), row.line), (Some(workload("chain.go")), Some(35)), "{flags:?}");
     }
 }
 

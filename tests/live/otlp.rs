@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::process::Command;
 
+use profiler_model::mark::unmarked;
 use profiler_report::{Thread, WALL};
 use profiler_tests::simulated::{now_s, window_of, write_history};
 use profiler_tests::{
-    Authority, Background, Daemon, Interpreter, Scratch, Source, free_port, wait_until, workload,
+    Authority, Background, CLOCK, Daemon, Interpreter, Scratch, Source, free_port, wait_until, workload,
 };
 use rustix::process::Signal;
 use serde::Deserialize;
@@ -134,10 +135,14 @@ fn a_receiver_gets_the_same_totals_after_outages_and_a_restart() {
             let name = |(name, kind): &(String, String)| {
                 name.replace(';', ":") + if kind == "kernel" { "_[k]" } else { "" }
             };
-            *theirs.entry(frames.iter().rev().map(name).collect()).or_default() += ns / (1_000_000_000 / 97);
+            *theirs
+                .entry(frames.iter().rev().map(name).filter(|name| name != CLOCK).collect())
+                .or_default() += ns / (1_000_000_000 / 97);
         }
     }
-    folded.0.into_iter().for_each(|(stack, count)| *ours.entry(stack).or_default() += count);
+    for (stack, count) in folded.0 {
+        *ours.entry(stack.iter().map(|name| unmarked(name).into()).collect()).or_default() += count;
+    }
     assert!(ours.len() > 20);
     assert_eq!(theirs, ours);
 }

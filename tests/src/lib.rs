@@ -27,7 +27,7 @@ pub use self::page::{Page, browse, large_profiles};
 pub use self::recorded::{
     Recorded, record, record_prepared, record_prepared_at, record_prepared_with, start_recording,
 };
-pub use self::report::{Folded, Row, Saved, Source, Table};
+pub use self::report::{CLOCK, Folded, Row, Saved, Source, Table};
 pub use self::run::{Background, failure, free_port, in_pairs, profctl, program, stdout, wait_until};
 pub use self::scratch::{Scratch, workload};
 pub use self::shards::{Fleet, Shards};

@@ -83,7 +83,10 @@ impl Table {
     }
 }
 
-/// Stacks from the root, and their counts. They lack the process's name, and the builtin by which Python workloads time themselves.
+/// The builtin by which Python workloads time themselves.
+pub const CLOCK: &str = "thread_time";
+
+/// Stacks from the root, and their counts. They lack the process's name and [`CLOCK`].
 pub struct Folded(pub Vec<(Vec<String>, u64)>);
 
 impl Folded {
@@ -91,7 +94,7 @@ impl Folded {
         let stacks = text.lines().map(|line| {
             let (stack, count) = line.rsplit_once(' ').unwrap();
             (
-                stack.split(';').skip(1).filter(|frame| *frame != "thread_time").map(String::from).collect(),
+                stack.split(';').skip(1).filter(|frame| *frame != CLOCK).map(String::from).collect(),
                 count.parse().unwrap(),
             )
         });

@@ -12,8 +12,10 @@ var sink []byte
 
 //go:noinline
 func cold() {
-	for end := time.Now().Add(time.Second); time.Now().Before(end); {
-		sink = make([]byte, 200)
+	for usage := (syscall.Rusage{}); usage.Utime.Nano() < 1.5e9; syscall.Getrusage(syscall.RUSAGE_SELF, &usage) {
+		for end := time.Now().Add(10 * time.Millisecond); time.Now().Before(end); {
+			sink = make([]byte, 200)
+		}
 	}
 }
 

@@ -227,7 +227,9 @@ fn count(scratch: &mut Scratch, probe: Probe, control: &ProbeControl, [entering,
 
 #[inline(always)]
 fn doubt_builtin(probe: Probe) {
-    counter_of(probe, offset_of!(ProbeCounters, doubtful_builtins)).map(increment);
+    if let Some(counter) = counter_of(probe, offset_of!(ProbeCounters, doubtful_builtins)) {
+        increment(counter);
+    }
 }
 
 /// False if the stack with this key has not been sent.
