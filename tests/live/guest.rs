@@ -35,7 +35,7 @@ echo ==; profctl calls -fjson --match recurse -- counted 6
 echo ==; profctl calls -fjson -- python3 -S crowd.py child
 echo ==; profctl calls -fjson --match called -- python3 -S crowd.py child
 python3 deadlock.py >/tmp/said & until grep -q stuck /tmp/said; do sleep 1; done; sleep 1
-echo ==; profctl dump --pid $!
+echo ==; profctl dump -fjson --pid $!
 echo ==; profctl record --mode wall -F 97 --format json --by state -- sleep 2
 ";
 
@@ -56,7 +56,10 @@ fn calls_and_waits_are_measured_on_kernel_6_1_with_preemption() {
     watched.assert_exactly("called", 3000, 3000);
     assert!(watched.remarks.concat().starts_with("Hardware watchpoints"), "{:?}", watched.remarks);
 
-    assert!(["left (", "right (", "lock-wait", "futex"].iter().all(|text| dump.contains(text)), "{dump}");
+    assert!(
+        [r#""left""#, r#""right""#, "lock-wait", "futex"].iter().all(|text| dump.contains(text)),
+        "{dump}"
+    );
     let states: Table = serde_json::from_str(states).unwrap();
     assert_in("the sleep", states.seconds(states.row("asleep").own), 1.9..2.2);
 }
