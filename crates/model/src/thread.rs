@@ -47,11 +47,13 @@ pub enum State {
     IoWait,
     Asleep,
     Stopped,
+    /// A suspended task or greenlet. Its time is no thread's.
+    Awaiting,
 }
 
 impl State {
     /// In the order of the variants. Those that wait come last.
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "running",
         "with-gil",
         "without-gil",
@@ -63,6 +65,7 @@ impl State {
         "io-wait",
         "asleep",
         "stopped",
+        "awaiting",
     ];
 
     pub fn name(self) -> &'static str {
