@@ -81,6 +81,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         target: Some(target),
         mode,
         lists_threads: false,
+        lists_tasks: false,
         lists_children: false,
     };
     let (Started { id, frequency_hz }, events) = start(&mut client, request).await?;

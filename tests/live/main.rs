@@ -42,6 +42,7 @@ mod record;
 mod released;
 mod sessions;
 mod source;
+mod suspended;
 mod thread_names;
 mod top;
 mod trace;

@@ -48,6 +48,7 @@ pub(crate) fn answer(
         }
         Request::NameScripts(lines) => Reply::Scripts(lines.iter().map(name_process).collect::<Result<_>>()?),
         Request::NameThreads { instance, list } => Reply::Threads(name_threads(&instance, list, &file?)?),
+        Request::ReadTasks(query) => Reply::Tasks(by_id(query.instance.runtime)?.read_tasks(&query, &file?)),
         Request::NameCode { runtime, codes } => {
             let runtime = by_id(runtime)?;
             Reply::Names(names(codes.iter().flat_map(|code| runtime.name_code(code))))

@@ -1,11 +1,12 @@
 //! Reading a target's memory. That faults its pages in, and a page on a network or FUSE file system may never arrive.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use foldhash::HashMap;
-use profiler_common::memory::{Memory, PAGE_BYTES};
+use profiler_common::memory::{Memory, PAGE_BYTES, Snapshot};
 
 /// The pages that were last read of a process. They stand in for it once it has exited.
 #[derive(Default)]
@@ -51,6 +52,57 @@ impl Memory for ProcessMemory<'_> {
             (address, into) = (address.wrapping_add(filled.len() as u64), unfilled);
         }
         true
+    }
+}
+
+/// The memory in a file, as it is at each read.
+pub(crate) struct Uncopied<'a>(pub(crate) &'a File);
+
+impl Memory for Uncopied<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        self.0.read_exact_at(into, address).is_ok()
+    }
+}
+
+/// Reads a little more than is asked for, which is mostly the rest of an object. What it gives is only a few reads old.
+pub(crate) struct ReadAhead<M> {
+    memory: M,
+    /// Each with its address, from the oldest.
+    pieces: RefCell<VecDeque<(u64, Vec<u8>)>>,
+}
+
+impl<M> ReadAhead<M> {
+    const PIECES: usize = 4;
+    const BYTES_BEFORE: u64 = 16;
+    const BYTES: u64 = 384;
+
+    pub(crate) fn new(memory: M) -> Self {
+        Self { memory, pieces: RefCell::default() }
+    }
+
+    pub(crate) fn forget(&self) {
+        self.pieces.borrow_mut().iter_mut().for_each(|(_, bytes)| bytes.clear());
+    }
+}
+
+impl<M: Memory> Memory for ReadAhead<M> {
+    fn read(&self, address: u64, into: &mut [u8]) -> bool {
+        let mut pieces = self.pieces.borrow_mut();
+        if pieces.iter().any(|(start, bytes)| Snapshot { address: *start, bytes }.read(address, into)) {
+            return true;
+        }
+        let before = (address % PAGE_BYTES).min(Self::BYTES_BEFORE);
+        let (start, len) = (address - before, Self::BYTES.min(PAGE_BYTES - (address - before) % PAGE_BYTES));
+        if before + into.len() as u64 > len {
+            return self.memory.read(address, into);
+        }
+        let (_, mut bytes) =
+            if pieces.len() < Self::PIECES { None } else { pieces.pop_front() }.unwrap_or_default();
+        bytes.resize(len as usize, 0);
+        let is_read = self.memory.read(start, &mut bytes)
+            && Snapshot { address: start, bytes: &bytes }.read(address, into);
+        pieces.extend(is_read.then_some((start, bytes)));
+        is_read
     }
 }
 

@@ -26,10 +26,16 @@ pub struct KernelSymbols {
     /// Unset at first, when the list may lack our own programs.
     refreshed: Option<Instant>,
     modules: BTreeSet<String>,
+    newest_program: Option<u32>,
 }
 
 fn modules() -> BTreeSet<String> {
     procfs::modules().unwrap_or_default().into_keys().collect()
+}
+
+/// The id of the last BPF program that was loaded. `None` without the right to list them.
+fn newest_program() -> Option<u32> {
+    aya::programs::loaded_programs().map(|program| program.ok().map(|program| program.id())).last()?
 }
 
 impl KernelSymbols {
@@ -63,7 +69,7 @@ impl KernelSymbols {
         functions.dedup_by_key(|(address, _)| *address);
         functions.shrink_to_fit();
         names.shrink_to_fit();
-        Self { functions, names, refreshed: None, modules }
+        Self { functions, names, refreshed: None, modules, newest_program: None }
     }
 
     pub fn name(&self, address: u64) -> Option<&str> {
@@ -99,10 +105,13 @@ impl KernelSymbols {
 
     /// Reads the list again if one of the addresses may be newer: it would get the name of what lies before it.
     pub fn refresh_for(&mut self, mut addresses: impl Iterator<Item = u64>) {
+        let has_new_programs = || self.newest_program.is_none() || self.newest_program != newest_program();
         if addresses.any(is_loaded_kernel_code)
-            && (self.refreshed.is_none_or(|then| then.elapsed() > FRESH_FOR) || self.modules != modules())
+            && (self.refreshed.is_none_or(|then| then.elapsed() > FRESH_FOR) && has_new_programs()
+                || self.modules != modules())
         {
-            *self = Self { refreshed: Some(Instant::now()), ..Self::read() };
+            *self =
+                Self { refreshed: Some(Instant::now()), newest_program: newest_program(), ..Self::read() };
         }
     }
 }

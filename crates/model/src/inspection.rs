@@ -10,6 +10,7 @@ use crate::function::{Function, Kind, Stage};
 use crate::id::{BinaryId, CodeId, FileOffset, ProgramId, RuntimeId, Tid};
 use crate::record::RawSample;
 use crate::runtime::{Attach, Build, Instance, LoadedBuild};
+use crate::suspended::{TaskQuery, TaskReading};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -51,6 +52,8 @@ pub enum Request {
     StepThroughVm { instance: Box<Instance>, samples: Vec<RawSample> },
     /// Gives [`Reply::Threads`]: the list, filled in.
     NameThreads { instance: Box<Instance>, list: ThreadList },
+    /// Gives [`Reply::Tasks`].
+    ReadTasks(TaskQuery),
     /// Gives [`Reply::JitCode`], from the lists that begin at `descriptors`.
     ReadJitCode { descriptors: Vec<u64>, addresses: Vec<u64> },
     /// Gives [`Reply::Uncounted`].
@@ -67,6 +70,8 @@ pub enum Reply {
     Plan(Plan),
     Scripts(Vec<Script>),
     Threads(ThreadList),
+    /// `None` if the reading was torn.
+    Tasks(Option<TaskReading>),
     Attach(Attach),
     /// One for each entry, and the parts of the code objects that they name.
     Code(Vec<ReadCode>, Vec<CodePartBytes>),

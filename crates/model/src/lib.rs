@@ -16,6 +16,7 @@ pub mod record;
 mod renumbering;
 pub mod runtime;
 mod sample;
+pub mod suspended;
 mod thread;
 pub mod time;
 mod window;

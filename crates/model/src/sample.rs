@@ -8,6 +8,8 @@ pub enum SampleType {
     Wait,
     /// Entries of the stack's leaf, which take no time.
     Call,
+    /// Tasks and greenlets that are suspended at one moment. A session that lists them does not measure their time.
+    Task,
 }
 
 /// The types that a session measures. A window without a sample of one of them had none.
@@ -17,6 +19,7 @@ pub struct SampleTypes(u8);
 impl SampleTypes {
     pub const CPU: Self = Self::of(SampleType::Cpu);
     pub const WALL: Self = Self(Self::CPU.0 | Self::of(SampleType::Wait).0);
+    pub const WALL_AND_TASKS: Self = Self(Self::WALL.0 | Self::of(SampleType::Task).0);
     pub const CALLS: Self = Self::of(SampleType::Call);
 
     const fn of(sample_type: SampleType) -> Self {

@@ -136,6 +136,12 @@ impl CodeCatalog {
         code.shared
     }
 
+    /// Puts off forgetting it. False if it is to be sent again.
+    pub(crate) fn keep(&mut self, id: CodeId, now_ns: u64) -> bool {
+        let code = self.codes.get_mut(&id).filter(|code| !code.is_forgotten && code.contents().is_some());
+        code.map(|code| code.used_ns = now_ns).is_some()
+    }
+
     /// Without this, each sample would wake the daemon, which would then run between two ticks in the thread's stead.
     pub(crate) fn settle(&mut self, id: CodeId, round: &mut Round) {
         self.codes.entry(id).and_modify(|code| code.is_settled = true);

@@ -158,7 +158,7 @@ impl Pipeline {
         let released = self.backlog.take_ready(round);
         released.into_iter().chain(samples).for_each(|sample| self.store(sample, round));
         self.backlog.ask(round);
-        self.waits.advance(&self.processes, !self.backlog.is_half_full(), round);
+        self.waits.advance(&self.processes, &mut self.codes, !self.backlog.is_half_full(), round);
         self.tidy(round);
 
         let Self { binaries, processes, waits, backlog, sites, sessions, .. } = self;
@@ -217,7 +217,7 @@ impl Pipeline {
                         continue;
                     }
                     let mut sample = Sample::new(raw, cgroups.get(cgroup), processes, round);
-                    waits.weigh(&mut sample);
+                    waits.weigh(&mut sample, cgroups, processes, round);
                     samples.push(sample);
                 }
             }
@@ -303,6 +303,9 @@ impl Pipeline {
             Ticket::StepThroughVm(program) => backlog.read((Read::VmFrames, program), reply, codes, round),
             Ticket::ReadJitCode(program) => backlog.read((Read::JitCode, program), reply, codes, round),
             Ticket::WalkThreads(pid) => waits.walked(pid, reply, codes, now_ns),
+            Ticket::ReadTasks(pid, program) => {
+                waits.tasks_read((pid, program), reply, (processes, sites, codes), round.now)
+            }
             Ticket::Plan(key, binary) => sessions.handle(
                 key,
                 SessionEvent::Probes(ProbeEvent::Planned(binary, reply)),

@@ -34,6 +34,7 @@ mod view;
 mod windows;
 
 pub use profiler_common::walk::WalkEnd;
+pub use profiler_model::suspended::GREENLETS;
 pub use profiler_model::{Matcher, NAMES_NOT_READ, State, Task};
 pub use profiler_proto::v1::{
     Coverage, FrameView, Function, GroupBy, Hole, Kind, Row, SortBy, Table, Thread, Unit,

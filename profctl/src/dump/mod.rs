@@ -1,6 +1,8 @@
-//! `profctl dump`: every thread of a process, each with its commonest stack in a moment's recording of wall time.
+//! `profctl dump`: every thread of a process, each with its commonest stack in a moment's recording of wall time, and
+//! its suspended tasks.
 
 mod show;
+mod suspended;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
@@ -93,10 +95,11 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let (private, mut client) = connect_or_start(server, false).await?;
     crate::source::require_children(&mut client, arguments.children).await?;
     let (mut by_pid, mut list) = (BTreeMap::new(), ThreadList::default());
+    let mut profile = Rc::default();
     for _ in 0..MOST_MOMENTS {
-        let profile;
-        (list, profile) = record_moment(&mut client, &arguments).await?;
-        let profile = Rc::new(profile.view(arguments.frames.into()));
+        let recorded;
+        (list, recorded) = record_moment(&mut client, &arguments).await?;
+        profile = Rc::new(recorded.view(arguments.frames.into()));
         processes(&list)
             .for_each(|list| keep_best(by_pid.entry(list.pid).or_default(), profile.clone(), list.pid));
         if processes(&list)
@@ -118,7 +121,10 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         if arguments.format == Format::Json {
             let as_json = |(pid, entries): &(u32, Vec<Entry>)| {
                 let threads: Vec<_> = entries.iter().map(Entry::as_json).collect();
-                json!({"pid": pid, "name": process_name(entries), "threads": threads})
+                let groups = Vec::from_iter(
+                    suspended::groups(&profile, *pid).iter().map(|group| group.as_json(&profile)),
+                );
+                json!({"pid": pid, "name": process_name(entries), "threads": threads, "suspended": groups})
             };
             let mut named = as_json(&all[0]);
             if arguments.children {
@@ -129,7 +135,8 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         all.iter().try_for_each(|(pid, entries)| {
             let gap = if *pid == list.pid { "" } else { "\n" };
             writeln!(out, "{gap}Process {pid}: {}", printable(process_name(entries)))?;
-            entries.iter().try_for_each(|entry| entry.write(out, arguments.frames))
+            entries.iter().try_for_each(|entry| entry.write(out, arguments.frames))?;
+            suspended::groups(&profile, *pid).iter().try_for_each(|group| group.write(out, &profile))
         })
     })?;
     Ok(ExitCode::SUCCESS)
@@ -142,6 +149,7 @@ async fn record_moment(client: &mut Client, arguments: &Arguments) -> Result<(Th
         target: Some(Target::Pid(arguments.pid)),
         mode: Mode::Wall.into(),
         lists_threads: true,
+        lists_tasks: true,
         lists_children: arguments.children,
     };
     let (_, mut events) = record::start(client, request).await?;
@@ -166,6 +174,7 @@ fn keep_best(sightings: &mut BTreeMap<u32, Sighting>, profile: Rc<Profile>, pid:
         };
         let (thread, ns) = (profile.thread(thread), weight.ns);
         if thread.pid == pid
+            && !suspended::is_suspended(thread)
             && sightings.get(&thread.tid).is_none_or(|best| (best.extent, best.ns) < (extent, ns))
         {
             let sighting = Sighting { profile: profile.clone(), thread: thread.clone(), stack, extent, ns };

@@ -3,7 +3,7 @@
 use profiler_report::format::json::kind_name;
 use profiler_report::generics::fold;
 use profiler_report::text::{place, printable};
-use profiler_report::{FrameId, Kind, Profile, State, Task, label};
+use profiler_report::{FrameId, Kind, Profile, StackId, State, Task, label};
 use serde_json::json;
 
 use super::{Entry, Sighting};
@@ -29,20 +29,13 @@ impl Entry<'_> {
     }
 
     pub(super) fn as_json(&self) -> serde_json::Value {
-        let frames = self.sighting.into_iter().flat_map(|Sighting { profile, stack, .. }| {
-            profile.leaf_to_root(*stack).map(|id| {
-                let (frame, function) = (profile.frame(id), profile.function_of(id));
-                let file = Some(profile.file_of(frame)).filter(|file| !file.is_empty());
-                let (line, kind) = (Some(frame.line).filter(|line| *line != 0), kind_name(function.kind()));
-                json!({"name": function.name, "module": function.module, "file": file, "line": line, "kind": kind})
-            })
-        });
+        let frames = self.sighting.map(|sighting| frames_as_json(&sighting.profile, sighting.stack));
         let tasks =
             self.tasks().into_iter().map(|task| json!({"name": task.name, "coroutine": task.coroutine}));
         json!({
             "tid": self.listed.tid, "name": self.name(), "state": self.label(label::STATE),
             "holds_gil": self.holds_gil(), "tasks": tasks.collect::<Vec<_>>(),
-            "frames": frames.collect::<Vec<_>>(), "no_stack": self.why_no_stack(),
+            "frames": frames.unwrap_or_default(), "no_stack": self.why_no_stack(),
         })
     }
 
@@ -78,7 +71,21 @@ impl Entry<'_> {
     }
 }
 
-fn write_frames(out: &mut dyn std::io::Write, profile: &Profile, frames: &[FrameId]) -> std::io::Result<()> {
+pub(super) fn frames_as_json(profile: &Profile, stack: StackId) -> Vec<serde_json::Value> {
+    profile.leaf_to_root(stack).map(|id| {
+                let (frame, function) = (profile.frame(id), profile.function_of(id));
+                let file = Some(profile.file_of(frame)).filter(|file| !file.is_empty());
+                let (line, kind) = (Some(frame.line).filter(|line| *line != 0), kind_name(function.kind()));
+                json!({"name": function.name, "module": function.module, "file": file, "line": line, "kind": kind})
+            })
+.collect()
+}
+
+pub(super) fn write_frames(
+    out: &mut dyn std::io::Write,
+    profile: &Profile,
+    frames: &[FrameId],
+) -> std::io::Result<()> {
     for run in frames.chunk_by(|a, b| a == b) {
         let (frame, function) = (profile.frame(run[0]), profile.function_of(run[0]));
         let whereabouts = match (profile.file_of(frame), function.module) {

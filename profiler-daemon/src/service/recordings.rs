@@ -85,7 +85,11 @@ fn spec_of(owner: Caller, request: &RecordRequest) -> Result<SessionSpec, Status
         hz @ ..=MAX_FREQUENCY_HZ => hz,
         _ => return Err(Status::invalid_argument(format!("the frequency is above {MAX_FREQUENCY_HZ} Hz"))),
     };
-    let types = if request.mode() == Mode::Wall { SampleTypes::WALL } else { SampleTypes::CPU };
+    let types = match request.mode() {
+        Mode::Wall if request.lists_tasks => SampleTypes::WALL_AND_TASKS,
+        Mode::Wall => SampleTypes::WALL,
+        _ => SampleTypes::CPU,
+    };
     let duration_ns = (request.duration_ns != 0).then_some(request.duration_ns);
     Ok(SessionSpec { owner, targets, frequency_hz, types, duration_ns, purpose: Purpose::Recording })
 }

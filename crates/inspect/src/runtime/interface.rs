@@ -1,6 +1,7 @@
 //! What a runtime does in a worker. What it does in the daemon is [`Runtime`].
 
 use std::collections::BTreeSet;
+use std::fs::File;
 
 use profiler_common::probe::ProbeKind;
 use profiler_common::record::PythonEntry;
@@ -8,6 +9,7 @@ use profiler_common::runtime::VmFrame;
 use profiler_common::runtime::python::Readers;
 use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, ReadCode, Script, Watchpoint};
 use profiler_model::runtime::{Attach, Build, Instance, LoadedBuild, Runtime, Walker};
+use profiler_model::suspended::{TaskQuery, TaskReading};
 use profiler_model::{Function, Kind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -88,6 +90,11 @@ pub(crate) trait Inspector: Runtime {
         _memory: &ProcessMemory,
     ) -> Option<ThreadNames> {
         None
+    }
+
+    /// Its suspended tasks. `None` if the reading was torn.
+    fn read_tasks(&self, _query: &TaskQuery, _memory: &File) -> Option<TaskReading> {
+        Some(TaskReading::default())
     }
 
     /// The error completes a sentence about the file.

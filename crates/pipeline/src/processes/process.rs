@@ -162,7 +162,7 @@ impl Process {
         }
     }
 
-    pub(super) fn is_dead(&self) -> bool {
+    pub(crate) fn is_dead(&self) -> bool {
         matches!(self.liveness, Liveness::Dead { .. })
     }
 

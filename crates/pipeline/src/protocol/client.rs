@@ -43,7 +43,7 @@ pub struct SessionSpec {
     pub targets: Targets,
     /// It may be granted less.
     pub frequency_hz: u32,
-    /// [`SampleTypes::CPU`] or [`SampleTypes::WALL`].
+    /// [`SampleTypes::CPU`], [`SampleTypes::WALL`] or, for a recording, [`SampleTypes::WALL_AND_TASKS`].
     pub types: SampleTypes,
     pub duration_ns: Option<u64>,
     pub purpose: Purpose,

@@ -83,6 +83,7 @@ pub enum Ticket {
     StepThroughVm(ProgramId),
     ReadJitCode(ProgramId),
     WalkThreads(Pid),
+    ReadTasks(Pid, ProgramId),
     CheckCounting(SessionKey, Pid),
     FindCode(SessionKey, Pid, ProgramId),
 }

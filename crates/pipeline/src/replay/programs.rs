@@ -116,6 +116,7 @@ pub(super) fn reply(subject: &Subject, request: Request) -> Reply {
             list.threads.iter_mut().for_each(|thread| thread.name = Some(format!("thread {}", thread.tid)));
             Reply::Threads(list)
         }
+        Request::ReadTasks(_) => Reply::Tasks(Some(Default::default())),
         request => panic!("nothing here needs {request:?}"),
     }
 }

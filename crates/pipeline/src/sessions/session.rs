@@ -120,6 +120,7 @@ impl Session {
             key: self.key,
             period_ns: self.store.windows.period_ns,
             is_trusted: self.owner.is_trusted,
+            lists_tasks: self.store.windows.types.has(SampleType::Task),
             span_ns: self.span_ns.clone(),
             lost: self.store.counters.lost(),
         })
@@ -176,7 +177,7 @@ impl Session {
         let (period_ns, store) = (self.store.windows.period_ns, &mut self.store);
         let not_taken;
         let (stack, end) = match due {
-            Due::Waiting { stack: Some(stack), .. } => {
+            Due::Waiting { stack: Some(stack), .. } | Due::Listed { stack: Some(stack), .. } => {
                 stack.get().map_or((&[][..], WalkEnd::Root), |(sites, end)| (sites, *end))
             }
             _ => {
@@ -209,12 +210,15 @@ impl Session {
             Due::Running { key, thread, unix_ns, ticks } if *key == self.key => {
                 add(store, *unix_ns, thread, SampleType::Cpu, *ticks)
             }
+            Due::Listed { key, thread, count, .. } if *key == self.key => {
+                add(store, store.windows.start_ns, thread, SampleType::Task, *count)
+            }
             Due::Lost { span_ns, threads } => {
                 let ticks = threads * (span_ns.end - span_ns.start).div_ceil(period_ns);
                 store.counters.add_taken(ticks as i64);
                 store.lose(now.to_unix_ns(span_ns.start)..now.to_unix_ns(span_ns.end), ENDS_LOST, ticks);
             }
-            Due::Waiting { .. } | Due::Running { .. } => {}
+            Due::Waiting { .. } | Due::Running { .. } | Due::Listed { .. } => {}
         }
     }
 

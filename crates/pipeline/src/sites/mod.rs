@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{Failure, Names, Reply};
 use profiler_model::time::SECOND;
-use profiler_model::{Function, Kind, ProgramId};
+use profiler_model::{CodeId, Function, Kind, ProgramId};
 
 pub(crate) use self::queue::{Activity, Location, Origin};
 use self::queue::{Queue, Wanted};
@@ -20,8 +20,8 @@ use self::site::SITE_BYTES;
 pub(crate) use self::site::{InternedFrame, Site, SiteFrame};
 use self::spans::Spans;
 use crate::binaries::MappedFile;
-use crate::code::CodeParts;
-use crate::processes::Program;
+use crate::code::{CodeCatalog, CodeParts};
+use crate::processes::{Attachment, Program};
 use crate::protocol::Source;
 use crate::retry::unexpected;
 use crate::round::Round;
@@ -90,6 +90,24 @@ impl Sites {
             self.epoch += 1;
         }
         site
+    }
+
+    /// Of an instruction of a code object. Copies of one in other processes share it.
+    pub(crate) fn of_code(
+        &mut self,
+        interpreter: &Rc<Attachment>,
+        (code, instruction): (CodeId, Option<i32>),
+        codes: &mut CodeCatalog,
+        now_ns: u64,
+    ) -> Rc<Site> {
+        let location = |code| Location::Code(interpreter.instance.runtime, code, instruction);
+        self.get(location(code), now_ns).unwrap_or_else(|| {
+            let shared = codes.shared_id(code, now_ns).map(location);
+            shared.and_then(|shared| self.get(shared, now_ns)).unwrap_or_else(|| {
+                let (origin, parts) = (Origin::Code(interpreter.clone()), codes.get(code, now_ns));
+                self.add(shared.unwrap_or(location(code)), origin, Some(parts), now_ns)
+            })
+        })
     }
 
     fn fixed(&mut self, location: Location, frame: impl FnOnce() -> SiteFrame) -> Rc<Site> {

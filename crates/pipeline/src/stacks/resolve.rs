@@ -116,14 +116,7 @@ impl Resolver<'_> {
     fn site(&self, place: Place, sites: &mut Sites, codes: &mut CodeCatalog) -> Rc<Site> {
         let (program, now_ns) = (&self.sample.program, self.sample.received_ns);
         if let (Place::Code(code, instruction), Some(interpreter)) = (place, self.interpreter) {
-            let location = |code| Location::Code(interpreter.instance.runtime, code, instruction);
-            return sites.get(location(code), now_ns).unwrap_or_else(|| {
-                let shared = codes.shared_id(code, now_ns).map(location);
-                shared.and_then(|shared| sites.get(shared, now_ns)).unwrap_or_else(|| {
-                    let (origin, parts) = (Origin::Code(interpreter.clone()), codes.get(code, now_ns));
-                    sites.add(shared.unwrap_or(location(code)), origin, Some(parts), now_ns)
-                })
-            });
+            return sites.of_code(interpreter, (code, instruction), codes, now_ns);
         }
         let mut site = |location, origin: &dyn Fn() -> Origin| {
             sites.get(location, now_ns).unwrap_or_else(|| sites.add(location, origin(), None, now_ns))

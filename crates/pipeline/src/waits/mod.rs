@@ -5,6 +5,8 @@ mod cpu;
 mod gil;
 mod ledger;
 mod open;
+mod suspended;
+mod task_pace;
 mod threads;
 mod ticks;
 mod untold;
@@ -16,9 +18,10 @@ use profiler_common::wait::{SHORTEST_SPACING_NS, ThreadWait, WaitControl, WaitEn
 use profiler_model::inspection::{Failure, Reply};
 use profiler_model::record::RawSample;
 use profiler_model::time::{MILLISECOND, Moment, SECOND};
-use profiler_model::{Pid, TaskId};
+use profiler_model::{Pid, ProgramId, TaskId};
 
 use self::census::Census;
+use self::suspended::Suspended;
 use self::threads::{Context, Threads};
 pub(crate) use self::threads::{Due, WallSession};
 use self::walks::{Check, Walks};
@@ -27,6 +30,7 @@ use crate::code::CodeCatalog;
 use crate::processes::Processes;
 use crate::protocol::KernelCommand;
 use crate::round::Round;
+use crate::sites::Sites;
 use crate::stacks::Sample;
 
 /// Even a slow timer's waits have their stacks taken this often at one place.
@@ -44,6 +48,7 @@ pub(crate) struct Waits {
     threads: Threads,
     walks: Walks,
     census: Census,
+    suspended: Suspended,
     next_silence_check_ns: u64,
     /// No end had been lost by then.
     sound_ns: u64,
@@ -56,7 +61,12 @@ impl Waits {
         if old.iter().map(|session| session.key).eq(self.sessions.iter().map(|session| session.key)) {
             return;
         }
-        if self.sessions.is_empty() { self.stop(round) } else { self.start(round) }
+        if self.sessions.is_empty() {
+            self.suspended = Suspended::default();
+            self.stop(round)
+        } else {
+            self.start(round)
+        }
     }
 
     fn start(&mut self, round: &mut Round) {
@@ -95,8 +105,21 @@ impl Waits {
     }
 
     /// Gives a timer's sample its weight, and the number of threads that wait for the GIL that it holds.
-    pub(crate) fn weigh(&mut self, sample: &mut Sample) {
+    pub(crate) fn weigh(
+        &mut self,
+        sample: &mut Sample,
+        cgroups: &Cgroups,
+        processes: &Processes,
+        round: &mut Round,
+    ) {
         if self.cleared_ns.is_some() {
+            let now_ns = round.now.ns;
+            self.suspended.note(
+                &sample.thread,
+                || cgroups.admit(sample.raw.header.cgroup, round),
+                processes,
+                now_ns,
+            );
             let (thread, facts) = (&mut sample.thread, sample.raw.header.thread);
             thread.gil_waiters =
                 facts.has(ThreadFacts::HOLDS_GIL).then(|| self.threads.gil_waiters(thread.pid, facts.gil));
@@ -132,6 +155,7 @@ impl Waits {
         }
         let is_admitted = cgroups.admit(header.cgroup, round);
         let mut sample = Sample::new(raw, cgroups.get(header.cgroup), processes, round);
+        self.suspended.note(&sample.thread, || is_admitted, processes, round.now.ns);
         let context = Context { processes, now: round.now };
         let is_wanted =
             self.threads.begin(&mut sample, is_admitted, (self.generation, &self.sessions), context);
@@ -153,6 +177,16 @@ impl Waits {
         now_ns: u64,
     ) {
         self.walks.walked(pid, reply, codes, now_ns);
+    }
+
+    pub(crate) fn tasks_read(
+        &mut self,
+        program: (Pid, ProgramId),
+        reply: Result<Reply, Failure>,
+        stages: (&Processes, &mut Sites, &mut CodeCatalog),
+        now: Moment,
+    ) {
+        self.suspended.read(program, reply, stages, &mut self.threads.due, now);
     }
 
     /// Takes what the kernel has of some threads. Gives the samples of those that lay still while they were walked.
@@ -197,14 +231,19 @@ impl Waits {
         self.census.taken(began_ns, ended_ns);
     }
 
-    /// Whether stacks can be expected of a session's threads that were found blocked until then.
+    /// Whether stacks can be expected of a session's threads that were found blocked until then, or of its tasks.
     pub(crate) fn awaits_walks(&self, key: SessionKey, time_ns: u64, processes: &Processes) -> bool {
         self.walks.awaits(time_ns, |pid| processes.sessions_of(pid).any(|other| other == key))
+            || self
+                .sessions
+                .iter()
+                .any(|session| session.key == key && self.suspended.awaits(session, processes))
     }
 
     /// Counts all that is known of every thread's waits, those that go on too.
     pub(crate) fn count_all(&mut self, processes: &Processes, now: Moment) {
         self.threads.count_all(Context { processes, now });
+        self.suspended.count_all(now, &mut self.threads.due);
     }
 
     /// Takes whether the kernel has failed to send the end of some wait since the last round. If so, any wait that
@@ -221,7 +260,13 @@ impl Waits {
     }
 
     /// No walks are begun without `has_room` for their copies of the stacks.
-    pub(crate) fn advance(&mut self, processes: &Processes, has_room: bool, round: &mut Round) {
+    pub(crate) fn advance(
+        &mut self,
+        processes: &Processes,
+        codes: &mut CodeCatalog,
+        has_room: bool,
+        round: &mut Round,
+    ) {
         if self.cleared_ns.is_some() {
             self.census
                 .advance(self.sessions.iter().any(|session| session.key.slot() != ALWAYS_ON_SLOT), round);
@@ -234,6 +279,7 @@ impl Waits {
             self.walks.checks.extend(silent.map(|(task, _)| Check::Silent(*task)));
         }
         self.walks.advance(&self.threads, processes, has_room, round);
+        self.suspended.advance(&self.sessions, (processes, codes), &mut self.threads.due, round);
     }
 
     pub(crate) fn sweep(&mut self, now_ns: u64) {

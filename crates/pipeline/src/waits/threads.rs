@@ -23,6 +23,8 @@ pub(crate) struct WallSession {
     pub(crate) key: SessionKey,
     pub(crate) period_ns: u64,
     pub(crate) is_trusted: bool,
+    /// It wants suspended tasks once, and not their time.
+    pub(crate) lists_tasks: bool,
     /// When its timer has run.
     pub(crate) span_ns: Range<u64>,
     /// How many samples it has lost.
@@ -42,6 +44,8 @@ pub(crate) enum Due {
     },
     /// Time on a CPU that the timer missed.
     Running { key: SessionKey, thread: ThreadLabel, unix_ns: i64, ticks: u64 },
+    /// So many tasks are suspended there, for a session that lists them.
+    Listed { key: SessionKey, thread: ThreadLabel, stack: Option<Rc<WaitStack>>, count: u64 },
     /// So many threads may have waited or not in that span.
     Lost { span_ns: Range<u64>, threads: u64 },
 }

@@ -521,7 +521,12 @@ impl PythonWalk {
 
 /// For [`PythonEntry::instruction`], from a frame's fields. `copy` says which copy of the bytecode it runs.
 #[inline(always)]
-fn instruction_in(layout: &Layout, memory: &impl Memory, [code, instruction]: [u64; 2], copy: u32) -> u64 {
+pub fn instruction_in(
+    layout: &Layout,
+    memory: &impl Memory,
+    [code, instruction]: [u64; 2],
+    copy: u32,
+) -> u64 {
     let bytecode = if layout.frame_style == FrameStyle::PER_CALL {
         0
     } else if copy == 0 {

@@ -17,12 +17,14 @@ mod objects;
 mod opcodes;
 mod remote;
 mod stack;
+mod suspended;
 mod tail_calling;
 mod threading;
 mod version;
 mod watch_sites;
 mod watched;
 
+use std::fs::File;
 use std::ops::Range;
 
 use profiler_common::record::PythonEntry;
@@ -31,6 +33,7 @@ use profiler_model::Kind;
 use profiler_model::bytes::pod;
 use profiler_model::inspection::{Bookmarks, CodePartBytes, CodeToName, IN_BUILTIN, ReadCode, Script};
 use profiler_model::runtime::{Attach, Attached, Build, Instance, LoadedBuild, Role, Runtime, Walker};
+use profiler_model::suspended::{TaskQuery, TaskReading};
 use serde::{Deserialize, Serialize};
 
 use self::arch::Asyncio;
@@ -172,6 +175,10 @@ impl Inspector for CPython {
         memory: &ProcessMemory,
     ) -> Option<ThreadNames> {
         threading::names(interpreter_of(instance)?, bookmarks, memory)
+    }
+
+    fn read_tasks(&self, query: &TaskQuery, memory: &File) -> Option<TaskReading> {
+        suspended::read(interpreter_of(&query.instance)?, query, memory)
     }
 
     fn entry_sites(&self, elf: &Elf) -> Result<EntrySites, String> {

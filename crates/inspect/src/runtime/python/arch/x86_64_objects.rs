@@ -73,32 +73,14 @@ impl ObjectLayout {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
-    use std::path::PathBuf;
-    use std::process::Command;
-
-    use xtask::shell::{output, run};
-    use xtask::tools::{PYTHONS, python_home};
-
+    use super::super::headers::each_build;
     use super::*;
-    use crate::binary::with_elf;
-    use crate::runtime::python::build;
 
     #[test]
     fn the_offsets_of_objects_are_what_the_builds_own_headers_say() {
-        let homes = PYTHONS.map(|version| (python_home(version), version));
-        for (home, version) in homes.into_iter().chain([(PathBuf::from("/usr"), "3.11")]) {
-            let program = File::open(home.join("bin/python3")).unwrap();
-            let build = with_elf(&program, |elf| Ok(build::read(elf))).unwrap().interpreter.unwrap();
+        for (version, build, theirs) in each_build("object_offsets.c") {
             let published = |index| build.debug_offsets.get(index as usize).copied();
             let ours = format!("{:#?}", ObjectLayout::of(&build.layout().unwrap(), published).unwrap());
-
-            let folder = tempfile::tempdir().unwrap();
-            let (mut compile, printer) = (Command::new("gcc"), folder.path().join("offsets"));
-            compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/runtime/python/object_offsets.c"));
-            run(compile.arg("-I").arg(home.join(format!("include/python{version}"))).arg("-o").arg(&printer))
-                .unwrap();
-            let theirs = output(&mut Command::new(printer)).unwrap();
             let is_ours = |line: &str| ours.contains(&format!(" {line},"));
             assert!(
                 theirs.lines().count() >= 6 && theirs.lines().all(is_ours),

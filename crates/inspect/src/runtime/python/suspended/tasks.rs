@@ -1,0 +1,177 @@
+//! asyncio's tasks: where each is suspended, and which awaits it.
+
+use foldhash::HashMap;
+use profiler_common::memory::Memory;
+use profiler_common::runtime::python::MAX_TASKS;
+use profiler_model::Task;
+
+use super::Found;
+use super::classes::Class;
+use super::heap::{Heap, Seen};
+use super::lists::{MOST_TASKS, visit_list, visit_set};
+use crate::memory::Peek;
+
+const LONGEST_NAME: u64 = 120;
+const MOST_THREADS: usize = 4096;
+const MOST_PASSES: usize = 4;
+const SEVERAL: u64 = u64::MAX;
+
+/// A task's fields.
+struct Fields {
+    coroutine: u64,
+    name: u64,
+    context: u64,
+    awaited: u64,
+}
+
+struct Listed {
+    task: Task,
+    /// `None` if it is not suspended.
+    stack: Option<usize>,
+    labels: Option<String>,
+}
+
+#[derive(Default)]
+struct Tasks {
+    by_address: HashMap<u64, Listed>,
+    /// By the address of a task or a future: what awaits it, or [`SEVERAL`].
+    awaiters: HashMap<u64, u64>,
+    /// By the address of its `str`, which all the coroutines of one function share.
+    coroutine_names: HashMap<u64, String>,
+}
+
+impl<M: Memory> Heap<'_, M> {
+    /// `weak_set` holds all tasks up to 3.13, and after that those of other classes. `None` if no pass was whole.
+    pub(super) fn suspended_tasks(&mut self, weak_set: u64) -> Option<Vec<Found>> {
+        let tasks = (0..MOST_PASSES).find_map(|_| {
+            let (mut tasks, memory) = (Tasks::default(), self.memory);
+            visit_set(memory, weak_set.wrapping_add(self.offsets.set_mask), |reference| {
+                _ = memory.pointer(reference, self.offsets.head).and_then(|task| self.take(task, &mut tasks));
+            })?;
+            let node = self.offsets.task_coroutine + 24;
+            for head in self.lists_of_tasks() {
+                visit_list(memory, head, |at| _ = self.take(at.wrapping_sub(node), &mut tasks))?;
+            }
+            Some(tasks)
+        })?;
+        let found = tasks.by_address.iter().filter_map(|(address, listed)| {
+            Some(Found { stack: listed.stack?, tasks: tasks.chain(*address), labels: listed.labels.clone() })
+        });
+        Some(found.collect())
+    }
+
+    /// From 3.14 each thread has one, after the task that it runs.
+    fn lists_of_tasks(&self) -> Vec<u64> {
+        let (layout, memory) = (self.layout, self.memory);
+        let main = memory.pointer(self.interpreter.runtime, u64::from(layout.runtime_interpreters) + 8);
+        let has_lists = layout.minor_version >= 14 && layout.thread_task != 0;
+        let first = main
+            .filter(|_| has_lists)
+            .and_then(|main| memory.pointer(main, layout.interpreter_threads.into()));
+        let threads =
+            std::iter::successors(first, |thread| memory.pointer(*thread, layout.thread_next.into()));
+        let heads = threads.take_while(|thread| *thread != 0).take(MOST_THREADS);
+        let heads = heads.map(|thread| thread.wrapping_add(u64::from(layout.thread_task) + 8));
+        // A thread that is being made or freed has none.
+        heads.filter(|head| memory.word(*head).is_some_and(|next| ![0, *head].contains(&next))).collect()
+    }
+
+    fn fields(&mut self, task: u64) -> Option<Fields> {
+        let [awaited, coroutine, name, context] = match self.class_of(task)? {
+            Class::Task => self.memory.get(task, self.offsets.task_coroutine - 8)?,
+            Class::PythonTask => {
+                let attributes = self.objects.attributes(task)?;
+                ["_fut_waiter", "_coro", "_name", "_context"]
+                    .map(|name| self.objects.get(attributes, name, &mut 0).unwrap_or(0))
+            }
+            _ => return None,
+        };
+        (coroutine != 0).then_some(Fields { coroutine, name, context, awaited })
+    }
+
+    fn take(&mut self, address: u64, tasks: &mut Tasks) -> Option<()> {
+        (tasks.by_address.len() < MOST_TASKS).then_some(())?;
+        let Fields { coroutine, name, context, awaited } = self.fields(address)?;
+        let (awaited_by, is_several) = self.recorded_awaiter(address).unwrap_or_default();
+        let has_frames = self.class_of(coroutine) == Some(Class::Generator);
+        let coroutine_name = self.memory.pointer(coroutine, self.offsets.generator_qualified_name);
+        let stack = self.settled_stack(|heap| match heap.chain_from(coroutine) {
+            Some(Seen::Suspended(stack)) if stack.frames.is_empty() && awaited == 0 => {
+                Some(Seen::NotSuspended)
+            }
+            // What cannot be read has mostly been freed, with its task.
+            None if heap.fields(address).is_none_or(|now| now.coroutine != coroutine) => {
+                Some(Seen::NotSuspended)
+            }
+            seen => seen,
+        });
+        let name = self.objects.text(name, LONGEST_NAME).or_else(|| {
+            // From 3.12 the default name is made only when it is asked for.
+            self.objects.small_number(name).map(|number| format!("Task-{number}"))
+        });
+        let coroutine = coroutine_name.filter(|_| has_frames).map(|name| {
+            let read = || self.objects.text(name, LONGEST_NAME).unwrap_or_default();
+            tasks.coroutine_names.entry(name).or_insert_with(read).clone()
+        });
+        let task = Task {
+            name: name.unwrap_or_else(|| "[unknown task]".into()),
+            coroutine: coroutine.unwrap_or_default(),
+        };
+        let labels = stack.and_then(|_| self.labels(context));
+        tasks.by_address.insert(address, Listed { task, stack, labels });
+        if self.layout.minor_version < 14 {
+            self.awaited_tasks(awaited).into_iter().for_each(|child| tasks.note_awaiter(child, address));
+        } else if awaited_by != 0 {
+            tasks.note_awaiter(address, if is_several { SEVERAL } else { awaited_by });
+        }
+        Some(())
+    }
+
+    /// From 3.14.
+    fn recorded_awaiter(&self, task: u64) -> Option<(u64, bool)> {
+        let (layout, memory) = (self.layout, self.memory);
+        (layout.minor_version >= 14 && layout.task_awaited_by != 0).then_some(())?;
+        let is_set = memory.get::<u8>(task, layout.task_awaited_by_is_set.into())? != 0;
+        Some((memory.pointer(task, layout.task_awaited_by.into())?, is_set))
+    }
+
+    /// The future itself, or those that it gathers.
+    fn awaited_tasks(&mut self, future: u64) -> Vec<u64> {
+        let gathered = |heap: &Self| {
+            let children = heap.objects.get(heap.objects.attributes(future)?, "_children", &mut 0)?;
+            let [len, items] = heap.memory.get::<[u64; 2]>(children, heap.offsets.head)?;
+            let items = heap.memory.bytes(items, len.checked_mul(8)?, 8 * MOST_TASKS as u64)?;
+            Some(bytemuck::pod_collect_to_vec(&items))
+        };
+        match Some(future).filter(|future| *future != 0).and_then(|future| self.class_of(future)) {
+            Some(Class::Task | Class::PythonTask) => vec![future],
+            Some(Class::Gathering) => gathered(self).unwrap_or_default(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl Tasks {
+    fn note_awaiter(&mut self, awaited: u64, awaiter: u64) {
+        let known = self.awaiters.entry(awaited).or_insert(awaiter);
+        if *known != awaiter {
+            *known = SEVERAL;
+        }
+    }
+
+    /// The task, and each that awaits the last. Tasks that await each other in a circle are each listed once.
+    fn chain(&self, first: u64) -> Vec<Task> {
+        let mut addresses = vec![first];
+        while let Some(next) = addresses.last().and_then(|last| self.awaiters.get(last))
+            && addresses.len() < MAX_TASKS as usize
+            && !addresses.contains(next)
+        {
+            addresses.push(*next);
+        }
+        let task = |address| match address {
+            SEVERAL => Some(Task { name: "[several tasks]".into(), coroutine: String::new() }),
+            _ => Some(self.by_address.get(&address)?.task.clone()),
+        };
+        addresses.into_iter().map_while(task).collect()
+    }
+}
