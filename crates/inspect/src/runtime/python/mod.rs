@@ -97,7 +97,7 @@ impl Runtime for CPython {
             [globals.runtime, globals.code_type].map(|address| address.wrapping_add(loaded.bias));
         let asyncio = details.iter().find_map(|details| details.asyncio);
         let layout = asyncio.map_or(layout, |asyncio| asyncio.add_to(layout));
-        attached(loaded, Walker::Interpreter(Interpreter { runtime, code_type, ..globals }, layout), &())
+        attached(loaded, Walker::Interpreter(Interpreter { runtime, code_type, ..globals }, layout), &asyncio)
     }
 
     fn open(&self, instance: &Instance) -> Option<Box<dyn Attached>> {

@@ -25,7 +25,7 @@ pub(in crate::runtime::python) struct SuspendedLayout {
     /// How far before `collecting` the collector's first three lists begin, and its permanent one. Zero if it has no lists.
     pub lists_before_collecting: u64,
     pub permanent_before_collecting: u64,
-    /// No header has the rest. A task's name, context and, from 3.14, its node follow its coroutine.
+    /// No header has the rest. A task's name and context follow its coroutine.
     pub task_coroutine: u64,
     pub greenlet_state: u64,
     /// In that state, from greenlet 3.1. The top frame follows.

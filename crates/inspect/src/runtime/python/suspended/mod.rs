@@ -71,7 +71,11 @@ pub(super) fn read(
 
     let objects = Objects { layout, offsets, memory: &fresh, compared_keys: 0.into() };
     let mut heap = Heap::new(interpreter, objects, query.salt, &query.known_code);
-    let tasks = if hints.task_set == 0 { Vec::new() } else { heap.suspended_tasks(hints.task_set)? };
+    let tasks = if hints.task_set == 0 {
+        Vec::new()
+    } else {
+        heap.suspended_tasks(hints.task_set, decode(&query.instance.details).flatten())?
+    };
     let (mut greenlets, mut search_ns) = (Vec::new(), None);
     if hints.greenlet_class != 0 && heap.offsets.lists_before_collecting != 0 {
         let collecting = match layout.runtime_collecting {

@@ -5,6 +5,7 @@ use profiler_common::memory::Memory;
 use profiler_common::runtime::python::MAX_TASKS;
 use profiler_model::Task;
 
+use super::super::arch::Asyncio;
 use super::Found;
 use super::classes::Class;
 use super::heap::{Heap, Seen};
@@ -42,15 +43,16 @@ struct Tasks {
 
 impl<M: Memory> Heap<'_, M> {
     /// `weak_set` holds all tasks up to 3.13, and after that those of other classes. `None` if no pass was whole.
-    pub(super) fn suspended_tasks(&mut self, weak_set: u64) -> Option<Vec<Found>> {
+    pub(super) fn suspended_tasks(&mut self, weak_set: u64, asyncio: Option<Asyncio>) -> Option<Vec<Found>> {
         let tasks = (0..MOST_PASSES).find_map(|_| {
             let (mut tasks, memory) = (Tasks::default(), self.memory);
             visit_set(memory, weak_set.wrapping_add(self.offsets.set_mask), |reference| {
                 _ = memory.pointer(reference, self.offsets.head).and_then(|task| self.take(task, &mut tasks));
             })?;
-            let node = self.offsets.task_coroutine + 24;
-            for head in self.lists_of_tasks() {
-                visit_list(memory, head, |at| _ = self.take(at.wrapping_sub(node), &mut tasks))?;
+            if let Some([node, list]) = asyncio.map(Asyncio::list) {
+                for head in self.lists_of_tasks(list) {
+                    visit_list(memory, head, |at| _ = self.take(at.wrapping_sub(node), &mut tasks))?;
+                }
             }
             Some(tasks)
         })?;
@@ -60,18 +62,15 @@ impl<M: Memory> Heap<'_, M> {
         Some(found.collect())
     }
 
-    /// From 3.14 each thread has one, after the task that it runs.
-    fn lists_of_tasks(&self) -> Vec<u64> {
+    /// From 3.14 each thread has one, at that offset in its state.
+    fn lists_of_tasks(&self, offset: u64) -> Vec<u64> {
         let (layout, memory) = (self.layout, self.memory);
         let main = memory.pointer(self.interpreter.runtime, u64::from(layout.runtime_interpreters) + 8);
-        let has_lists = layout.minor_version >= 14 && layout.thread_task != 0;
-        let first = main
-            .filter(|_| has_lists)
-            .and_then(|main| memory.pointer(main, layout.interpreter_threads.into()));
+        let first = main.and_then(|main| memory.pointer(main, layout.interpreter_threads.into()));
         let threads =
             std::iter::successors(first, |thread| memory.pointer(*thread, layout.thread_next.into()));
         let heads = threads.take_while(|thread| *thread != 0).take(MOST_THREADS);
-        let heads = heads.map(|thread| thread.wrapping_add(u64::from(layout.thread_task) + 8));
+        let heads = heads.map(|thread| thread.wrapping_add(offset));
         // A thread that is being made or freed has none.
         heads.filter(|head| memory.word(*head).is_some_and(|next| ![0, *head].contains(&next))).collect()
     }
