@@ -274,7 +274,7 @@ impl Output {
         let Options { grouping, tasks, gil, .. } = &self.options;
         if *tasks {
             if profile.threads().all(|thread| !thread.labels.contains_key(label::TASK)) {
-                eprintln!("Note: no sample was in an asyncio task. Tasks can be read from CPython 3.14.");
+                eprintln!("Note: no sample was in an asyncio task. Tasks can be read from CPython 3.11.");
             }
             profile = profile.under_tasks();
         }

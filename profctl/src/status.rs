@@ -75,6 +75,10 @@ fn write_table(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     rows.into_iter()
         .chain(status.sessions.iter().map(|session| ("session", describe_session(session))))
         .chain(processes)
+        .chain(
+            (!status.label_faults.is_empty())
+                .then(|| ("label faults", total_with_reasons(&status.label_faults))),
+        )
         .chain((status.pods > 0).then(|| ("pods", status.pods.to_string())))
         .chain(status.exporters.iter().map(|exporter| ("exporting", describe(exporter))))
         .chain(status.events.iter().map(|event| ("event", printable(event).into())))

@@ -7,6 +7,7 @@
 #![expect(unexpected_cfgs, reason = "in a build for BPF, `bpf_target_arch` names the processor")]
 
 pub mod arch;
+pub mod labels;
 pub mod maps;
 pub mod memory;
 pub mod native;
@@ -19,6 +20,7 @@ mod search;
 pub mod stack;
 #[cfg(test)]
 mod testing;
+pub mod thread_context;
 pub mod vma_tree;
 pub mod wait;
 pub mod walk;

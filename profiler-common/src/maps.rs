@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::arch::ThreadLocal;
 use crate::record::mix;
 use crate::runtime::python::Interpreter;
 use crate::search::last_at_most;
@@ -115,6 +116,8 @@ pub struct View {
     pub vm: u64,
     /// The `exec_pages` of a sample from before `as_of_ns`, or zero. While the process has so many, it has no new code.
     pub exec_pages: u64,
+    /// OpenTelemetry's.
+    pub thread_context: ThreadLocal,
 }
 
 impl View {

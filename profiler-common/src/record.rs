@@ -22,7 +22,7 @@ pub const MAX_CODE_PART_BYTES: usize = 64 * 1024;
 /// An interpreter's options and its script fit in this.
 pub const COMMAND_LINE_BYTES: usize = 16 * 1024;
 
-/// Followed by words: kernel addresses, Python entries, asyncio tasks, a VM's own stack, native frames, then copied stack pages.
+/// Followed by words: kernel addresses, Python entries, asyncio tasks and labels, a VM's own stack, native frames, then copied stack pages.
 /// Each `*_end` is the index at which its part ends, and stacks run from the leaf to the root.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -41,6 +41,8 @@ pub struct SampleHeader {
     pub vm_outcome: u32,
     /// How many pages of code the process has mapped, or zero if that was not read.
     pub exec_pages: u32,
+    /// So many words before `tasks_end` are the program's [`crate::labels`].
+    pub label_words: u64,
     pub thread: ThreadFacts,
     /// The `SessionKey` whose timer fired.
     pub session: u64,
@@ -85,7 +87,7 @@ impl SampleHeader {
             }
         }
         (self.python_end, self.tasks_end, self.vm_end) = (start, start, start);
-        (self.native_end, self.code_salt) = (words.len as u32, 0);
+        (self.native_end, self.code_salt, self.label_words) = (words.len as u32, 0, 0);
         self.python_outcome = WalkEnd::Root as u32;
         (self.vm_outcome, self.native_outcome) = (WalkEnd::TooCostly as u32, WalkEnd::TooCostly as u32);
     }

@@ -2,11 +2,12 @@
 
 use core::ops::Deref;
 
-use crate::arch::{ENTRY_STACK_BYTES, RED_ZONE_BYTES};
+use crate::arch::{ENTRY_STACK_BYTES, RED_ZONE_BYTES, ThreadLocal};
 use crate::memory::{Memory, PageCache, Stack};
 use crate::record::{SampleHeader, Words};
-use crate::runtime::python::{Interpreter, MAX_TASKS, PythonWalk};
+use crate::runtime::python::{ContextSearch, Interpreter, PythonWalk};
 use crate::runtime::{Thread, Vm, VmWalk, Walker};
+use crate::thread_context;
 use crate::walk::{LoopBody, Step, WalkEnd};
 
 /// Only the first thread's stack has a known end.
@@ -37,6 +38,9 @@ pub trait Host: Sized {
     /// The process's VM. By now the thread must have its pointer and its preserved registers.
     fn prepare_vm(&mut self) -> Option<Self::Vm>;
 
+    /// Where the process keeps OpenTelemetry's thread context. By now the thread must have its pointer.
+    fn prepare_thread_context(&mut self) -> Option<ThreadLocal>;
+
     /// The Python walker has just read the code object with this id.
     fn met_python_code(&mut self, id: u64);
 
@@ -62,6 +66,7 @@ pub fn walk<H: Host>(host: &mut H, native: impl FnOnce(&mut H)) {
     let not_known = WalkEnd::InterpreterNotKnown as u32;
     (header.python_outcome, header.vm_outcome) = (not_known, not_known);
     walk_python(host);
+    take_labels(host);
     walk_vm(host);
     let State { header, words, .. } = host.state();
     header.vm_end = words.len as u32;
@@ -74,9 +79,8 @@ pub fn walk<H: Host>(host: &mut H, native: impl FnOnce(&mut H)) {
 fn walk_python<H: Host>(host: &mut H) {
     let interpreter = host.prepare_python();
     let State { memory, thread, python, header, words, .. } = host.state();
-    let Some(interpreter) = interpreter else {
-        return (header.python_end, header.tasks_end) = (header.kernel_end, header.kernel_end);
-    };
+    python.context.start(0, 0, 0);
+    let Some(interpreter) = interpreter else { return header.python_end = header.kernel_end };
     python.start_own(&interpreter, thread, memory, words);
     header.python_outcome = WalkEnd::InterpreterInTransition as u32;
     host.repeat::<TakePythonFrame>(PythonWalk::MAX_STEPS);
@@ -84,10 +88,31 @@ fn walk_python<H: Host>(host: &mut H) {
     let State { python, header, words, .. } = host.state();
     (header.python_end, header.code_salt, header.thread) =
         (words.len as u32, python.code_salt(), python.thread);
-    if python.task != 0 {
-        host.repeat::<TakeTask>(MAX_TASKS);
+    if python.may_find_task() {
+        host.repeat::<FindTask>(PythonWalk::MAX_STEPS_TO_TASK);
     }
-    let State { header, words, .. } = host.state();
+    if host.state().python.has_task() {
+        host.repeat::<TakeTask>(PythonWalk::MAX_STEPS_OF_TASKS);
+    }
+    if host.state().python.context.is_under_way() {
+        host.repeat::<SearchContext>(ContextSearch::MAX_STEPS);
+    }
+}
+
+/// It is a call, for the sake of BPF's small stack.
+#[inline(never)]
+fn take_labels<H: Host>(host: &mut H) {
+    let State { memory, python, header, words, .. } = host.state();
+    header.tasks_end = words.len as u32;
+    if python.context.has_value() {
+        words.push_labels(|out| python.context.copy_value(&python.layout, memory, out));
+    }
+    let variable = host.prepare_thread_context();
+    let State { memory, thread, header, words, .. } = host.state();
+    if let Some(variable) = variable.filter(|_| !thread.is_probed()) {
+        words.push_labels(|out| thread_context::copy(&variable, thread.pointer, memory, out));
+    }
+    header.label_words = words.len.wrapping_sub(header.tasks_end.into());
     header.tasks_end = words.len as u32;
 }
 
@@ -127,6 +152,27 @@ impl<H: Host> LoopBody<H> for TakePythonFrame {
             host.met_python_code(id);
         }
         goes_on
+    }
+}
+
+struct FindTask;
+
+impl<H: Host> LoopBody<H> for FindTask {
+    #[inline(always)]
+    fn run(host: &mut H) -> bool {
+        let State { memory, python, pages, .. } = host.state();
+        python.step_to_task(memory, pages)
+    }
+}
+
+struct SearchContext;
+
+impl<H: Host> LoopBody<H> for SearchContext {
+    #[inline(always)]
+    fn run(host: &mut H) -> bool {
+        let State { memory, python, .. } = host.state();
+        python.context.step(&python.layout, memory);
+        python.context.is_under_way()
     }
 }
 

@@ -47,6 +47,7 @@ pub(crate) struct Settings {
     pub(crate) allows_unsafe_kernel: bool,
     pub(crate) debuginfod: Debuginfod,
     pub(crate) archive: Option<Archive>,
+    pub(crate) reserved_keys: Vec<String>,
 }
 
 /// Returns once the kernel's programs are loaded.
@@ -78,7 +79,15 @@ struct Driver {
 
 impl Driver {
     fn new(settings: Settings, inbox: Inbox, messages: Receiver<Message>) -> Result<Self> {
-        let Settings { budget, cgroups, unwind_bytes, allows_unsafe_kernel, debuginfod, archive } = settings;
+        let Settings {
+            budget,
+            cgroups,
+            unwind_bytes,
+            allows_unsafe_kernel,
+            debuginfod,
+            archive,
+            reserved_keys,
+        } = settings;
         // First, so that it reads the kernel's symbols while the verifier works.
         let kernel_names = KernelNames::new(inbox.clone())?;
         let mut kernel = bpf::load((unwind_bytes / size_of::<Row>() as u64) as u32, allows_unsafe_kernel)?;
@@ -95,8 +104,14 @@ impl Driver {
             archive,
             vitals: Arc::new(Vitals { beat_ns: clock::monotonic_ns().into(), ..Vitals::default() }),
         };
-        let pipeline =
-            Pipeline::new(profiler_pipeline::Config { budget, cgroups, runtimes, rules, makes_own_views });
+        let pipeline = Pipeline::new(profiler_pipeline::Config {
+            budget,
+            cgroups,
+            runtimes,
+            rules,
+            makes_own_views,
+            reserved_keys,
+        });
         Ok(Self { pipeline, executor, inbox, messages, follow_cpus_ns: 0 })
     }
 

@@ -30,7 +30,7 @@ use profiler_model::budget::Budget;
 use profiler_model::time::SECOND;
 use profiler_model::{Caller, Identity, SampleTypes};
 use profiler_pipeline::{Event, Purpose, Request, SessionSpec, Targets};
-use profiler_report::label::NODE;
+use profiler_report::label::{self, NODE};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -92,6 +92,7 @@ impl Config {
 
     fn driver_settings(&self, budget: Budget, archive: Option<Archive>) -> driver::Settings {
         let downloads = if archive.is_some() { self.data_dir.clone() } else { std::env::temp_dir() };
+        let reserved_keys = label::BUILT_IN.into_iter().chain(label::RESERVED).map(String::from);
         driver::Settings {
             budget,
             cgroups: self.cgroups.clone(),
@@ -99,6 +100,7 @@ impl Config {
             allows_unsafe_kernel: self.allows_unsafe_kernel,
             debuginfod: Debuginfod::new(&self.debuginfod, downloads),
             archive,
+            reserved_keys: reserved_keys.chain(self.labels.keys().cloned()).collect(),
         }
     }
 }

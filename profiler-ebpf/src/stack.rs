@@ -1,6 +1,7 @@
 //! One whole user stack, for a timer's tick or a probe's hit.
 
 use aya_ebpf::helpers::generated as bpf;
+use profiler_common::arch::ThreadLocal;
 use profiler_common::record::{MAX_KERNEL_FRAMES, ProcessKey, SAMPLE_TAG, SAMPLE_WORDS, SampleHeader};
 use profiler_common::ring::Fill;
 use profiler_common::runtime::Vm;
@@ -26,7 +27,7 @@ pub(crate) fn begin(scratch: &mut Scratch, session: u64, pid: u32, tid: u32) {
     (header.vm_end, header.vm_outcome) = (0, WalkEnd::InterpreterNotKnown as u32);
     (header.tasks_end, header.thread, header.exec_pages) = (0, bytemuck::zeroed(), 0);
     (header.native_outcome, header.access) = (WalkEnd::Root as u32, bytemuck::zeroed());
-    (header.time_ns, header.own_files.0) = (now_ns(), 0);
+    (header.time_ns, header.own_files.0, header.label_words) = (now_ns(), 0, 0);
     (scratch.words.len, scratch.words.digest) = (0, 0);
     (scratch.is_urgent, scratch.has_unread_code) = (0, 0);
     (scratch.sent_bytes, scratch.is_over_share, scratch.thread.skips_builtins) = (0, 0, 0);
@@ -121,6 +122,13 @@ impl Host for Scratch {
         self.thread.pointer = Task::current().thread_pointer();
         arch::read_preserved(&mut self.thread.preserved);
         Some(vm)
+    }
+
+    #[inline(always)]
+    fn prepare_thread_context(&mut self) -> Option<ThreadLocal> {
+        (self.view.thread_context.model != 0).then_some(())?;
+        self.thread.pointer = Task::current().thread_pointer();
+        Some(self.view.thread_context)
     }
 
     #[inline(always)]

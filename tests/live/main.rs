@@ -27,6 +27,7 @@ mod inputs;
 mod java;
 mod kernels;
 mod kubernetes;
+mod labels;
 mod lifetimes;
 mod limits;
 mod native;

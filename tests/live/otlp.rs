@@ -21,6 +21,8 @@ struct Received {
     resource: serde_json::Value,
     /// Names and types from the leaf, and nanoseconds.
     samples: Vec<(Vec<(String, String)>, u64)>,
+    /// Of each sample, with the id of its trace as `link`.
+    attributes: Vec<serde_json::Value>,
 }
 
 /// A receiver's address and files, which outlive its process.
@@ -189,4 +191,29 @@ fn pyroscope_gets_once_all_that_is_not_too_old_however_it_throttles() {
     // The second old window is not even sent.
     assert_eq!(refusals.iter().filter(|code| *code == "invalid_argument").count(), 100);
     assert!(refusals.contains(&"resource_exhausted".into()));
+}
+
+#[test]
+fn a_programs_labels_are_attributes_of_its_samples_and_its_trace_is_their_link() {
+    let (server, trace_id) = (Receiver::new(), "ab".repeat(16));
+    std::fs::write(server.scratch.path("token"), "Bearer right").unwrap();
+    let labels = format!("tenant=a,service_name=theirs,zone=b,trace_id={trace_id}");
+    let command = Interpreter::debian().run("labelled.py", &["forever", &labels]);
+    let (_receiver, target) = (server.start(1), Background::spawn(Command::new("nice").args(command)));
+    let mut daemon = server.daemon(&target);
+    wait_until("it has a sample", || daemon.table(&["--label=tenant=a"]).samples > 0);
+    await_that(&daemon, "it has reached the receiver", |_| {
+        std::fs::exists(server.scratch.path("log")).unwrap()
+    });
+    daemon.process.signal(Signal::TERM);
+    assert!(daemon.process.0.wait().unwrap().success());
+
+    let (profiles, refusals) = server.log();
+    let is_plain =
+        |Received { resource, .. }: &Received| resource["zone"] == "a" && resource["tenant"].is_null();
+    assert!(refusals.is_empty() && profiles.iter().all(is_plain));
+    let sample =
+        profiles.iter().flat_map(|each| &each.attributes).find(|each| each["tenant"] == "a").unwrap();
+    let sent = ["link", "program.service_name", "profilerd.label_fault"].map(|key| &sample[key]);
+    assert_eq!(sent, [&trace_id, "theirs", "reserved_key"]);
 }

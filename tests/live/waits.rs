@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use profiler_tests::{
     Background, Daemon, Interpreter, Recorded, Saved, Scratch, Source, assert_in, failure, in_pairs, profctl,
-    record, record_prepared_with, start_recording, stdout, wait_until,
+    record, record_prepared, record_prepared_with, start_recording, stdout, wait_until,
 };
 use serde_json::Value;
 
@@ -218,12 +218,14 @@ fn history_has_the_part_of_a_wait_that_lies_in_its_span() {
 
 #[test]
 fn a_task_is_a_label_and_lies_under_those_that_await_it() {
-    in_pairs(["3.14", "3.14t", "3.15"], |version| {
-        let recorded = record(&Interpreter::conda(version).run("tasks.py", &[]));
+    in_pairs(["3.11", "3.12", "3.13t", "3.14", "3.14t", "3.15"], |version| {
+        let recorded = record_prepared(&Interpreter::conda(version).run("tasks.py", &[]));
         let tasks = recorded.table(&["--by=task", "--focus=^work$"]);
         assert_in("the named task's share", tasks.percent(tasks.row("größe ☃").own), 35.0..65.0);
         let stacks = recorded.folded(&["--async", "--frames=managed"]);
-        for task in ["[task größe ☃] work", "[task Task-2] work"] {
+        // Up to 3.12 a task that is given a name takes a number too.
+        let unnamed = format!("[task Task-{}] work", if version < "3.13" { 4 } else { 2 });
+        for task in ["[task größe ☃] work", &unnamed] {
             stacks.assert_nearly_all(task, 100, |stack| {
                 stack[..3] == ["[task Task-1] main", "[task fan] fan_out", task]
             });

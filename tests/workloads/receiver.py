@@ -123,7 +123,7 @@ class Receiver(service.ProfilesServiceServicer):
         if len(profile.samples) > MOST_SAMPLES:
             raise Refusal("invalid_argument", "the profile exceeds the samples count limit")
         name, factor = filed_as(tables, profile)
-        samples = []
+        samples, labelled = [], []
         for sample in (sample for sample in profile.samples if sample.values[0] > 0):
             own = attributes(tables, sample.attribute_indices)
             assert "thread.id" in own
@@ -131,6 +131,9 @@ class Receiver(service.ProfilesServiceServicer):
             longest = max(len(str(value).encode()) for value in [*resource.values(), *own.values()])
             if len(keys) > MOST_LABELS or len(set(keys)) < len(keys) or longest > LONGEST_LABEL:
                 raise Refusal("invalid_argument", "profile series has unfit labels")
+            link = tables.link_table[sample.link_index]
+            assert len(link.trace_id) == 16 * (sample.link_index > 0) and len(link.span_id) in (0, 8)
+            labelled.append({**own, "link": link.trace_id.hex()})
             samples.append(
                 ([frame(tables, each) for each in locations(tables, sample)], sample.values[0] * factor)
             )
@@ -140,6 +143,7 @@ class Receiver(service.ProfilesServiceServicer):
             "millisecond": profile.time_unix_nano // MILLISECOND,
             "resource": resource,
             "samples": samples,
+            "attributes": labelled,
         }
 
     def Export(self, request, context):

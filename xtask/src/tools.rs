@@ -26,6 +26,16 @@ const LARGE_WHEELS: [&str; 6] = [
     "torch==2.16.0",
 ];
 const FLEET_WHEELS: [&str; 3] = ["chdb-core==26.12.0", "grpcio", "opentelemetry-proto==1.46.2"];
+/// Without `ddtrace-internal`, which tracing does not use.
+const DDTRACE_WHEELS: [&str; 7] = [
+    "--no-deps",
+    "bytecode==0.19.3",
+    "ddtrace==4.18.0",
+    "envier==0.6.1",
+    "opentelemetry-api==1.46.2",
+    "typing-extensions==4.16.0",
+    "wrapt==2.5.2",
+];
 const DEBIAN_PACKAGES: [&str; 25] = [
     "binutils",
     "ca-certificates",
@@ -165,6 +175,8 @@ pub fn install() -> Result<()> {
     pip_install("3.11", "wheels", &WHEELS)?;
     pip_install("3.11", "setproctitle", &["setproctitle==1.3.8"])?;
     pip_install("3.14", "uvloop", &["uvloop==0.23.0"])?;
+    pip_install("3.12", "uvloop-3.12", &["uvloop==0.23.0"])?;
+    pip_install("3.12", "ddtrace", &DDTRACE_WHEELS)?;
     pip_install("3.11", "numba", &["numba==0.68.1", "numpy==2.4.6"])?;
     // It is pure Python, and has no wheel.
     pip_install("3.11", "nuitka", &["--no-binary=nuitka", "nuitka==4.3.3"])?;

@@ -98,5 +98,6 @@ pub fn distinct_label() -> ThreadLabel {
         state: State::Running,
         gil_waiters: None,
         tasks: None,
+        labels: Default::default(),
     }
 }

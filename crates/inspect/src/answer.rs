@@ -10,7 +10,7 @@ use crate::binary::{compile_table, segments, with_elf};
 use crate::call::names;
 use crate::files::{Companion, Companions, Result, unreadable};
 use crate::memory::PageCopies;
-use crate::runtime::{RUNTIMES, by_id, damaged_instance, is_compiled_module};
+use crate::runtime::{RUNTIMES, attribute_keys, by_id, damaged_instance, is_compiled_module};
 use crate::symbolize::{NativeSymbols, PerfMaps, VmNames, name_threads, public_title};
 use crate::{jit, probe, walk};
 
@@ -76,6 +76,7 @@ pub(crate) fn answer(
         Request::ReadJitCode { descriptors, addresses } => {
             Reply::JitCode(jit::read(&descriptors, addresses, &pages.over(&file?))?)
         }
+        Request::ReadAttributeKeys => Reply::AttributeKeys(attribute_keys(&file?, open)?),
         Request::FindCode(search) => Reply::FoundCode(probe::code::find(&search, &file?, open)?),
         Request::CheckCounting { instances } => {
             let file = file?;

@@ -56,6 +56,8 @@ pub enum Request {
     ReadTasks(TaskQuery),
     /// Gives [`Reply::JitCode`], from the lists that begin at `descriptors`.
     ReadJitCode { descriptors: Vec<u64>, addresses: Vec<u64> },
+    /// Gives [`Reply::AttributeKeys`].
+    ReadAttributeKeys,
     /// Gives [`Reply::Uncounted`].
     CheckCounting { instances: Vec<Instance> },
     /// Gives [`Reply::FoundCode`].
@@ -73,6 +75,8 @@ pub enum Reply {
     /// `None` if the reading was torn.
     Tasks(Option<TaskReading>),
     Attach(Attach),
+    /// Those of OpenTelemetry's thread contexts, by index. Empty if the process has published none.
+    AttributeKeys(Vec<String>),
     /// One for each entry, and the parts of the code objects that they name.
     Code(Vec<ReadCode>, Vec<CodePartBytes>),
     /// With the parts of the code objects that were read on the way.

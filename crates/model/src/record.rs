@@ -1,6 +1,7 @@
 //! The kernel programs' records.
 
 use bytemuck::Contiguous;
+use profiler_common::labels::LabelsHeader;
 use profiler_common::record::{
     CGROUP_TAG, CODE_PART_TAG, COMMAND_LINE_TAG, CgroupHeader, CodePart, CodePartHeader, CommandLineHeader,
     SAMPLE_TAG, SampleHeader, WAKE_TAG,
@@ -90,7 +91,8 @@ impl<'a> Record<'a> {
 fn fits(header: &SampleHeader, words: usize) -> bool {
     let ends = [header.kernel_end, header.python_end, header.tasks_end, header.vm_end, header.native_end];
     let in_pairs = ends.iter().all(|end| end % 2 == header.kernel_end % 2);
-    ends.is_sorted() && in_pairs && header.native_end as usize <= words
+    let has_labels_inside = header.label_words <= header.tasks_end.saturating_sub(header.python_end).into();
+    ends.is_sorted() && in_pairs && has_labels_inside && header.native_end as usize <= words
 }
 
 /// How a walk ended, from its number in a header.
@@ -142,8 +144,21 @@ impl RawSample {
     }
 
     pub fn tasks(&self) -> &[[Name; 2]] {
-        bytemuck::try_cast_slice(&self.words[self.header.python_end as usize..self.header.tasks_end as usize])
-            .unwrap_or_default()
+        bytemuck::try_cast_slice(self.tasks_and_labels().0).unwrap_or_default()
+    }
+
+    /// What the program has published, from each source.
+    pub fn labels(&self) -> impl Iterator<Item = (LabelsHeader, &[u8])> {
+        let mut rest = Cursor(bytemuck::cast_slice(self.tasks_and_labels().1));
+        std::iter::from_fn(move || {
+            let header: LabelsHeader = rest.read()?;
+            Some((header, &rest.take(header.padded_bytes())?[..header.bytes as usize]))
+        })
+    }
+
+    fn tasks_and_labels(&self) -> (&[u64], &[u64]) {
+        let both = &self.words[self.header.python_end as usize..self.header.tasks_end as usize];
+        both.split_at(both.len() - self.header.label_words as usize)
     }
 
     pub fn vm(&self) -> &[[u64; 2]] {
@@ -162,7 +177,7 @@ impl RawSample {
         let header = &mut self.header;
         self.words.truncate(header.kernel_end as usize);
         (header.python_end, header.native_end) = (header.kernel_end, header.kernel_end);
-        (header.tasks_end, header.vm_end) = (header.kernel_end, header.kernel_end);
+        (header.tasks_end, header.vm_end, header.label_words) = (header.kernel_end, header.kernel_end, 0);
         if header.first_sp != 0 {
             (header.python_outcome, header.native_outcome) = (WalkEnd::Root as u32, why as u32);
         }
@@ -210,6 +225,7 @@ mod tests {
         fn the_parts_of_whatever_parses_cover_it(bytes in damaged(record())) {
             if let Some(Record::Sample(sample)) = Record::parse(&bytes, &mut SamplePool::default()) {
                 let tasks = (sample.header.tasks_end - sample.header.python_end) as usize / 2;
+                prop_assert!(sample.labels().count() + sample.tasks().len() <= tasks);
                 let pairs = sample.interpreted().len() + tasks + sample.vm().len() + sample.native().len();
                 prop_assert_eq!(sample.kernel().len() + 2 * pairs + sample.copy().len() / 8, sample.words.len());
             }

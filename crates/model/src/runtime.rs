@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use profiler_common::arch::ThreadLocal;
 use profiler_common::runtime::python::{Interpreter, Layout};
 use profiler_common::runtime::{Vm, VmFrame};
 use profiler_common::walk::WalkEnd;
@@ -83,6 +84,8 @@ pub enum Walker {
     Interpreter(#[serde(with = "pod")] Interpreter, #[serde(with = "pod")] Layout),
     /// A worker reads the names from the process. Its frames are [`Place::Vm`].
     Vm(#[serde(with = "pod")] Vm),
+    /// OpenTelemetry's, which has labels and no frames.
+    ThreadContext(#[serde(with = "pod")] ThreadLocal),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

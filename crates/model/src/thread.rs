@@ -9,6 +9,7 @@ use profiler_common::record::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::id::{Pid, Tid};
+use crate::labels::ProgramLabels;
 use crate::late_text::LateText;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +32,7 @@ pub struct ThreadLabel {
     pub gil_waiters: Option<u32>,
     /// The task that it runs, and then those that await it.
     pub tasks: Option<Arc<[Task]>>,
+    pub labels: ProgramLabels,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

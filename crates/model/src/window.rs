@@ -46,20 +46,44 @@ pub struct Window {
     threads: IndexSet<ThreadLabel, RandomState>,
     weights: HashMap<(u32, StackId, SampleType), Weight>,
     task_bytes: usize,
+    label_bytes: usize,
 }
 
 impl Window {
     pub fn new(span: Range<i64>, period_ns: u64, types: SampleTypes, definitions: Arc<Definitions>) -> Self {
-        let (lost, threads, weights) = Default::default();
-        Self { span, period_ns, types, definitions, lost, throttled: 0, threads, weights, task_bytes: 0 }
+        let (lost, threads, weights, task_bytes, label_bytes) = Default::default();
+        Self {
+            span,
+            period_ns,
+            types,
+            definitions,
+            lost,
+            throttled: 0,
+            threads,
+            weights,
+            task_bytes,
+            label_bytes,
+        }
     }
 
     pub fn add(&mut self, thread: &ThreadLabel, stack: StackId, sample_type: SampleType, weight: Weight) {
         let thread = self.threads.get_index_of(thread).unwrap_or_else(|| {
             self.task_bytes += thread.tasks.as_ref().map_or(0, |tasks| tasks.len() * TASK_BYTES);
+            self.label_bytes += thread.labels.bytes();
             self.threads.insert_full(thread.clone()).0
         });
         *self.weights.entry((thread as u32, stack, sample_type)).or_default() += weight;
+    }
+
+    /// A copy in which `change` has been applied to each thread. Those that then are equal become one.
+    pub fn relabelled(&self, change: impl Fn(&mut ThreadLabel)) -> Self {
+        let blank = Self::new(self.span.clone(), self.period_ns, self.types, self.definitions.clone());
+        let mut window = Self { lost: self.lost.clone(), throttled: self.throttled, ..blank };
+        let mut threads = Vec::from_iter(self.threads().cloned());
+        threads.iter_mut().for_each(change);
+        self.rows()
+            .for_each(|row| window.add(&threads[row.thread_index], row.stack, row.sample_type, row.weight));
+        window
     }
 
     pub fn threads(&self) -> impl ExactSizeIterator<Item = &ThreadLabel> {
@@ -77,10 +101,16 @@ impl Window {
         self.weights.values().map(|weight| weight.samples).sum()
     }
 
+    /// The part of [`Self::bytes`] that is for the programs' labels.
+    pub fn label_bytes(&self) -> usize {
+        self.label_bytes
+    }
+
     /// The memory that it takes, or that a profile of it would, without its definitions.
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + self.task_bytes
+            + self.label_bytes
             + self.threads.len() * THREAD_BYTES
             + self.weights.len() * ROW_BYTES
     }

@@ -4,6 +4,7 @@
 mod binaries;
 mod cgroups;
 mod code;
+mod labels;
 mod pipeline;
 mod probes;
 mod processes;

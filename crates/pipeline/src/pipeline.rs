@@ -16,6 +16,7 @@ use profiler_model::{Pid, RuntimeId};
 use crate::binaries::Binaries;
 use crate::cgroups::Cgroups;
 use crate::code::CodeCatalog;
+use crate::labels::LabelParser;
 use crate::probes::{ProbeEvent, WatchEvent};
 use crate::processes::Processes;
 use crate::protocol::{Clock, Command, Config, Event, Ticket};
@@ -77,12 +78,12 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(Config { budget, cgroups, runtimes, rules, makes_own_views }: Config) -> Self {
+    pub fn new(Config { budget, cgroups, runtimes, rules, makes_own_views, reserved_keys }: Config) -> Self {
         let registry = Registry::from(runtimes);
         Self {
             input: Input::default(),
             binaries: Binaries::new(registry.clone()),
-            processes: Processes::new(registry, makes_own_views),
+            processes: Processes::new(registry, makes_own_views, LabelParser::new(reserved_keys)),
             cgroups: Cgroups::new(&cgroups),
             codes: CodeCatalog::new(budget.cache_bytes()),
             waits: Waits::default(),
@@ -299,6 +300,7 @@ impl Pipeline {
             Ticket::Attach(pid, program) => processes.vm_attached((pid, program), reply, now_ns),
             Ticket::Scripts => processes.scripts.named(reply, now_ns),
             Ticket::ThreadNames(pid, program) => processes.threads_named((pid, program), reply, now_ns),
+            Ticket::AttributeKeys(pid, program) => processes.keys_read((pid, program), reply, now_ns),
             Ticket::ReadCode(program) => backlog.read((Read::Code, program), reply, codes, round),
             Ticket::StepThroughVm(program) => backlog.read((Read::VmFrames, program), reply, codes, round),
             Ticket::ReadJitCode(program) => backlog.read((Read::JitCode, program), reply, codes, round),

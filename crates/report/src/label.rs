@@ -27,11 +27,18 @@ pub const ANCESTORS: &str = "ancestors";
 pub const THREAD_COMM: &str = "thread_comm";
 /// The kernel's name and the script, for a process that has a title instead.
 pub const UNTITLED_NAME: &str = "untitled_name";
+/// OpenTelemetry's, in lowercase hex.
+pub const TRACE_ID: &str = "trace_id";
+pub const SPAN_ID: &str = "span_id";
+/// The keys of the labels that the program itself published, with commas between them.
+pub const PROGRAM_KEYS: &str = "program_keys";
+/// Why some of those were cut, dropped or folded.
+pub const LABEL_FAULT: &str = "label_fault";
 
 /// They serve other filters, and are neither offered nor sent to other systems.
-pub const AUXILIARY: [&str; 4] = [FILE_ACCESS, ANCESTORS, THREAD_COMM, UNTITLED_NAME];
+pub const AUXILIARY: [&str; 5] = [FILE_ACCESS, ANCESTORS, THREAD_COMM, UNTITLED_NAME, PROGRAM_KEYS];
 
-pub const BUILT_IN: [&str; 18] = [
+pub const BUILT_IN: [&str; 22] = [
     CGROUP,
     UNIT,
     CONTAINER,
@@ -50,6 +57,10 @@ pub const BUILT_IN: [&str; 18] = [
     ANCESTORS,
     THREAD_COMM,
     UNTITLED_NAME,
+    TRACE_ID,
+    SPAN_ID,
+    PROGRAM_KEYS,
+    LABEL_FAULT,
 ];
 /// Keys to group by, and fields of a saved profile. No label may have these names.
 pub const RESERVED: [&str; 11] =

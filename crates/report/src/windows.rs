@@ -1,13 +1,17 @@
 //! From the pipeline's windows to a profile.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Instant;
 
 use profiler_common::record::Access;
 use profiler_model::bytes::text_until_nul;
+use profiler_model::labels::{OTHER, Trace};
 use profiler_model::time::hull;
-use profiler_model::{Cgroup, DefinitionSink, LateText, Renumbering, SampleType, ThreadLabel, Window};
+use profiler_model::{
+    Cgroup, DefinitionSink, LateText, ProgramLabels, Renumbering, SampleType, ThreadLabel, Window,
+};
 use profiler_proto::v1::{Coverage, Function, Thread};
 
 use crate::filter::Selector;
@@ -48,6 +52,7 @@ fn labelled(thread: &ThreadLabel, labeller: &dyn Labeller) -> Thread {
     if ![&*process_name, thread.process_name.comm()].contains(&&*untitled) {
         labels.insert(label::UNTITLED_NAME.into(), untitled);
     }
+    add_program_labels(&thread.labels, &mut labels);
     Thread {
         pid: thread.pid.0,
         tid: thread.tid.0,
@@ -57,6 +62,27 @@ fn labelled(thread: &ThreadLabel, labeller: &dyn Labeller) -> Thread {
         labels,
         start_unix_ns: thread.slice.start,
         end_unix_ns: thread.slice.end,
+    }
+}
+
+/// None of them replaces a label that is there.
+fn add_program_labels(program: &ProgramLabels, labels: &mut BTreeMap<String, String>) {
+    let mut keys = Vec::new();
+    for (key, value) in program.named_pairs() {
+        if let Entry::Vacant(place) = labels.entry(key.into()) {
+            place.insert(value.into());
+            keys.push(key);
+        }
+    }
+    labels.extend((!keys.is_empty()).then(|| (label::PROGRAM_KEYS.into(), keys.join(","))));
+    labels.extend(program.fault().map(|fault| (label::LABEL_FAULT.into(), fault.name().into())));
+    match program.trace {
+        Trace::None => {}
+        Trace::Folded => drop(labels.insert(label::TRACE_ID.into(), OTHER.into())),
+        Trace::Active { id, span } => {
+            labels.insert(label::TRACE_ID.into(), format!("{:032x}", u128::from_be_bytes(id)));
+            labels.extend((span != 0).then(|| (label::SPAN_ID.into(), format!("{span:016x}"))));
+        }
     }
 }
 

@@ -100,7 +100,7 @@ impl Thread {
 
     /// Hits are counted by the output's digest, which must then be of functions and not of positions in them.
     #[inline(always)]
-    pub(super) fn is_probed(&self) -> bool {
+    pub(crate) fn is_probed(&self) -> bool {
         self.term == 0
     }
 }

@@ -92,6 +92,11 @@ fn encode(status: &Status) -> String {
         by_reason(&status.incomplete),
     );
     registry.register(
+        "label_faults",
+        "Stored samples whose program's labels were cut, dropped or folded",
+        by_reason(&status.label_faults),
+    );
+    registry.register(
         "timer_throttles",
         "Times that the kernel paused the timer",
         ConstCounter::new(status.throttled),

@@ -81,6 +81,7 @@ fn history_status(session: SessionStatus, counts: SampleCounts, archive: &Archiv
         lost,
         incomplete: by_reason(counts.incomplete),
         incomplete_processes: counts.incomplete_processes.into_iter().map(process).collect(),
+        label_faults: by_reason(counts.label_faults),
         throttled: counts.throttled,
         history_start_unix_ns: archive.view().start_unix_ns().unwrap_or(session.started_unix_ns),
         history_bytes: report.bytes,

@@ -1,6 +1,7 @@
 //! OTLP over gRPC: one request at a time, until each profile is taken or refused for good.
 
 mod options;
+mod program_labels;
 mod refusal;
 mod request;
 mod unsent;

@@ -12,9 +12,10 @@ use profiler_model::time::MILLISECOND;
 use profiler_report::{FrameId, Kind, Profile, StackId, Thread, ThreadId, Weight, is_waiting, label};
 use prost::Message;
 
+use super::program_labels;
 use crate::digest::digest;
 
-/// The labels that belong to a sample. The others belong to its resource.
+/// The labels that belong to a sample. So do its program's, and the others belong to its resource.
 const OF_SAMPLES: [&str; 4] = [label::STATE, label::GIL_WAITERS, label::TASK, label::TASK_CHAIN];
 /// Pyroscope refuses a profile that has a longer label.
 const LONGEST_VALUE_BYTES: usize = 2048;
@@ -57,6 +58,7 @@ struct Dictionary {
     functions: Table<otlp::Function>,
     locations: Table<otlp::Location>,
     stacks: Table<otlp::Stack>,
+    links: Table<otlp::Link>,
     frames: HashMap<FrameId, i32>,
 }
 
@@ -138,7 +140,12 @@ impl Dictionary {
         *self.frames.entry(id).or_insert(index)
     }
 
-    fn sample(&mut self, profile: &Profile, (thread, stack, weight): Sample) -> otlp::Sample {
+    fn sample(
+        &mut self,
+        profile: &Profile,
+        resource: &Resource,
+        (thread, stack, weight): Sample,
+    ) -> otlp::Sample {
         let thread = profile.thread(thread);
         let location_indices =
             profile.leaf_to_root(stack).map(|frame| self.location(profile, frame)).collect();
@@ -149,7 +156,15 @@ impl Dictionary {
         for (key, value) in OF_SAMPLES.iter().filter_map(|key| thread.labels.get_key_value(*key)) {
             attribute_indices.push(self.attribute(&format!("profilerd.{key}"), text(value)));
         }
+        let of_sample = attribute_indices.iter().map(|index| {
+            &*self.strings.entries[self.attributes.entries[*index as usize].key_strindex as usize]
+        });
+        let taken = of_sample.chain(resource.attributes.iter().map(|pair| &*pair.key));
+        for (key, value) in program_labels::attributes(thread, taken) {
+            attribute_indices.push(self.attribute(&key, text(value)));
+        }
         otlp::Sample {
+            link_index: program_labels::link(thread).map_or(0, |link| self.links.add(link)),
             stack_index: self.stacks.add(otlp::Stack { location_indices }),
             attribute_indices,
             values: vec![if is_waiting(thread) { weight.ns } else { weight.samples } as i64],
@@ -173,7 +188,7 @@ impl Dictionary {
             mapping_table: self.mappings.entries,
             location_table: self.locations.entries,
             function_table: self.functions.entries,
-            link_table: vec![otlp::Link::default()],
+            link_table: self.links.entries,
             string_table: self.strings.entries,
             attribute_table: self.attributes.entries,
             stack_table: self.stacks.entries,
@@ -192,7 +207,8 @@ pub(super) fn resource(thread: &Thread) -> Resource {
         ("process.title".into(), text(&thread.process_name)),
         ("service.name".into(), text(service.unwrap_or(&thread.process_name))),
     ]);
-    for (key, value) in labels.iter().filter(|(key, _)| !OF_SAMPLES.contains(&key.as_str())) {
+    let is_of_sample = |key: &str| OF_SAMPLES.contains(&key) || program_labels::has(thread, key);
+    for (key, value) in labels.iter().filter(|(key, _)| !is_of_sample(key)) {
         let kind = labels.get(label::WORKLOAD_KIND).map(|kind| kind.to_lowercase());
         let key = match (key.as_str(), kind.as_deref()) {
             (label::NODE, _) => {
@@ -253,14 +269,15 @@ pub(super) fn build(window: &StoredWindow, parts: &[Part]) -> ExportProfilesServ
         });
         let delay_ns = delay_ms(window, *number) * MILLISECOND;
         let duration_ns = coverage.end_unix_ns.abs_diff(coverage.start_unix_ns);
+        let resource = resource(profile.thread(thread));
         let part = otlp::Profile {
-            samples: samples.iter().map(|sample| dictionary.sample(profile, *sample)).collect(),
+            samples: samples.iter().map(|sample| dictionary.sample(profile, &resource, *sample)).collect(),
             time_unix_nano: coverage.start_unix_ns as u64 + delay_ns,
             duration_nano: duration_ns.saturating_sub(delay_ns).max(1),
             profile_id: id.concat(),
             ..dictionary.profile(is_waiting(profile.thread(thread)), coverage.period_ns)
         };
-        of_resource(resource(profile.thread(thread)), part)
+        of_resource(resource, part)
     });
     let resource_profiles = resource_profiles.collect();
     dictionary.finish(resource_profiles)
@@ -304,12 +321,40 @@ mod tests {
     #[test]
     fn the_daemons_own_labels_leave_five_of_pyroscopes_thirty() {
         const PYROSCOPES_OWN: usize = 4;
-        let labels = label::BUILT_IN.map(|key| (key.into(), "deployment".into())).into();
+        let mut labels = BTreeMap::from(label::BUILT_IN.map(|key| (key.into(), "deployment".into())));
+        labels.remove(label::LABEL_FAULT);
         let mut profile = Profile::default();
         let thread = profile.add_thread(Thread { labels, ..Thread::default() });
-        let sample = Dictionary::default().sample(&profile, (thread, StackId::EMPTY, Weight::default()));
-        let of_resource = resource(profile.thread(thread)).attributes;
+        let resource = resource(profile.thread(thread));
+        let sample =
+            Dictionary::default().sample(&profile, &resource, (thread, StackId::EMPTY, Weight::default()));
+        let of_resource = resource.attributes;
         assert!(of_resource.iter().all(|pair| !pair.key.contains(label::FILE_ACCESS)));
         assert_eq!(PYROSCOPES_OWN + of_resource.len() + sample.attribute_indices.len(), 25);
+    }
+
+    #[test]
+    fn a_programs_labels_go_to_its_samples_and_pass_for_none_of_the_daemons() {
+        let numbered = Vec::from_iter((0..30).map(|number| format!("z{number}")));
+        let keys = ["a.b", "a_b", "k8s.pod.name", "service_name", "thread.id"].map(String::from);
+        let keys = [&keys[..], &numbered].concat();
+        let mut labels = BTreeMap::from_iter(keys.iter().map(|key| (key.clone(), "theirs".to_string())));
+        labels.insert(label::PROGRAM_KEYS.into(), keys.join(","));
+        labels.extend([(label::TRACE_ID.into(), "0a".repeat(16)), (label::SPAN_ID.into(), "0b".repeat(8))]);
+        let (mut profile, mut dictionary) = (Profile::default(), Dictionary::default());
+        let thread = profile.add_thread(Thread { labels, ..Thread::default() });
+        let resource = resource(profile.thread(thread));
+        assert_eq!(resource, super::resource(&Thread::default()));
+
+        let sample = dictionary.sample(&profile, &resource, (thread, StackId::EMPTY, Weight::default()));
+        let key_of = |index: &i32| dictionary.attributes.entries[*index as usize].key_strindex as usize;
+        let sent = Vec::from_iter(
+            sample.attribute_indices.iter().map(|index| &dictionary.strings.entries[key_of(index)]),
+        );
+        let prefixed = ["program.a_b", "program.k8s.pod.name", "program.service_name", "program.thread.id"];
+        assert_eq!(sent[2..8], [&["a.b"][..], &prefixed, &["z0"]].concat());
+        assert_eq!(resource.attributes.len() + sent.len(), 24);
+        let link = &dictionary.links.entries[sample.link_index as usize];
+        assert_eq!((&link.trace_id[..], &link.span_id[..]), (&[10; 16][..], &[11; 8][..]));
     }
 }

@@ -13,6 +13,7 @@ mod merge;
 mod mypyc;
 mod nuitka;
 mod python;
+mod thread_context;
 
 use profiler_model::RuntimeId;
 use profiler_model::inspection::Failure;
@@ -21,12 +22,14 @@ use profiler_model::runtime::Runtime;
 pub(crate) use self::extension::Extension;
 pub(crate) use self::interface::{BuiltinFunction, EntrySites, Inspector, Namer, ThreadNames};
 pub(crate) use self::python::interpreter_code;
+pub(crate) use self::thread_context::attribute_keys;
 use crate::binary::Elf;
 use crate::call::Call;
 use crate::files::{Companions, Result};
 
 /// A runtime's index here is its [`RuntimeId`].
-pub(crate) const RUNTIMES: &[&dyn Inspector] = &[&python::CPython, &guile::Guile, &hotspot::HotSpot];
+pub(crate) const RUNTIMES: &[&dyn Inspector] =
+    &[&python::CPython, &guile::Guile, &hotspot::HotSpot, &thread_context::ThreadContext];
 
 /// Every runtime, at the index that is its [`RuntimeId`].
 pub fn runtimes() -> Vec<&'static dyn Runtime> {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use profiler_common::arch::pthread_self;
+use profiler_common::arch::{ThreadLocal, pthread_self};
 use profiler_common::memory::{Memory, PAGE_BYTES, PageCache};
 use profiler_common::record::{CopySpan, ProcessKey, SampleHeader, Words};
 use profiler_common::runtime::python::{Interpreter, PythonWalk};
@@ -48,6 +48,7 @@ struct ThreadWalker<'a, M> {
     memory: M,
     interpreter: Option<Interpreter>,
     vm_layout: &'a Vm,
+    thread_context: Option<ThreadLocal>,
     thread: Thread,
     python: Box<PythonWalk>,
     vm: Box<VmWalk>,
@@ -63,6 +64,7 @@ impl<'a, M: Memory> ThreadWalker<'a, M> {
             memory,
             interpreter: None,
             vm_layout: &Vm::NONE,
+            thread_context: None,
             thread: Thread::default(),
             python: bytemuck::zeroed_box(),
             vm: bytemuck::zeroed_box(),
@@ -71,12 +73,14 @@ impl<'a, M: Memory> ThreadWalker<'a, M> {
             words: bytemuck::zeroed_box(),
             code: CodeParts::default(),
         };
+        walker.python.context.is_thorough = 1;
         for instance in instances {
             match &instance.walker {
                 Walker::Interpreter(interpreter, layout) => {
                     (walker.interpreter, walker.python.layout) = (Some(*interpreter), *layout);
                 }
                 Walker::Vm(vm) => walker.vm_layout = vm,
+                Walker::ThreadContext(variable) => walker.thread_context = Some(*variable),
             }
         }
         walker
@@ -108,6 +112,10 @@ impl<'a, M: Memory> Host for ThreadWalker<'a, M> {
 
     fn prepare_vm(&mut self) -> Option<&'a Vm> {
         Some(self.vm_layout)
+    }
+
+    fn prepare_thread_context(&mut self) -> Option<ThreadLocal> {
+        self.thread_context
     }
 
     fn met_python_code(&mut self, id: u64) {

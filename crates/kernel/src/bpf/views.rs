@@ -5,6 +5,7 @@ use std::rc::{Rc, Weak};
 
 use aya::programs::raw_trace_point::RawTracePointLink;
 use foldhash::HashMap;
+use profiler_common::arch::ThreadLocal;
 use profiler_common::maps::{
     FileKey, Followed, KnownFile, MAX_PROCESS_MAPPINGS, Mapping, SESSION_SLOTS, SessionKey, View, choice_key,
 };
@@ -162,11 +163,13 @@ impl Views {
         }
         let mut placed = Placed { space: self.place_space(new.space, new.mappings), vm: None };
         let (mut interpreter, mut lacks_room_for_vm) = (None, false);
+        let mut thread_context = ThreadLocal::default();
         for instance in new.instances {
             match &instance.walker {
                 Walker::Interpreter(python, layout) => {
                     interpreter = self.layout_index(layout).map(|index| (*python, index))
                 }
+                Walker::ThreadContext(variable) => thread_context = *variable,
                 Walker::Vm(vm) => {
                     placed.vm = self.place_vm(instance, vm);
                     lacks_room_for_vm = placed.vm.is_none();
@@ -185,6 +188,7 @@ impl Views {
             python,
             vm: placed.vm.as_ref().map_or(new.is_vm_starting.into(), |vm| vm.run.range.start.into()),
             exec_pages: new.exec_pages.into(),
+            thread_context,
         };
         self.maps.views.insert(pid.0, view);
         let replaced = self.published.insert(pid, placed);

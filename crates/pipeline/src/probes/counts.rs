@@ -222,6 +222,7 @@ mod tests {
             state: State::Running,
             gil_waiters: None,
             tasks: None,
+            labels: Default::default(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The processes being profiled, and what the kernel is told of them.
 
 mod ancestry;
+mod attribute_keys;
 mod choice;
 mod jit;
 mod lifecycle;
@@ -33,6 +34,7 @@ pub(crate) use self::space::{AddressSpace, Region};
 use self::thread_names::ThreadReads;
 use self::titles::Titles;
 use crate::binaries::Binaries;
+use crate::labels::LabelParser;
 use crate::protocol::SpaceId;
 use crate::round::Round;
 
@@ -65,10 +67,13 @@ pub(crate) struct Processes {
     /// A barrier waits for titles and threads' names.
     is_hurried: bool,
     ancestors: Ancestors,
+    pub(crate) label_parser: LabelParser,
+    /// Those for whose attributes' keys a worker has been asked.
+    reading_keys: HashSet<Pid>,
 }
 
 impl Processes {
-    pub(crate) fn new(registry: Registry, may_batch: bool) -> Self {
+    pub(crate) fn new(registry: Registry, may_batch: bool, label_parser: LabelParser) -> Self {
         let (all, sessions, changed, unsettled, retrying, exiting, last_program) = Default::default();
         Self {
             all,
@@ -90,6 +95,8 @@ impl Processes {
             thread_reads: ThreadReads::default(),
             is_hurried: false,
             ancestors: Ancestors::default(),
+            label_parser,
+            reading_keys: HashSet::default(),
             registry,
         }
     }
@@ -151,7 +158,9 @@ impl Processes {
 
     /// Whether some that were wanted by then for a session can be expected soon.
     pub(crate) fn awaits_reads(&self, key: SessionKey, time_ns: u64, now_ns: u64) -> bool {
-        self.awaits_titles(key, time_ns, now_ns) || self.awaits_thread_names(key, time_ns)
+        self.awaits_titles(key, time_ns, now_ns)
+            || self.awaits_thread_names(key, time_ns)
+            || self.awaits_keys(key)
     }
 
     /// Call it at the end of a round.

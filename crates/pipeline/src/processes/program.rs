@@ -12,6 +12,7 @@ use super::jit::JitCode;
 use super::runtimes::Runtimes;
 use super::space::{AddressSpace, Region};
 use crate::binaries::{Binaries, MappedFile};
+use crate::labels::AttributeKeys;
 use crate::protocol::Subject;
 use crate::round::Round;
 
@@ -36,6 +37,7 @@ pub(crate) struct Program {
     /// Whether `runtimes` has seen all that will be known of `space`.
     has_final_runtimes: Cell<bool>,
     pub(crate) jit: RefCell<JitCode>,
+    pub(super) attribute_keys: RefCell<AttributeKeys>,
     registry: Registry,
     memory: OnceCell<Handle>,
     perf_map: OnceCell<Handle>,
@@ -59,6 +61,7 @@ impl Program {
             runtimes,
             has_final_runtimes,
             jit: RefCell::default(),
+            attribute_keys: RefCell::default(),
             registry,
             memory,
             perf_map,
@@ -70,6 +73,7 @@ impl Program {
         self.set_space(parent.space());
         self.runtimes.replace(parent.runtimes.borrow().for_child());
         self.jit.replace(parent.jit.borrow().clone());
+        self.attribute_keys.replace(parent.attribute_keys.borrow().for_child());
         self.has_final_runtimes.set(parent.has_final_runtimes.get());
     }
 

@@ -77,11 +77,17 @@ impl Runtimes {
     }
 
     pub(crate) fn interpreter(&self) -> Option<&Rc<Attachment>> {
-        self.attachments().find(|attachment| attachment.vm().is_none())
+        self.attachments().find(|attachment| matches!(attachment.instance.walker, Walker::Interpreter(..)))
     }
 
     pub(crate) fn instances(&self) -> impl Iterator<Item = &Rc<Instance>> {
-        self.vm().into_iter().chain(self.interpreter()).map(|attachment| &attachment.instance)
+        let is_context = |found: &&Rc<Attachment>| matches!(found.instance.walker, Walker::ThreadContext(_));
+        let thread_context = self.attachments().find(is_context);
+        self.vm()
+            .into_iter()
+            .chain(self.interpreter())
+            .chain(thread_context)
+            .map(|attachment| &attachment.instance)
     }
 
     pub(crate) fn is_starting(&self) -> bool {

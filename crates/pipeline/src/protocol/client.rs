@@ -216,6 +216,8 @@ pub struct SampleCounts {
     /// By reason.
     pub lost: BTreeMap<&'static str, u64>,
     pub incomplete: BTreeMap<&'static str, u64>,
+    /// Stored samples whose program's labels were cut, dropped or folded.
+    pub label_faults: BTreeMap<&'static str, u64>,
     pub throttled: u64,
     /// Those with the most incomplete samples, each with its name.
     pub incomplete_processes: Vec<(Pid, String, BTreeMap<&'static str, u64>)>,

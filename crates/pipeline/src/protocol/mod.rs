@@ -26,6 +26,8 @@ pub struct Config {
     pub rules: Box<dyn UnwindRules>,
     /// Whether the kernel can walk a process that has not been published.
     pub makes_own_views: bool,
+    /// The keys that no label of a program's may have.
+    pub reserved_keys: Vec<String>,
 }
 
 /// The unwind tables that the kernel has. They lie in shared memory, so reading them is no I/O.
@@ -79,6 +81,7 @@ pub enum Ticket {
     Attach(Pid, ProgramId),
     Scripts,
     ThreadNames(Pid, ProgramId),
+    AttributeKeys(Pid, ProgramId),
     ReadCode(ProgramId),
     StepThroughVm(ProgramId),
     ReadJitCode(ProgramId),

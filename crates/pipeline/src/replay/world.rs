@@ -102,6 +102,7 @@ impl World {
             runtimes: vec![&Toy],
             rules,
             makes_own_views: true,
+            reserved_keys: Vec::new(),
         };
         let (running, held, counters, views, archive, answers) = Default::default();
         let (pipeline, holds) = (Pipeline::new(config), Box::new(|_: &Command| false));

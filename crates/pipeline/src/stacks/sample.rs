@@ -70,6 +70,7 @@ impl Sample {
             state: state::of(&raw),
             gil_waiters: None,
             tasks: (!raw.tasks().is_empty()).then(|| state::tasks(&raw).into()),
+            labels: processes.program_labels(&raw, &program, round),
         };
         let space = (has_view || !program.lacks_scan.get()).then(|| program.space());
         let others = processes.sessions_of(pid).filter(|_| raw.wait.is_some());

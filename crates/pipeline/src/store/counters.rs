@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use profiler_common::walk::WalkEnd;
+use profiler_model::labels::Fault;
 use profiler_model::{Pid, ProcessName, ThreadLabel};
 
 use crate::protocol::SampleCounts;
@@ -46,6 +47,12 @@ impl Counters {
         if self.by_process.len() > REMEMBERED_PROCESSES {
             let oldest = self.by_process.values().map(|(last, _)| *last).min();
             self.by_process.retain(|_, (last, _)| Some(*last) != oldest);
+        }
+    }
+
+    pub(super) fn note_label_fault(&mut self, fault: Option<Fault>, samples: u64) {
+        if let Some(fault) = fault.filter(|_| samples > 0) {
+            *self.totals.label_faults.entry(fault.name()).or_default() += samples;
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use profiler_common::walk::WalkEnd;
+use profiler_model::labels::Fault;
 use profiler_model::time::SECOND;
 use profiler_model::{StackId, Window};
 
@@ -128,11 +129,9 @@ impl Store {
     }
 
     fn add_row(&mut self, key: &RowKey, stack: StackId, row: &Row) {
-        let window = self.windows.at(key.window_ns);
-        let before = window.bytes();
-        window.add(&key.thread, stack, key.sample_type, row.weight);
-        let bytes = window.bytes() - before;
-        self.shares.charge(key.thread.pid, bytes, 0);
+        let before = self.charged_bytes();
+        self.windows.at(key.window_ns).add(&key.thread, stack, key.sample_type, row.weight);
+        self.shares.charge(key.thread.pid, self.charged_bytes() - before, 0);
     }
 
     /// Whether a sample that came until `time_ns` can be expected to get a name, by one who gives a stalled worker `patience_ns`.
@@ -189,6 +188,8 @@ impl Store {
     /// For history, as each window ends.
     pub(crate) fn pass_window(&mut self, now_ns: u64) {
         self.shares.pass_time();
+        self.label_limits.pass_time(now_ns);
+        self.counters.note_label_fault(Some(Fault::TooManyTraces), self.windows.traces.take_folded());
         self.give_up_on_names(now_ns.saturating_sub(LONGEST_WAIT_NS));
     }
 

@@ -1,8 +1,10 @@
 //! One session's samples in memory: an interner, the open windows, and the samples that wait for names.
 
 mod counters;
+mod label_limits;
 mod late_names;
 mod shares;
+mod trace_limit;
 mod tree;
 mod unnamed;
 mod windows;
@@ -16,6 +18,7 @@ use profiler_model::{Kind, Pid, SampleType, SampleTypes, StackId, Task, ThreadLa
 
 pub(crate) use self::counters::RING_FULL;
 use self::counters::{Counters, STORE_FULL};
+use self::label_limits::{Breadth, LabelLimits};
 use self::late_names::Look;
 use self::shares::{Detail, Shares};
 pub(crate) use self::tree::{Growth, Path, StackTree};
@@ -47,6 +50,7 @@ pub(crate) struct Store {
     most_unnamed_bytes: usize,
     last_look: Look,
     shares: Shares,
+    label_limits: LabelLimits,
     /// By thread id: the last stack from its root, with where each site led.
     last: [Vec<(Rc<Site>, Position)>; LAST_STACKS],
     folded: Rc<Site>,
@@ -74,6 +78,7 @@ impl Store {
             most_unnamed_bytes: usize::MAX / 4,
             last_look: Look::default(),
             shares: Shares::bounded(),
+            label_limits: LabelLimits::default(),
             last: Default::default(),
             folded: Site::named(vec![marker_frame(WalkEnd::TooManyStacks)]),
         }
@@ -115,8 +120,8 @@ impl Store {
             return self.lose(unix_ns..unix_ns, STORE_FULL, ticks);
         }
         self.label(&mut thread, unix_ns, detail);
-        let (before, weight) =
-            (self.tree.bytes() + self.windows.bytes(), Weight::of_ticks(ticks, self.windows.period_ns));
+        self.counters.note_label_fault(thread.labels.fault(), ticks);
+        let (before, weight) = (self.charged_bytes(), Weight::of_ticks(ticks, self.windows.period_ns));
         let position =
             (detail < Detail::Bare).then(|| self.descend(&thread, sites, detail, now_ns)).flatten();
         if position.is_none() {
@@ -142,15 +147,28 @@ impl Store {
                 self.windows.at(unix_ns).add(&thread, stack, sample_type, weight);
             }
         }
-        self.shares.charge(pid, self.tree.bytes() + self.windows.bytes() - before, 1);
+        self.shares.charge(pid, self.charged_bytes() - before, 1);
     }
 
-    fn label(&self, thread: &mut ThreadLabel, unix_ns: i64, detail: Detail) {
+    /// In history labels have limits of their own, and so never cost a process its stacks.
+    fn charged_bytes(&self) -> usize {
+        let free_bytes = if self.windows.is_history { self.windows.label_bytes() } else { 0 };
+        self.tree.bytes() + self.windows.bytes() - free_bytes
+    }
+
+    fn label(&mut self, thread: &mut ThreadLabel, unix_ns: i64, detail: Detail) {
         thread.slice = self.windows.slice(unix_ns, 4 * detail as u32);
         thread.gil_waiters = thread.gil_waiters.filter(|_| self.has_waits());
         if self.windows.is_history || detail > Detail::Full {
             forget_task_numbers(thread);
         }
+        // In a recording they give way before its stacks do.
+        let breadth = match detail {
+            Detail::Coarse | Detail::Folded if !self.windows.is_history => Breadth::Narrow,
+            Detail::Bare | Detail::None => Breadth::None,
+            _ => Breadth::Full,
+        };
+        self.label_limits.apply(thread, breadth);
         if detail >= Detail::Bare {
             (thread.tid, thread.name, thread.tasks, thread.gil_waiters) =
                 (Tid(0), FOLDED_THREADS, None, None);

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use profiler_model::time::{SECOND, WINDOW_NS, window_start};
 use profiler_model::{Definitions, SampleTypes, Window};
 
+use super::trace_limit::TraceLimit;
+
 const SHORTEST_SLICE_NS: i64 = SECOND as i64 / 10;
 /// How many slices of one length a recording has, past the shortest.
 const SLICES: i64 = 50;
@@ -25,6 +27,7 @@ pub(crate) struct Windows {
     sampled: Range<i64>,
     /// The same before the clock last jumped. Samples from then may still wait for their names.
     sampled_before: Range<i64>,
+    pub(super) traces: TraceLimit,
 }
 
 impl Windows {
@@ -43,6 +46,7 @@ impl Windows {
             start_ns: 0,
             sampled: 0..0,
             sampled_before: 0..0,
+            traces: TraceLimit::default(),
         }
     }
 
@@ -69,6 +73,10 @@ impl Windows {
 
     pub(super) fn bytes(&self) -> usize {
         self.open.values().map(|window| window.bytes()).sum()
+    }
+
+    pub(super) fn label_bytes(&self) -> usize {
+        self.open.values().map(|window| window.label_bytes()).sum()
     }
 
     /// The slice of a recording that holds a moment. They grow as it goes on, so that a long one has few, and each step
@@ -133,7 +141,8 @@ impl Windows {
     /// Takes out the windows whose start passes the test.
     pub(crate) fn close(&mut self, is_closed: impl Fn(i64) -> bool) -> Vec<Arc<Window>> {
         self.update_spans();
-        self.open.extract_if(.., |start, _| is_closed(*start)).map(|(_, window)| window).collect()
+        let closed = self.open.extract_if(.., |start, _| is_closed(*start));
+        closed.map(|(_, window)| if self.is_history { self.traces.apply(window) } else { window }).collect()
     }
 
     /// There is at least one.

@@ -69,7 +69,13 @@ impl Ledger {
 
     /// Its label for time that has no stack.
     pub(super) fn bare(&self, state: State) -> ThreadLabel {
-        ThreadLabel { state, gil_waiters: None, tasks: None, ..self.thread.clone() }
+        ThreadLabel {
+            state,
+            gil_waiters: None,
+            tasks: None,
+            labels: Default::default(),
+            ..self.thread.clone()
+        }
     }
 
     /// Takes the totals of the waits that had ended by `until_ns`.

@@ -85,6 +85,9 @@ pub struct Layout {
     pub thread_frame: u32,
     /// `datastack_top`, which `datastack_limit` follows. Optional.
     pub thread_free_frames: u32,
+    pub thread_context: u32,
+    /// Of a context variable.
+    pub variable_hash: u32,
     pub c_frame_current: u32,
     pub c_frame_previous: u32,
     pub frame_previous: u32,
@@ -123,6 +126,7 @@ pub struct Layout {
     /// Optional. It serves for asyncio.
     pub coroutine_name: u32,
     /// `asyncio_running_task`, and the fields of a task, from the `_asyncio` module. Optional.
+    /// From 3.11 to 3.13 only the name and the coroutine are set.
     pub thread_task: u32,
     pub task_name: u32,
     pub task_coroutine: u32,

@@ -4,15 +4,19 @@ mod builtin;
 mod call;
 #[cfg(test)]
 mod call_tests;
+mod callbacks;
 mod callee;
 mod code;
+mod context;
 mod fingerprint;
 mod interpreter;
 mod layout;
 mod name_filter;
 mod near_layout;
 mod nuitka;
+mod objects;
 mod opcodes;
+mod running_task;
 mod stack_scan;
 mod tasks;
 #[cfg(test)]
@@ -26,9 +30,12 @@ pub use self::builtin::{Builtin, Owner};
 pub use self::call::{CallContext, CallWalk, KNOWN_FRAME_SLOTS, KnownFrame, KnownFrames, ResumeOpcodes};
 use self::callee::{CalleeSearch, Caller};
 pub use self::code::{CodeReader, Text, str_contents};
+pub use self::context::ContextSearch;
 pub use self::layout::{CallableTypes, FrameStyle, Interpreter, Layout};
 pub use self::name_filter::{NameFilter, NameScan};
+use self::running_task::TaskSearch;
 pub use self::stack_scan::{Scanned, StackScan};
+use self::tasks::TaskChain;
 pub use self::tasks::{MAX_TASKS, Name};
 use self::thread::{Found, ThreadSearch};
 pub use self::trap::{Reader, Readers, Trap, Verdict, Watched};
@@ -49,6 +56,10 @@ const PLAIN_WORDS: u64 = 1 << 15;
 const CHUNK_BYTES: u64 = 16 * 1024;
 /// A frame that lies this close to its callee probably has its callers around it too.
 const NEAR_BYTES: u64 = 1024;
+/// The variables of a context are taken to keep their addresses for two to this power of terms.
+const CONTEXT_TERM_BITS: u32 = 4;
+/// Of the tables in which a walker remembers something of each process.
+const PROCESS_SLOTS: usize = 256;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// Owners from this value up mark the shim that an evaluator puts below its frames.
 const OWNED_BY_EVALUATOR: u8 = 3;
@@ -66,8 +77,10 @@ pub struct PythonWalk {
     pub interpreter: Interpreter,
     pub code: CodeReader,
     pub thread: ThreadFacts,
-    /// The next asyncio task to take, or zero.
-    pub task: u64,
+    /// Of the thread's context, once its frames have been taken.
+    pub context: ContextSearch,
+    tasks: TaskChain,
+    running_task: TaskSearch,
     search: ThreadSearch,
     builtins: CalleeSearch,
     /// The id of the builtin that the last step found, or zero.
@@ -181,7 +194,9 @@ impl PythonWalk {
     fn start(&mut self, thread_pointer: u64, process: u64) {
         self.search.start(thread_pointer);
         self.code.start(process);
-        (self.thread, self.task) = bytemuck::zeroed::<(ThreadFacts, u64)>();
+        self.thread = bytemuck::zeroed();
+        self.tasks.start();
+        self.running_task.start();
         self.frame = 0;
         self.frames = 0;
         (self.passed, self.frames_when_passed) = (0, 0);
@@ -191,7 +206,7 @@ impl PythonWalk {
         self.builtins.cancel();
     }
 
-    /// After `start`, for a sample: has it read `thread` and `task`, and lets it skip the code objects that earlier walks with this `term` have read, if the
+    /// After `start`, for a sample: has it read `thread`, its tasks and its context, and lets it skip the code objects that earlier walks with this `term` have read, if the
     /// interpreter has replaced none since.
     #[inline(always)]
     fn read_thread_too(&mut self, term: u64) {
@@ -309,10 +324,30 @@ impl PythonWalk {
         }
     }
 
-    /// After the frames: takes an asyncio task. False once there is none.
+    pub(crate) const MAX_STEPS_TO_TASK: u32 = TaskSearch::MAX_STEPS;
+    pub(crate) const MAX_STEPS_OF_TASKS: u32 = TaskChain::MAX_STEPS;
+
+    /// After the frames: whether some may be those of a task that the thread's state does not name.
+    #[inline(always)]
+    pub(crate) fn may_find_task(&self) -> bool {
+        self.running_task.has_roots() && self.term != 0 && self.layout.has_unlisted_tasks()
+    }
+
+    /// False once it has been found, or there is none.
+    #[inline(always)]
+    pub(crate) fn step_to_task(&mut self, memory: &impl Memory, pages: &mut PageCache) -> bool {
+        self.running_task.step((&self.layout, self.code.process), memory, pages, &mut self.tasks.next)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_task(&self) -> bool {
+        self.tasks.next != 0
+    }
+
+    /// Goes on along the chain of asyncio tasks. False at its end.
     #[inline(always)]
     pub(crate) fn step_task(&mut self, memory: &impl Memory, out: &mut Words) -> bool {
-        tasks::step(&self.layout, &mut self.task, memory, out)
+        self.tasks.step((&self.layout, &self.interpreter), memory, out)
     }
 
     /// For when the names of what the last step met cannot be copied: its entry gets its address instead of its id.
@@ -366,9 +401,11 @@ impl PythonWalk {
             if facts.has(ThreadFacts::HOLDS_GIL) || (self.frames == 0 && (frame != 0 || self.thread.gil == 0))
             {
                 self.thread = facts;
+                let context = search.field(memory, layout.thread_context).unwrap_or(0);
+                self.context.start(context, self.code.process, self.term >> CONTEXT_TERM_BITS);
             }
-            if layout.thread_task != 0 && self.task == 0 {
-                self.task = search.field(memory, layout.thread_task).unwrap_or(0);
+            if layout.thread_task != 0 && self.tasks.next == 0 {
+                self.tasks.next = search.field(memory, layout.thread_task).unwrap_or(0);
             }
             if let Some(generation) = search.interpreter.code_generation(layout, &self.interpreter, memory) {
                 self.code.share_epoch(mix(mix(generation, 1), self.term));
@@ -444,6 +481,7 @@ impl PythonWalk {
                 return None;
             }
             out.push([0, frame]);
+            self.running_task.note_anchor(frame, false);
             // Plain frames note nothing, and may be all the rest of a cycle.
             self.note_passing(frame);
             self.is_innermost = 1;
@@ -474,6 +512,7 @@ impl PythonWalk {
             self.has_code_addresses |= !id & PythonEntry::ID_BIT;
             self.last_entry = out.len;
             out.push([id, instruction]);
+            self.running_task.note_frame(frame, code, u64::from(owner == OWNED_BY_GENERATOR));
             let next_id = core::mem::replace(&mut self.callee_id, id);
             if line.is_some() {
                 self.thread.set(ThreadFacts::RUNS_NUITKA);
@@ -495,6 +534,7 @@ impl PythonWalk {
             let outer = pages.word(memory, at(self.c_frame, self.layout.c_frame_previous))?;
             if pages.word(memory, at(outer, self.layout.c_frame_current))? == previous {
                 out.push([0, self.c_frame]);
+                self.running_task.note_anchor(self.c_frame, true);
                 (self.c_frame, self.is_innermost) = (outer, 1);
                 return if previous == 0 { self.reach_root() } else { Some(Step::Continue) };
             }
@@ -537,6 +577,11 @@ pub fn instruction_in(
         memory.word(copies.wrapping_add(8 + u64::from(copy) * 8)).unwrap_or(0)
     };
     u64::from(instruction.wrapping_sub(bytecode) as u32)
+}
+
+#[inline(always)]
+fn process_slot(process: u64) -> usize {
+    (mix(process, 0) >> (64 - PROCESS_SLOTS.ilog2())) as usize
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! The offsets that builtins, fingerprints and counting calls need. Each lies near one that the walker has.
+//! The offsets that builtins, fingerprints, contexts, tasks and counting calls need. Each lies near one that the walker has.
 
 use super::Layout;
 
@@ -60,6 +60,65 @@ impl Layout {
     #[inline(always)]
     pub fn type_methods(&self) -> u32 {
         self.object_length + 216
+    }
+
+    #[inline(always)]
+    pub fn type_base(&self) -> u32 {
+        self.type_methods() + 24
+    }
+
+    /// The size of `PyObject`, and so the offset of any object's first field.
+    #[inline(always)]
+    pub fn object_head(&self) -> u32 {
+        self.object_length
+    }
+
+    /// `ctx_vars`
+    #[inline(always)]
+    pub fn context_variables(&self) -> u32 {
+        self.object_head() + 8
+    }
+
+    /// `func_qualname`, from 3.11.
+    #[inline(always)]
+    pub fn function_name(&self) -> u32 {
+        self.object_head() + 24
+    }
+
+    /// `func_closure`, from 3.11.
+    #[inline(always)]
+    pub fn function_closure(&self) -> u32 {
+        self.object_head() + 56
+    }
+
+    /// `cr_iframe`, from 3.11.
+    #[inline(always)]
+    pub fn coroutine_frame(&self) -> u32 {
+        self.coroutine_name + 40
+    }
+
+    /// From 3.11 to 3.13, neither a thread's state nor a task's says who runs or awaits it.
+    #[inline(always)]
+    pub fn has_unlisted_tasks(&self) -> bool {
+        self.minor_version.wrapping_sub(11) <= 2
+    }
+
+    /// `fut_callback0`
+    #[inline(always)]
+    pub fn future_first_callback(&self) -> u32 {
+        self.object_head() + 8
+    }
+
+    /// `fut_callbacks`
+    #[inline(always)]
+    pub fn future_callbacks(&self) -> u32 {
+        self.object_head() + 24
+    }
+
+    /// `task_fut_waiter`
+    #[inline(always)]
+    pub fn task_awaited_future(&self) -> u32 {
+        self.task_coroutine.wrapping_sub(8)
     }
 
     /// `co_flags`, from 3.11.

@@ -2,14 +2,16 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{LONG_SUBCLASS, Layout, UNICODE_SUBCLASS, at};
+use super::callbacks::{BARE_FUTURE, Callbacks, MOST_CALLBACKS, SEVERAL};
+use super::objects::{Prefix, name_of_type_of};
+use super::{Interpreter, LONG_SUBCLASS, Layout, UNICODE_SUBCLASS, at};
 use crate::memory::Memory;
 use crate::record::{SAMPLE_WORDS, Words};
 
 /// The most tasks and futures that are followed.
 pub const MAX_TASKS: u32 = 16;
 const NAME_WORDS: usize = 16;
-const COROUTINE: [u8; 10] = *b"coroutine\0";
+const COROUTINE: Prefix = Prefix::of(b"coroutine\0");
 
 /// Each task has two in the output: its own, and its coroutine's. All zeros if it is unknown.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -48,43 +50,74 @@ impl Name {
     }
 }
 
-/// Takes `task`, which may be a bare future, and moves it to what awaits that. False at the end.
-#[inline(always)]
-pub(super) fn step(layout: &Layout, task: &mut u64, memory: &impl Memory, out: &mut Words) -> bool {
-    let (this, len) = (core::mem::take(task), core::hint::black_box(out.len) as usize);
-    if this == 0 || len > SAMPLE_WORDS / 2 {
-        return false;
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct TaskChain {
+    /// The next task or bare future to take, or zero.
+    pub(super) next: u64,
+    taken: u64,
+    callbacks: Callbacks,
+}
+
+impl TaskChain {
+    pub(super) const MAX_STEPS: u32 = MAX_TASKS * (MOST_CALLBACKS + 2);
+
+    #[inline(always)]
+    pub(super) fn start(&mut self) {
+        (self.next, self.taken) = (0, 0);
+        self.callbacks.start(0);
     }
-    let [own, coroutine]: &mut [Name; 2] =
-        bytemuck::must_cast_mut(match out.words[len..].first_chunk_mut::<{ 2 * NAME_WORDS }>() {
-            Some(words) => words,
-            None => return false,
-        });
-    (own.length, own.char_width, coroutine.length, coroutine.char_width) = (0, 0, 0, 0);
-    let field = |offset| memory.word(at(this, offset)).unwrap_or(0);
-    if this == u64::MAX {
-        own.char_width = Name::SEVERAL;
-    } else {
-        *task = if field(layout.task_awaited_by_is_set) as u8 == 0 {
-            field(layout.task_awaited_by)
-        } else {
-            u64::MAX
-        };
-        if field(layout.task_is_task) as u8 != 1 {
+
+    /// Takes the next, or looks for what awaits the last. False at the end.
+    #[inline(always)]
+    pub(super) fn step(
+        &mut self,
+        (layout, interpreter): (&Layout, &Interpreter),
+        memory: &impl Memory,
+        out: &mut Words,
+    ) -> bool {
+        if self.callbacks.are_left() {
+            self.callbacks.step((layout, interpreter), memory, &mut self.next);
             return true;
         }
-        own.read(layout, memory, field(layout.task_name));
-        let (object, mut type_name) = (field(layout.task_coroutine), [0u8; 16]);
-        let name = memory
-            .word(at(object, layout.object_type))
-            .and_then(|class| memory.word(at(class, layout.type_name())));
-        memory.read(name.unwrap_or(0), &mut type_name[..COROUTINE.len()]);
-        if bytemuck::must_cast::<_, [u64; 2]>(type_name)
-            == [u64::from_le_bytes(*b"coroutin"), u64::from(b'e')]
-        {
-            coroutine.read(layout, memory, memory.word(at(object, layout.coroutine_name)).unwrap_or(0));
+        let this = core::mem::take(&mut self.next);
+        self.taken += 1;
+        if this == 0 || self.taken > MAX_TASKS.into() {
+            return false;
+        }
+        let field = |offset| memory.word(at(this, offset)).unwrap_or(0);
+        let is_named = if this == SEVERAL {
+            true
+        } else if layout.has_unlisted_tasks() {
+            self.callbacks.start(this & !BARE_FUTURE);
+            this & BARE_FUTURE == 0
+        } else {
+            let has_one_awaiter = field(layout.task_awaited_by_is_set) as u8 == 0;
+            self.next = if has_one_awaiter { field(layout.task_awaited_by) } else { SEVERAL };
+            field(layout.task_is_task) as u8 == 1
+        };
+        !is_named || push_names(layout, this, memory, out).is_some()
+    }
+}
+
+/// `None` if there is no room.
+#[inline(always)]
+fn push_names(layout: &Layout, task: u64, memory: &impl Memory, out: &mut Words) -> Option<()> {
+    let len = core::hint::black_box(out.len) as usize;
+    (len <= SAMPLE_WORDS / 2).then_some(())?;
+    let [own, coroutine]: &mut [Name; 2] =
+        bytemuck::must_cast_mut(out.words[len..].first_chunk_mut::<{ 2 * NAME_WORDS }>()?);
+    (own.length, own.char_width, coroutine.length, coroutine.char_width) = (0, 0, 0, 0);
+    let field = |object, offset| memory.word(at(object, offset)).unwrap_or(0);
+    if task == SEVERAL {
+        own.char_width = Name::SEVERAL;
+    } else {
+        own.read(layout, memory, field(task, layout.task_name));
+        let object = field(task, layout.task_coroutine);
+        if name_of_type_of(layout, memory, object).is_some_and(|name| COROUTINE.begins(name)) {
+            coroutine.read(layout, memory, field(object, layout.coroutine_name));
         }
     }
     out.len += 2 * NAME_WORDS as u64;
-    true
+    Some(())
 }

@@ -87,7 +87,11 @@ impl ThreadSearch {
         if self.thread == 0 {
             return Some(Found::NotYet);
         }
-        self.fields.take(memory, self.thread, (layout.thread_id + 8).max(layout.thread_free_frames + 16));
+        self.fields.take(
+            memory,
+            self.thread,
+            (layout.thread_id.max(layout.thread_context) + 8).max(layout.thread_free_frames + 16),
+        );
         if is_listed {
             self.next_thread = self.field(memory, layout.thread_next)?;
         }

@@ -2,6 +2,7 @@
 
 mod calls;
 mod churn;
+mod labels;
 mod meter;
 mod peers;
 mod python;
@@ -10,10 +11,11 @@ mod targets;
 mod waits;
 mod watchpoints;
 
-const SECTIONS: [(&str, fn()); 13] = [
+const SECTIONS: [(&str, fn()); 14] = [
     ("floor", sections::floor),
     ("python", python::samples),
     ("libraries", python::libraries),
+    ("labels", labels::added_cost),
     ("native", sections::native),
     ("host", sections::host),
     ("churn", churn::builds),

@@ -5,6 +5,7 @@ mod build;
 mod builtin_names;
 mod code_count;
 mod command_line;
+mod context;
 mod entries;
 mod interpreters;
 mod line_table;

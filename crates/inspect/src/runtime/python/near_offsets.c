@@ -2,6 +2,7 @@
 #define Py_BUILD_CORE 1
 #include <Python.h>
 #include <frameobject.h>
+#include <internal/pycore_context.h>
 #include <stddef.h>
 #if PY_MINOR_VERSION >= 14
 #include <internal/pycore_interpframe.h>
@@ -23,6 +24,15 @@ FOLLOWS_HEAD(PyMethodObject, im_func, 0);
 FOLLOWS_HEAD(PyMethodObject, im_self, 1);
 FOLLOWS_HEAD(PyMethodDescrObject, d_common.d_type, 0);
 FOLLOWS_HEAD(PyMethodDescrObject, d_method, 3);
+FOLLOWS_HEAD(PyContext, ctx_vars, 1);
+FOLLOWS_HEAD(PyContextVar, var_name, 0);
+FOLLOWS_HEAD(PyHamtObject, h_root, 0);
+FOLLOWS_HEAD(PyHamtObject, h_count, 2);
+#if PY_MINOR_VERSION >= 11
+FOLLOWS_HEAD(PyFunctionObject, func_qualname, 3);
+FOLLOWS_HEAD(PyFunctionObject, func_closure, 7);
+_Static_assert(offsetof(PyCoroObject, cr_iframe) == offsetof(PyCoroObject, cr_qualname) + 40, "cr_iframe");
+#endif
 _Static_assert(offsetof(PyTypeObject, tp_base) == offsetof(PyTypeObject, tp_methods) + 24, "tp_base");
 _Static_assert(offsetof(PyCodeObject, co_names) == offsetof(PyCodeObject, co_consts) + 8, "co_names");
 

@@ -2,6 +2,7 @@
 #define Py_BUILD_CORE 1
 #include <Python.h>
 #include <frameobject.h>
+#include <internal/pycore_context.h>
 #include <stddef.h>
 
 #define MINOR PY_MINOR_VERSION
@@ -46,6 +47,8 @@ int main(void) {
 #endif
     FIELD(thread_next, PyThreadState, next);
     FIELD(thread_id, PyThreadState, thread_id);
+    FIELD(thread_context, PyThreadState, context);
+    FIELD(variable_hash, PyContextVar, var_hash);
     FIELD(object_type, PyObject, ob_type);
     FIELD(object_length, PyASCIIObject, length);
     FIELD(object_length, PyVarObject, ob_size);
@@ -80,6 +83,7 @@ int main(void) {
     FIELD(frame_previous, _PyInterpreterFrame, previous);
     FIELD(frame_owner, _PyInterpreterFrame, owner);
     FIELD(code_name, PyCodeObject, co_qualname);
+    FIELD(coroutine_name, PyCoroObject, cr_qualname);
     FIELD(code_bytecode, PyCodeObject, co_code_adaptive);
     FIELD(code_first_resume, PyCodeObject, _co_firsttraceable);
 #endif
@@ -104,7 +108,6 @@ int main(void) {
 #endif
 #if MINOR >= 14
     FIELD(interpreter_freed_code, PyInterpreterState, _code_object_generation);
-    FIELD(coroutine_name, PyCoroObject, cr_qualname);
 #endif
 #if MINOR >= 15
     FIELD(code_flags, PyCodeObject, co_flags);

@@ -23,7 +23,18 @@ pub(in crate::runtime::python) fn of_release(
         }
         _ => return None,
     };
-    Some(Layout { minor_version: minor.into(), ..layout })
+    Some(with_task_fields(Layout { minor_version: minor.into(), ..layout }))
+}
+
+/// Up to 3.13 no header has `TaskObj`, and `_asyncio` publishes nothing.
+fn with_task_fields(layout: Layout) -> Layout {
+    let coroutine_after_head = match layout.minor_version {
+        11 | 12 => 120,
+        13 => 104,
+        _ => return layout,
+    };
+    let task_coroutine = layout.object_head() + coroutine_after_head;
+    Layout { task_coroutine, task_name: task_coroutine + 8, ..layout }
 }
 
 const V3_8: Layout = Layout {
@@ -38,6 +49,8 @@ const V3_8: Layout = Layout {
     thread_next: 8,
     thread_id: 176,
     thread_frame: 24,
+    thread_context: 240,
+    variable_hash: 56,
     frame_previous: 24,
     frame_code: 32,
     frame_instruction: 104,
@@ -72,6 +85,8 @@ const V3_11: Layout = Layout {
     thread_id: 152,
     thread_frame: 56,
     thread_free_frames: 304,
+    thread_context: 224,
+    coroutine_name: 40,
     c_frame_current: 8,
     c_frame_previous: 16,
     frame_previous: 48,
@@ -96,6 +111,8 @@ const V3_12: Layout = Layout {
     interpreter_threads: 72,
     thread_id: 136,
     thread_free_frames: 240,
+    thread_context: 208,
+    coroutine_name: 32,
     c_frame_current: 0,
     c_frame_previous: 0,
     frame_previous: 8,
@@ -220,11 +237,13 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
         gil_holder: if at(FREE_THREADED)? == 0 { 8 } else { 16 },
         interpreter_collecting: wide(table.gc)?.checked_add(at(table.collecting)?)?,
         thread_status: if at(FREE_THREADED)? == 0 { 0 } else { at(table.thread_id + 3)? },
-        coroutine_name: if table.is_from_3_14 { at(table.generator)? + 8 } else { 0 },
+        coroutine_name: if table.is_from_3_14 { at(table.generator)? + 8 } else { length + 16 },
         thread_next: at(table.thread)?,
         thread_frame: at(table.thread + 2)?,
         thread_id: at(table.thread_id)?,
         thread_free_frames: at(table.thread_id + 2)? + 8,
+        thread_context: at(table.thread_id + 2)?.checked_sub(24)?,
+        variable_hash: length + if at(FREE_THREADED)? == 0 { 40 } else { 16 },
         frame_previous: at(table.frame)?,
         frame_code: at(table.frame + 1)?,
         frame_instruction: at(table.frame + 2)?,
@@ -327,7 +346,9 @@ mod tests {
             }
             let is_unchecked =
                 |line: &&str| line.ends_with(',') && line.contains(": ") && !line.ends_with(": 0,");
-            for line in ours.lines().filter(is_unchecked).filter(|line| !line.contains("minor_version")) {
+            // Live tests check the fields of a task.
+            let is_in_headers = |line: &&str| !line.contains("minor_version") && !line.contains(" task_");
+            for line in ours.lines().filter(is_unchecked).filter(is_in_headers) {
                 assert!(
                     theirs.contains(line.trim().trim_end_matches(',')),
                     "{version}'s headers do not give {line}"
