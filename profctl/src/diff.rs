@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use profiler_proto::v1::Filter;
+use profiler_proto::v1::{Filter, Mode};
 use profiler_report::diff::{self, Diff, Pair};
 use profiler_report::flame::Flame;
 use profiler_report::format::diff::{hint, write_json, write_table};
 use profiler_report::format::flamegraph;
 use profiler_report::text::{percent, printable};
-use profiler_report::{FrameView, Profile, Selector};
+use profiler_report::{FrameView, Profile, Selector, WALL, label};
 
 use crate::client::Server;
 use crate::destination::Destination;
-use crate::filters::{self, Filters};
+use crate::filters::{self, Filters, names_awaiting};
 use crate::grouping::Grouping;
 use crate::notes;
 use crate::output::Format;
@@ -49,6 +49,9 @@ pub(crate) struct Arguments {
     fail_above: Option<f64>,
     #[command(flatten)]
     grouping: Grouping,
+    /// Show asyncio tasks in place of the event loop, and in wall time add suspended tasks and greenlets
+    #[arg(long = "async", help_heading = "Output")]
+    tasks: bool,
     /// [default: what the file's extension names]
     #[arg(short, long, value_parser = Format::among(&FORMATS), help_heading = "Output")]
     format: Option<Format>,
@@ -104,6 +107,7 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 
 pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<ExitCode> {
     let Arguments { before, after, sources, grouping, .. } = &arguments;
+    ensure!(!grouping.is_by_time(), Usage("two sides have no steps in common: use `query --by time`".into()));
     let format = Format::choose(arguments.format, arguments.output.as_deref(), Format::Table, &FORMATS)?;
     let destination = Destination::open(arguments.output.as_deref(), false)?;
     let scale = match arguments.scale {
@@ -114,7 +118,8 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
     };
     ensure!(before != after || !before.files.is_empty(), Usage("the two sides are the same".into()));
 
-    let (progress, common) = (progress::show("Reading", None), Filter::from(arguments.filters.clone()));
+    let (progress, rules) = (progress::show("Reading", None), &arguments.filters.rules);
+    let common = Filter { endpoint_rules: String::new(), ..arguments.filters.clone().into() };
     let needs_shared = before.files.is_empty() || after.files.is_empty();
     let shared = if needs_shared { Some(Source::open(servers, sources).await?) } else { None };
     let read = async |side: &Side| -> Result<Profile> {
@@ -125,8 +130,15 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
             Some(shared) => shared,
             None => Source::Files(sources.inputs.read_these(&side.files)?.into()),
         };
-        let first =
-            Filter { mode: common.mode.max(before.filter.mode).max(after.filter.mode), ..first.clone() };
+        let has_second = *second != Filter::default();
+        let awaiting = arguments.tasks || names_awaiting(first) || names_awaiting(second);
+        // The last filter leaves suspended tasks out, so that it notes only those that pass both.
+        let first = Filter {
+            mode: common.mode.max(before.filter.mode).max(after.filter.mode),
+            awaiting: awaiting || has_second,
+            endpoint_rules: rules.text(),
+            ..first.clone()
+        };
         let mut span = side.span.unwrap_or(arguments.span);
         if matches!(source, Source::Fleet(_)) && scale == diff::Scale::Time && span.until.is_none() {
             let until = *span.until.insert(now_unix_ns() - FLEET_LAG_NS);
@@ -135,15 +147,24 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
                 "most hosts have not sent the last 40 s yet: begin earlier, or give an end"
             );
         }
-        let detail = grouping.detail(format == Format::Flamegraph).and_for(second);
+        let mut detail = grouping.detail(format == Format::Flamegraph).and_for(second);
+        let shows_tasks = arguments.tasks && (format == Format::Flamegraph || !grouping.by.is_of_threads());
+        detail.labels.extend(shows_tasks.then(|| label::TASK_CHAIN.into()));
         let profile: Arc<Profile> = source.profile(span, first, detail).await?;
         drop(source);
-        let (selector, view) = (Selector::new(second.clone())?, grouping.view(FrameView::Mixed));
-        Ok(if selector.selects_all() {
-            profile.view(view)
+        let mut profile = if has_second {
+            let mode = if profile.coverage.measure == WALL { Mode::Wall.into() } else { second.mode };
+            Selector::new(Filter { mode, awaiting, endpoint_rules: rules.text(), ..second.clone() })?
+                .select(&profile)
         } else {
-            selector.select(&profile).into_view(view)
-        })
+            Arc::unwrap_or_clone(profile)
+        };
+        profile = grouping.prepare(profile, rules);
+        if shows_tasks {
+            profile = profile.under_tasks();
+        }
+        profile = profile.into_view(grouping.view(FrameView::Mixed));
+        Ok(if format == Format::Flamegraph { profile.under_awaiting() } else { profile })
     };
     let pair = Pair::new(read(before).await?, read(after).await?, scale)?;
     drop(shared);

@@ -4,6 +4,26 @@ use clap::{Args, ValueEnum};
 use profiler_proto::v1::{self, Filter};
 use profiler_report::{Selector, State, label};
 
+use crate::endpoint_rules::EndpointRules;
+
+pub(crate) const TRACE_ID: &str = "trace_id";
+/// The keys of the terms that are not about labels.
+pub(crate) const TERMS: [&str; 13] = [
+    "pid",
+    "children",
+    "comm",
+    "process",
+    "thread",
+    "mode",
+    "focus",
+    "ignore",
+    "focus-module",
+    "ignore-module",
+    "endpoint",
+    "trace-id",
+    "label",
+];
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Mode {
     /// Time on a CPU
@@ -29,6 +49,14 @@ pub(crate) struct Filters {
     /// Only this asyncio task; may be repeated
     #[arg(long = "task", value_name = "NAME", help_heading = "Filters")]
     tasks: Vec<String>,
+    /// Only this request handler or job, as module.function; may be repeated
+    #[arg(long = "endpoint", value_name = "NAME", value_parser = endpoint, help_heading = "Filters")]
+    endpoints: Vec<String>,
+    #[command(flatten)]
+    pub(crate) rules: EndpointRules,
+    /// Only the samples taken in this OpenTelemetry trace; may be repeated
+    #[arg(long = "trace-id", value_name = "HEX", value_parser = trace_id, help_heading = "Filters")]
+    trace_ids: Vec<String>,
     /// Only this process; may be repeated
     #[arg(short, long = "pid", value_name = "PID", help_heading = "Filters")]
     pids: Vec<u32>,
@@ -82,6 +110,20 @@ fn glob(text: &str) -> Result<String, String> {
     check(Filter { focus_modules: vec![text.into()], ..Filter::default() }).map(|()| text.into())
 }
 
+fn endpoint(text: &str) -> Result<String, String> {
+    if text.starts_with('/') {
+        return Err("give the handler's name, as --by endpoint lists it, and not its URL".into());
+    }
+    check(Filter { endpoints: vec![text.into()], ..Filter::default() }).map(|()| text.into())
+}
+
+fn trace_id(text: &str) -> Result<String, String> {
+    let is_sound = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_sound.then(|| text.to_ascii_lowercase()).ok_or_else(|| {
+        "a trace id has 32 hexadecimal digits, as the second field of a traceparent header does".into()
+    })
+}
+
 fn key_and_value(text: &str) -> Result<String, String> {
     check(Filter { labels: vec![text.into()], ..Filter::default() }).map(|()| text.into())
 }
@@ -91,6 +133,7 @@ impl From<Filters> for Filter {
         let named = [
             (label::STATE, filters.states),
             (label::TASK, filters.tasks),
+            (TRACE_ID, filters.trace_ids),
             (label::UNIT, filters.units),
             (label::CONTAINER, filters.containers),
             (label::POD, filters.pods),
@@ -110,15 +153,25 @@ impl From<Filters> for Filter {
             ignore: filters.ignore.unwrap_or_default(),
             focus_modules: filters.focus_modules,
             ignore_modules: filters.ignore_modules,
+            endpoints: filters.endpoints,
+            endpoint_rules: filters.rules.text(),
+            awaiting: false,
         })
     }
 }
 
+pub(crate) fn values_of<'a>(filter: &'a Filter, key: &'a str) -> impl Iterator<Item = &'a str> {
+    filter.labels.iter().filter_map(move |term| term.strip_prefix(key)?.strip_prefix('='))
+}
+
+pub(crate) fn names_awaiting(filter: &Filter) -> bool {
+    values_of(filter, label::STATE).any(|state| state == State::Awaiting.name())
+}
+
 /// Only wall time has the states that wait.
 fn with_mode(mut filter: Filter) -> Filter {
-    let mut states =
-        filter.labels.iter().filter_map(|term| term.strip_prefix(label::STATE)?.strip_prefix('='));
-    if filter.mode() == v1::Mode::Unspecified && states.any(|state| State::waiting_names().contains(&state)) {
+    let has_wait = values_of(&filter, label::STATE).any(|state| State::waiting_names().contains(&state));
+    if filter.mode() == v1::Mode::Unspecified && has_wait {
         filter.set_mode(v1::Mode::Wall);
     }
     filter
@@ -140,6 +193,9 @@ pub(crate) fn of_terms<'a>(terms: impl IntoIterator<Item = &'a str>) -> Result<F
             Some(("ignore", regex)) => filter.ignore = pattern(regex)?,
             Some(("focus-module", text)) => filter.focus_modules.push(glob(text)?),
             Some(("ignore-module", text)) => filter.ignore_modules.push(glob(text)?),
+            Some(("endpoint", name)) => filter.endpoints.push(endpoint(name)?),
+            Some(("trace-id", id)) => filter.labels.push(format!("{TRACE_ID}={}", trace_id(id)?)),
+            Some(("label", label)) => filter.labels.push(key_and_value(label)?),
             _ => filter.labels.push(key_and_value(term)?),
         }
     }
@@ -154,6 +210,7 @@ pub(crate) fn describe(filter: &Filter) -> String {
         .chain(filter.comms.iter().map(|name| format!("--comm {name}")))
         .chain(filter.threads.iter().map(|name| format!("--thread {name}")))
         .chain(filter.labels.iter().map(|label| format!("--label {label}")))
+        .chain(filter.endpoints.iter().map(|name| format!("--endpoint {name}")))
         .chain(filter.focus_modules.iter().map(|glob| format!("--focus-module {glob}")))
         .chain(filter.ignore_modules.iter().map(|glob| format!("--ignore-module {glob}")))
         .chain(
@@ -163,4 +220,22 @@ pub(crate) fn describe(filter: &Filter) -> String {
                 .map(|(flag, regex)| format!("--{flag} {regex}")),
         );
     options.collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(97), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_trace_id_is_32_digits_in_either_case(id: u128, other in "[0-9a-fA-Fg é-]{0,31}|[0-9a-f]{33}|[0-9a-f]{31}[g ]|[0-9a-f]{30}é") {
+            prop_assert_eq!(trace_id(&format!("{id:032X}")), Ok(format!("{id:032x}")));
+            prop_assert!(trace_id(&other).is_err());
+        }
+    }
 }

@@ -5,13 +5,23 @@ use profiler_export::Detail;
 use profiler_report::{FrameView, GroupBy, Key, Profile, SortBy, label};
 use serde::Deserialize;
 
+use crate::endpoint_rules::EndpointRules;
 use crate::usage::Usage;
 
+/// `--by time` is kept as a label that no sample has.
+const TIME: &str = "[time]";
+
 fn key(name: &str) -> Result<Key, &'static str> {
+    let of_label = |label: &str| Ok(Key { by: GroupBy::Label, label: label.into() });
+    // A program may have a label called `endpoint`.
+    if let Some(label) = name.strip_prefix("label=") {
+        return of_label(label);
+    }
     match GroupBy::from_str_name(&format!("GROUP_BY_{}", name.to_uppercase())) {
         Some(GroupBy::Label) => Err("give the label's own name, such as unit"),
         Some(by) => Ok(by.into()),
-        None => Ok(Key { by: GroupBy::Label, label: name.into() }),
+        None if name.eq_ignore_ascii_case("time") => of_label(TIME),
+        None => of_label(name),
     }
 }
 
@@ -42,7 +52,7 @@ pub(crate) enum Sort {
 
 #[derive(Args)]
 pub(crate) struct Grouping {
-    /// What a row stands for: function, line, file, module, process, thread, comm, or a label such as unit
+    /// What a row stands for: function, line, file, module, process, thread, comm, endpoint, time, or a label such as unit
     #[arg(long, value_name = "KEY", default_value = "function", value_parser = key, help_heading = "Output")]
     pub(crate) by: Key,
     /// Which frames to show; a hidden frame's time goes to its caller [default: mixed]
@@ -57,6 +67,15 @@ pub(crate) struct Grouping {
 }
 
 impl Grouping {
+    pub(crate) fn is_by_time(&self) -> bool {
+        self.by.label == TIME
+    }
+
+    /// Gives the samples their endpoints, if it is by those.
+    pub(crate) fn prepare(&self, profile: Profile, rules: &EndpointRules) -> Profile {
+        if self.by.by == GroupBy::Endpoint { profile.with_endpoints(&rules.endpoints()) } else { profile }
+    }
+
     /// Fails if it is to group by a label that is neither one of the daemon's own nor in these profiles.
     pub(crate) fn refuse_unknown_label(&self, profiles: &[&Profile]) -> anyhow::Result<()> {
         let Key { by, label } = &self.by;
@@ -64,7 +83,7 @@ impl Grouping {
             profiles.iter().flat_map(|each| each.threads()).any(|thread| thread.labels.contains_key(label))
         };
         anyhow::ensure!(
-            *by != GroupBy::Label || label::BUILT_IN.contains(&&**label) || is_used(),
+            *by != GroupBy::Label || self.is_by_time() || label::BUILT_IN.contains(&&**label) || is_used(),
             Usage(format!(
                 "--by {label} is neither a key, such as function or line, nor a label of these samples"
             ))
@@ -76,7 +95,7 @@ impl Grouping {
     pub(crate) fn detail(&self, shows_stacks: bool) -> Detail {
         let Key { by, label } = &self.by;
         let ids = matches!(by, GroupBy::Process | GroupBy::Thread);
-        let stacks = shows_stacks || !self.by.is_of_threads();
+        let stacks = shows_stacks || !self.by.is_of_threads() || *by == GroupBy::Endpoint;
         let labels = [
             ids.then(|| label::NODE.into()),
             (*by == GroupBy::Label).then(|| label.clone()),

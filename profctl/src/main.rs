@@ -1,5 +1,6 @@
 //! `profctl`: asks `profilerd` where the time goes.
 
+mod by_time;
 mod calls;
 mod client;
 mod command;
@@ -7,6 +8,7 @@ mod destination;
 mod diff;
 mod doctor;
 mod dump;
+mod endpoint_rules;
 mod files;
 mod filters;
 mod graalpy;

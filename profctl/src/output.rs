@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
@@ -10,14 +11,16 @@ use profiler_proto::v1::GetTableRequest;
 use profiler_report::flame::Flame;
 use profiler_report::format::{
     callgrind, csv, firefox, flamegraph, folded, json, pprof, pstats, source, speedscope, statprof, table,
-    tachyon,
+    tachyon, timeline,
 };
 use profiler_report::{
     DEFAULT_ROWS, FrameView, GroupBy, Listing, Measure, Profile, Row, Rows, SortBy, State, Subject, Table,
-    first_rows, label, summary,
+    WALL, Weight, awaiting_note, first_rows, is_awaiting, label, summary,
 };
 
+use crate::by_time::ByTime;
 use crate::destination::Destination;
+use crate::endpoint_rules::EndpointRules;
 use crate::grouping::Grouping;
 use crate::notes;
 use crate::source_text::SourceText;
@@ -135,9 +138,12 @@ pub(crate) struct Options {
     /// Show the tree of calls, with recursion folded
     #[arg(long, group = "shape", help_heading = "Output")]
     tree: bool,
-    /// Show the asyncio tasks that await a running one, in place of the event loop
+    /// Show asyncio tasks in place of the event loop, and in wall time add suspended tasks and greenlets
     #[arg(long = "async", help_heading = "Output")]
     tasks: bool,
+    /// With --by time: the length of a row, such as 30s [default: for about 60 rows]
+    #[arg(long, value_name = "DURATION", value_parser = crate::time::duration, help_heading = "Output")]
+    step: Option<Duration>,
     /// Show who held the GIL while other threads waited for it; needs wall time
     #[arg(long, help_heading = "Output")]
     pub(crate) gil: bool,
@@ -154,6 +160,7 @@ pub(crate) struct Output {
     options: Options,
     destination: Destination,
     pub(crate) source_text: SourceText,
+    rules: EndpointRules,
 }
 
 impl Options {
@@ -165,9 +172,17 @@ impl Options {
         self.subject().is_none() && !self.tree
     }
 
+    /// Whether wall time is to have that of suspended tasks.
+    pub(crate) fn wants_awaiting(&self) -> bool {
+        self.tasks && !self.gil
+    }
+
     /// `file_format` is for a file whose extension names none.
-    pub(crate) fn open(self, file_format: Format) -> Result<Output> {
-        let (formats, file_format) = if self.is_flat() {
+    pub(crate) fn open(self, file_format: Format, rules: EndpointRules) -> Result<Output> {
+        let is_by_time = self.grouping.is_by_time();
+        ensure!(is_by_time || self.step.is_none(), Usage("--step goes with --by time".into()));
+        ensure!(!(is_by_time && self.gil), Usage("--gil has no timeline: give --state gil-wait".into()));
+        let (formats, file_format) = if self.is_flat() && !is_by_time {
             (Format::value_variants(), file_format)
         } else {
             (&[Format::Table, Format::Json, Format::Csv][..], Format::Table)
@@ -179,7 +194,7 @@ impl Options {
         );
         let destination = Destination::open(self.output.as_deref(), format.is_binary())?;
         let source_text = SourceText { root: self.source_root.clone(), authors: Vec::new() };
-        Ok(Output { format, options: self, destination, source_text })
+        Ok(Output { format, options: self, destination, source_text, rules })
     }
 }
 
@@ -188,12 +203,17 @@ impl Output {
         self.destination.path()
     }
 
-    pub(crate) fn refuse_unknown_labels(&self) -> Result<()> {
-        self.options.grouping.refuse_unknown_label(&[])
+    /// If it is by time: the step that was given.
+    pub(crate) fn step(&self) -> Option<Option<Duration>> {
+        self.options.grouping.is_by_time().then_some(self.options.step)
     }
 
     /// For a profile that cannot be asked for again: a name that is not in it costs only that view.
-    pub(crate) fn forget_unknown_subject(&mut self, profile: &Profile) {
+    pub(crate) fn forget_unknown_names(&mut self, profile: &Profile) {
+        if let Err(error) = self.options.grouping.refuse_unknown_label(&[profile]) {
+            eprintln!("Note: {}.", profiler_report::text::printable(&error.to_string()));
+            self.options.grouping.by = GroupBy::Function.into();
+        }
         let view = self.options.grouping.view(FrameView::Mixed);
         if let Some(Err(error)) = self.options.subject().map(|name| find(&profile.view(view), name).map(drop))
         {
@@ -210,15 +230,14 @@ impl Output {
     pub(crate) fn table_request(&self) -> Option<GetTableRequest> {
         let grouping = &self.options.grouping;
         let is_table = matches!(self.format, Format::Table | Format::Json | Format::Csv | Format::Statprof);
-        (is_table && self.options.is_flat() && !self.options.tasks && !self.options.gil).then(|| {
-            GetTableRequest {
-                profile: None,
-                by: grouping.by.by.into(),
-                label: grouping.by.label.clone(),
-                frames: grouping.view(FrameView::Mixed).into(),
-                sort: SortBy::from(grouping.sort).into(),
-                limit: self.limit().clamp(1, u32::MAX as usize) as u32,
-            }
+        let shows_tasks = self.options.tasks && !grouping.by.is_of_threads();
+        (is_table && self.options.is_flat() && !shows_tasks && !self.options.gil).then(|| GetTableRequest {
+            profile: None,
+            by: grouping.by.by.into(),
+            label: grouping.by.label.clone(),
+            frames: grouping.view(FrameView::Mixed).into(),
+            sort: SortBy::from(grouping.sort).into(),
+            limit: self.limit().clamp(1, u32::MAX as usize) as u32,
         })
     }
 
@@ -231,7 +250,7 @@ impl Output {
             _ => grouping.detail(false),
         };
         detail.stacks |= self.table_request().is_none();
-        let has_text = &source.is_some();
+        let (has_text, tasks) = (&source.is_some(), &(*tasks && self.table_request().is_none()));
         detail.ids |= has_text;
         let labels = [
             (has_text, label::FILE_ACCESS),
@@ -247,10 +266,36 @@ impl Output {
 
     pub(crate) fn write_table(&self, table: Table) -> Result<()> {
         if table.rows_left_out == 0 && matches!(&table.rows[..], [row] if row.name == label::NONE) {
-            self.refuse_unknown_labels()?;
+            self.options.grouping.refuse_unknown_label(&[])?;
         }
         notes::print([&table]);
+        self.note_awaiting(&table);
         self.write_listing(&Listing::of(table, &self.options.grouping.by), self.limit())
+    }
+
+    pub(crate) fn write_timeline(&self, ByTime { table, mut periods }: ByTime) -> Result<()> {
+        self.note_awaiting(&table);
+        if let Some(limit) = self.options.grouping.limit {
+            periods.drain(..periods.len().saturating_sub(limit));
+        }
+        let to = &self.destination;
+        to.write(|out| match self.format {
+            Format::Json => timeline::write_json(out, &table, &periods),
+            Format::Csv => timeline::write_csv(out, &table, &periods),
+            _ => timeline::write_table(out, &table, &periods, to.columns()),
+        })
+    }
+
+    /// Says what a heading would, for a format that has none.
+    fn note_awaiting(&self, table: &Table) {
+        use Format::{Flamegraph, Json, Statprof, Tachyon};
+        let coverage = table.coverage.clone().unwrap_or_default();
+        if !matches!(self.format, Format::Table | Json | Flamegraph | Statprof | Tachyon) {
+            let both = table::both_times(table).map(|both| {
+                format!("this has {}; {both}", Measure::of(&coverage).total(table.samples, table.total_ns))
+            });
+            both.into_iter().chain(awaiting_note(&coverage)).for_each(|note| eprintln!("Note: {note}."));
+        }
     }
 
     fn write_listing(&self, listing: &Listing, limit: usize) -> Result<()> {
@@ -270,13 +315,22 @@ impl Output {
         })
     }
 
-    fn reshape(&self, mut profile: Profile, view: FrameView) -> Profile {
-        let Options { grouping, tasks, gil, .. } = &self.options;
+    fn reshape(&self, mut profile: Profile, default_view: FrameView) -> Profile {
+        let Options { grouping, tasks, gil, tree, .. } = &self.options;
+        let view = grouping.view(default_view);
+        // Its labels give the tasks later, and the event loop's frames would be lost.
+        let is_saved_whole = default_view == FrameView::All && profile.coverage.measure == WALL;
+        profile = grouping.prepare(profile, &self.rules);
         if *tasks {
-            if profile.threads().all(|thread| !thread.labels.contains_key(label::TASK)) {
+            if profile
+                .threads()
+                .all(|thread| !thread.labels.contains_key(label::TASK) && !is_awaiting(thread))
+            {
                 eprintln!("Note: no sample was in an asyncio task. Tasks can be read from CPython 3.11.");
             }
-            profile = profile.under_tasks();
+            if !is_saved_whole {
+                profile = profile.under_tasks();
+            }
         }
         profile = profile.into_view(view);
         if *gil {
@@ -300,11 +354,27 @@ impl Output {
                 eprintln!("Note: these holders account for {held}, and threads waited {waited} for a GIL.");
             }
         }
-        use Format::{Callgrind, Firefox, Flamegraph, Folded, Pstats, Speedscope};
-        if grouping.by.label == label::STATE
-            && matches!(self.format, Folded | Flamegraph | Speedscope | Firefox | Pstats | Callgrind)
-        {
+        use Format::{Callgrind, Firefox, Flamegraph, Folded, Pprof, Pstats, Speedscope, Statprof, Tachyon};
+        let has_only_stacks =
+            matches!(self.format, Folded | Flamegraph | Speedscope | Firefox | Pstats | Callgrind);
+        if has_only_stacks && grouping.by.by == GroupBy::Endpoint {
+            profile = profile.under_endpoints();
+        }
+        let lists_frames = *tree || matches!(self.format, Statprof | Tachyon) && !grouping.by.is_of_threads();
+        if has_only_stacks && grouping.by.label == label::STATE {
             profile = profile.under_states();
+        } else if has_only_stacks || lists_frames || self.format == Pprof {
+            profile = profile.under_awaiting();
+        }
+        if profile.coverage.measure == WALL {
+            let (coverage, Weight { samples, ns }) = (Some(profile.coverage.clone()), profile.total());
+            self.note_awaiting(&Table {
+                coverage,
+                samples,
+                total_ns: ns,
+                tasks_ns: profile.tasks_ns(),
+                ..Table::default()
+            });
         }
         // These have no heading.
         if matches!(self.format, Folded | Pstats) && !profile.coverage.measure.is_empty() {
@@ -315,11 +385,14 @@ impl Output {
 
     pub(crate) fn write(&self, profile: Profile, default_view: FrameView) -> Result<()> {
         let Options { grouping, callers, callees, tree, .. } = &self.options;
+        if let Some(step) = self.step() {
+            return self.write_timeline(ByTime::of_recording(&profile, step)?);
+        }
         if profile.total().samples > 0 {
             grouping.refuse_unknown_label(&[&profile])?;
         }
         let whole = (!grouping.by.is_of_threads()).then(|| summary(&profile));
-        let shown = self.reshape(profile, grouping.view(default_view));
+        let shown = self.reshape(profile, default_view);
         let subject = self.options.subject().map(|name| find(&shown, name)).transpose()?;
         if let Some(whole) = whole {
             // What a view hides needs no name. A saved profile is mostly read in the default one.

@@ -10,11 +10,12 @@ use profiler_proto::v1::{Filter, GetStatusRequest, GetTableRequest};
 use profiler_report::text::{local_time, printable};
 use profiler_report::{FrameView, GroupBy, Row, SortBy, Table};
 
+use crate::by_time::ByTime;
 use crate::client::{Server, explain};
-use crate::filters::{Filters, Mode, describe};
+use crate::filters::{Filters, Mode, TRACE_ID, describe, values_of};
 use crate::output::{Format, Options};
 use crate::progress;
-use crate::source::{Source, Sources, request, require_filter};
+use crate::source::{Source, Sources, request, require_endpoints, require_filter};
 use crate::time::Span;
 
 /// How many processes the note on an empty result names.
@@ -34,14 +35,25 @@ pub(crate) struct Arguments {
 
 pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Result<ExitCode> {
     arguments.filters.mode = arguments.filters.mode.or(arguments.output.gil.then_some(Mode::Wall));
-    let (span, filter) = (arguments.span, Filter::from(arguments.filters));
+    let (span, rules) = (arguments.span, arguments.filters.rules.clone());
+    let mut filter = Filter::from(arguments.filters);
+    filter.awaiting = arguments.output.wants_awaiting();
     span.check()?;
-    let mut output = arguments.output.open(Format::Table)?;
+    let mut output = arguments.output.open(Format::Table, rules)?;
     let progress = progress::show("Reading", None);
     let mut source = Source::open(servers, &arguments.sources).await?;
     output.source_text.authors = arguments.sources.inputs.authors();
+    if let Some(step) = output.step() {
+        let by_time = ByTime::ask(&source, span, filter.clone(), step).await?;
+        drop(progress);
+        if by_time.table.samples == 0 {
+            explain_empty(source, span, &filter).await?;
+        }
+        return output.write_timeline(by_time).map(|()| ExitCode::SUCCESS);
+    }
     if let (Source::Daemon(client), Some(table)) = (&mut source, output.table_request()) {
         require_filter(client, &filter).await?;
+        require_endpoints(client, "--by endpoint", table.by() == GroupBy::Endpoint).await?;
         let table = GetTableRequest { profile: Some(request(span, filter.clone())), ..table };
         let table = client.get_table(table).await.map_err(explain)?.into_inner();
         drop(progress);
@@ -65,7 +77,10 @@ pub(crate) async fn run(servers: Vec<Server>, mut arguments: Arguments) -> Resul
 async fn explain_empty(source: Source, span: Span, filter: &Filter) -> Result<()> {
     match source {
         Source::Files(whole) => {
-            let processes = profiler_report::table(&whole, GroupBy::Process, SortBy::Self_);
+            let threads = Source::Files(whole.clone())
+                .profile(Span::default(), Filter::default(), Detail::all())
+                .await?;
+            let processes = profiler_report::table(&threads, GroupBy::Process, SortBy::Self_);
             say_what_there_is(filter, "The input", &processes);
             if span != Span::default() {
                 let [start, end] = [whole.coverage.start_unix_ns, whole.coverage.end_unix_ns].map(local_time);
@@ -96,6 +111,17 @@ async fn explain_empty(source: Source, span: Span, filter: &Filter) -> Result<()
         Source::Daemons(_) => {
             eprintln!("No daemon has samples that match. Ask one alone to see what it has.")
         }
+    }
+    if !filter.endpoints.is_empty() {
+        eprintln!(
+            "--by endpoint lists the endpoints. One that only awaits has no time without --mode wall --async."
+        );
+    }
+    if values_of(filter, TRACE_ID).next().is_some() {
+        eprintln!(
+            "A trace has samples only if its program publishes OpenTelemetry's thread context, and if it ran when the timer \
+             ticked: a short one may have none. --by {TRACE_ID} lists the traces that have some."
+        );
     }
     Ok(())
 }

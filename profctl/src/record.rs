@@ -17,6 +17,7 @@ use tonic::Streaming;
 
 use crate::client::{Client, Server, explain};
 use crate::command::{Caller, exit_code};
+use crate::endpoint_rules::EndpointRules;
 use crate::filters::Mode;
 use crate::output::{Format, Options, Output};
 use crate::private::connect_or_start;
@@ -47,6 +48,8 @@ pub(crate) struct Arguments {
     graalpy_sampler: bool,
     #[command(flatten)]
     output: Options,
+    #[command(flatten)]
+    rules: EndpointRules,
     /// Run this command and profile it, with its threads and descendants
     #[arg(group = "target", trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -55,7 +58,7 @@ pub(crate) struct Arguments {
 pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<ExitCode> {
     if arguments.graalpy_sampler {
         let caller = Caller::assume()?;
-        let output = arguments.output.open(Format::Pprof)?;
+        let output = arguments.output.open(Format::Pprof, arguments.rules)?;
         let (profile, code) =
             crate::graalpy::record(&caller, &arguments.command, arguments.frequency).await?;
         return write(output, profile).map(|()| code);
@@ -68,8 +71,8 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
     let mode = arguments.mode.unwrap_or(if arguments.output.gil { Mode::Wall } else { Mode::Cpu });
     let (private, mut client) = connect_or_start(server, !arguments.command.is_empty()).await?;
     let caller = (!arguments.command.is_empty()).then(Caller::assume).transpose()?;
-    let output = arguments.output.open(Format::Pprof)?;
-    output.refuse_unknown_labels()?;
+    let awaiting = arguments.output.wants_awaiting();
+    let output = arguments.output.open(Format::Pprof, arguments.rules)?;
     let mut signals = Signals::new()?;
 
     let duration_ns =
@@ -83,6 +86,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         lists_threads: false,
         lists_tasks: false,
         lists_children: false,
+        awaiting,
     };
     let (Started { id, frequency_hz }, events) = start(&mut client, request).await?;
 
@@ -131,7 +135,7 @@ fn write(mut output: Output, profile: Profile) -> Result<()> {
     let saved_in = output.path().map(|path| path.display().to_string());
     // A saved profile hides nothing, so that any view can be had from it later.
     let view = if output.format == Format::Pprof { FrameView::All } else { FrameView::Mixed };
-    output.forget_unknown_subject(&profile);
+    output.forget_unknown_names(&profile);
     let (samples, lost, incomplete) =
         (profile.total().samples, total(&profile.coverage.lost), profile.incomplete());
     output.write(profile, view)?;

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use profiler_export::{Access, Detail, Fleet, server_url};
-use profiler_proto::v1::{Filter, GetProfileRequest, GetStatusRequest, GetTimelineRequest, Timeline};
+use profiler_proto::v1::{
+    Filter, GetProfileRequest, GetStatusRequest, GetTimelineRequest, Mode, Status, Step, Table, Timeline,
+};
 use profiler_report::chunks::Joiner;
-use profiler_report::{Coverage, Covered, Profile, Selector, Steps, without_patterns};
+use profiler_report::{Coverage, Covered, Profile, Selector, Steps, is_awaiting, without_patterns};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, spawn_blocking};
 
@@ -62,6 +64,10 @@ impl Source {
         match self {
             Self::Files(whole) => {
                 whole.check_mode(filter.mode()).map_err(anyhow::Error::msg)?;
+                let mut filter = filter;
+                if filter.mode() == Mode::Unspecified && whole.threads().any(is_awaiting) {
+                    filter.set_mode(Mode::Wall);
+                }
                 let (selector, mut profile) = (Selector::new(filter)?, whole.clone());
                 if span != Span::default() {
                     ensure!(profile.has_slices(), "the input does not say when its samples were taken");
@@ -74,13 +80,7 @@ impl Source {
             }
             Self::Daemons(servers) => {
                 let mut all = Profile::default();
-                let add = |server: &Server, mut each: Profile| {
-                    each.coverage
-                        .missing
-                        .iter_mut()
-                        .for_each(|missing| *missing = format!("on {server}, {missing}"));
-                    all.merge(&each);
-                };
+                let add = |server: &Server, each| add_from(server, each, &mut all);
                 let missing = ask_all(servers, request(span, filter), profile_from, add).await?;
                 all.coverage.missing.extend(missing);
                 Ok(all.without_needless_marks().into())
@@ -95,50 +95,86 @@ impl Source {
         }
     }
 
-    /// Whole threads' time: the filter's patterns do not apply.
-    pub(crate) async fn timeline(&self, span: Span, filter: Filter, step_ns: u64) -> Result<Timeline> {
-        let filter = without_patterns(filter);
-        let request = GetTimelineRequest { profile: Some(request(span, filter.clone())), step_ns };
+    /// Unless it `is_detailed`, it has whole threads' time and may lack a summary: the filter's patterns do not apply.
+    pub(crate) async fn timeline(
+        &self,
+        span: Span,
+        filter: Filter,
+        step_ns: u64,
+        is_detailed: bool,
+    ) -> Result<Timeline> {
+        let filter = if is_detailed { filter } else { without_patterns(filter) };
+        let request =
+            GetTimelineRequest { profile: Some(request(span, filter.clone())), step_ns, is_detailed };
         match self {
             Self::Files(_) => Ok(self.profile(Span::default(), filter, Detail::all()).await?.timeline()),
             Self::Daemon(client) => timeline_from(client.clone(), request).await,
             Self::Daemons(servers) => {
                 let (mut all, mut covered, mut first_ns) = (Steps::new(1), Covered::default(), i64::MAX);
-                let add = |_: &Server, (start_unix_ns, Timeline { steps, holes })| {
-                    steps.iter().for_each(|step| all.add(step.start_unix_ns..step.end_unix_ns, step.time_ns));
+                let (mut total, mut summed) = (Table::default(), Profile::default());
+                let add = |server: &Server, (start_unix_ns, Timeline { steps, holes, summary })| {
+                    for Step { start_unix_ns, end_unix_ns, time_ns, tasks_ns } in steps {
+                        all.add_with_tasks(start_unix_ns..end_unix_ns, time_ns, tasks_ns);
+                    }
+                    let Table { coverage, samples, total_ns, tasks_ns, incomplete, .. } =
+                        summary.unwrap_or_default();
+                    add_from(server, Profile::covering(coverage.unwrap_or_default()), &mut summed);
+                    total.samples += samples;
+                    total.total_ns += total_ns;
+                    total.tasks_ns += tasks_ns;
+                    total.incomplete += incomplete;
                     // One that answers is still sampling.
                     let history =
                         Coverage { start_unix_ns, end_unix_ns: i64::MAX, holes, ..Coverage::default() };
                     covered.add_all(&Covered::of(&history));
                     first_ns = first_ns.min(start_unix_ns);
                 };
-                ask_all(servers, request, timeline_with_start, add).await?;
-                Ok(Timeline { holes: covered.holes_in(first_ns..i64::MAX), ..all.finish() })
+                let missing = ask_all(servers, request, timeline_with_start, add).await?;
+                summed.coverage.missing.extend(missing);
+                let summary = Some(Table { coverage: Some(summed.coverage), ..total });
+                Ok(Timeline { holes: covered.holes_in(first_ns..i64::MAX), summary, ..all.finish() })
             }
             Self::Fleet(fleet) => {
                 let fleet = fleet.clone();
-                spawn_blocking(move || fleet.timeline(span.or_lately(), filter, step_ns)).await?
+                let ask = if is_detailed { Fleet::detailed_timeline } else { Fleet::timeline };
+                spawn_blocking(move || ask(&fleet, span.or_lately(), filter, step_ns)).await?
             }
         }
     }
 }
 
+fn add_from(server: &Server, mut each: Profile, all: &mut Profile) {
+    each.coverage.missing.iter_mut().for_each(|missing| *missing = format!("on {server}, {missing}"));
+    all.merge(&each);
+}
+
 /// If they are wanted. An older daemon would answer with the one process.
 pub(crate) async fn require_children(client: &mut Client, is_wanted: bool) -> Result<()> {
-    require_recent(client, "--children", is_wanted).await
+    require_recent(client, "--children", is_wanted, |status| status.knows_children).await
 }
 
 /// An older daemon would pass over some filters.
 pub(crate) async fn require_filter(client: &mut Client, filter: &Filter) -> Result<()> {
     require_children(client, filter.children).await?;
     let has_modules = !(filter.focus_modules.is_empty() && filter.ignore_modules.is_empty());
-    require_recent(client, "filters on modules", has_modules).await
+    require_recent(client, "filters on modules", has_modules, |status| status.knows_children).await?;
+    require_endpoints(client, "--endpoint", !filter.endpoints.is_empty()).await
 }
 
-async fn require_recent(client: &mut Client, feature: &str, is_wanted: bool) -> Result<()> {
+/// For what came with those.
+pub(crate) async fn require_endpoints(client: &mut Client, feature: &str, is_wanted: bool) -> Result<()> {
+    require_recent(client, feature, is_wanted, |status| status.knows_endpoints).await
+}
+
+async fn require_recent(
+    client: &mut Client,
+    feature: &str,
+    is_wanted: bool,
+    knows: fn(&Status) -> bool,
+) -> Result<()> {
     if is_wanted {
         let status = client.get_status(GetStatusRequest {}).await.map_err(explain)?.into_inner();
-        ensure!(status.knows_children, "the daemon is too old for {feature}: restart it with this version");
+        ensure!(knows(&status), "the daemon is too old for {feature}: restart it with this version");
     }
     Ok(())
 }
@@ -154,6 +190,7 @@ async fn profile_from(mut client: Client, request: GetProfileRequest) -> Result<
 }
 
 async fn timeline_from(mut client: Client, request: GetTimelineRequest) -> Result<Timeline> {
+    require_endpoints(&mut client, "this timeline", request.is_detailed).await?;
     Ok(client.get_timeline(request).await.map_err(explain)?.into_inner())
 }
 

@@ -45,6 +45,17 @@ const row = (page, name) =>
   page.locator("#functions tbody tr", { hasText: new RegExp(`(%|more|less)${name} `) });
 
 const scenarios = {
+  async endpoints(page, address) {
+    await open(page, address);
+    assert.match(await page.textContent("#summary"), /9\.60 s of wall time.*42\.00 s of suspended .* not shown/);
+    await page.check("#tasks");
+    await settled(page);
+    await page.selectOption("#facets", "endpoint=cart");
+    await settled(page);
+    assert.match(await page.textContent("#summary"), /600\.0 ms of threads' time and 12\.00 s of suspended/);
+    assert.match(await row(page, "fetch").textContent(), /awaiting$/);
+  },
+
   async recording(page, address, samples, share) {
     await open(page, address);
     assert.match(await page.textContent("#summary"), new RegExp(`^${samples} samples`));

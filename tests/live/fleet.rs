@@ -417,7 +417,7 @@ fn agrees_with_the_daemons(servers: &[Fleet], writer: &[&str], reader: &[&str]) 
     let direct = profiler_export::Fleet::open(&servers[0].0, &access).unwrap();
     for step_s in [300, 3600] {
         let span = hours[0] * SECOND..(hours[1] + 3 * 3600) * SECOND;
-        let Timeline { steps, holes } =
+        let Timeline { steps, holes, .. } =
             direct.timeline(span, Filter::default(), step_s * SECOND as u64).unwrap();
         assert!(
             holes.iter().any(|hole| hole.end_unix_ns - hole.start_unix_ns >= 43 * 3600 * SECOND),

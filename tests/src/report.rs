@@ -26,6 +26,10 @@ pub struct Table {
     pub total_ns: u64,
     #[serde(deserialize_with = "zero_if_null")]
     pub period_ns: u64,
+    #[serde(default)]
+    pub tasks_ns: u64,
+    #[serde(default)]
+    pub awaiting_ns: u64,
     pub lost: u64,
     pub incomplete: u64,
     pub missing: Vec<String>,
@@ -43,6 +47,8 @@ pub struct Row {
     pub tid: Option<u32>,
     #[serde(rename = "self")]
     pub own: u64,
+    #[serde(deserialize_with = "zero_if_null")]
+    pub self_ns: u64,
     pub cumul: u64,
     pub recursive: u64,
     pub frames: u64,

@@ -36,6 +36,16 @@ const DDTRACE_WHEELS: [&str; 7] = [
     "typing-extensions==4.16.0",
     "wrapt==2.5.2",
 ];
+const SERVER_WHEELS: [&str; 7] = [
+    "anyio==4.17.0",
+    "fastapi==0.170.9",
+    "flask==3.1.3",
+    "gevent==26.9.0",
+    "gunicorn==27.0.1",
+    "starlette==1.11.2",
+    "uvicorn==0.58.0",
+];
+const FRAMEWORK_WHEELS: [&str; 4] = ["aiohttp==3.14.5", "celery==5.7.0", "django==6.1.4", "grpcio==1.86.1"];
 const DEBIAN_PACKAGES: [&str; 25] = [
     "binutils",
     "ca-certificates",
@@ -177,6 +187,7 @@ pub fn install() -> Result<()> {
     pip_install("3.14", "uvloop", &["uvloop==0.23.0"])?;
     pip_install("3.12", "uvloop-3.12", &["uvloop==0.23.0"])?;
     pip_install("3.12", "ddtrace", &DDTRACE_WHEELS)?;
+    pip_install("3.13", "servers", &SERVER_WHEELS)?;
     pip_install("3.11", "numba", &["numba==0.68.1", "numpy==2.4.6"])?;
     // It is pure Python, and has no wheel.
     pip_install("3.11", "nuitka", &["--no-binary=nuitka", "nuitka==4.3.3"])?;
@@ -195,6 +206,13 @@ pub fn install() -> Result<()> {
 /// Only a slow test needs them, so it asks for them itself. Gives a folder for `PYTHONPATH`.
 pub fn install_large_wheels() -> Result<PathBuf> {
     pip_install("3.11", "large", &LARGE_WHEELS).map(|()| python_packages("large"))
+}
+
+/// Likewise. Unlike the others they lie in a `site-packages`, so that their modules have their whole names.
+pub fn install_frameworks() -> Result<PathBuf> {
+    const NAME: &str = "frameworks/site-packages";
+    pip_install("3.13", NAME, &[&FRAMEWORK_WHEELS[..], &SERVER_WHEELS].concat())
+        .map(|()| python_packages(NAME))
 }
 
 fn pip_install(version: &str, name: &str, packages: &[&str]) -> Result<()> {

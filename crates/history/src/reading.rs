@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, RwLock};
 
 use profiler_model::time::hull;
-use profiler_report::collector::{Collector, Limit, Shape};
-use profiler_report::{Coverage, Covered, GroupBy, Profile, Steps};
+use profiler_report::collector::{Collector, Limit};
+use profiler_report::{Covered, Profile, Steps};
 
 use crate::counts::{Counts, add_losses};
 use crate::error::unless_damaged;
@@ -104,17 +104,9 @@ impl View {
     /// Fills a profile that has only its coverage. Its span grows where only an hour's sum is left.
     pub fn read(&self, query: &Query, profile: &mut Profile) -> Result<Sampled> {
         let mut collector = query.collector(profile.coverage.clone());
-        let sampled = self.read_into(query, &mut collector, None)?;
+        let sampled = self.read_into(query, &mut collector)?;
         *profile = collector.finish();
         Ok(sampled)
-    }
-
-    /// Adds only the time of each window. The query's shape and its patterns do not apply.
-    pub fn read_timeline(&self, query: &Query, steps: &mut Steps) -> Result<Sampled> {
-        // The one that keeps least of threads, and nothing of stacks.
-        let shape = &Shape::Table { key: GroupBy::Label.into(), view: Default::default(), rows: 0 };
-        let query = Query { span: query.span.clone(), shape, ..*query };
-        self.read_into(&query, &mut query.collector(Coverage::default()), Some(steps))
     }
 
     /// Widens a span until it cuts through no sum whose parts are gone. Late windows make sums overlap, so the span
@@ -136,18 +128,14 @@ impl View {
         span
     }
 
-    pub(crate) fn read_into(
-        &self,
-        query: &Query,
-        collector: &mut Collector,
-        mut steps: Option<&mut Steps>,
-    ) -> Result<Sampled> {
+    pub(crate) fn read_into(&self, query: &Query, collector: &mut Collector) -> Result<Sampled> {
         let _reading = self.shared.reading.read();
-        let span = if steps.is_some() { query.span.clone() } else { self.widen(query.span.clone()) };
+        let span =
+            if collector.steps.is_some() { query.span.clone() } else { self.widen(query.span.clone()) };
         let query = &Query { span, ..*query };
         let mut sampled = Sampled { maybe_idle: self.maybe_idle(), ..Sampled::default() };
         for listed in self.files.iter().filter(|listed| overlap(&listed.span, &query.span)) {
-            let problem = match read_file(listed, query, collector, steps.as_deref_mut(), &mut sampled) {
+            let problem = match read_file(listed, query, collector, &mut sampled) {
                 Ok(true) => continue,
                 Err(error @ (Error::Cancelled | Error::TooLarge)) => return Err(error),
                 Ok(false) | Err(Error::Damaged) => {
@@ -170,7 +158,6 @@ fn read_file(
     listed: &Listed,
     query: &Query,
     collector: &mut Collector,
-    steps: Option<&mut Steps>,
     sampled: &mut Sampled,
 ) -> Result<bool> {
     let file = HistoryFile::open(&listed.path)?;
@@ -178,7 +165,7 @@ fn read_file(
     windows.retain(|window| window.summed.as_ref().map_or(window.id, |ids| *ids.end()) <= listed.last_id);
     // A late window does not tell that its time was idle but for its own samples.
     let holes = Vec::from_iter(listed.stores_idle.then(|| i64::MIN..sums::file_start(&windows)));
-    let mut left = windows_to_read(&windows, &query.span, steps.as_deref());
+    let mut left = windows_to_read(&windows, &query.span, collector.steps.as_ref());
     let file_bytes = FILE_BYTES + size_of_val(&windows[..]);
     // The rest is for the row that is being read.
     let room = collector.room().saturating_sub(file_bytes) / 8 * 7;
@@ -191,7 +178,6 @@ fn read_file(
         loader: Loader::new(catalog),
         read_ahead,
         collector,
-        steps,
         is_whole,
         covered: stretches::of(&windows),
         holes,
@@ -239,8 +225,6 @@ struct Reader<'a, 'b> {
     file: &'a HistoryFile,
     query: &'a Query<'a>,
     collector: &'a mut Collector<'b>,
-    /// If set, it gets the samples' time, and the profile gets no samples.
-    steps: Option<&'a mut Steps>,
     is_whole: bool,
     covered: Covered,
     /// Taken out of `covered` last, since a sum with a late window reaches back over earlier holes.
@@ -339,18 +323,9 @@ impl Reader<'_, '_> {
         }
         coverage.throttled = coverage.throttled.saturating_add(counts.throttled);
         add_losses(&mut coverage.lost, counts.lost);
+        self.collector.window = window.span.clone();
         for counts in &counts.threads {
-            let (catalog, weights) = (&mut self.loader.catalog, counts.weights(period_ns));
-            match &mut self.steps {
-                None => self.collector.add(catalog, counts.thread, weights)?,
-                Some(steps) if catalog.pid(counts.thread)?.is_some() => {
-                    steps.add(
-                        window.span.clone(),
-                        weights.fold(0, |ns, (_, weight)| ns.saturating_add(weight.ns)),
-                    );
-                }
-                Some(_) => {}
-            }
+            self.collector.add(&mut self.loader.catalog, counts.thread, counts.weights(period_ns))?;
         }
         Ok(true)
     }

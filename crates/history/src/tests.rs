@@ -80,8 +80,10 @@ fn a_timeline_adds_up_whether_it_reads_windows_or_sums() {
         is_cancelled: &false.into(),
     };
     let timeline = |step: i64| {
-        let mut steps = profiler_report::Steps::new(step * SECOND);
-        history.view().read_timeline(&query, &mut steps).unwrap();
+        let mut collector = query.collector(Coverage::default());
+        collector.steps = Some(profiler_report::Steps::new(step * SECOND));
+        history.view().read_into(&query, &mut collector).unwrap();
+        let steps = collector.steps.unwrap();
         steps
             .finish()
             .steps

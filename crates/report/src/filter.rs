@@ -7,11 +7,13 @@ use profiler_proto::v1::{Filter, Mode, Thread};
 use regex::Regex;
 
 use crate::ancestry::{descends, note_unknown_ancestry};
+use crate::awaiting::is_awaiting;
+use crate::endpoint::Endpoints;
 use crate::label;
 use crate::measure::Measure;
 use crate::module_glob::ModuleGlob;
 use crate::phase::Phase;
-use crate::profile::{Map, Profile, StackId, Weight};
+use crate::profile::{Map, Profile, StackId, ThreadId, Weight};
 use crate::symbols::FunctionRef;
 
 /// Shorter, and a container's name such as `db` would match ids too.
@@ -34,6 +36,8 @@ pub(crate) struct Matches {
     pub(crate) focus_module: bool,
     /// By its name or by its module.
     pub(crate) ignore: bool,
+    /// Only a whole stack can.
+    pub(crate) endpoint: bool,
 }
 
 impl Matches {
@@ -42,19 +46,22 @@ impl Matches {
             focus: self.focus || other.focus,
             focus_module: self.focus_module || other.focus_module,
             ignore: self.ignore || other.ignore,
+            endpoint: false,
         }
     }
 }
 
 /// Whether it chooses samples by the functions on their stacks.
 pub fn has_patterns(filter: &Filter) -> bool {
-    let Filter { focus, ignore, focus_modules, ignore_modules, .. } = filter;
-    !(focus.is_empty() && ignore.is_empty() && focus_modules.is_empty() && ignore_modules.is_empty())
+    let Filter { focus, ignore, focus_modules, ignore_modules, endpoints, .. } = filter;
+    !(focus.is_empty()
+        && ignore.is_empty()
+        && [focus_modules, ignore_modules, endpoints].iter().all(|list| list.is_empty()))
 }
 
 pub fn without_patterns(filter: Filter) -> Filter {
-    let Filter { focus, ignore, focus_modules, ignore_modules, .. } = Filter::default();
-    Filter { focus, ignore, focus_modules, ignore_modules, ..filter }
+    let Filter { focus, ignore, focus_modules, ignore_modules, endpoints, .. } = Filter::default();
+    Filter { focus, ignore, focus_modules, ignore_modules, endpoints, ..filter }
 }
 
 /// A [`Thread`]'s ids and names.
@@ -83,6 +90,7 @@ pub struct Selector {
     ignore_modules: Vec<ModuleGlob>,
     /// The values that will do for each key.
     labels: Map<String, Vec<String>>,
+    endpoints: Endpoints,
 }
 
 impl Selector {
@@ -95,12 +103,14 @@ impl Selector {
                 BadFilter { field, cause }
             })
         };
+        let check_list = |field, what, texts: &[String]| {
+            let is_sound = |text: &String| (1..=MOST_GLOB_BYTES).contains(&text.len());
+            let cause = || format!("give up to {MOST_GLOBS} {what}, of 1 to {MOST_GLOB_BYTES} bytes each");
+            let are_sound = texts.len() <= MOST_GLOBS && texts.iter().all(is_sound);
+            if are_sound { Ok(()) } else { Err(BadFilter { field, cause: cause() }) }
+        };
         let compile_globs = |field, globs: &[String]| {
-            let is_sound = |glob: &String| (1..=MOST_GLOB_BYTES).contains(&glob.len());
-            if globs.len() > MOST_GLOBS || !globs.iter().all(is_sound) {
-                let cause = format!("give up to {MOST_GLOBS} globs, of 1 to {MOST_GLOB_BYTES} bytes each");
-                return Err(BadFilter { field, cause });
-            }
+            check_list(field, "globs", globs)?;
             Ok(globs.iter().map(|glob| ModuleGlob::new(glob)).collect())
         };
         let mut labels = Map::<String, Vec<String>>::default();
@@ -110,8 +120,11 @@ impl Selector {
                 label.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or_else(malformed)?;
             labels.entry(key.into()).or_default().push(value.into());
         }
+        check_list("endpoint", "names", &filter.endpoints)?;
         Ok(Self {
             labels,
+            endpoints: Endpoints::new(&filter.endpoint_rules)
+                .map_err(|cause| BadFilter { field: "endpoint-rules", cause })?,
             focus: compile("focus", &filter.focus)?,
             ignore: compile("ignore", &filter.ignore)?,
             focus_modules: compile_globs("focus-module", &filter.focus_modules)?,
@@ -121,7 +134,31 @@ impl Selector {
     }
 
     pub fn accepts(&self, thread: &Thread) -> bool {
-        self.judge(thread) == Some(true)
+        self.judge(thread) == Some(true) && !self.only_notes(thread)
+    }
+
+    /// Whether wall time has that of suspended tasks. Without a mode, nothing is taken out of a profile.
+    pub fn wants_awaiting(&self) -> bool {
+        let is_named = |states: &Vec<String>| states.iter().any(|state| state == State::Awaiting.name());
+        match self.filter.mode() {
+            Mode::Unspecified => true,
+            Mode::Cpu => false,
+            Mode::Wall => self.filter.awaiting || self.labels.get(label::STATE).is_some_and(is_named),
+        }
+    }
+
+    /// For a thread that is judged to pass: whether it is a suspended task, of which only the total is wanted.
+    pub(crate) fn only_notes(&self, thread: &Thread) -> bool {
+        is_awaiting(thread) && !self.wants_awaiting()
+    }
+
+    pub(crate) fn endpoints(&self) -> &Endpoints {
+        &self.endpoints
+    }
+
+    /// None means any.
+    pub(crate) fn wanted_endpoints(&self) -> &[String] {
+        &self.filter.endpoints
     }
 
     /// `None` if it depends on ancestors that are unknown.
@@ -133,7 +170,10 @@ impl Selector {
     pub fn judge_ref<'a>(&self, thread: ThreadRef, label: impl Fn(&str) -> Option<&'a str>) -> Option<bool> {
         let Filter { pids, children, .. } = &self.filter;
         let by_pid = match pids.is_empty() || pids.contains(&thread.pid) {
-            false if *children => descends(label(label::ANCESTORS), pids),
+            false if *children => descends(label(label::ANCESTORS), pids).or_else(|| {
+                (label(label::STATE) == Some(State::Awaiting.name()) && !self.wants_awaiting())
+                    .then_some(false)
+            }),
             is_chosen => Some(is_chosen),
         };
         if by_pid != Some(false) && self.accepts_names(thread, label) { by_pid } else { Some(false) }
@@ -170,12 +210,13 @@ impl Selector {
         let [focus, ignore] = [&self.focus, &self.ignore].map(|regex| regex.as_ref().is_some_and(is_met));
         let [focus_module, ignore_module] = [&self.focus_modules, &self.ignore_modules]
             .map(|globs| globs.iter().any(|glob| glob.matches(function)));
-        Matches { focus, focus_module, ignore: ignore || ignore_module }
+        Matches { focus, focus_module, ignore: ignore || ignore_module, endpoint: false }
     }
 
     pub(crate) fn keeps(&self, stack: Matches) -> bool {
         (stack.focus || self.focus.is_none())
             && (stack.focus_module || self.focus_modules.is_empty())
+            && (stack.endpoint || self.filter.endpoints.is_empty())
             && !stack.ignore
     }
 
@@ -226,20 +267,32 @@ impl Selector {
                     stacks[caller.index()].or(functions[profile.function_id(frame).0 as usize]);
             }
         }
+        if !self.filter.endpoints.is_empty() {
+            let passes = profile.stacks_of_endpoints(&self.endpoints, &self.filter.endpoints);
+            stacks.iter_mut().zip(passes).for_each(|(stack, passes)| stack.endpoint = passes);
+        }
         let matches = |stack: StackId| stacks[stack.index()];
+        let is_noted: Vec<bool> = profile.threads().map(|thread| self.only_notes(thread)).collect();
+        let is_in = |ThreadId(thread)| accepted[thread as usize] && !is_noted[thread as usize];
         let mut selected =
-            profile.part(|thread, stack| accepted[thread.0 as usize] && self.keeps(matches(stack)), |_| true);
+            profile.part(|thread, stack| is_in(thread) && self.keeps(matches(stack)), |_| true);
         if self.filter.mode() == Mode::Cpu {
             selected.coverage.measure.clear();
+            selected.coverage.awaiting_ns = 0;
         }
-        let (mut before, mut undecided) = (Weight::default(), Weight::default());
+        let [mut before, mut undecided, mut awaiting] = [Weight::default(); 3];
         let is_folded = profile.stacks_ending(WalkEnd::TooManyStacks);
-        for (_, stack, weight) in profile.samples().filter(|(thread, ..)| accepted[thread.0 as usize]) {
-            before += weight;
-            if is_folded[stack.index()] && self.depends_on_callers(matches(stack)) {
-                undecided += weight;
+        for (thread, stack, weight) in profile.samples().filter(|(thread, ..)| accepted[thread.0 as usize]) {
+            if is_in(thread) {
+                before += weight;
+                if is_folded[stack.index()] && self.depends_on_callers(matches(stack)) {
+                    undecided += weight;
+                }
+            } else if self.keeps(matches(stack)) {
+                awaiting += weight;
             }
         }
+        selected.coverage.awaiting_ns = selected.coverage.awaiting_ns.saturating_add(awaiting.ns);
         selected.note_undecided(undecided.ns);
         let left_out_ns = before.ns.saturating_sub(selected.total().ns);
         selected.coverage.unfocused_ns = selected.coverage.unfocused_ns.saturating_add(left_out_ns);
@@ -253,7 +306,7 @@ impl Profile {
         if ns > 0 {
             let amount = Measure::of(&self.coverage).amount(ns);
             self.coverage.missing.push(format!(
-                "the callers of {amount} under [{}], so --focus and --ignore may have judged those samples wrongly",
+                "the callers of {amount} under [{}], so --endpoint, --focus and --ignore may have judged those samples wrongly",
                 WalkEnd::TooManyStacks.reason()
             ));
         }

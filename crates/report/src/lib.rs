@@ -2,11 +2,13 @@
 
 mod accounting;
 mod ancestry;
+mod awaiting;
 mod calls;
 pub mod chunks;
 pub mod collector;
 mod dense;
 pub mod diff;
+mod endpoint;
 mod filter;
 pub mod flame;
 pub mod format;
@@ -44,6 +46,8 @@ pub use self::accounting::calls::Calls;
 pub use self::accounting::listing::{Listing, Subject};
 pub use self::accounting::{DEFAULT_ROWS, Key, Rows, first_rows, into_first_rows, summary, table};
 pub use self::ancestry::{WHOLE_ANCESTRY, note_unknown_ancestry};
+pub use self::awaiting::{awaiting_note, is_awaiting};
+pub use self::endpoint::{Endpoints, MOST_RULES_BYTES, is_endpoint_label};
 pub use self::filter::{
     BadFilter, SHORTEST_CONTAINER_ID, Selector, ThreadRef, has_patterns, without_patterns,
 };
@@ -54,5 +58,5 @@ pub use self::namesakes::without_needless_marks;
 pub use self::profile::{Corrupt, Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 pub use self::state::{WALL, is_waiting, task_chain, task_labels};
 pub use self::symbols::{FrameRef, FunctionRef};
-pub use self::timeline::Steps;
-pub use self::windows::{Labeller, profile_of, threads_of, weight_of};
+pub use self::timeline::{Period, Steps, periods};
+pub use self::windows::{Labeller, profile_of, recording_of, threads_of};

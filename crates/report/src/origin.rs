@@ -90,6 +90,10 @@ pub(crate) fn is_installed(file: &str) -> bool {
     file.starts_with("<frozen ") || [""].into_iter().chain(file.split('/')).zip(file.split('/')).any(is_root)
 }
 
+pub(crate) fn is_standard_library(file: &str) -> bool {
+    is_installed(file) && !file.contains("/site-packages/") && !file.contains("/dist-packages/")
+}
+
 /// The script that pip writes for a package's command.
 fn is_launcher(name: &str, file: &str) -> bool {
     let mut parts = file.rsplit('/');

@@ -172,6 +172,8 @@ impl Profile {
         ours.period_ns = least_set(ours.period_ns, theirs.period_ns);
         ours.throttled = ours.throttled.saturating_add(theirs.throttled);
         ours.unfocused_ns = ours.unfocused_ns.saturating_add(theirs.unfocused_ns);
+        ours.awaiting_ns = ours.awaiting_ns.saturating_add(theirs.awaiting_ns);
+        ours.awaiting_is_unsaved |= theirs.awaiting_is_unsaved;
         (ours.measure, ours.unit) = (theirs.measure.clone(), theirs.unit);
         ours.missing.extend(theirs.missing.iter().cloned());
         for (reason, count) in &theirs.lost {

@@ -97,23 +97,27 @@ impl Profile {
         self
     }
 
+    pub(crate) fn under_roots(self, roots: impl Fn(&Thread) -> Vec<Function>) -> Self {
+        self.under(roots, |_| false, |_| false)
+    }
+
     /// With each process's name as the root of its stacks.
     pub(crate) fn under_processes(self) -> Self {
         let root = |thread: &Thread| {
             (!thread.process_name.is_empty())
                 .then(|| Function { name: thread.process_name.clone(), ..Function::default() })
         };
-        self.under(|thread| Vec::from_iter(root(thread)), |_| false, |_| false)
+        self.under_roots(|thread| Vec::from_iter(root(thread)))
     }
 
     /// With each sample's state as its root, for a format that has only stacks.
     pub fn under_states(self) -> Self {
         let root = |state: &String| Function { name: format!("[{state}]"), ..Function::default() };
-        self.under(|thread| Vec::from_iter(thread.labels.get(label::STATE).map(root)), |_| false, |_| false)
+        self.under_roots(|thread| Vec::from_iter(thread.labels.get(label::STATE).map(root)))
     }
 
     /// With the chain of tasks that await a running one in place of the event loop's frames. It comes before a view,
-    /// which may hide those.
+    /// which may hide those. A suspended task's stack has no such frames, and a greenlet has no task.
     pub fn under_tasks(self) -> Self {
         let root = |Task { name, coroutine }| Function {
             name: format!("[task {name}] {coroutine}").trim_end().into(),
@@ -148,6 +152,7 @@ impl Profile {
             }
         }
         (self.coverage.measure, self.coverage.unfocused_ns) = (OTHERS_WAITING.into(), 0);
+        self.coverage.awaiting_ns = 0;
         self
     }
 }

@@ -33,7 +33,7 @@ pub fn time_of_day(unix_ns: i64) -> String {
     local(unix_ns, "%T%.6f")
 }
 
-fn local(unix_ns: i64, format: &str) -> String {
+pub(crate) fn local(unix_ns: i64, format: &str) -> String {
     let time = jiff::Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default();
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime(format).to_string()
 }

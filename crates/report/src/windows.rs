@@ -10,13 +10,12 @@ use profiler_model::bytes::text_until_nul;
 use profiler_model::labels::{OTHER, Trace};
 use profiler_model::time::hull;
 use profiler_model::{
-    Cgroup, DefinitionSink, LateText, ProgramLabels, Renumbering, SampleType, ThreadLabel, Window,
+    Cgroup, DefinitionSink, LateText, ProgramLabels, Renumbering, SampleType, State, ThreadLabel, Window,
 };
 use profiler_proto::v1::{Coverage, Function, Thread};
 
-use crate::filter::Selector;
 use crate::label;
-use crate::profile::{Frame, FrameId, FunctionId, Profile, StackId, Weight};
+use crate::profile::{Frame, FrameId, FunctionId, Profile, StackId};
 use crate::state::{WALL, task_labels};
 
 /// Gives threads the labels of their cgroups, when a window is stored or asked about.
@@ -88,6 +87,11 @@ fn add_program_labels(program: &ProgramLabels, labels: &mut BTreeMap<String, Str
 
 /// All the samples of one session's windows. It covers the shortest span that holds them.
 pub fn profile_of(windows: &[Arc<Window>], labeller: &dyn Labeller) -> Profile {
+    recording_of(windows, labeller, true)
+}
+
+/// The same, and unless it `keeps_awaiting` it has only the total of suspended tasks' time.
+pub fn recording_of(windows: &[Arc<Window>], labeller: &dyn Labeller, keeps_awaiting: bool) -> Profile {
     let Some(first) = windows.first() else { return Profile::default() };
     let span = windows.iter().map(|window| window.span.clone()).fold(first.span.clone(), hull);
     let mut profile = Profile::covering(Coverage {
@@ -103,11 +107,17 @@ pub fn profile_of(windows: &[Arc<Window>], labeller: &dyn Labeller) -> Profile {
         let mut numbers = Renumbering::default();
         for window in windows {
             profile.add_losses_of(window);
-            let threads: Vec<_> =
-                threads_of(window, labeller).map(|thread| profile.add_thread(thread)).collect();
+            let is_kept = |thread: &ThreadLabel| keeps_awaiting || thread.state != State::Awaiting;
+            let threads: Vec<_> = (window.threads())
+                .map(|thread| is_kept(thread).then(|| profile.add_thread(labelled(thread, labeller))))
+                .collect();
             for row in window.rows() {
+                let Some(thread) = threads[row.thread_index] else {
+                    profile.coverage.awaiting_ns = profile.coverage.awaiting_ns.saturating_add(row.weight.ns);
+                    continue;
+                };
                 let stack = numbers.stack(&window.definitions, row.stack, &mut profile);
-                profile.add_samples(threads[row.thread_index], stack, row.weight);
+                profile.add_samples(thread, stack, row.weight);
             }
         }
     }
@@ -121,15 +131,6 @@ impl Profile {
             *self.coverage.lost.entry((*reason).into()).or_default() += count;
         }
     }
-}
-
-/// The weight of the threads that `selector` accepts.
-pub fn weight_of(window: &Window, selector: &Selector, labeller: &dyn Labeller) -> Weight {
-    let is_accepted: Vec<bool> =
-        threads_of(window, labeller).map(|thread| selector.accepts(&thread)).collect();
-    let mut weight = Weight::default();
-    window.rows().filter(|row| is_accepted[row.thread_index]).for_each(|row| weight += row.weight);
-    weight
 }
 
 impl DefinitionSink for Profile {

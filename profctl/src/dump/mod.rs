@@ -151,6 +151,7 @@ async fn record_moment(client: &mut Client, arguments: &Arguments) -> Result<(Th
         lists_threads: true,
         lists_tasks: true,
         lists_children: arguments.children,
+        awaiting: false,
     };
     let (_, mut events) = record::start(client, request).await?;
     let Some(Event::Threads(list)) = record::next(&mut events).await? else {

@@ -1,11 +1,13 @@
 //! Where the user is in `top`, and the rows there.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use profiler_proto::v1::Filter;
 use profiler_report::generics::fold;
 use profiler_report::{
-    GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, first_rows, label, table,
+    Endpoints, GroupBy, Key, Listing, Profile, Row, Selector, SortBy, Subject, Table, first_rows, label,
+    table,
 };
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::widgets::TableState;
@@ -15,6 +17,7 @@ use crate::source_text::SourceText;
 
 /// Only the busiest processes have their hottest function looked for.
 const PROCESSES_EXPLAINED: usize = 60;
+const ALL_PROCESSES: &str = "all processes";
 const PAGE: u16 = 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,10 +27,23 @@ pub(super) enum Detail {
     Callees,
 }
 
+/// What the first screen lists.
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub(super) enum Root {
+    #[default]
+    Process,
+    Endpoint,
+}
+
 pub(super) struct Browser {
+    received: Arc<Profile>,
+    /// That one with its endpoints or under its tasks, if those are shown.
     profile: Arc<Profile>,
+    endpoints: Endpoints,
+    pub(super) root: Root,
+    pub(super) shows_tasks: bool,
     pub(super) problem: Option<String>,
-    /// The rows that were entered: a process, whose pid is zero for all of them, and then a function.
+    /// The rows that were entered: a process, an endpoint or all of them, and then a function.
     pub(super) path: Vec<Row>,
     pub(super) detail: Detail,
     pub(super) frames: Frames,
@@ -49,12 +65,21 @@ fn is_same(a: &Row, b: &Row) -> bool {
 }
 
 fn all_processes(table: &Table) -> Row {
-    Row { name: "all processes".into(), self_ns: table.total_ns, cumul_ns: table.total_ns, ..Row::default() }
+    Row { name: ALL_PROCESSES.into(), self_ns: table.total_ns, cumul_ns: table.total_ns, ..Row::default() }
 }
 
 impl Browser {
-    pub(super) fn new(frames: Frames, starts_at_functions: bool, source_text: SourceText) -> Self {
+    pub(super) fn new(
+        frames: Frames,
+        starts_at_functions: bool,
+        source_text: SourceText,
+        endpoints: Endpoints,
+    ) -> Self {
         Self {
+            received: Arc::default(),
+            endpoints,
+            root: Root::Process,
+            shows_tasks: false,
             profile: Arc::default(),
             problem: None,
             path: Vec::from_iter(starts_at_functions.then(|| all_processes(&Table::default()))),
@@ -74,9 +99,21 @@ impl Browser {
     pub(super) fn receive(&mut self, profile: anyhow::Result<Arc<Profile>>) {
         self.problem = profile.as_ref().err().map(|error| format!("{error:#}"));
         if let Some(profile) = profile.ok().filter(|_| !self.is_paused) {
-            self.profile = profile;
+            self.received = profile;
+            self.reshape();
             // A cursor that has been moved stays on its row.
             self.list(self.selected().filter(|_| self.cursor.selected() != Some(0)));
+        }
+    }
+
+    fn reshape(&mut self) {
+        self.profile = self.received.clone();
+        if self.root == Root::Endpoint {
+            self.profile =
+                Arc::unwrap_or_clone(take(&mut self.profile)).with_endpoints(&self.endpoints).into();
+        }
+        if self.shows_tasks {
+            self.profile = Arc::unwrap_or_clone(take(&mut self.profile)).under_tasks().into();
         }
     }
 
@@ -110,6 +147,15 @@ impl Browser {
             KeyCode::Char('s') => {
                 (self.sort, stays_on) = (next(self.sort, [SortBy::Self_, SortBy::Cumul]), None)
             }
+            KeyCode::Char('e') => {
+                (self.root, stays_on) = (next(self.root, [Root::Process, Root::Endpoint]), None);
+                self.path.clear();
+                self.reshape();
+            }
+            KeyCode::Char('a') => {
+                self.shows_tasks ^= true;
+                self.reshape();
+            }
             KeyCode::Char('p' | ' ') => self.is_paused ^= true,
             other => {
                 match other {
@@ -129,6 +175,9 @@ impl Browser {
     }
 
     fn of_process(&self, process: &Row) -> Profile {
+        if self.root == Root::Endpoint && ![ALL_PROCESSES, ""].contains(&&*process.name) {
+            return self.profile.of_endpoint(process).into_view(self.frames.into());
+        }
         if process.pid == 0 {
             return self.profile.view(self.frames.into());
         }
@@ -155,7 +204,8 @@ impl Browser {
     }
 
     fn processes(&self) -> (Listing, Vec<String>) {
-        let mut listing = Listing::flat(&self.profile, &GroupBy::Process.into(), SortBy::Self_);
+        let by = if self.root == Root::Endpoint { GroupBy::Endpoint } else { GroupBy::Process };
+        let mut listing = Listing::flat(&self.profile, &by.into(), SortBy::Self_);
         listing.table.rows.insert(0, all_processes(&listing.table));
         let hottest = listing.table.rows.iter().take(PROCESSES_EXPLAINED).map(|process| {
             let rows =

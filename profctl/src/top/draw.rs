@@ -2,6 +2,7 @@
 
 use profiler_report::format::names::Names;
 use profiler_report::format::table::{has_waits, recursion, state};
+use profiler_report::format::timeline;
 use profiler_report::text::{duration, percent, place, printable, short_path, total_with_reasons};
 use profiler_report::{Coverage, Kind, Row, SortBy};
 use ratatui::Frame;
@@ -11,7 +12,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{self, Cell, Paragraph};
 
-use super::browser::{Browser, Detail};
+use super::browser::{Browser, Detail, Root};
 use crate::grouping::Frames;
 
 const BAR: u16 = 10;
@@ -37,8 +38,7 @@ fn right(text: impl Into<String>) -> Cell<'static> {
 }
 
 fn bar(percent: f64) -> Cell<'static> {
-    let eighths = (percent.min(100.0) / 100.0 * f64::from(BAR) * 8.0).round() as usize;
-    Cell::from("█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]).cyan()
+    Cell::from(timeline::bar(percent / 100.0, BAR.into())).cyan()
 }
 
 fn is_wall(table: &profiler_report::Table) -> bool {
@@ -71,6 +71,12 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
     path.extend(browser.is_paused.then(|| "  paused".yellow().bold()));
     let table = &browser.listing.table;
     let coverage = table.coverage.clone().unwrap_or_default();
+    let rate = |ns| percent(ns, covered_ns(&coverage)) / 100.0;
+    let tasks = if table.tasks_ns > 0 {
+        format!(" and {:.2} suspended tasks", rate(table.tasks_ns))
+    } else {
+        String::new()
+    };
     let status = match &browser.problem {
         Some(problem) => printable(problem).into_owned().red(),
         None if table.samples == 0 && !coverage.missing.is_empty() => {
@@ -78,8 +84,8 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
         }
         None if table.samples == 0 => "No samples: nothing here has run on a CPU lately.".dim(),
         None => Span::from(format!(
-            "{:.2} {} over {}: {} samples, at most ±{:.1} points; lost {}, incomplete {}",
-            percent(table.total_ns, covered_ns(&coverage)) / 100.0,
+            "{:.2} {}{tasks} over {}: {} samples, at most ±{:.1} points; lost {}, incomplete {}",
+            rate(table.total_ns.saturating_sub(table.tasks_ns)),
             if is_wall(table) { "threads of wall time" } else { "CPUs" },
             duration(covered_ns(&coverage)),
             table.samples,
@@ -95,6 +101,7 @@ fn heading(browser: &Browser) -> Vec<Line<'static>> {
         });
     let missing = coverage.missing.first().filter(|_| table.samples > 0);
     path.extend(missing.map(|missing| format!("  missing: {}", printable(missing)).red()));
+    path.extend((coverage.awaiting_ns > 0).then(|| "  suspended tasks are not shown: press a".yellow()));
     let last = match &browser.no_source {
         Some(cause) => format!("No source: {}.", printable(cause)).yellow(),
         None => states.collect::<Vec<_>>().join("  ").dim(),
@@ -110,12 +117,15 @@ fn keys(browser: &Browser) -> Line<'static> {
         Frames::App => "frames: app",
     };
     let sort = if browser.sort == SortBy::Cumul { "sort: cumul" } else { "sort: self" };
+    let [root, other] =
+        if browser.root == Root::Endpoint { ["endpoints", "processes"] } else { ["processes", "endpoints"] };
+    let tasks = if browser.shows_tasks { "async: on" } else { "async: off" };
     let keys = match browser.path.len() {
-        0 => vec![("enter", "functions")],
-        1 => vec![("enter", "lines"), ("esc", "processes"), ("s", sort)],
+        0 => vec![("enter", "functions"), ("e", other)],
+        1 => vec![("enter", "lines"), ("esc", root), ("s", sort), ("e", other)],
         _ => vec![("tab", "lines/callers/callees"), ("esc", "back")],
     };
-    let keys = keys.into_iter().chain([("f", frames), ("p", "pause"), ("q", "quit")]);
+    let keys = keys.into_iter().chain([("f", frames), ("a", tasks), ("p", "pause"), ("q", "quit")]);
     keys.flat_map(|(key, action)| [key.cyan().bold(), format!(" {action}  ").into()]).collect()
 }
 
@@ -130,22 +140,31 @@ fn remark(browser: &Browser, index: usize) -> String {
 fn processes(browser: &Browser) -> widgets::Table<'static> {
     let table = &browser.listing.table;
     let covered_ns = table.coverage.as_ref().map_or(0, covered_ns);
+    // The first row is the heading's.
+    let states = |row: &Row| match has_waits(&table.rows) && row != &table.rows[0] {
+        true => format!("  {}", state(row)),
+        false => String::new(),
+    };
     let rows = table.rows.iter().enumerate().map(|(index, row)| {
         widgets::Row::new([
             right(format!("{:.2}", percent(row.self_ns, covered_ns) / 100.0)),
             right(format!("{:.1}%", percent(row.self_ns, table.total_ns))),
             bar(percent(row.self_ns, table.total_ns)),
             right(if row.pid == 0 { String::new() } else { row.pid.to_string() }),
-            printable(&row.name).into_owned().into(),
+            Line::from(vec![printable(&row.name).into_owned().into(), states(row).yellow()]).into(),
             remark(browser, index).dim().into(),
         ])
     });
     let names = vec![
-        right(if is_wall(table) { "threads" } else { "CPUs" }),
+        right(match is_wall(table) {
+            true if table.tasks_ns > 0 => "at once",
+            true => "threads",
+            false => "CPUs",
+        }),
         right("share"),
         "".into(),
-        right("pid"),
-        "process".into(),
+        right(if browser.root == Root::Process { "pid" } else { "" }),
+        browser.listing.heading.clone().into(),
         "hottest function".into(),
     ];
     widgets::Table::new(rows, [Length(7), Length(7), Length(BAR), Length(7), Fill(1), Fill(1)])

@@ -14,9 +14,9 @@ use profiler_export::Detail;
 use profiler_proto::v1::{Filter, Mode};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
-use self::browser::Browser;
+use self::browser::{Browser, Root};
 use crate::client::Server;
 use crate::filters::Filters;
 use crate::grouping::Frames;
@@ -37,6 +37,12 @@ pub(crate) struct Arguments {
     /// Which frames to show at first
     #[arg(long, value_enum, default_value_t)]
     frames: Frames,
+    /// What to list at first
+    #[arg(long, value_enum, default_value_t)]
+    by: Root,
+    /// Show asyncio tasks in place of the event loop, and in wall time add suspended tasks and greenlets
+    #[arg(long = "async")]
+    tasks: bool,
     /// Take source text from below this folder, with your own rights, and not from the target's root
     #[arg(long, value_name = "DIR")]
     source_root: Option<PathBuf>,
@@ -49,6 +55,7 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         std::io::stdout().is_terminal(),
         Usage("top needs a terminal: use `profctl query --since 10s`".into())
     );
+    let endpoints = arguments.filters.rules.endpoints();
     let (filter, mut private) = (Filter::from(arguments.filters), None);
     let client = match running(server) {
         Some(server) => server.connect().await?,
@@ -68,7 +75,9 @@ pub(crate) async fn run(server: Option<Server>, arguments: Arguments) -> Result<
         }
     };
     let source_text = SourceText { root: arguments.source_root, authors: Vec::new() };
-    let browser = Browser::new(arguments.frames, filter.pids.len() == 1 && !filter.children, source_text);
+    let starts_at_functions = filter.pids.len() == 1 && !filter.children && arguments.by == Root::Process;
+    let mut browser = Browser::new(arguments.frames, starts_at_functions, source_text, endpoints);
+    (browser.root, browser.shows_tasks) = (arguments.by, arguments.tasks);
     let mut terminal = ratatui::try_init()?;
     let result = watch(&mut terminal, browser, Source::Daemon(client), filter, arguments.window).await;
     ratatui::restore();
@@ -88,17 +97,23 @@ async fn watch(
     std::thread::spawn(
         move || while event::read().is_ok_and(|event| send_event.blocking_send(event).is_ok()) {},
     );
+    let (choose_tasks, mut shows_tasks) = watch::channel(browser.shows_tasks);
     tokio::spawn(async move {
         loop {
             let since = now_unix_ns().saturating_sub_unsigned(window.as_nanos() as u64).max(1);
-            let profile =
-                source.profile(Span { since: Some(since), until: None }, filter.clone(), Detail::all()).await;
-            let Ok(()) = send_profile.send(profile).await else { return };
-            tokio::time::sleep(REFRESH).await;
+            let awaiting = *shows_tasks.borrow_and_update();
+            let (span, filter) =
+                (Span { since: Some(since), until: None }, Filter { awaiting, ..filter.clone() });
+            let Ok(()) = send_profile.send(source.profile(span, filter, Detail::all()).await).await else {
+                return;
+            };
+            let _ = tokio::time::timeout(REFRESH, shows_tasks.changed()).await;
         }
     });
     let mut signals = Signals::new()?;
     loop {
+        choose_tasks
+            .send_if_modified(|shown| std::mem::replace(shown, browser.shows_tasks) != browser.shows_tasks);
         terminal.draw(|frame| draw::draw(frame, &mut browser))?;
         tokio::select! {
             event = events.recv() => match event {

@@ -21,6 +21,7 @@ use tokio::net::TcpListener;
 
 use self::view::Viewer;
 use crate::client::Server;
+use crate::endpoint_rules::EndpointRules;
 use crate::progress;
 use crate::source::{Source, Sources};
 
@@ -56,6 +57,8 @@ const HEADERS: [(HeaderName, &str); 4] = [
 pub(crate) struct Arguments {
     #[command(flatten)]
     sources: Sources,
+    #[command(flatten)]
+    rules: EndpointRules,
     /// The port on 127.0.0.1 [default: a free one]
     #[arg(long, default_value_t = 0, hide_default_value = true)]
     port: u16,
@@ -84,7 +87,7 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
     }
     let routes = routes
         .layer(middleware::from_fn_with_state(token.clone(), guard))
-        .with_state(Arc::new(Viewer::new(source)));
+        .with_state(Arc::new(Viewer::new(source, arguments.rules)));
     let address = listener.local_addr()?;
     crate::stdout::print(|out| writeln!(out, "http://{address}/{token}/"))?;
     eprintln!("Open that address. Ctrl-C stops.");

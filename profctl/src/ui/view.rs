@@ -13,13 +13,14 @@ use profiler_report::format::names::Names;
 use profiler_report::format::{diff, table};
 use profiler_report::text::{percent, place, printable};
 use profiler_report::{
-    FunctionRef, GroupBy, Key, Listing, Measure, Profile, Row, Rows, SortBy, Subject, Table, label, summary,
-    without_patterns,
+    FunctionRef, GroupBy, Key, Listing, Measure, Profile, Row, Rows, SortBy, Subject, Table,
+    is_endpoint_label, label, summary, without_patterns,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
+use crate::endpoint_rules::EndpointRules;
 use crate::filters;
 use crate::grouping::{Frames, Sort};
 use crate::source::Source;
@@ -41,6 +42,8 @@ pub(super) struct Choice {
     frames: Frames,
     /// `cpu`, `wall`, or empty for the source's own.
     mode: String,
+    /// As `--async`.
+    tasks: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -85,6 +88,7 @@ struct Loaded {
 
 pub(super) struct Viewer {
     source: Source,
+    rules: EndpointRules,
     /// Zooming, sorting and searching use the same samples again.
     last: Mutex<Option<(Choice, Arc<Loaded>)>>,
 }
@@ -96,17 +100,16 @@ fn span(ms: Option<[i64; 2]>) -> Result<Span> {
     Ok(Span { since: Some(since.map_err(refusal)?), until: Some(until.map_err(refusal)?) })
 }
 
-impl Choice {
-    fn filter(&self) -> Result<Filter> {
-        let mode = (!self.mode.is_empty()).then(|| format!("mode={}", self.mode));
-        filters::of_terms(self.filters.iter().chain(&mode).map(String::as_str))
-            .map_err(|cause| anyhow!("a filter is malformed: {cause}"))
-    }
-}
-
 impl Viewer {
-    pub(super) fn new(source: Source) -> Self {
-        Self { source, last: Mutex::default() }
+    pub(super) fn new(source: Source, rules: EndpointRules) -> Self {
+        Self { source, rules, last: Mutex::default() }
+    }
+
+    fn filter(&self, choice: &Choice) -> Result<Filter> {
+        let mode = (!choice.mode.is_empty()).then(|| format!("mode={}", choice.mode));
+        let filter = filters::of_terms(choice.filters.iter().chain(&mode).map(String::as_str))
+            .map_err(|cause| anyhow!("a filter is malformed: {cause}"))?;
+        Ok(Filter { awaiting: choice.tasks, endpoint_rules: self.rules.text(), ..filter })
     }
 
     pub(super) async fn timeline(&self, choice: Choice) -> Result<Value> {
@@ -114,14 +117,18 @@ impl Viewer {
             choice.span.map_or(0, |[start, end]| end.abs_diff(start).saturating_mul(MILLISECOND as u64));
         // Whole hours have their sums stored, which is far quicker.
         let step_ns = if length_ns > 12 * HOUR_NS { HOUR_NS } else { length_ns / TIMELINE_STEPS };
-        let timeline = self.source.timeline(span(choice.span)?, choice.filter()?, step_ns).await?;
+        let filter = self.filter(&choice)?;
+        let (mode, has_endpoints) = (filter.mode(), !filter.endpoints.is_empty());
+        let filter = Filter { endpoints: filter.endpoints.clone(), ..without_patterns(filter) };
+        let timeline = self.source.timeline(span(choice.span)?, filter, step_ns, has_endpoints).await?;
         let last_ns =
             if let Source::Files(file) = &self.source { file.coverage.end_unix_ns } else { now_unix_ns() };
-        let steps = timeline.steps.iter().map(|&Step { start_unix_ns: start, end_unix_ns: end, time_ns }| {
-            // The last step is not over. Too little of it would give a wild rate.
-            let end = end.min(last_ns.max(start + (end - start) / 10));
-            json!([start as f64 / 1e6, end as f64 / 1e6, percent(time_ns, end.abs_diff(start)) / 100.0])
-        });
+        let steps =
+            timeline.steps.iter().map(|&Step { start_unix_ns: start, end_unix_ns: end, time_ns, .. }| {
+                // The last step is not over. Too little of it would give a wild rate.
+                let end = end.min(last_ns.max(start + (end - start) / 10));
+                json!([start as f64 / 1e6, end as f64 / 1e6, percent(time_ns, end.abs_diff(start)) / 100.0])
+            });
         let hole = |hole: &Hole| json!([hole.start_unix_ns as f64 / 1e6, hole.end_unix_ns as f64 / 1e6]);
         let holes: Value = timeline.holes.iter().map(hole).collect();
         let (extent, has_times) = match &self.source {
@@ -132,12 +139,15 @@ impl Viewer {
             }
             _ => (None, true),
         };
-        let is_wall = match (choice.filter()?.mode(), &self.source) {
+        let is_wall = match (mode, &self.source) {
             (Mode::Unspecified, Source::Files(file)) => file.coverage.measure == profiler_report::WALL,
             (mode, _) => mode == Mode::Wall,
         };
         let steps: Value = steps.collect();
-        Ok(json!({"isWall": is_wall, "file": extent, "hasTimes": has_times, "steps": steps, "holes": holes}))
+        let has_tasks = timeline.steps.iter().any(|step| step.tasks_ns > 0);
+        Ok(
+            json!({"isWall": is_wall, "hasTasks": has_tasks, "file": extent, "hasTimes": has_times, "steps": steps, "holes": holes}),
+        )
     }
 
     async fn load(&self, choice: &Choice) -> Result<Arc<Loaded>> {
@@ -154,28 +164,36 @@ impl Viewer {
                 "Drag over a span that does not overlap the marked one, to compare the two."
             );
         }
-        let stacks =
-            Detail { stacks: true, names: true, labels: vec![label::STATE.into()], ..Detail::default() };
-        let read = async |ms| {
-            anyhow::Ok(
-                self.source
-                    .profile(span(ms)?, choice.filter()?, stacks.clone())
-                    .await?
-                    .view(choice.frames.into()),
-            )
+        let labels = [label::STATE].into_iter().chain(choice.tasks.then_some(label::TASK_CHAIN));
+        let stacks = Detail {
+            stacks: true,
+            names: true,
+            labels: labels.map(String::from).collect(),
+            ..Detail::default()
         };
-        let profile = read(later).await?;
-        let facets = if let Source::Fleet(_) = self.source {
+        let read = async |ms| self.source.profile(span(ms)?, self.filter(choice)?, stacks.clone()).await;
+        let shown = |profile: Arc<Profile>| match choice.tasks {
+            true => {
+                Arc::unwrap_or_clone(profile).under_tasks().into_view(choice.frames.into()).under_awaiting()
+            }
+            false if profile.tasks_ns() > 0 => profile.view(choice.frames.into()).under_awaiting(),
+            false => profile.view(choice.frames.into()),
+        };
+        let whole = read(later).await?;
+        let mut facets = if let Source::Fleet(_) = self.source {
             // Apart, and without the patterns, since each host's stacks would be far too many.
             let labels = Detail { names: true, all_labels: true, ..Detail::default() };
-            let filter = without_patterns(choice.filter()?);
+            let filter = without_patterns(self.filter(choice)?);
             facets(&*self.source.profile(span(later)?, filter, labels).await?)
         } else {
-            facets(&profile)
+            facets(&whole)
         };
+        let endpoints = whole.by_endpoint(&self.rules.endpoints());
+        facets.splice(..0, facet(&endpoints, "endpoint", "endpoint", GroupBy::Endpoint.into()));
+        let (profile, facets) = (shown(whole), facets.into());
         let (flame, shown) = match choice.base {
             Some(_) => {
-                let pair = Pair::new(read(earlier).await?, profile, Scale::Time)?;
+                let pair = Pair::new(shown(read(earlier).await?), profile, Scale::Time)?;
                 (Flame::comparing(&pair, GroupBy::Function), Shown::Comparison(pair.into()))
             }
             None => (Flame::of(&profile, GroupBy::Function), Shown::One(profile.into())),
@@ -299,25 +317,35 @@ fn flame_json(flame: &Flame, zoom: Option<u64>, matches: impl Fn(&str) -> bool) 
 }
 
 /// The values of each label, by time, for those that tell samples apart.
-fn facets(profile: &Profile) -> Value {
+fn facets(profile: &Profile) -> Vec<Value> {
     let labels: BTreeSet<&String> = profile
         .threads()
         .flat_map(|thread| thread.labels.keys())
-        .filter(|key| *key != label::TASK_CHAIN && !label::AUXILIARY.contains(&key.as_str()))
+        .filter(|key| {
+            *key != label::TASK_CHAIN && !label::AUXILIARY.contains(&key.as_str()) && !is_endpoint_label(key)
+        })
         .collect();
-    let labels = labels.into_iter().map(|label| (&**label, Key { by: GroupBy::Label, label: label.clone() }));
-    let keys = [("process", GroupBy::Comm), ("pid", GroupBy::Process), ("thread", GroupBy::Thread)];
-    let facets = keys.map(|(name, by)| (name, by.into())).into_iter().chain(labels).filter_map(|(name, key): (_, Key)| {
-        let (by, table) = (key.by, profiler_report::table(profile, key, SortBy::Self_));
-        // Without ids, a fleet has no such rows to offer.
-        table.rows.iter().find(|row| row.pid != 0 || !matches!(by, GroupBy::Process | GroupBy::Thread))?;
-        let rows = table.rows.iter().filter(|row| row.name != label::NONE).take(MOST_ROWS);
-        let values = rows.map(|row| {
-            let id = if by == GroupBy::Thread { row.tid } else { row.pid };
-            let (value, shown) = if id == 0 { (row.name.clone(), row.name.clone()) } else { (id.to_string(), format!("{id} {}", row.name)) };
-            json!({"term": format!("{name}={value}"), "shown": printable(&shown), "percent": percent(row.self_ns, table.total_ns)})
-        });
-        (table.rows.len() > 1).then(|| json!({"key": printable(name), "values": values.collect::<Value>()}))
+    let labels = labels.into_iter().filter_map(|label| {
+        let term =
+            if filters::TERMS.contains(&label.as_str()) { format!("label={label}") } else { label.clone() };
+        facet(profile, label, &term, Key { by: GroupBy::Label, label: label.clone() })
     });
-    facets.collect()
+    let keys = [("process", GroupBy::Comm), ("pid", GroupBy::Process), ("thread", GroupBy::Thread)];
+    keys.into_iter().filter_map(|(name, by)| facet(profile, name, name, by.into())).chain(labels).collect()
+}
+
+/// `term` is the key of the filter that chooses one of its values.
+fn facet(profile: &Profile, name: &str, term: &str, key: Key) -> Option<Value> {
+    let (by, table) = (key.by, profiler_report::table(profile, key, SortBy::Self_));
+    // Without ids, a fleet has no such rows to offer.
+    table.rows.iter().find(|row| row.pid != 0 || !matches!(by, GroupBy::Process | GroupBy::Thread))?;
+    table.rows.iter().find(|row| by != GroupBy::Endpoint || !row.name.starts_with('['))?;
+    let rows = table.rows.iter().filter(|row| row.name != label::NONE).take(MOST_ROWS);
+    let values = rows.map(|row| {
+        let id = if by == GroupBy::Thread { row.tid } else { row.pid };
+        let (value, shown) =
+            if id == 0 { (row.name.clone(), row.name.clone()) } else { (id.to_string(), format!("{id} {}", row.name)) };
+        json!({"term": format!("{term}={value}"), "shown": printable(&shown), "percent": percent(row.self_ns, table.total_ns)})
+    });
+    (table.rows.len() > 1).then(|| json!({"key": printable(name), "values": values.collect::<Value>()}))
 }

@@ -14,7 +14,7 @@ use profiler_proto::v1::{
     GetProfileRequest, GetTableRequest, GetTimelineRequest, Mode, ProfileChunk, Table, Timeline,
 };
 use profiler_report::collector::{Limit, Shape};
-use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector, into_first_rows};
+use profiler_report::{DEFAULT_ROWS, Key, Labeller, Selector, into_first_rows, without_patterns};
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
@@ -99,13 +99,17 @@ impl Queries {
     pub(super) async fn timeline(
         &self,
         caller: &Identity,
-        GetTimelineRequest { profile, step_ns }: GetTimelineRequest,
+        GetTimelineRequest { profile, step_ns, is_detailed }: GetTimelineRequest,
     ) -> Result<Response<Timeline>, Status> {
         let sum = move |past: Past, query: Query, labeller: &dyn Labeller| {
-            past.into_timeline(query, labeller, step_ns)
+            let timeline = past.into_timeline(query, labeller, step_ns)?;
+            Ok(Timeline { summary: timeline.summary.filter(|_| is_detailed), ..timeline })
         };
-        let (timeline, reservation) =
-            self.answer(caller, profile.unwrap_or_default(), Shape::Profile, sum).await?;
+        let mut request = profile.unwrap_or_default();
+        if !is_detailed {
+            request.filter = request.filter.map(without_patterns);
+        }
+        let (timeline, reservation) = self.answer(caller, request, Shape::totals(), sum).await?;
         Ok(self.deliveries.unary(timeline, reservation))
     }
 

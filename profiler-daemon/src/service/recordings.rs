@@ -10,7 +10,7 @@ use profiler_proto::MAX_FREQUENCY_HZ;
 use profiler_proto::v1::record_event::Event;
 use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{ListedThread, Mode, RecordEvent, RecordRequest, ThreadList};
-use profiler_report::{Labeller, Profile, profile_of};
+use profiler_report::{Labeller, Profile, recording_of};
 use tokio::task::spawn_blocking;
 use tonic::{Response, Status};
 
@@ -49,7 +49,7 @@ impl Recordings {
         tokio::spawn(async move {
             client.send(Ok(RecordEvent { frequency_hz, ..message(Event::Started(id.0)) })).await;
             let recorded = tokio::select! {
-                recorded = await_profile(answers, roll_call, labeller, &client) => recorded,
+                recorded = await_profile(answers, roll_call, request.awaiting, labeller, &client) => recorded,
                 () = client.closed() => return,
             };
             match recorded {
@@ -98,6 +98,7 @@ fn spec_of(owner: Caller, request: &RecordRequest) -> Result<SessionSpec, Status
 async fn await_profile(
     mut answers: Answers,
     roll_call: Option<(RollCall, Vec<RollCall>)>,
+    keeps_awaiting: bool,
     labeller: Arc<dyn Labeller>,
     client: &Sender<RecordEvent>,
 ) -> Result<(Profile, Reservation), Status> {
@@ -114,7 +115,9 @@ async fn await_profile(
         let threads = spawn_blocking(list).await.map_err(stopping)?;
         client.send(Ok(message(Event::Threads(threads)))).await;
     }
-    spawn_blocking(move || (profile_of(&windows, &*labeller), reservation)).await.map_err(stopping)
+    spawn_blocking(move || (recording_of(&windows, &*labeller, keeps_awaiting), reservation))
+        .await
+        .map_err(stopping)
 }
 
 /// The process's own, and those of its descendants.

@@ -48,6 +48,7 @@ impl Sources {
             unwind_table_bytes: self.vitals.unwind_table_bytes.load(Relaxed),
             pods: pods as u32,
             knows_children: true,
+            knows_endpoints: true,
             exporters: self.exports.now(),
             ..history
                 .map(|((session, counts), archive)| history_status(session, counts, archive))

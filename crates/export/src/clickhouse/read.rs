@@ -8,14 +8,14 @@ use profiler_history::{MOST_STEPS, NO_WAITS};
 use profiler_model::time::WINDOW_NS;
 use profiler_proto::v1::{Filter, Mode, Timeline};
 use profiler_report::{
-    Coverage, Frame, Function, Kind, Profile, Selector, StackId, Steps, Thread, WALL, Weight, has_patterns,
-    note_unknown_ancestry,
+    Coverage, Frame, Function, Kind, Profile, Selector, StackId, State, Steps, Thread, WALL, Weight,
+    has_patterns, label, note_unknown_ancestry,
 };
 
 use super::client::{Access, Client};
 use super::definitions::UNDEFINED;
 use super::detail::Detail;
-use super::schema::{self, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
+use super::schema::{self, AWAITING_SLOT, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S, check_cluster};
 use super::settings;
 use super::sql::{self, IDS_AT_ONCE, Span, list};
 
@@ -36,6 +36,28 @@ struct Question {
     attempts: String,
     /// On the threads that may or may not be the descendants that are wanted.
     undecided_threads: Option<String>,
+    has_patterns: bool,
+}
+
+impl Question {
+    /// What is added to the slots of the samples that it asks for.
+    fn offsets(&self) -> &'static [u32] {
+        if self.selector.wants_awaiting() { &[0, AWAITING_SLOT] } else { &[0] }
+    }
+}
+
+/// What tells samples apart, beside their stacks.
+enum Kinds {
+    One,
+    /// A join that gives the column `kind`.
+    Joined(String),
+    /// An expression on a row of samples.
+    Computed(String),
+}
+
+fn step_s(span_ns: &Range<i64>, step_ns: u64) -> u32 {
+    let least_s = schema::seconds(span_ns.end.saturating_sub(span_ns.start)) / MOST_STEPS as u32;
+    (step_ns.div_ceil(SECOND as u64).min(1 << 30) as u32).max(least_s).max(1).next_multiple_of(WINDOW_S)
 }
 
 impl Fleet {
@@ -72,62 +94,119 @@ impl Fleet {
         let attempts = span.attempts(&self.client.database, may_sum, selector.wants_waits());
         let undecided_threads =
             sql::lacks_ancestors(&filter, &selector).map(|lacks| format!("{} AND {lacks}", span.in_weeks()));
-        Ok(Question { span, selector, threads, attempts, undecided_threads })
+        Ok(Question {
+            span,
+            selector,
+            threads,
+            attempts,
+            undecided_threads,
+            has_patterns: has_patterns(&filter),
+        })
     }
 
     fn of_accepted_threads(&self, question: &Question) -> String {
         format!("thread IN (SELECT id FROM {}.threads WHERE {})", self.client.database, question.threads)
     }
 
-    /// `slots` lists those of plain windows, or else they are all of the span's.
-    fn chosen_samples(question: &Question, slots: Option<&[u32]>) -> String {
+    /// `slots` lists those of plain windows, or else they are all of the span's. `offsets` are added to them.
+    fn chosen_samples(question: &Question, slots: Option<&[u32]>, offsets: &[u32]) -> String {
         let Question { span, attempts, .. } = question;
-        let [first, last] = span.hours().map(|hour| FIRST_SUM_SLOT + hour);
-        let plain = match slots.filter(|slots| slots.len() < IDS_AT_ONCE) {
-            Some(slots) => format!("slot IN ({})", list(slots.iter().chain([&first]))),
-            None => format!("slot BETWEEN {} AND {}", span.0.start / SLOT_S, span.0.end / SLOT_S),
+        let with_offset = |offset: &u32| {
+            let [first, last] = span.hours().map(|hour| FIRST_SUM_SLOT + hour + offset);
+            let plain = match slots.filter(|slots| slots.len() < IDS_AT_ONCE / 2) {
+                Some(slots) => {
+                    format!("slot IN ({})", list(slots.iter().map(|slot| slot + offset).chain([first])))
+                }
+                None => format!(
+                    "slot BETWEEN {} AND {}",
+                    span.0.start / SLOT_S + offset,
+                    span.0.end / SLOT_S + offset
+                ),
+            };
+            format!("{plain} OR slot BETWEEN {first} AND {last}")
         };
-        format!("({plain} OR slot BETWEEN {first} AND {last}) AND {attempts}")
+        format!("({}) AND {attempts}", Vec::from_iter(offsets.iter().map(with_offset)).join(" OR "))
     }
 
     pub fn profile(&self, span_ns: Range<i64>, filter: Filter, detail: &Detail) -> Result<Profile> {
         let has_stacks = detail.stacks || has_patterns(&filter);
         let question = self.question(&span_ns, filter, true)?;
-        let (coverage, slots) = self.coverage(&question)?;
+        let (mut profile, slots) = self.empty_profile(&question)?;
+        let mut detail = detail.clone();
+        detail.labels.extend(question.offsets().contains(&AWAITING_SLOT).then(|| label::STATE.into()));
         let (database, columns) = (&self.client.database, detail.columns());
         let key = columns.as_ref().map(|columns| format!("cityHash64({})", list(columns)));
-        let (join, group) = match &key {
-            Some(key) => {
-                let threads = format!("{database}.threads WHERE {} GROUP BY id", question.threads);
-                (
-                    format!(
-                        "ALL INNER JOIN (SELECT id AS thread, any({key}) AS kind FROM {threads}) AS t USING thread"
-                    ),
-                    "kind, ",
-                )
+        let kinds = key.as_ref().map_or(Kinds::One, |key| {
+            let threads = format!("{database}.threads WHERE {} GROUP BY id", question.threads);
+            Kinds::Joined(format!(
+                "ALL INNER JOIN (SELECT id AS thread, any({key}) AS kind FROM {threads}) AS t USING thread"
+            ))
+        });
+        let chosen = Self::chosen_samples(&question, Some(&slots), question.offsets());
+        let rows = self.rows(&question, &chosen, &kinds, has_stacks, &mut profile)?;
+        let threads = match key.zip(columns) {
+            Some((key, columns)) => {
+                self.threads(&question.span, &key, &columns, rows.iter().map(|row| row.0), &mut profile)?
             }
-            None => (String::new(), ""),
+            None => [(0, profile.add_thread(Thread::default()))].into_iter().collect(),
         };
-        let kind = if key.is_some() { "kind" } else { "toUInt64(0)" };
-        let (samples, accepted) = (self.table("samples"), self.of_accepted_threads(&question));
-        let chosen = format!("{} AND {accepted}", Self::chosen_samples(&question, Some(&slots)));
+        for (kind, stack, weight) in rows {
+            profile.add_samples(*threads.get(&kind).context(UNDEFINED)?, stack, weight);
+        }
+        Ok(question.selector.select_stacks(profile))
+    }
 
-        let mut profile = Profile::covering(coverage);
+    /// With all that it covers and leaves out, and the slots in which there are windows to read.
+    fn empty_profile(&self, question: &Question) -> Result<(Profile, Vec<u32>)> {
+        let (mut coverage, slots) = self.coverage(question)?;
         if let Some(undecided) = &question.undecided_threads {
             let ns = self.client.select::<u64>(&format!(
-                "SELECT sum(samples * period_ns) FROM {samples} WHERE {} \
-                 AND thread IN (SELECT id FROM {database}.threads WHERE {undecided})",
-                Self::chosen_samples(&question, Some(&slots))
+                "SELECT sum(samples * period_ns) FROM {} WHERE {} \
+                 AND thread IN (SELECT id FROM {}.threads WHERE {undecided})",
+                self.table("samples"),
+                Self::chosen_samples(question, Some(&slots), question.offsets()),
+                self.client.database
             ))?;
-            note_unknown_ancestry(&mut profile.coverage, ns.iter().sum());
+            note_unknown_ancestry(&mut coverage, ns.iter().sum());
         }
+        if question.selector.wants_waits() && !question.selector.wants_awaiting() {
+            let (mut tasks, chosen) =
+                (Profile::default(), Self::chosen_samples(question, Some(&slots), &[AWAITING_SLOT]));
+            let thread = tasks.add_thread(Thread::default());
+            for (_, stack, weight) in
+                self.rows(question, &chosen, &Kinds::One, question.has_patterns, &mut tasks)?
+            {
+                tasks.add_samples(thread, stack, weight);
+            }
+            coverage.awaiting_ns = question.selector.select_stacks(tasks).total().ns;
+        }
+        Ok((Profile::covering(coverage), slots))
+    }
+
+    /// The accepted threads' samples among the `chosen`, by kind and by a stack of `profile`. Unless it `has_stacks`,
+    /// those tell only whether they are complete.
+    fn rows(
+        &self,
+        question: &Question,
+        chosen: &str,
+        kinds: &Kinds,
+        has_stacks: bool,
+        profile: &mut Profile,
+    ) -> Result<Vec<(u64, StackId, Weight)>> {
+        let (kind, join, group) = match kinds {
+            Kinds::One => ("toUInt64(0)".into(), "", ""),
+            Kinds::Joined(join) => ("kind".into(), &**join, "kind, "),
+            Kinds::Computed(value) => (format!("{value} AS kind"), "", "kind, "),
+        };
+        let (samples, chosen) =
+            (self.table("samples"), format!("{chosen} AND {}", self.of_accepted_threads(question)));
         let rows: Vec<(u64, u64, u64, u64)>;
         let stacks = if has_stacks {
             rows = self.client.select(&format!(
                 "SELECT {kind}, stack, sum(hits), sum(hits * period_ns) FROM {samples} AS s \
                  ARRAY JOIN stacks AS stack, counts AS hits {join} WHERE {chosen} GROUP BY {group}stack"
             ))?;
-            self.stacks(&question.span, rows.iter().map(|row| row.1), &mut profile)?
+            self.stacks(&question.span, rows.iter().map(|row| row.1), profile)?
         } else {
             rows = self.client.select(&format!(
                 "SELECT {kind}, toUInt64(cut), sum(hits), sum(hits * period_ns) FROM {samples} AS s \
@@ -139,17 +218,10 @@ impl Fleet {
             let marker = profile.add_frame(Frame { function, file: String::new(), line: 0 });
             [(0, StackId::EMPTY), (1, profile.add_call(StackId::EMPTY, marker))].into_iter().collect()
         };
-        let threads = match key.zip(columns) {
-            Some((key, columns)) => {
-                self.threads(&question.span, &key, &columns, rows.iter().map(|row| row.0), &mut profile)?
-            }
-            None => [(0, profile.add_thread(Thread::default()))].into_iter().collect(),
+        let row = |(kind, stack, samples, ns)| {
+            Ok((kind, *stacks.get(&stack).context(UNDEFINED)?, Weight { samples, ns }))
         };
-        for (thread, stack, samples, ns) in rows {
-            let (thread, stack) = threads.get(&thread).zip(stacks.get(&stack)).context(UNDEFINED)?;
-            profile.add_samples(*thread, *stack, Weight { samples, ns });
-        }
-        Ok(question.selector.select_stacks(profile))
+        rows.into_iter().map(row).collect()
     }
 
     /// With the slots in which there are windows to read.
@@ -207,24 +279,52 @@ impl Fleet {
         Ok((coverage, slots))
     }
 
-    /// Whole threads' time: the filter's patterns do not apply.
+    /// With every filter, and with a summary.
+    pub fn detailed_timeline(&self, span_ns: Range<i64>, filter: Filter, step_ns: u64) -> Result<Timeline> {
+        let step_s = step_s(&span_ns, step_ns);
+        let question = self.question(&span_ns, filter, step_s.is_multiple_of(HOUR_S))?;
+        let (mut profile, slots) = self.empty_profile(&question)?;
+        // A row's first step, its last, and whether it is a suspended task's.
+        let kinds = Kinds::Computed(format!(
+            "toUInt64(intDiv(start_s, {step_s})) * {} + toUInt64(intDiv(end_s - 1, {step_s})) * 2 \
+             + toUInt64(bitAnd(slot, {AWAITING_SLOT}) > 0)",
+            1u64 << 32
+        ));
+        let chosen = Self::chosen_samples(&question, Some(&slots), question.offsets());
+        for (kind, stack, weight) in
+            self.rows(&question, &chosen, &kinds, question.has_patterns, &mut profile)?
+        {
+            let [start_unix_ns, end_unix_ns] = [kind >> 32, u64::from(kind as u32 >> 1) + 1]
+                .map(|step| (step as i64).saturating_mul(i64::from(step_s) * SECOND));
+            let state = (kind & 1 == 1).then(|| (label::STATE.into(), State::Awaiting.name().into()));
+            let thread = Thread {
+                start_unix_ns,
+                end_unix_ns,
+                labels: state.into_iter().collect(),
+                ..Thread::default()
+            };
+            let thread = profile.add_thread(thread);
+            profile.add_samples(thread, stack, weight);
+        }
+        Ok(question.selector.select_stacks(profile).timeline())
+    }
+
+    /// Whole threads' time, which is quicker: the filter's patterns do not apply.
     pub fn timeline(&self, span_ns: Range<i64>, filter: Filter, step_ns: u64) -> Result<Timeline> {
-        let least_s = schema::seconds(span_ns.end.saturating_sub(span_ns.start)) / MOST_STEPS as u32;
-        let step_s = (step_ns.div_ceil(SECOND as u64).min(1 << 30) as u32)
-            .max(least_s)
-            .max(1)
-            .next_multiple_of(WINDOW_S);
+        let step_s = step_s(&span_ns, step_ns);
         let question = self.question(&span_ns, filter, step_s.is_multiple_of(HOUR_S))?;
         let (step, fits) = (format!("intDiv(start_s, {step_s})"), format!("intDiv(end_s - 1, {step_s})"));
-        let rows: Vec<(u32, u32, u64)> = self.client.select(&format!(
-            "SELECT min(start_s), max(end_s), sum(samples * period_ns) FROM {} WHERE {} AND {} GROUP BY {step}, {fits}",
+        let rows: Vec<(u32, u32, u64, u64)> = self.client.select(&format!(
+            "SELECT min(start_s), max(end_s), sum(samples * period_ns), sumIf(samples * period_ns, bitAnd(slot, {AWAITING_SLOT}) > 0) \
+             FROM {} WHERE {} AND {} GROUP BY {step}, {fits}",
             self.table("samples"),
-            Self::chosen_samples(&question, None),
+            Self::chosen_samples(&question, None, question.offsets()),
             self.of_accepted_threads(&question),
         ))?;
         let mut steps = Steps::new(i64::from(step_s) * SECOND);
-        rows.into_iter()
-            .for_each(|(start, end, ns)| steps.add(i64::from(start) * SECOND..i64::from(end) * SECOND, ns));
+        for (start, end, ns, tasks_ns) in rows {
+            steps.add_with_tasks(i64::from(start) * SECOND..i64::from(end) * SECOND, ns, tasks_ns);
+        }
         let uptimes = self.uptimes(&question.span, question.selector.wants_waits())?;
         Ok(Timeline {
             holes: uptimes.covered.holes_in(question.span.cut(uptimes.extent())),

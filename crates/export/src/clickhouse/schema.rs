@@ -13,6 +13,8 @@ pub(crate) const WEEK_DAYS: u16 = 7;
 /// Samples are sorted by slot: a window's is its five minutes, and a sum's its hour, after all of those.
 pub(crate) const SLOT_S: u32 = 300;
 pub(crate) const FIRST_SUM_SLOT: u32 = 1 << 31;
+/// Added to the slot of suspended tasks' samples. No reader that is unaware of them then takes them for threads'.
+pub(crate) const AWAITING_SLOT: u32 = 1 << 30;
 
 /// In the order in which a day is dropped. Each has the days that a partition holds, its columns and its engine.
 pub(crate) const TABLES: [(&str, u16, &str, &str); 6] = [

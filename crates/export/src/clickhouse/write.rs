@@ -12,7 +12,7 @@ use super::client::{Access, Client};
 use super::encode::{Encoded, bytes_of, define_thread};
 use super::expiry::expire;
 use super::rows::Put;
-use super::schema::{self, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S};
+use super::schema::{self, AWAITING_SLOT, DAY_S, FIRST_SUM_SLOT, HOUR_S, Meta, SECOND, SLOT_S};
 use crate::digest::digest;
 use crate::sink::{Refused, Sink};
 
@@ -199,6 +199,8 @@ impl Writer {
 
         let slot = if window.sum.is_some() { FIRST_SUM_SLOT + hour } else { start_s / SLOT_S };
         for (thread, columns) in &encoded.rows {
+            let slot = slot
+                + if profiler_report::is_awaiting(&encoded.threads[*thread]) { AWAITING_SLOT } else { 0 };
             (day, slot, start_s, end_s, attempt, coverage.period_ns, threads[*thread].0)
                 .put(&mut batch.samples);
             batch.samples.extend(columns);

@@ -173,10 +173,10 @@ impl Dictionary {
     }
 
     /// Of the types that OpenTelemetry's own profiler sends, which receivers know by name.
-    fn profile(&mut self, is_waiting: bool, period_ns: u64) -> otlp::Profile {
-        let (sample_type, period_type, period) = if is_waiting {
+    fn profile(&mut self, wait_type: Option<&str>, period_ns: u64) -> otlp::Profile {
+        let (sample_type, period_type, period) = if let Some(wait_type) = wait_type {
             // Parca needs a period type, and Pyroscope needs it blank.
-            (self.value_type("off_cpu", "nanoseconds"), self.value_type("", ""), 0)
+            (self.value_type(wait_type, "nanoseconds"), self.value_type("", ""), 0)
         } else {
             (self.value_type("samples", "count"), self.value_type("cpu", "nanoseconds"), period_ns as i64)
         };
@@ -195,6 +195,11 @@ impl Dictionary {
         };
         ExportProfilesServiceRequest { resource_profiles, dictionary: Some(dictionary) }
     }
+}
+
+/// The sample type of a wait. Suspended tasks have their own, so that no receiver adds them to threads' time.
+pub(super) fn wait_type(thread: &Thread) -> Option<&'static str> {
+    is_waiting(thread).then(|| if profiler_report::is_awaiting(thread) { "awaiting" } else { "off_cpu" })
 }
 
 pub(super) fn resource(thread: &Thread) -> Resource {
@@ -275,7 +280,7 @@ pub(super) fn build(window: &StoredWindow, parts: &[Part]) -> ExportProfilesServ
             time_unix_nano: coverage.start_unix_ns as u64 + delay_ns,
             duration_nano: duration_ns.saturating_sub(delay_ns).max(1),
             profile_id: id.concat(),
-            ..dictionary.profile(is_waiting(profile.thread(thread)), coverage.period_ns)
+            ..dictionary.profile(wait_type(profile.thread(thread)), coverage.period_ns)
         };
         of_resource(resource, part)
     });
@@ -291,7 +296,7 @@ pub(super) fn probe(now_unix_ns: i64) -> ExportProfilesServiceRequest {
         samples: vec![otlp::Sample { values: vec![0], ..Default::default() }],
         time_unix_nano: now_unix_ns as u64,
         duration_nano: 1,
-        ..dictionary.profile(false, 1)
+        ..dictionary.profile(None, 1)
     };
     dictionary.finish(vec![of_resource(Resource::default(), profile)])
 }

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use profiler_history::{Position, StoredWindow};
-use profiler_report::is_waiting;
 use prost::Message;
 
 use super::refusal::Outcome;
@@ -53,9 +52,9 @@ impl Unsent {
         let (mut keys, mut grouped) = (HashMap::default(), BTreeMap::<_, Vec<Sample>>::new());
         for sample in window.profile.samples() {
             let thread = window.profile.thread(sample.0);
-            let key = keys
-                .entry(sample.0)
-                .or_insert_with(|| (digest(&request::resource(thread).encode_to_vec()), is_waiting(thread)));
+            let key = keys.entry(sample.0).or_insert_with(|| {
+                (digest(&request::resource(thread).encode_to_vec()), request::wait_type(thread))
+            });
             grouped.entry(*key).or_default().push(sample);
         }
         let series = grouped.into_values().map(|samples| Series { samples, parts_done: 0 });

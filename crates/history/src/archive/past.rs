@@ -6,7 +6,8 @@ use std::sync::Arc;
 use profiler_model::time::{WINDOW_NS, window_start};
 use profiler_model::{SampleType, Window};
 use profiler_proto::v1::Timeline;
-use profiler_report::{Coverage, Labeller, Profile, Selector, Steps, WALL, weight_of};
+use profiler_report::collector::Collector;
+use profiler_report::{Coverage, Labeller, Profile, Selector, Steps, WALL, summary};
 
 use super::shared::Sampling;
 use crate::error::Result;
@@ -71,27 +72,31 @@ impl Past {
     }
 
     /// The span is the one that was given to [`super::Archive::past`], and not the query's.
-    pub fn into_timeline(mut self, query: Query, labeller: &dyn Labeller, step_ns: u64) -> Result<Timeline> {
-        let selector = query.selector;
-        self.keep_mode(selector);
+    pub fn into_timeline(self, query: Query, labeller: &dyn Labeller, step_ns: u64) -> Result<Timeline> {
         let Coverage { start_unix_ns, end_unix_ns, .. } = self.coverage;
         let step_ns = step_ns.max(end_unix_ns.abs_diff(start_unix_ns) / MOST_STEPS).clamp(1, 1 << 60);
-        let mut steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
-        let stored = self.stored.read_timeline(&Query { span: self.span.clone(), ..query }, &mut steps)?;
-        let holes = self.add_recent_times(stored).covered.holes_in(start_unix_ns..end_unix_ns);
-        for window in &self.recent {
-            steps.add(window.span.clone(), weight_of(window, selector, labeller).ns);
-        }
-        Ok(Timeline { holes, ..steps.finish() })
+        let steps = Steps::new(step_ns.next_multiple_of(WINDOW_NS as u64) as i64);
+        let mut collector = self.collect(query, labeller, Some(steps))?;
+        let timeline = collector.steps.take().map(Steps::finish).unwrap_or_default();
+        let profile = collector.finish();
+        Ok(Timeline { holes: profile.coverage.holes.clone(), summary: Some(summary(&profile)), ..timeline })
     }
 
     /// The span is the one that was given to [`super::Archive::past`], and not the query's.
-    pub fn into_profile(mut self, query: Query, labeller: &dyn Labeller) -> Result<Profile> {
-        let selector = query.selector;
-        self.keep_mode(selector);
+    pub fn into_profile(self, query: Query, labeller: &dyn Labeller) -> Result<Profile> {
+        Ok(self.collect(query, labeller, None)?.finish())
+    }
+
+    fn collect<'a>(
+        mut self,
+        query: Query<'a>,
+        labeller: &dyn Labeller,
+        steps: Option<Steps>,
+    ) -> Result<Collector<'a>> {
+        self.keep_mode(query.selector);
         let mut collector = query.collector(Coverage { period_ns: 0, ..self.coverage.clone() });
-        let stored =
-            self.stored.read_into(&Query { span: self.span.clone(), ..query }, &mut collector, None)?;
+        collector.steps = steps;
+        let stored = self.stored.read_into(&Query { span: self.span.clone(), ..query }, &mut collector)?;
         let (sampled, coverage) = (self.add_recent_times(stored), collector.coverage());
         let span = coverage.start_unix_ns..coverage.end_unix_ns;
         coverage.holes = sampled.covered.holes_in(span.clone());
@@ -101,6 +106,6 @@ impl Past {
             coverage.period_ns = self.coverage.period_ns;
         }
         collector.add_windows(&self.recent, labeller)?;
-        Ok(collector.finish())
+        Ok(collector)
     }
 }

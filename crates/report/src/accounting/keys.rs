@@ -8,8 +8,10 @@ use profiler_proto::v1::{GroupBy, Kind, Row, Thread};
 
 use super::count::{Tally, count_frames, count_threads};
 use super::waits;
+use crate::awaiting::is_awaiting;
 use crate::dense::{Dense, DenseSet, INDEX_BYTES};
-use crate::label::{NODE, NONE};
+use crate::endpoint::endpoint_of;
+use crate::label::{NODE, NONE, STATE};
 use crate::profile::{FrameId, Profile, Set};
 use crate::symbols::PackedFunction;
 use crate::texts::{TextId, Texts};
@@ -29,9 +31,12 @@ impl From<GroupBy> for Key {
 }
 
 impl Key {
-    /// Whether rows are made of whole threads, whatever their stacks.
+    /// Whether rows are made of whole threads, whatever their stacks. An endpoint has been made a label by then.
     pub fn is_of_threads(&self) -> bool {
-        matches!(self.by, GroupBy::Process | GroupBy::Thread | GroupBy::Comm | GroupBy::Label)
+        matches!(
+            self.by,
+            GroupBy::Process | GroupBy::Thread | GroupBy::Comm | GroupBy::Label | GroupBy::Endpoint
+        )
     }
 
     /// Whether its rows have pids. A pid means something only on its own node.
@@ -59,6 +64,12 @@ enum RowKey {
     Sourceless {
         module: TextId,
     },
+    /// Its texts are the keys' own.
+    Endpoint {
+        name: TextId,
+        file: TextId,
+        line: u32,
+    },
     /// No frame of a profile, so its texts are the keys' own.
     Other {
         name: TextId,
@@ -72,6 +83,7 @@ impl Dense for RowKey {
     fn slot(&self) -> usize {
         match self {
             Self::Code { name, .. } | Self::Named(name) | Self::Other { name, .. } => name.index(),
+            Self::Endpoint { name, .. } => name.index(),
             Self::Sourceless { module } => module.index(),
         }
     }
@@ -109,7 +121,13 @@ impl Keys {
     pub(crate) fn count(&mut self, profile: &Profile, key: &Key, tells_nodes_apart: bool) -> Tally {
         if key.is_of_threads() {
             let key_of = profile.threads().map(|thread| self.of_thread(thread, key, tells_nodes_apart));
-            return count_threads(profile, &key_of.collect::<Vec<_>>());
+            let key_of: Vec<u32> = key_of.collect();
+            let mut tally = count_threads(profile, &key_of);
+            let is_state = key.by == GroupBy::Label && key.label == STATE;
+            if key.by == GroupBy::Endpoint || !is_state && profile.threads().any(is_awaiting) {
+                waits::add_by_thread(&mut tally, profile, &key_of);
+            }
+            return tally;
         }
         let key_of = self.of_frames(profile, key.by);
         let mut tally = count_frames(profile, |_, leaf| key_of[leaf.0 as usize]);
@@ -119,6 +137,11 @@ impl Keys {
 
     fn of_thread(&mut self, thread: &Thread, key: &Key, tells_nodes_apart: bool) -> u32 {
         let (name, pid, tid) = match key.by {
+            GroupBy::Endpoint => {
+                let (name, file, line) = endpoint_of(thread);
+                let [name, file] = [name, file].map(|text| self.own_texts.insert(text));
+                return self.keys.insert(RowKey::Endpoint { name, file, line });
+            }
             GroupBy::Label => (thread.labels.get(&key.label).map_or(NONE, |value| value), 0, 0),
             GroupBy::Thread => (&*thread.name, thread.pid, thread.tid),
             GroupBy::Process => (&*thread.process_name, thread.pid, 0),
@@ -163,7 +186,7 @@ impl Keys {
         match self.keys[key] {
             RowKey::Code { name, .. } | RowKey::Named(name) => self.texts.get(name).into(),
             RowKey::Sourceless { module } => format!("[no source: {}]", self.texts.get(module)).into(),
-            RowKey::Other { name, .. } => self.own_texts.get(name).into(),
+            RowKey::Other { name, .. } | RowKey::Endpoint { name, .. } => self.own_texts.get(name).into(),
         }
     }
 
@@ -177,6 +200,7 @@ impl Keys {
             RowKey::Other { node, pid, tid, .. } => {
                 Identity { node: self.own_texts.get(node), pid, tid, ..named }
             }
+            RowKey::Endpoint { file, line, .. } => Identity { file: self.own_texts.get(file), line, ..named },
             _ => named,
         }
     }

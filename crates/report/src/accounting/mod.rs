@@ -126,6 +126,7 @@ fn table_of(profile: &Profile, rows: Vec<Row>) -> Table {
         coverage: Some(profile.coverage.clone()),
         samples: total.samples,
         total_ns: total.ns,
+        tasks_ns: profile.tasks_ns(),
         incomplete,
         rows,
         rows_left_out: 0,

@@ -81,6 +81,17 @@ pub(super) fn add(tally: &mut Tally, profile: &Profile, key_of_frame: &[u32]) {
     }
 }
 
+/// Notes the states of the waits, in a table of threads.
+pub(super) fn add_by_thread(tally: &mut Tally, profile: &Profile, key_of_thread: &[u32]) {
+    let states: Vec<_> = profile.threads().map(waiting_state).collect();
+    for (ThreadId(thread), _, weight) in profile.samples() {
+        if let Some(state) = states[thread as usize] {
+            let ns = &mut tally.waits.entry(key_of_thread[thread as usize] as usize).or_default().0[state];
+            *ns = ns.saturating_add(weight.ns);
+        }
+    }
+}
+
 /// For each stack, the innermost of its most telling frames.
 fn choices(profile: &Profile) -> Vec<Choice> {
     let functions: Vec<(Origin, Kind)> =

@@ -7,6 +7,7 @@ use profiler_proto::v1::{GroupBy, Thread};
 use super::shape::{Detail, Shape};
 use super::threads::{TOO_MANY_THREADS, merged};
 use super::traits::Traits;
+use crate::endpoint::{Finder, Found};
 use crate::filter::Selector;
 use crate::label::ANCESTORS;
 use crate::profile::{FrameId, FunctionId, Profile, Set, StackId, ThreadId, thread_bytes};
@@ -124,6 +125,14 @@ impl<T> Part<T> {
 
 /// In place of the pid of a thread that is not wanted.
 const UNDECIDED: u32 = u32::MAX;
+const AWAITING: u32 = u32::MAX - 1;
+
+/// Why a thread is left out whose time is still noted.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Noted {
+    UnknownAncestry,
+    Awaiting,
+}
 
 struct PackedThread {
     pid: u32,
@@ -153,14 +162,22 @@ pub struct Catalog {
     template_bytes: usize,
     template_bytes_by_pid: HashMap<u32, usize>,
     most_template_bytes: usize,
+    /// If endpoints are filtered or grouped by.
+    finder: Option<Finder>,
+    /// In a table of endpoints, a template has a copy for each.
+    endpoint_copies: HashMap<(u32, Found), ThreadId>,
 }
 
 impl Catalog {
     /// What a selected stack takes at least.
     pub const SELECTED_STACK_BYTES: usize = 16;
 
-    pub fn new(shape: Shape, most_template_bytes: usize) -> Self {
+    pub fn new(shape: Shape, selector: &Selector, most_template_bytes: usize) -> Self {
+        let wanted = selector.wanted_endpoints();
         let mut catalog = Self {
+            finder: (shape.by() == Some(GroupBy::Endpoint) || !wanted.is_empty())
+                .then(|| Finder::new(wanted)),
+            endpoint_copies: HashMap::default(),
             shape,
             functions: Part::default(),
             frames: Part::default(),
@@ -187,6 +204,8 @@ impl Catalog {
             + size_of_val(&self.threads[..])
             + self.template_bytes
             + self.ancestors.bytes()
+            + self.finder.as_ref().map_or(0, Finder::bytes)
+            + 32 * self.endpoint_copies.len()
             + 40 * self.template_bytes_by_pid.len()
     }
 
@@ -212,18 +231,28 @@ impl Catalog {
 
     pub(super) fn define_function(&mut self, function: &FunctionRef, selector: &Selector) -> u32 {
         let traits = Traits::of(*function, selector);
+        if let Some(finder) = &mut self.finder {
+            finder.add_function(*function, selector.endpoints(), selector.wanted_endpoints());
+        }
         self.functions.define(traits, 0, || self.text.function(function))
     }
 
     pub(super) fn define_frame(&mut self, function: u32, file: &str, line: u32) -> Result<u32, Undefined> {
         let traits = *self.functions.traits.get(function as usize).ok_or(Undefined)?;
+        if let Some(finder) = &mut self.finder {
+            finder.add_frame(function);
+        }
         Ok(self.frames.define(traits, 0, || self.text.frame(function, file, line)))
     }
 
     pub(super) fn define_stack(&mut self, caller: u32, leaf: u32) -> Result<u32, Undefined> {
         let own = *self.frames.traits.get(leaf as usize).ok_or(Undefined)?;
         let follows = caller != 0 && caller as usize == self.stacks.traits.len();
-        let traits = self.traits(caller)?.with(own);
+        let mut traits = self.traits(caller)?.with(own);
+        if let Some(finder) = &mut self.finder {
+            finder.add_stack(caller, leaf);
+            traits = traits.with_endpoint(finder.is_wanted(1 + self.stacks.traits.len() as u32));
+        }
         Ok(1 + self.stacks.define(traits, if follows { mark::FOLLOWS } else { 0 }, || (caller, leaf)))
     }
 
@@ -233,8 +262,11 @@ impl Catalog {
         if verdict != Some(true) {
             return self.define_unwanted_thread(verdict);
         }
+        if selector.only_notes(&thread) {
+            return self.define_thread_without_template(AWAITING);
+        }
         let owner = thread.pid;
-        let thread = self.shape.thread(thread);
+        let thread = self.shape.thread(thread, selector);
         let (mut pid, mut tid) = (thread.pid, thread.tid);
         let mut template = Thread { pid: 0, tid: 0, ..thread };
         let ancestors = template.labels.remove(ANCESTORS).and_then(|pids| {
@@ -268,23 +300,25 @@ impl Catalog {
 
     /// Takes the selector's verdict.
     pub fn define_unwanted_thread(&mut self, verdict: Option<bool>) {
-        let pid = if verdict.is_none() { UNDECIDED } else { 0 };
+        self.define_thread_without_template(if verdict.is_none() { UNDECIDED } else { 0 });
+    }
+
+    fn define_thread_without_template(&mut self, pid: u32) {
         self.threads.push(PackedThread { pid, tid: 0, ancestors: TextId::EMPTY, template: None, copy: None });
     }
 
-    /// It is left out because its ancestors are unknown, and its time is noted.
-    pub(super) fn is_undecided(&self, thread: u32) -> bool {
-        self.threads
-            .get(thread as usize)
-            .is_some_and(|thread| thread.template.is_none() && thread.pid == UNDECIDED)
+    pub(super) fn noted(&self, thread: u32) -> Option<Noted> {
+        match self.threads.get(thread as usize).filter(|thread| thread.template.is_none())?.pid {
+            UNDECIDED => Some(Noted::UnknownAncestry),
+            AWAITING => Some(Noted::Awaiting),
+            _ => None,
+        }
     }
 
     /// False for one that is not defined yet.
     #[inline]
     pub fn is_unwanted(&self, thread: u32) -> bool {
-        self.threads
-            .get(thread as usize)
-            .is_some_and(|thread| thread.template.is_none() && thread.pid != UNDECIDED)
+        self.threads.get(thread as usize).is_some_and(|thread| thread.template.is_none() && thread.pid == 0)
     }
 
     /// `None` for a thread that is not wanted.
@@ -374,10 +408,14 @@ impl Catalog {
             .into_iter()
             .for_each(|copies| copies.fill(0));
         self.threads.iter_mut().for_each(|thread| thread.copy = None);
+        self.endpoint_copies.clear();
     }
 
     pub(super) fn traits(&self, stack: u32) -> Result<Traits, Undefined> {
-        let Some(index) = stack.checked_sub(1) else { return Ok(Traits::default()) };
+        let Some(index) = stack.checked_sub(1) else {
+            return Ok(Traits::default()
+                .with_endpoint(self.finder.as_ref().is_some_and(|finder| finder.is_wanted(0))));
+        };
         self.stacks.traits.get(index as usize).copied().ok_or(Undefined)
     }
 
@@ -393,16 +431,32 @@ impl Catalog {
         }
     }
 
-    /// For a thread that is wanted.
-    pub(super) fn copy_thread(&mut self, thread: u32, add: impl FnOnce(Thread) -> ThreadId) -> ThreadId {
+    /// For a thread that is wanted, on a stack that is defined.
+    pub(super) fn copy_thread(
+        &mut self,
+        thread: u32,
+        stack: u32,
+        add: impl FnOnce(Thread) -> ThreadId,
+    ) -> ThreadId {
         let PackedThread { pid, tid, ancestors, template, copy } = &mut self.threads[thread as usize];
-        let template = &self.templates[template.expect("it is wanted") as usize];
-        *copy.get_or_insert_with(|| {
+        let whole = || {
+            let template = &self.templates[template.expect("it is wanted") as usize];
             let mut thread = Thread { pid: *pid, tid: *tid, ..template.clone() };
             let ancestors = Some(self.ancestors.get(*ancestors)).filter(|pids| !pids.is_empty());
             thread.labels.extend(ancestors.map(|pids| (ANCESTORS.into(), pids.into())));
-            add(thread)
-        })
+            thread
+        };
+        match self.finder.as_ref().filter(|_| self.shape.by() == Some(GroupBy::Endpoint)) {
+            Some(finder) => {
+                // Its threads have no ids, so many share a copy.
+                let (template, handler) = (template.expect("it is wanted"), finder.found(stack));
+                *self
+                    .endpoint_copies
+                    .entry((template, handler))
+                    .or_insert_with(|| add(finder.label(whole(), handler)))
+            }
+            None => *copy.get_or_insert_with(|| add(whole())),
+        }
     }
 
     /// `None` if some of it is not held.

@@ -10,24 +10,28 @@ mod shrink;
 mod threads;
 mod traits;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use profiler_common::walk::WalkEnd;
 use profiler_model::{DefinitionSink, Renumbering, Window};
-use profiler_proto::v1::{Coverage, Function, Kind, Thread};
+use profiler_proto::v1::{Coverage, Function, GroupBy, Kind, Thread};
 
+use self::catalog::Noted;
 pub use self::catalog::{Batch, Catalog, Undefined};
 pub use self::shape::{Detail, Shape};
 use self::shrink::Folded;
 use self::threads::TOO_MANY_THREADS;
 use crate::accounting::table_bytes;
 use crate::ancestry::note_unknown_ancestry;
+use crate::awaiting::is_awaiting;
 use crate::filter::Selector;
 use crate::label::NODE;
 use crate::markers::marker;
 use crate::phase::nameless_plumbing;
 use crate::profile::{Frame, FrameId, FunctionId, Profile, StackId, ThreadId, Weight};
 use crate::state::is_collecting;
+use crate::timeline::Steps;
 use crate::view::{VIEW_BYTES, empty_stack};
 use crate::windows::{Labeller, threads_of};
 
@@ -74,6 +78,10 @@ pub struct Collector<'a> {
     /// The time for which the filter saw only a stack's leaf, and could not tell.
     undecided_ns: u64,
     unknown_ancestry_ns: u64,
+    /// If set, it gets the time of all that is added.
+    pub steps: Option<Steps>,
+    /// When that which is being added was sampled.
+    pub window: Range<i64>,
 }
 
 /// The stacks of one frame that no source defines.
@@ -102,6 +110,8 @@ impl<'a> Collector<'a> {
             node: None,
             undecided_ns: 0,
             unknown_ancestry_ns: 0,
+            steps: None,
+            window: 0..0,
         }
     }
 
@@ -116,7 +126,7 @@ impl<'a> Collector<'a> {
 
     /// One for each source, and only one at a time.
     pub fn new_catalog(&self) -> Catalog {
-        Catalog::new(self.shape.clone(), self.limit.bytes / 8)
+        Catalog::new(self.shape.clone(), self.selector, self.limit.bytes / 8)
     }
 
     /// Tells it what the source takes from now on: its catalog, and buffers of that many bytes.
@@ -136,12 +146,9 @@ impl<'a> Collector<'a> {
         samples: impl Iterator<Item = (u32, Weight)>,
     ) -> Result<(), Refusal> {
         if catalog.pid(thread)?.is_none() {
-            if catalog.is_undecided(thread) {
-                self.unknown_ancestry_ns =
-                    samples.fold(self.unknown_ancestry_ns, |ns, (_, weight)| ns.saturating_add(weight.ns));
-            }
-            return Ok(());
+            return Ok(self.note(catalog, thread, samples)?);
         }
+        let (mut added_ns, mut is_task) = (0u64, None);
         for (stack, weight) in samples {
             let traits = catalog.traits(stack)?;
             if traits.is_folded() && self.selector.depends_on_callers(traits.matches()) {
@@ -153,7 +160,11 @@ impl<'a> Collector<'a> {
                 continue;
             }
             let rows = self.profile.samples.len();
-            let thread = catalog.copy_thread(thread, |thread| self.add_thread(thread));
+            let thread = catalog.copy_thread(thread, stack, |thread| self.add_thread(thread));
+            if self.steps.is_some() {
+                added_ns = added_ns.saturating_add(weight.ns);
+                is_task.get_or_insert_with(|| is_awaiting(self.profile.thread(thread)));
+            }
             let stack = match self.shape.has_stacks() {
                 true => self.add_stack(catalog, stack, thread),
                 false if traits.has_marker() => self.root(Root::Incomplete),
@@ -163,6 +174,30 @@ impl<'a> Collector<'a> {
             if self.profile.samples.len() > rows {
                 self.keep_limit(catalog)?;
             }
+        }
+        if let Some((steps, is_task)) = self.steps.as_mut().zip(is_task) {
+            steps.add_with_tasks(self.window.clone(), added_ns, if is_task { added_ns } else { 0 });
+        }
+        Ok(())
+    }
+
+    /// For a thread that is left out.
+    fn note(
+        &mut self,
+        catalog: &Catalog,
+        thread: u32,
+        samples: impl Iterator<Item = (u32, Weight)>,
+    ) -> Result<(), Undefined> {
+        let Some(noted) = catalog.noted(thread) else { return Ok(()) };
+        for (stack, weight) in samples {
+            let ns = match noted {
+                Noted::UnknownAncestry => &mut self.unknown_ancestry_ns,
+                Noted::Awaiting if self.selector.keeps(catalog.traits(stack)?.matches()) => {
+                    &mut self.profile.coverage.awaiting_ns
+                }
+                Noted::Awaiting => continue,
+            };
+            *ns = ns.saturating_add(weight.ns);
         }
         Ok(())
     }
@@ -176,7 +211,9 @@ impl<'a> Collector<'a> {
                 .as_ref()
                 .is_some_and(|first| node == Some(first))
             {
-                thread.labels = Default::default();
+                thread.labels.remove(NODE);
+                // An emptied map keeps its node.
+                thread.labels = std::mem::take(&mut thread.labels).into_iter().collect();
             }
         }
         let detail = self.folded.detail(thread.pid, &thread.process_name);
@@ -271,16 +308,15 @@ impl<'a> Collector<'a> {
             let (mut numbers, mut first_thread) = (Renumbering::default(), 0);
             for window in windows {
                 self.profile.add_losses_of(window);
+                self.window = window.span.clone();
                 threads_of(window, labeller)
                     .for_each(|thread| sink.catalog.define_thread(thread, self.selector));
                 for row in window.rows() {
                     let thread = first_thread + row.thread_index as u32;
-                    if sink.catalog.pid(thread)?.is_some() {
+                    if !sink.catalog.is_unwanted(thread) {
                         let stack = numbers.stack(&window.definitions, row.stack, &mut sink);
                         self.make_room(&mut sink.catalog, 4 * window.definitions.stack_count())?;
                         self.add(&mut sink.catalog, thread, [(stack.0, row.weight)].into_iter())?;
-                    } else if sink.catalog.is_undecided(thread) {
-                        self.unknown_ancestry_ns += row.weight.ns;
                     }
                 }
                 first_thread += window.threads().len() as u32;
@@ -295,7 +331,7 @@ impl<'a> Collector<'a> {
             self.folded.rebuild(&mut profile, &self.shape, Vec::new());
         }
         if let Some(Some(first)) =
-            self.node.filter(|_| profile.threads().any(|thread| !thread.labels.is_empty()))
+            self.node.filter(|_| profile.threads().any(|thread| thread.labels.contains_key(NODE)))
         {
             let with_node = |mut thread: Thread| {
                 thread.labels.entry(NODE.into()).or_insert_with(|| first.clone());
@@ -310,6 +346,9 @@ impl<'a> Collector<'a> {
             profile.coverage.missing.push(format!(
                 "the threads of {merged} samples, which were too many to tell apart: ask about less time or one process"
             ));
+        }
+        if self.shape.by() == Some(GroupBy::Endpoint) {
+            profile = profile.without_pools_other_work();
         }
         profile.note_undecided(self.undecided_ns);
         note_unknown_ancestry(&mut profile.coverage, self.unknown_ancestry_ns);

@@ -4,6 +4,7 @@ use profiler_proto::v1::{FrameView, GroupBy, Thread};
 
 use super::traits::{Traits, Views};
 use crate::accounting::Key;
+use crate::filter::Selector;
 use crate::label::{NODE, STATE};
 use crate::state::{is_collecting, is_waiting};
 
@@ -33,6 +34,11 @@ impl Detail {
 }
 
 impl Shape {
+    /// The one that keeps least of threads, and nothing of stacks.
+    pub fn totals() -> Self {
+        Self::Table { key: GroupBy::Label.into(), view: FrameView::All, rows: 0 }
+    }
+
     pub(super) fn by(&self) -> Option<GroupBy> {
         if let Self::Table { key, .. } = self { Some(key.by) } else { None }
     }
@@ -67,16 +73,23 @@ impl Shape {
     }
 
     /// Without what it does not tell apart.
-    pub(super) fn thread(&self, mut thread: Thread) -> Thread {
+    pub(super) fn thread(&self, mut thread: Thread, selector: &Selector) -> Thread {
         let Self::Table { key, .. } = self else { return thread };
-        let state_matters = is_waiting(&thread) || is_collecting(&thread);
-        let mut label = |key: &str| thread.labels.remove_entry(key).into_iter().collect();
-        let (labels, pid, process_name) = match key.by {
-            GroupBy::Label => return Thread { labels: label(&key.label), ..Thread::default() },
-            GroupBy::Comm => (Default::default(), 0, thread.process_name),
-            GroupBy::Process | GroupBy::Thread => (label(NODE), thread.pid, thread.process_name),
-            _ if state_matters => (label(STATE), thread.pid, thread.process_name),
-            _ => (Default::default(), thread.pid, thread.process_name),
+        let has_tasks = selector.wants_waits() && selector.wants_awaiting();
+        let state_matters = match self.has_stacks() {
+            true => is_waiting(&thread) || is_collecting(&thread),
+            false => is_waiting(&thread) && (has_tasks || key.by == GroupBy::Endpoint),
+        };
+        let own = match key.by {
+            GroupBy::Label => Some(&*key.label),
+            _ => key.has_pids().then_some(NODE),
+        };
+        let kept = own.into_iter().chain(state_matters.then_some(STATE));
+        let labels = kept.filter_map(|key| thread.labels.remove_entry(key)).collect();
+        let (pid, process_name) = match key.by {
+            GroupBy::Label | GroupBy::Endpoint => Default::default(),
+            GroupBy::Comm => (0, thread.process_name),
+            _ => (thread.pid, thread.process_name),
         };
         let (tid, name) =
             if key.by == GroupBy::Thread { (thread.tid, thread.name) } else { Default::default() };

@@ -27,10 +27,12 @@ impl Traits {
     const NOT_PLUMBING: u16 = 1 << 10;
     /// A stack has it only from the plumbing at its end.
     const MAY_BE_COLLECTOR: u16 = 1 << 11;
+    /// Its handler is wanted. A stack does not have it from its caller.
+    const ENDPOINT: u16 = 1 << 12;
 
     pub(super) fn of(function: FunctionRef, selector: &Selector) -> Self {
         let (name, kind) = (function.name, function.kind());
-        let Matches { focus, focus_module, ignore } = selector.matches(function);
+        let Matches { focus, focus_module, ignore, .. } = selector.matches(function);
         let shown = VIEWS.iter().rfold(0, |bits, view| bits << 1 | u16::from(shows(*view, function)));
         let bits = [
             (shown, kind != Kind::Marker),
@@ -50,6 +52,10 @@ impl Traits {
     pub(super) fn with(self, callee: Self) -> Self {
         let ended = if callee.has(Self::NOT_PLUMBING) { Self::MAY_BE_COLLECTOR } else { 0 };
         Self(self.0 & !ended | callee.0)
+    }
+
+    pub(super) fn with_endpoint(self, is_wanted: bool) -> Self {
+        Self(if is_wanted { self.0 | Self::ENDPOINT } else { self.0 & !Self::ENDPOINT })
     }
 
     fn has(self, bit: u16) -> bool {
@@ -74,9 +80,9 @@ impl Traits {
     }
 
     pub(super) fn matches(self) -> Matches {
-        let [focus, focus_module, ignore] =
-            [Self::FOCUS, Self::FOCUS_MODULE, Self::IGNORE].map(|bit| self.has(bit));
-        Matches { focus, focus_module, ignore }
+        let [focus, focus_module, ignore, endpoint] =
+            [Self::FOCUS, Self::FOCUS_MODULE, Self::IGNORE, Self::ENDPOINT].map(|bit| self.has(bit));
+        Matches { focus, focus_module, ignore, endpoint }
     }
 
     /// The set of views that show it.

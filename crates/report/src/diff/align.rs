@@ -3,6 +3,7 @@
 
 use profiler_proto::v1::{Kind, Thread};
 
+use crate::endpoint::align_endpoints;
 use crate::namesakes::with_common_marks;
 use crate::profile::{Map, Profile, Set};
 use crate::symbols::PackedFunction;
@@ -55,7 +56,7 @@ pub(super) fn align(sides: [Profile; 2]) -> [Profile; 2] {
     });
     let thread =
         |thread: &Thread| Thread { pid: 0, tid: 0, start_unix_ns: 0, end_unix_ns: 0, ..thread.clone() };
-    [before, after].map(|side| side.with_threads(thread))
+    align_endpoints([before, after].map(|side| side.with_threads(thread)))
 }
 
 /// Each side has functions of one name, with their indexes. `pair` gets the indexes of those that match.

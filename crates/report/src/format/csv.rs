@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use profiler_proto::v1::{Kind, Row};
 
 use super::json::known;
+use super::table::tasks_ns;
 use crate::Listing;
 use crate::text::{percent, printable};
 
@@ -35,7 +36,9 @@ pub fn write(
          self_{unit},cumul_{unit},self_percent,cumul_percent"
     );
     let mut csv = csv::WriterBuilder::new().has_headers(false).from_writer(out);
-    csv.write_record(heading.split(','))?;
+    // The views of one function have no states.
+    let has_tasks = table.tasks_ns > 0 && listing.subject.is_empty() && listing.depths.is_empty();
+    csv.write_record(heading.split(',').chain(has_tasks.then_some("self_awaiting_ns")))?;
     for (index, row) in rows.enumerate() {
         let row = row.borrow();
         let share = |ns| format!("{:.2}", percent(ns, table.total_ns));
@@ -45,6 +48,7 @@ pub fn write(
             listing.depths.get(index),
             (row.self_samples, row.cumul_samples, row.recursive_samples, row.frames, row.max_depth),
             (row.self_ns, row.cumul_ns, share(row.self_ns), share(row.cumul_ns)),
+            has_tasks.then(|| tasks_ns(row)).as_slice(),
         ))?;
     }
     csv.flush()

@@ -6,7 +6,7 @@ use profiler_proto::v1::Table;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::json::{Streamed, holes, known};
+use super::json::{Streamed, WallTimes, holes, known};
 use super::names::{Names, width};
 use super::table::{summary, write_rest};
 use crate::diff::{Change, Diff, RowId, Scale, Verdict, describe, relative, signed};
@@ -140,11 +140,15 @@ struct JsonChange {
 pub fn write_json(out: &mut impl Write, diff: &Diff, limit: usize) -> io::Result<()> {
     let [before, after] = diff.sides.each_ref().map(|side| {
         let coverage = side.coverage.clone().unwrap_or_default();
-        json!({
+        let mut json = json!({
             "samples": side.samples, "lost": total(&coverage.lost), "incomplete": side.incomplete,
             "start_unix_ns": coverage.start_unix_ns, "end_unix_ns": coverage.end_unix_ns, "missing": coverage.missing,
             "holes": holes(&coverage),
-        })
+        });
+        if let (Value::Object(all), Value::Object(times)) = (&mut json, json!(WallTimes::of(side))) {
+            all.extend(times);
+        }
+        json
     });
     let row = |&(row, Change { before_ns, after_ns, noise_ns, verdict }): &(RowId, Change)| {
         let row = diff.row(row);

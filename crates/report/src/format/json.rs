@@ -5,12 +5,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use profiler_proto::v1::{Coverage, Hole, Kind, Row, Unit};
+use profiler_proto::v1::{Coverage, Hole, Kind, Row, Table, Unit};
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::Listing;
 use crate::text::total;
+use crate::{Listing, Measure, WALL};
 
 /// A list whose items are made as they are written, once.
 pub(super) struct Streamed<Items>(Cell<Option<Items>>);
@@ -36,6 +36,8 @@ struct JsonTable<'a, Rows> {
     #[serde(flatten)]
     other: Option<OtherMeasure>,
     unfocused_ns: Option<u64>,
+    #[serde(flatten)]
+    wall: Option<WallTimes>,
     lost: u64,
     incomplete: u64,
     throttled: u64,
@@ -46,6 +48,23 @@ struct JsonTable<'a, Rows> {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     subject: Vec<JsonRow<'a>>,
     rows: Rows,
+}
+
+#[derive(Serialize)]
+pub(super) struct WallTimes {
+    /// These two make up the total.
+    threads_ns: u64,
+    tasks_ns: u64,
+    /// Left out.
+    awaiting_ns: u64,
+}
+
+impl WallTimes {
+    pub(super) fn of(table: &Table) -> Option<Self> {
+        let coverage = table.coverage.as_ref().filter(|coverage| coverage.measure == WALL)?;
+        let threads_ns = table.total_ns.saturating_sub(table.tasks_ns);
+        Some(Self { threads_ns, tasks_ns: table.tasks_ns, awaiting_ns: coverage.awaiting_ns })
+    }
 }
 
 #[derive(Serialize)]
@@ -101,21 +120,32 @@ pub fn write(
     listing: &Listing,
     rows: impl Iterator<Item: Borrow<Row>>,
 ) -> io::Result<()> {
-    let (table, measure) = (&listing.table, listing.measure());
-    let coverage = table.coverage.clone().unwrap_or_default();
-    let is_weighed = measure.unit != Unit::Samples;
-    let is_other = !coverage.measure.is_empty() || !measure.is_time();
+    let is_weighed = listing.measure().unit != Unit::Samples;
     let rows = rows.enumerate().map(|(index, row)| ListedRow {
         row,
         is_weighed,
         level: listing.depths.get(index).copied(),
     });
+    write_any_rows(out, &listing.table, &listing.subject, rows)
+}
+
+pub(super) fn write_any_rows(
+    out: &mut impl Write,
+    table: &Table,
+    subject: &[Row],
+    rows: impl Iterator<Item: Serialize>,
+) -> io::Result<()> {
+    let coverage = table.coverage.clone().unwrap_or_default();
+    let measure = Measure::of(&coverage);
+    let is_weighed = measure.unit != Unit::Samples;
+    let is_other = !coverage.measure.is_empty() || !measure.is_time();
     let json = JsonTable {
         samples: table.samples,
         total_ns: is_weighed.then_some(table.total_ns),
         period_ns: known(coverage.period_ns),
         other: is_other.then(|| OtherMeasure { unit: measure.unit_name(), measure: measure.name }),
         unfocused_ns: is_weighed.then_some(coverage.unfocused_ns),
+        wall: WallTimes::of(table),
         lost: total(&coverage.lost),
         incomplete: table.incomplete,
         throttled: coverage.throttled,
@@ -123,7 +153,7 @@ pub fn write(
         end_unix_ns: coverage.end_unix_ns,
         missing: &coverage.missing,
         holes: holes(&coverage),
-        subject: listing.subject.iter().map(|row| json_row(row, is_weighed, None)).collect(),
+        subject: subject.iter().map(|row| json_row(row, is_weighed, None)).collect(),
         rows: Streamed::of(rows),
     };
     serde_json::to_writer(&mut *out, &json)?;

@@ -22,4 +22,5 @@ pub mod table;
 pub mod tachyon;
 #[cfg(test)]
 mod tests;
+pub mod timeline;
 pub(crate) mod unpacked;

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use profiler_proto::v1::{Row, Table};
 
 use super::names::{Names, cut, width};
-use crate::text::{local_time, percent, printable, total, total_with_reasons};
-use crate::{Listing, Measure};
+use crate::text::{duration, local_time, percent, printable, total, total_with_reasons};
+use crate::{Listing, Measure, State, awaiting_note};
 
 /// With less room than this for names, a recursion is described on a line of its own.
 const ROOM_FOR_NAMES: usize = 50;
@@ -25,11 +25,13 @@ pub fn summary(table: &Table) -> Vec<String> {
     if coverage.end_unix_ns != 0 {
         lines[0] += &format!(", {}", from_to(coverage.start_unix_ns, coverage.end_unix_ns));
     }
+    lines.extend(both_times(table));
     if coverage.unfocused_ns > 0 {
         let whole = table.total_ns.saturating_add(coverage.unfocused_ns);
         let (share, whole) = (percent(table.total_ns, whole), measure.amount(whole));
-        lines.push(format!("that is {share:.1}% of the {whole} before --focus and --ignore"));
+        lines.push(format!("that is {share:.1}% of the {whole} before --endpoint, --focus and --ignore"));
     }
+    lines.extend(awaiting_note(&coverage));
     lines.push(format!("lost: {}, incomplete: {}", total_with_reasons(&coverage.lost), table.incomplete));
     if coverage.throttled > 0 {
         lines.push(format!(
@@ -50,6 +52,13 @@ pub fn summary(table: &Table) -> Vec<String> {
         lines.push(format!("holes: {}", holes.join(", ")));
     }
     lines
+}
+
+/// For a table that has suspended tasks.
+pub fn both_times(table: &Table) -> Option<String> {
+    let [threads, tasks] = [table.total_ns.saturating_sub(table.tasks_ns), table.tasks_ns].map(duration);
+    (table.tasks_ns > 0)
+        .then(|| format!("that is {threads} of threads' time and {tasks} of suspended tasks' time"))
 }
 
 fn from_to(start_unix_ns: i64, end_unix_ns: i64) -> String {
@@ -115,14 +124,25 @@ pub fn recursion(row: &Row) -> Option<(f64, f64)> {
 }
 
 /// In a table that has waits: the state that has most of a row's self time, with its share unless that is nearly all.
+/// Suspended tasks' time is no thread's, so its share always comes first, and then the threads' commonest state.
 pub fn state(row: &Row) -> String {
+    let awaiting = State::Awaiting.name();
     let waits = row.waits_ns.iter().map(|(state, ns)| (*ns, &**state));
-    let (ns, state) = waits.fold((row.self_ns.saturating_sub(total(&row.waits_ns)), "on a CPU"), Ord::max);
-    match percent(ns, row.self_ns) {
-        _ if ns == 0 => String::new(),
-        95.0.. => printable(state).into(),
-        share => format!("{} {share:.0}%", printable(state)),
+    let on_cpu = (row.self_ns.saturating_sub(total(&row.waits_ns)), "on a CPU");
+    let of_threads = waits.filter(|(_, state)| *state != awaiting).fold(on_cpu, Ord::max);
+    let share = |(ns, state): (u64, &str)| format!("{} {:.0}%", printable(state), percent(ns, row.self_ns));
+    match (tasks_ns(row), of_threads) {
+        (0, (0, _)) => String::new(),
+        (0, (ns, state)) if percent(ns, row.self_ns) >= 95.0 => printable(state).into(),
+        (0, _) => share(of_threads),
+        (ns, _) if percent(ns, row.self_ns) >= 99.5 => awaiting.into(),
+        (ns, _) => format!("{}, {}", share((ns, awaiting)), share(of_threads)),
     }
+}
+
+/// The part of its self time that is suspended tasks'.
+pub(super) fn tasks_ns(row: &Row) -> u64 {
+    row.waits_ns.get(State::Awaiting.name()).copied().unwrap_or(0)
 }
 
 pub fn has_waits(rows: &[Row]) -> bool {
@@ -138,8 +158,9 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usi
     let recursion =
         |row: &Row| recursion(row).filter(|_| listing.subject.is_empty() || listing.subject.contains(row));
     let (mut heading, has_states) = (numbers.heading(), has_waits(rows));
+    let state_width = rows.iter().map(|row| state(row).len()).fold(STATE_WIDTH, usize::max);
     if has_states {
-        heading += &format!("  {:<STATE_WIDTH$}", "state");
+        heading += &format!("  {:<state_width$}", "state");
     }
     let has_recursion_columns = listing.subject.iter().chain(rows).any(|row| recursion(row).is_some())
         && heading.len() + RECURSION_HEADING.len() + ROOM_FOR_NAMES <= columns;
@@ -149,7 +170,7 @@ pub fn write(out: &mut impl Write, listing: &Listing, limit: usize, columns: usi
     let write_row = |out: &mut dyn Write, row: &Row, [first, rest]: &[String; 2]| {
         let mut numbers = numbers.of_row(row);
         if has_states {
-            numbers += &format!("  {:<STATE_WIDTH$}", state(row));
+            numbers += &format!("  {:<state_width$}", state(row));
         }
         if has_recursion_columns {
             numbers += &recursion(row).map_or(" ".repeat(RECURSION_HEADING.len()), |(share, depth)| {

@@ -32,7 +32,7 @@ pub fn read(file: &[u8], period_ns: Option<u64>) -> Result<Profile, Corrupt> {
     if profile.total().ns.max(profile.total().samples) > i64::MAX as u64 {
         return Err(Corrupt("its counts add up to more than 2^63".into()));
     }
-    Ok(profile)
+    Ok(profile.into_saved())
 }
 
 fn read_text(file: &[u8], budget: &Budget) -> Result<Profile, Corrupt> {

@@ -13,6 +13,7 @@ import { showTimeline } from "./timeline.js";
  * @property {Span | null} file
  * @property {boolean} hasTimes
  * @property {boolean} isWall
+ * @property {boolean} hasTasks
  * @property {import("./timeline.js").Step[]} steps
  * @property {Span[]} holes
  */
@@ -30,6 +31,7 @@ import { showTimeline } from "./timeline.js";
 const PRESETS = { "5m": 5, "15m": 15, "1h": 60, "6h": 360, "1d": 1440, "7d": 10080 };
 const search = /** @type {HTMLInputElement} */ (byId("search"));
 const mode = /** @type {HTMLSelectElement} */ (byId("mode"));
+const tasks = /** @type {HTMLInputElement} */ (byId("tasks"));
 const frames = /** @type {HTMLSelectElement} */ (byId("frames"));
 
 /** @type {{question: string, answer: Timeline} | null} */
@@ -57,14 +59,16 @@ const latest = (minutes) => [Date.now() - minutes * 60_000, Date.now()];
 async function show(state) {
   showFilters(state.filters);
   frames.value = state.frames;
+  tasks.checked = state.tasks;
   if (document.activeElement !== search) search.value = state.search;
-  const question = { span: state.range, filters: state.filters, mode: state.mode };
+  const question = { span: state.range, filters: state.filters, mode: state.mode, tasks: state.tasks };
   if (timeline?.question !== JSON.stringify(question)) {
     timeline = { question: JSON.stringify(question), answer: await ask("timeline", question) };
   }
-  const { file, hasTimes, isWall, steps, holes } = timeline.answer;
+  const { file, hasTimes, isWall, hasTasks, steps, holes } = timeline.answer;
   mode.value = isWall ? "wall" : "cpu";
-  byId("busy").textContent = isWall ? "Threads, running or waiting" : "CPUs busy";
+  const waiting = hasTasks ? "Threads plus suspended tasks" : "Threads, running or waiting";
+  byId("busy").textContent = isWall ? waiting : "CPUs busy";
   const range = state.range ?? file;
   if (!range) return change({ range: latest(PRESETS["5m"]) }, false);
   byId("presets").hidden = file !== null;
@@ -108,6 +112,7 @@ for (const [name, minutes] of Object.entries(PRESETS)) {
   byId("presets").append(actionable(button, () => change({ range: latest(minutes), span: null })));
 }
 mode.onchange = () => change({ mode: mode.value, zoom: "" });
+tasks.onchange = () => change({ tasks: tasks.checked, zoom: "" });
 frames.onchange = () => change({ frames: frames.value, zoom: "" });
 search.oninput = () => change({ search: search.value }, false);
 addEventListener("keydown", (event) => {

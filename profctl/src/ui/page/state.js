@@ -19,6 +19,7 @@ export function read() {
     filters: fields.getAll("filters"),
     frames: fields.get("frames") ?? "mixed",
     mode: fields.get("mode") ?? "",
+    tasks: fields.has("tasks"),
     sort: fields.get("sort") ?? "self",
     zoom: fields.get("zoom") ?? "",
     selected: fields.get("selected") ?? "",

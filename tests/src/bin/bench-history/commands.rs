@@ -184,7 +184,11 @@ async fn call(daemon: &Daemon, method: &str, span: &Range<i64>) -> Option<u64> {
             Some(client.get_table(request).await.ok()?.get_ref().total_ns)
         }
         "GetTimeline" => {
-            let request = GetTimelineRequest { profile: Some(profile), step_ns: 3600 * SECOND as u64 };
+            let request = GetTimelineRequest {
+                profile: Some(profile),
+                step_ns: 3600 * SECOND as u64,
+                is_detailed: false,
+            };
             Some(
                 client
                     .get_timeline(request)
