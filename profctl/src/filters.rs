@@ -6,7 +6,6 @@ use profiler_report::{Selector, State, label};
 
 use crate::endpoint_rules::EndpointRules;
 
-pub(crate) const TRACE_ID: &str = "trace_id";
 /// The keys of the terms that are not about labels.
 pub(crate) const TERMS: [&str; 13] = [
     "pid",
@@ -133,7 +132,7 @@ impl From<Filters> for Filter {
         let named = [
             (label::STATE, filters.states),
             (label::TASK, filters.tasks),
-            (TRACE_ID, filters.trace_ids),
+            (label::TRACE_ID, filters.trace_ids),
             (label::UNIT, filters.units),
             (label::CONTAINER, filters.containers),
             (label::POD, filters.pods),
@@ -194,7 +193,7 @@ pub(crate) fn of_terms<'a>(terms: impl IntoIterator<Item = &'a str>) -> Result<F
             Some(("focus-module", text)) => filter.focus_modules.push(glob(text)?),
             Some(("ignore-module", text)) => filter.ignore_modules.push(glob(text)?),
             Some(("endpoint", name)) => filter.endpoints.push(endpoint(name)?),
-            Some(("trace-id", id)) => filter.labels.push(format!("{TRACE_ID}={}", trace_id(id)?)),
+            Some(("trace-id", id)) => filter.labels.push(format!("{}={}", label::TRACE_ID, trace_id(id)?)),
             Some(("label", label)) => filter.labels.push(key_and_value(label)?),
             _ => filter.labels.push(key_and_value(term)?),
         }

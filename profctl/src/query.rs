@@ -8,11 +8,11 @@ use clap::Args;
 use profiler_export::Detail;
 use profiler_proto::v1::{Filter, GetStatusRequest, GetTableRequest};
 use profiler_report::text::{local_time, printable};
-use profiler_report::{FrameView, GroupBy, Row, SortBy, Table};
+use profiler_report::{FrameView, GroupBy, Row, SortBy, Table, label};
 
 use crate::by_time::ByTime;
 use crate::client::{Server, explain};
-use crate::filters::{Filters, Mode, TRACE_ID, describe, values_of};
+use crate::filters::{Filters, Mode, describe, values_of};
 use crate::output::{Format, Options};
 use crate::progress;
 use crate::source::{Source, Sources, request, require_endpoints, require_filter};
@@ -117,10 +117,10 @@ async fn explain_empty(source: Source, span: Span, filter: &Filter) -> Result<()
             "--by endpoint lists the endpoints. One that only awaits has no time without --mode wall --async."
         );
     }
-    if values_of(filter, TRACE_ID).next().is_some() {
+    if values_of(filter, label::TRACE_ID).next().is_some() {
         eprintln!(
             "A trace has samples only if its program publishes OpenTelemetry's thread context, and if it ran when the timer \
-             ticked: a short one may have none. --by {TRACE_ID} lists the traces that have some."
+             ticked: a short one may have none. --by trace_id lists the traces that have some."
         );
     }
     Ok(())

@@ -44,10 +44,15 @@ fn places(groups: &[Value]) -> Vec<String> {
 fn dump_lists_every_task_with_its_whole_chain_on_every_version() {
     let versions = Interpreter::versions().into_iter().filter(|python| python.minor() >= 11);
     in_pairs(versions, |python| {
-        let groups = groups(&waiting(&python, "tasks", 30));
+        let (of_groups, groups): (Vec<_>, Vec<_>) = groups(&waiting(&python, "tasks", 30))
+            .into_iter()
+            .partition(|group| group["tasks"][0]["name"] == "groups");
+        // What lies between them differs by version.
+        assert!(places(&of_groups)[0].ends_with(" __aexit__ groups"));
         let expected = [
             "1 fans_out",
             "1 sleep in_python",
+            "1 sleep member",
             "1 sleep part",
             "1 sleep rows streams",
             "1 sleep run __await__ queries",
@@ -57,8 +62,9 @@ fn dump_lists_every_task_with_its_whole_chain_on_every_version() {
         ];
         assert_eq!(places(&groups), expected, "{}", python.program);
         let of = |name: &str| groups.iter().find(|group| group["tasks"][0]["name"] == name).unwrap();
-        assert_eq!(of("stuck_handler")["frames"][1]["line"], 14);
+        assert_eq!(of("stuck_handler")["frames"][1]["line"], 20);
         assert_eq!(of("part")["tasks"][0]["awaited_by"], serde_json::json!(["fans_out"]));
+        assert_eq!(of("member")["tasks"][0]["awaited_by"], serde_json::json!(["groups"]));
         assert_eq!(of("a")["tasks"][0]["awaited_by"], serde_json::json!(["b"]));
         assert_eq!(groups.last().unwrap()["tasks"].as_array().unwrap().len(), 30);
     });
@@ -73,6 +79,15 @@ fn dump_lists_every_greenlet_that_has_started() {
 }
 
 #[test]
+fn a_suspended_greenlet_has_its_own_labels() {
+    let target = waiting(&with_greenlet("3.13"), "greenlets", 3);
+    let mut record = profctl();
+    record.args(["record", "--mode=wall", "--async", "--duration=1", "--format=folded", "--label=tenant=b"]);
+    let stacks = stdout(record.args(["--pid", &target.pid()]));
+    assert!(stacks.lines().count() == 1 && stacks.contains(";[awaiting];sorts;"), "{stacks}");
+}
+
+#[test]
 fn ten_thousand_idle_tasks_take_a_few_lines_and_count_whole_in_history() {
     let target = waiting(&Interpreter::conda("3.12"), "tasks", 10_000);
     let daemon = Daemon::on(&target.pid(), &["--off-cpu"]);
@@ -84,6 +99,8 @@ fn ten_thousand_idle_tasks_take_a_few_lines_and_count_whole_in_history() {
     let (one, all) = (table.row("stuck_handler").cumul, table.row("idle").cumul);
     // Each is rounded to whole periods.
     assert_in("the idle tasks, as a multiple of one", all as f64 / one as f64, 9500.0..10_500.0);
+    let labelled = daemon.table(&["--state=awaiting", "--label=tenant=a"]);
+    assert_eq!(labelled.row("member").cumul, labelled.samples);
     let threads = daemon.table(&["--mode=wall"]);
     assert!(threads.rows.iter().all(|row| row.name != "idle"));
 }

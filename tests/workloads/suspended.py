@@ -1,9 +1,15 @@
-"""suspended.py tasks|greenlets IDLE: waits in every way that there is, beside IDLE that are alike."""
+"""suspended.py tasks|greenlets IDLE [plain]: waits in every way that there is, beside IDLE that are alike.
+
+`plain` leaves out the tasks that CPython's own tools refuse.
+"""
 
 import asyncio
+import contextvars
 import gc
 import sys
 import time
+
+labels = contextvars.ContextVar("profilerd.labels")
 
 
 async def idle(event):
@@ -43,6 +49,16 @@ async def fans_out():
     await asyncio.gather(asyncio.create_task(part(), name="part"))
 
 
+async def member():
+    labels.set("tenant=a")
+    await asyncio.sleep(600)
+
+
+async def groups():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(member(), name="member")
+
+
 async def circles(tasks, other):
     await tasks[other]
 
@@ -53,11 +69,12 @@ async def in_python():
 
 async def main(count):
     event, tasks = asyncio.Event(), {}
-    for function in (stuck_handler, streams, queries, fans_out):
+    for function in (stuck_handler, streams, queries, fans_out, groups):
         tasks[function.__name__] = asyncio.create_task(function(), name=function.__name__)
-    tasks["a"] = asyncio.create_task(circles(tasks, "b"), name="a")
-    tasks["b"] = asyncio.create_task(circles(tasks, "a"), name="b")
-    tasks["python"] = asyncio.tasks._PyTask(in_python(), name="python")
+    if "plain" not in sys.argv:
+        tasks["a"] = asyncio.create_task(circles(tasks, "b"), name="a")
+        tasks["b"] = asyncio.create_task(circles(tasks, "a"), name="b")
+        tasks["python"] = asyncio.tasks._PyTask(in_python(), name="python")
     idlers = [asyncio.create_task(idle(event)) for _ in range(count)]
     await asyncio.sleep(0.01)
     say_and_sleep(len(idlers))
@@ -77,6 +94,7 @@ def idles(hub):
 
 
 def sorts(hub):
+    labels.set("tenant=b")
     sorted([1], key=lambda _: pause(hub))
 
 

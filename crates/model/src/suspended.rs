@@ -64,6 +64,15 @@ pub struct Waiter {
     pub stack: usize,
     /// The task, and then those that await it.
     pub tasks: Vec<Task>,
-    /// As the program has published them.
-    pub labels: Option<String>,
+    pub labels: PublishedLabels,
+}
+
+/// The value of `profilerd.labels`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum PublishedLabels {
+    #[default]
+    None,
+    Text(String),
+    /// The reading had too many different ones.
+    Folded,
 }

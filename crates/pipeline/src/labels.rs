@@ -13,6 +13,7 @@ use profiler_common::thread_context::ThreadRecord;
 use profiler_model::ProgramLabels;
 use profiler_model::bytes::Cursor;
 use profiler_model::labels::{CUT_MARK, Fault, Key, LabelSet, Pair, Trace, digest, text_of};
+use profiler_model::suspended::PublishedLabels;
 
 pub(crate) use self::keys::AttributeKeys;
 
@@ -95,8 +96,17 @@ impl LabelParser {
         Self { reserved_keys, cache: HashMap::default(), cached_bytes: 0 }
     }
 
-    /// For the value of `profilerd.labels` as a worker has read it.
-    #[cfg_attr(not(test), expect(dead_code, reason = "suspended tasks are not read yet"))]
+    /// For what a worker has read of a suspended task.
+    pub(crate) fn of_published(&mut self, labels: &PublishedLabels) -> ProgramLabels {
+        match labels {
+            PublishedLabels::None => ProgramLabels::default(),
+            PublishedLabels::Text(text) => self.of_text(text),
+            PublishedLabels::Folded => {
+                Draft { fault: Some(Fault::TooManyValues), ..Draft::default() }.finish()
+            }
+        }
+    }
+
     pub(crate) fn of_text(&mut self, text: &str) -> ProgramLabels {
         self.cached(digest(text), text.len(), |parser, draft| parser.add_text(text, draft))
     }

@@ -14,7 +14,7 @@ use profiler_proto::v1::record_event::Event;
 use profiler_proto::v1::record_request::Target;
 use profiler_proto::v1::{ListedThread, Mode, RecordRequest, ThreadList};
 use profiler_report::text::printable;
-use profiler_report::{Kind, Profile, StackId, Thread};
+use profiler_report::{Kind, Profile, StackId, Thread, is_awaiting};
 use serde_json::json;
 
 use crate::client::{Client, Server};
@@ -151,7 +151,7 @@ async fn record_moment(client: &mut Client, arguments: &Arguments) -> Result<(Th
         lists_threads: true,
         lists_tasks: true,
         lists_children: arguments.children,
-        awaiting: false,
+        awaiting: true,
     };
     let (_, mut events) = record::start(client, request).await?;
     let Some(Event::Threads(list)) = record::next(&mut events).await? else {
@@ -175,7 +175,7 @@ fn keep_best(sightings: &mut BTreeMap<u32, Sighting>, profile: Rc<Profile>, pid:
         };
         let (thread, ns) = (profile.thread(thread), weight.ns);
         if thread.pid == pid
-            && !suspended::is_suspended(thread)
+            && !is_awaiting(thread)
             && sightings.get(&thread.tid).is_none_or(|best| (best.extent, best.ns) < (extent, ns))
         {
             let sighting = Sighting { profile: profile.clone(), thread: thread.clone(), stack, extent, ns };

@@ -4,17 +4,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use profiler_report::text::printable;
-use profiler_report::{GREENLETS, Profile, StackId, State, Task, Thread, label};
+use profiler_report::{GREENLETS, Profile, StackId, State, Task, is_awaiting};
 use serde_json::json;
 
 use super::show::{frames_as_json, write_frames};
 
 /// So many of a group's tasks are named in its heading.
 const NAMES_SHOWN: usize = 3;
-
-pub(super) fn is_suspended(thread: &Thread) -> bool {
-    thread.labels.get(label::STATE).is_some_and(|state| state == State::Awaiting.name())
-}
 
 pub(super) struct Group {
     is_greenlet: bool,
@@ -29,7 +25,7 @@ pub(super) fn groups(profile: &Profile, pid: u32) -> Vec<Group> {
     let mut by_place = BTreeMap::new();
     for (thread, stack, weight) in profile.samples() {
         let thread = profile.thread(thread);
-        if thread.pid == pid && is_suspended(thread) {
+        if thread.pid == pid && is_awaiting(thread) {
             let is_greenlet = thread.name == GREENLETS;
             let new = Group { is_greenlet, stack, count: 0, members: Vec::new() };
             let group = by_place.entry((is_greenlet, stack.0)).or_insert(new);

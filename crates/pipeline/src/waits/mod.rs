@@ -183,7 +183,7 @@ impl Waits {
         &mut self,
         program: (Pid, ProgramId),
         reply: Result<Reply, Failure>,
-        stages: (&Processes, &mut Sites, &mut CodeCatalog),
+        stages: (&mut Processes, &mut Sites, &mut CodeCatalog),
         now: Moment,
     ) {
         self.suspended.read(program, reply, stages, &mut self.threads.due, now);

@@ -16,6 +16,7 @@ use super::task_pace::{Audience, TaskPace};
 use super::threads::{Due, WallSession};
 use super::ticks::Stretch;
 use crate::code::CodeCatalog;
+use crate::labels::LabelParser;
 use crate::processes::{Attachment, Processes};
 use crate::protocol::Ticket;
 use crate::retry::{Retry, unexpected};
@@ -152,7 +153,7 @@ impl Suspended {
         &mut self,
         (pid, program): (Pid, ProgramId),
         reply: Result<Reply, Failure>,
-        (processes, sites, codes): (&Processes, &mut Sites, &mut CodeCatalog),
+        (processes, sites, codes): (&mut Processes, &mut Sites, &mut CodeCatalog),
         due: &mut Vec<Due>,
         now: Moment,
     ) {
@@ -172,7 +173,7 @@ impl Suspended {
         let groups = match (reply, interpreter) {
             (Ok(Some(reading)), Some(interpreter)) => {
                 watched.pace.note(&reading, !listing.is_empty(), now.ns);
-                watched.take(reading, &interpreter, (sites, codes), now.ns)
+                watched.take(reading, &interpreter, (sites, codes, &mut processes.label_parser), now.ns)
             }
             // It was torn, and the last one holds until the next.
             (Ok(None), _) if listing.is_empty() || watched.pace.may_list_again() => return,
@@ -248,7 +249,7 @@ impl Watched {
         &mut self,
         reading: TaskReading,
         interpreter: &Rc<Attachment>,
-        (sites, codes): (&mut Sites, &mut CodeCatalog),
+        (sites, codes, label_parser): (&mut Sites, &mut CodeCatalog, &mut LabelParser),
         now_ns: u64,
     ) -> Vec<Group> {
         self.hints = reading.hints;
@@ -273,6 +274,7 @@ impl Watched {
                 given_name: None,
                 state: State::Awaiting,
                 gil_waiters: None,
+                labels: label_parser.of_published(&kind.labels),
                 tasks: (!kind.tasks.is_empty()).then(|| kind.tasks.into()),
                 ..self.thread.clone()
             };

@@ -9,7 +9,7 @@ use crate::memory::Memory;
 /// Set in the address of an awaiter that is no task.
 pub(super) const BARE_FUTURE: u64 = 1;
 /// In the place of an awaiter.
-pub(super) const SEVERAL: u64 = u64::MAX;
+pub const SEVERAL: u64 = u64::MAX;
 /// Later ones are not looked at.
 pub(super) const MOST_CALLBACKS: u32 = 4;
 

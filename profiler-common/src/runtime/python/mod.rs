@@ -28,6 +28,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::builtin::{Builtin, Owner};
 pub use self::call::{CallContext, CallWalk, KNOWN_FRAME_SLOTS, KnownFrame, KnownFrames, ResumeOpcodes};
+pub use self::callbacks::SEVERAL;
 use self::callee::{CalleeSearch, Caller};
 pub use self::code::{CodeReader, Text, str_contents};
 pub use self::context::ContextSearch;
@@ -36,7 +37,7 @@ pub use self::name_filter::{NameFilter, NameScan};
 use self::running_task::TaskSearch;
 pub use self::stack_scan::{Scanned, StackScan};
 use self::tasks::TaskChain;
-pub use self::tasks::{MAX_TASKS, Name};
+pub use self::tasks::{MAX_TASKS, Name, awaiter_of};
 use self::thread::{Found, ThreadSearch};
 pub use self::trap::{Reader, Readers, Trap, Verdict, Watched};
 use super::{Thread, Walker};

@@ -68,22 +68,33 @@ impl TaskChain {
         self.callbacks.start(0);
     }
 
-    /// Takes the next, or looks for what awaits the last. False at the end.
+    /// Names the next task in `out`, or gets closer to it. False at the end.
     #[inline(always)]
     pub(super) fn step(
         &mut self,
-        (layout, interpreter): (&Layout, &Interpreter),
+        python: (&Layout, &Interpreter),
         memory: &impl Memory,
         out: &mut Words,
     ) -> bool {
+        self.advance(python, memory)
+            .is_some_and(|task| task == 0 || push_names(python.0, task, memory, out).is_some())
+    }
+
+    /// The next task, or zero while that is being looked for. `None` at the end.
+    #[inline(always)]
+    fn advance(
+        &mut self,
+        (layout, interpreter): (&Layout, &Interpreter),
+        memory: &impl Memory,
+    ) -> Option<u64> {
         if self.callbacks.are_left() {
             self.callbacks.step((layout, interpreter), memory, &mut self.next);
-            return true;
+            return Some(0);
         }
         let this = core::mem::take(&mut self.next);
         self.taken += 1;
         if this == 0 || self.taken > MAX_TASKS.into() {
-            return false;
+            return None;
         }
         let field = |offset| memory.word(at(this, offset)).unwrap_or(0);
         let is_named = if this == SEVERAL {
@@ -96,8 +107,14 @@ impl TaskChain {
             self.next = if has_one_awaiter { field(layout.task_awaited_by) } else { SEVERAL };
             field(layout.task_is_task) as u8 == 1
         };
-        !is_named || push_names(layout, this, memory, out).is_some()
+        Some(if is_named { this } else { 0 })
     }
+}
+
+/// The task that awaits one that is implemented in C, through any futures between them, or [`SEVERAL`].
+pub fn awaiter_of(task: u64, python: (&Layout, &Interpreter), memory: &impl Memory) -> Option<u64> {
+    let mut chain = TaskChain { next: task, ..TaskChain::zeroed() };
+    core::iter::from_fn(|| chain.advance(python, memory)).filter(|task| *task != 0).nth(1)
 }
 
 /// `None` if there is no room.

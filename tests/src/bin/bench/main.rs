@@ -8,10 +8,11 @@ mod peers;
 mod python;
 mod sections;
 mod targets;
+mod tasks;
 mod waits;
 mod watchpoints;
 
-const SECTIONS: [(&str, fn()); 14] = [
+const SECTIONS: [(&str, fn()); 15] = [
     ("floor", sections::floor),
     ("python", python::samples),
     ("libraries", python::libraries),
@@ -24,6 +25,7 @@ const SECTIONS: [(&str, fn()); 14] = [
     ("start", sections::start),
     ("scaling", sections::scaling),
     ("waits", waits::ping_pong),
+    ("tasks", tasks::suspended),
     ("calls", calls::every_call),
     ("watch", watchpoints::one_function),
 ];

@@ -44,6 +44,16 @@ pub(crate) fn tachyon(pid: &str, rate: &str) -> Cost {
     polling(Command::new(Interpreter::conda("3.15").program).args(options), None, sum_of_counts)
 }
 
+/// With every suspended task.
+pub(crate) fn tachyon_on_tasks(pid: &str, hz: u32) -> Use {
+    let (scratch, mut command) = (Scratch::default(), Command::new(Interpreter::conda("3.15").program));
+    command.args(["-m", "profiling.sampling", "attach", pid, "--async-aware", "--async-mode=all"]);
+    command.args([&format!("-r{hz}"), "-d4", "--collapsed", "-o", &scratch.path("out")]);
+    let (mut peer, used) = watch(&mut command, 1.0);
+    assert!(peer.0.wait().unwrap().success(), "{command:?} failed");
+    used
+}
+
 /// Without stopping the target, which is its cheapest way. Its own duration is a number of samples.
 pub(crate) fn py_spy(pid: &str, hz: u32) -> Cost {
     let options = ["record", "--pid", pid, &format!("-r{hz}"), "--nonblocking", "-fraw", "-o"];

@@ -11,7 +11,6 @@ pub(super) struct ContextReader {
     value: Box<LabelBytes>,
 }
 
-#[cfg_attr(not(test), expect(dead_code, reason = "suspended tasks are not read yet"))]
 impl ContextReader {
     pub(super) fn new() -> Self {
         let mut search = bytemuck::zeroed_box::<ContextSearch>();

@@ -25,19 +25,15 @@ _Static_assert(offsetof(PyWeakReference, wr_object) == sizeof(PyObject), "");
 _Static_assert(offsetof(PySetObject, table) == offsetof(PySetObject, mask) + 8, "");
 
 int main(void) {
-    SHOW(head, sizeof(PyObject));
     FIELD(set_mask, PySetObject, mask);
     FIELD(type_members, PyTypeObject, tp_members);
-    FIELD(type_base, PyTypeObject, tp_base);
 #ifndef Py_GIL_DISABLED
     _Static_assert(sizeof(struct gc_generation) == 24 && sizeof(PyGC_Head) == 16, "");
     BEFORE_COLLECTING(lists_before_collecting, generations);
     BEFORE_COLLECTING(permanent_before_collecting, permanent_generation);
 #endif
 #if MINOR >= 11
-    FIELD(generator_qualified_name, PyCoroObject, cr_qualname);
     FIELD(generator_state, PyCoroObject, cr_frame_state);
-    FIELD(generator_frame, PyCoroObject, cr_iframe);
     SHOW(state_created, FRAME_CREATED);
     SHOW(state_suspended, FRAME_SUSPENDED);
     SHOW(state_executing, FRAME_EXECUTING);

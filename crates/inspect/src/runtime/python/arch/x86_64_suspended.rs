@@ -2,14 +2,10 @@
 
 use profiler_common::runtime::python::Layout;
 
-/// Each is named for its structure and field. Those of generators and tasks hold from 3.11.
+/// Each is named for its structure and field. Those of generators hold from 3.11.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::runtime::python) struct SuspendedLayout {
-    /// The size of `PyObject`. A weak reference, a set and each wrapper of a generator have what is read of them right after it.
-    pub head: u64,
-    pub generator_qualified_name: u64,
     pub generator_state: u64,
-    pub generator_frame: u64,
     /// The values of `generator_state`.
     pub state_created: i8,
     pub state_suspended: i8,
@@ -21,12 +17,10 @@ pub(in crate::runtime::python) struct SuspendedLayout {
     /// `mask`, which `table` follows.
     pub set_mask: u64,
     pub type_members: u64,
-    pub type_base: u64,
     /// How far before `collecting` the collector's first three lists begin, and its permanent one. Zero if it has no lists.
     pub lists_before_collecting: u64,
     pub permanent_before_collecting: u64,
-    /// No header has the rest. A task's name and context follow its coroutine.
-    pub task_coroutine: u64,
+    /// No header has the rest.
     pub greenlet_state: u64,
     /// In that state, from greenlet 3.1. The top frame follows.
     pub greenlet_context: u64,
@@ -34,8 +28,7 @@ pub(in crate::runtime::python) struct SuspendedLayout {
 
 impl SuspendedLayout {
     pub(in crate::runtime::python) fn of(layout: &Layout) -> Self {
-        let (head, minor) = (u64::from(layout.object_type) + 8, layout.minor_version);
-        let generator = head + if minor == 11 { 8 } else { 0 };
+        let (head, minor) = (u64::from(layout.object_head()), layout.minor_version);
         let (state_created, state_suspended, state_executing) = match minor {
             ..=12 => (-2, -1, 0),
             13 | 14 => (-3, -2, 0),
@@ -48,10 +41,7 @@ impl SuspendedLayout {
             _ => (104, 32),
         };
         Self {
-            head,
-            generator_qualified_name: generator + 16,
-            generator_state: generator + 51,
-            generator_frame: generator + 56,
+            generator_state: u64::from(layout.coroutine_name) + 35,
             state_created,
             state_suspended,
             state_executing,
@@ -59,15 +49,8 @@ impl SuspendedLayout {
             frame_object_frame: head + 8,
             set_mask: head + 16,
             type_members: u64::from(layout.type_methods()) + 8,
-            type_base: u64::from(layout.type_methods()) + 24,
             lists_before_collecting,
             permanent_before_collecting,
-            task_coroutine: head
-                + match minor {
-                    ..=12 => 120,
-                    13 => 104,
-                    _ => 112,
-                },
             greenlet_state: head + 16,
             greenlet_context: if minor <= 10 { 112 } else { 96 },
         }
@@ -85,7 +68,7 @@ mod tests {
             let ours = format!("{:#?}", SuspendedLayout::of(&build.layout().unwrap()));
             let is_ours = |line: &str| ours.contains(&format!(" {line},"));
             assert!(
-                theirs.lines().count() >= 6 && theirs.lines().all(is_ours),
+                theirs.lines().count() >= 4 && theirs.lines().all(is_ours),
                 "{version} has {theirs}, and we have {ours}"
             );
         }

@@ -19,7 +19,6 @@ pub(super) enum Class {
     /// `asyncio.Task`, and its twin that is written in Python.
     Task,
     PythonTask,
-    Gathering,
     Frame,
     Other,
 }
@@ -30,8 +29,9 @@ impl<M: Memory> Heap<'_, M> {
         if let Some(known) = self.classes.get(&class) {
             return Some(*known);
         }
-        let base =
-            |class: &u64| self.memory.pointer(*class, self.offsets.type_base).filter(|base| *base != 0);
+        let base = |class: &u64| {
+            self.memory.pointer(*class, self.layout.type_base().into()).filter(|base| *base != 0)
+        };
         let mut bases = std::iter::successors(Some(class), base).take(MOST_BASES);
         let name = |class| self.memory.text(self.memory.pointer(class, self.layout.type_name().into())?);
         name(class)?;
@@ -41,15 +41,17 @@ impl<M: Memory> Heap<'_, M> {
                 "async_generator_asend"
                 | "async_generator_athrow"
                 | "coroutine_wrapper"
-                | "anext_awaitable" => Class::Wrapper(self.offsets.head),
+                | "anext_awaitable" => Class::Wrapper(self.layout.object_head().into()),
                 "_asyncio.Task" => Class::Task,
-                "Task" if self.memory.pointer(class, self.offsets.type_base).and_then(name)? == "Future" => {
+                "Task"
+                    if self.memory.pointer(class, self.layout.type_base().into()).and_then(name)?
+                        == "Future" =>
+                {
                     Class::PythonTask
                 }
-                "_GatheringFuture" => Class::Gathering,
                 "frame" => Class::Frame,
                 name if name.starts_with("_cython_") && name.ends_with(".coroutine_wrapper") => {
-                    Class::Wrapper(self.offsets.head)
+                    Class::Wrapper(self.layout.object_head().into())
                 }
                 name if name.starts_with("_cython_") => Class::Wrapper(self.awaited_member(class)?),
                 _ => return None,

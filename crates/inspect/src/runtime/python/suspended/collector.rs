@@ -47,8 +47,9 @@ impl Search<'_> {
             return false;
         };
         *self.derived.entry(class).or_insert_with(|| {
-            let bases =
-                std::iter::successors(Some(class), |class| memory.pointer(*class, self.offsets.type_base));
+            let bases = std::iter::successors(Some(class), |class| {
+                memory.pointer(*class, self.layout.type_base().into())
+            });
             bases.take_while(|base| *base != 0).take(MOST_BASES).any(|base| base == self.greenlet_class)
         })
     }

@@ -33,7 +33,7 @@ impl<M: Memory> Heap<'_, M> {
                     (self.offsets.state_created..self.offsets.state_executing)
                         .contains(&state)
                         .then_some(())?;
-                    let frame = object.wrapping_add(self.offsets.generator_frame);
+                    let frame = object.wrapping_add(self.layout.coroutine_frame().into());
                     let awaited = if self.delegates(frame, state)? { self.top_of_stack(frame)? } else { 0 };
                     stack.frames.push(self.frame(frame)?);
                     awaited

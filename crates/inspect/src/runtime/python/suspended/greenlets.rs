@@ -15,7 +15,7 @@ impl<M: Memory> Heap<'_, M> {
             Some([_, frame]) if frame != 0 => heap.frames_from(frame).map(Seen::Suspended),
             _ => Some(Seen::NotSuspended),
         })?;
-        let labels = self.saved(greenlet).and_then(|[context, _]| self.labels(context));
+        let labels = self.saved(greenlet).map(|[context, _]| self.labels(context)).unwrap_or_default();
         Some(Found { stack, tasks: Vec::new(), labels })
     }
 

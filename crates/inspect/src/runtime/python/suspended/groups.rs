@@ -2,11 +2,13 @@
 
 use foldhash::HashMap;
 use profiler_model::Task;
-use profiler_model::suspended::{TaskGroup, Waiter};
+use profiler_model::suspended::{PublishedLabels, TaskGroup, Waiter};
 
 /// Past this, groups lose their tasks' names. A listing may have more, and loses only the numbers in them at first.
 const MOST_GROUPS: usize = 512;
 const MOST_NAMED: usize = 20_000;
+/// Past this, they lose their labels too.
+const MOST_LABELLED: usize = 20_000;
 
 fn without_numbers(task: &Task) -> Task {
     let mut name = String::new();
@@ -42,6 +44,11 @@ pub(super) fn of(waiters: impl Iterator<Item = Waiter>, keeps_names: bool) -> Ve
             groups = merge(groups, plain);
         }
     }
+    if groups.len() > MOST_LABELLED {
+        let labelled = groups.iter_mut().filter(|group| group.kind.labels != PublishedLabels::None);
+        labelled.for_each(|group| group.kind.labels = PublishedLabels::Folded);
+        groups = merge(groups, nameless);
+    }
     groups
 }
 
@@ -50,6 +57,19 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn labels_that_all_differ_are_folded_past_the_limit() {
+        for (count, expected_groups) in [(MOST_LABELLED, MOST_LABELLED), (MOST_LABELLED + 1, 1)] {
+            let labels = (0..count).map(|index| PublishedLabels::Text(format!("request={index}")));
+            let groups = of(
+                labels.map(|labels| Waiter { is_greenlet: true, stack: 0, tasks: Vec::new(), labels }),
+                false,
+            );
+            assert_eq!(groups.len(), expected_groups);
+            assert_eq!(groups.iter().map(|group| group.count as usize).sum::<usize>(), count);
+        }
+    }
 
     proptest! {
         #![proptest_config(profiler_testing::seeded())]
@@ -61,7 +81,7 @@ mod tests {
         ) {
             let waiter = |(stack, name): &(usize, String)| {
                 let tasks = vec![Task { name: name.clone(), coroutine: "f".into() }];
-                Waiter { is_greenlet: false, stack: *stack, tasks, labels: None }
+                Waiter { is_greenlet: false, stack: *stack, tasks, labels: PublishedLabels::None }
             };
             let groups = of(tasks.iter().map(waiter), keeps_names);
             prop_assert!(keeps_names || groups.len() <= MOST_GROUPS);

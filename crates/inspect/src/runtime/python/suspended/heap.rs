@@ -6,9 +6,10 @@ use profiler_common::memory::Memory;
 use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::{CodeReader, Interpreter, Layout, instruction_in};
 use profiler_model::CodeId;
-use profiler_model::suspended::SuspendedStack;
+use profiler_model::suspended::{PublishedLabels, SuspendedStack};
 
 use super::super::arch::SuspendedLayout;
+use super::super::context::ContextReader;
 use super::super::objects::Objects;
 use super::classes::Class;
 use crate::memory::{Peek, ReadAhead};
@@ -37,6 +38,7 @@ pub(super) struct Heap<'a, M> {
     /// By the address of their type.
     pub(super) classes: HashMap<u64, Class>,
     reader: Box<CodeReader>,
+    contexts: ContextReader,
     /// By address.
     codes: HashMap<u64, CodeId>,
     known_code: HashSet<CodeId>,
@@ -62,6 +64,7 @@ impl<'a, M: Memory> Heap<'a, M> {
             objects,
             classes: HashMap::default(),
             reader,
+            contexts: ContextReader::new(),
             codes: HashMap::default(),
             known_code: known_code.iter().copied().collect(),
             parts: CodeParts::default(),
@@ -93,6 +96,12 @@ impl<'a, M: Memory> Heap<'a, M> {
             self.memory.forget();
         }
         Some(self.stacks.insert_full(SuspendedStack::default()).0)
+    }
+
+    pub(super) fn labels(&mut self, context: u64) -> PublishedLabels {
+        self.contexts
+            .labels(self.layout, self.memory, context)
+            .map_or(PublishedLabels::None, PublishedLabels::Text)
     }
 
     /// An interpreter frame's code and instruction.

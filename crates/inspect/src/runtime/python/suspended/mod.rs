@@ -16,7 +16,7 @@ use std::fs::File;
 use profiler_common::memory::Memory;
 use profiler_common::runtime::python::{Interpreter, Layout};
 use profiler_model::Task;
-use profiler_model::suspended::{TaskQuery, TaskReading, Waiter};
+use profiler_model::suspended::{PublishedLabels, TaskQuery, TaskReading, Waiter};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +34,7 @@ const MOST_TRIES: usize = 3;
 struct Found {
     stack: usize,
     tasks: Vec<Task>,
-    labels: Option<String>,
+    labels: PublishedLabels,
 }
 
 /// What is kept from one reading to the next. An address is zero until its module has been imported.
@@ -135,11 +135,5 @@ impl Hints {
         (self.task_set, self.greenlet_class) =
             (task_set.flatten().unwrap_or(0), greenlet_class.flatten().unwrap_or(0));
         Some(())
-    }
-}
-
-impl<M: Memory> Heap<'_, M> {
-    fn labels(&mut self, _context: u64) -> Option<String> {
-        None
     }
 }

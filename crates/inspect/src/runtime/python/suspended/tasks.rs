@@ -2,8 +2,9 @@
 
 use foldhash::HashMap;
 use profiler_common::memory::Memory;
-use profiler_common::runtime::python::MAX_TASKS;
+use profiler_common::runtime::python::{MAX_TASKS, SEVERAL, awaiter_of};
 use profiler_model::Task;
+use profiler_model::suspended::PublishedLabels;
 
 use super::super::arch::Asyncio;
 use super::Found;
@@ -15,7 +16,6 @@ use crate::memory::Peek;
 const LONGEST_NAME: u64 = 120;
 const MOST_THREADS: usize = 4096;
 const MOST_PASSES: usize = 4;
-const SEVERAL: u64 = u64::MAX;
 
 /// A task's fields.
 struct Fields {
@@ -29,14 +29,14 @@ struct Listed {
     task: Task,
     /// `None` if it is not suspended.
     stack: Option<usize>,
-    labels: Option<String>,
+    labels: PublishedLabels,
+    /// The task that awaits it, or [`SEVERAL`].
+    awaiter: Option<u64>,
 }
 
 #[derive(Default)]
 struct Tasks {
     by_address: HashMap<u64, Listed>,
-    /// By the address of a task or a future: what awaits it, or [`SEVERAL`].
-    awaiters: HashMap<u64, u64>,
     /// By the address of its `str`, which all the coroutines of one function share.
     coroutine_names: HashMap<u64, String>,
 }
@@ -47,7 +47,9 @@ impl<M: Memory> Heap<'_, M> {
         let tasks = (0..MOST_PASSES).find_map(|_| {
             let (mut tasks, memory) = (Tasks::default(), self.memory);
             visit_set(memory, weak_set.wrapping_add(self.offsets.set_mask), |reference| {
-                _ = memory.pointer(reference, self.offsets.head).and_then(|task| self.take(task, &mut tasks));
+                _ = memory
+                    .pointer(reference, self.layout.object_head().into())
+                    .and_then(|task| self.take(task, &mut tasks));
             })?;
             if let Some([node, list]) = asyncio.map(Asyncio::list) {
                 for head in self.lists_of_tasks(list) {
@@ -77,7 +79,8 @@ impl<M: Memory> Heap<'_, M> {
 
     fn fields(&mut self, task: u64) -> Option<Fields> {
         let [awaited, coroutine, name, context] = match self.class_of(task)? {
-            Class::Task => self.memory.get(task, self.offsets.task_coroutine - 8)?,
+            // They follow each other.
+            Class::Task => self.memory.get(task, self.layout.task_awaited_future().into())?,
             Class::PythonTask => {
                 let attributes = self.objects.attributes(task)?;
                 ["_fut_waiter", "_coro", "_name", "_context"]
@@ -91,9 +94,11 @@ impl<M: Memory> Heap<'_, M> {
     fn take(&mut self, address: u64, tasks: &mut Tasks) -> Option<()> {
         (tasks.by_address.len() < MOST_TASKS).then_some(())?;
         let Fields { coroutine, name, context, awaited } = self.fields(address)?;
-        let (awaited_by, is_several) = self.recorded_awaiter(address).unwrap_or_default();
+        let awaiter = (self.class_of(address) == Some(Class::Task))
+            .then(|| awaiter_of(address, (self.layout, self.interpreter), self.memory))
+            .flatten();
         let has_frames = self.class_of(coroutine) == Some(Class::Generator);
-        let coroutine_name = self.memory.pointer(coroutine, self.offsets.generator_qualified_name);
+        let coroutine_name = self.memory.pointer(coroutine, self.layout.coroutine_name.into());
         let stack = self.settled_stack(|heap| match heap.chain_from(coroutine) {
             Some(Seen::Suspended(stack)) if stack.frames.is_empty() && awaited == 0 => {
                 Some(Seen::NotSuspended)
@@ -116,56 +121,21 @@ impl<M: Memory> Heap<'_, M> {
             name: name.unwrap_or_else(|| "[unknown task]".into()),
             coroutine: coroutine.unwrap_or_default(),
         };
-        let labels = stack.and_then(|_| self.labels(context));
-        tasks.by_address.insert(address, Listed { task, stack, labels });
-        if self.layout.minor_version < 14 {
-            self.awaited_tasks(awaited).into_iter().for_each(|child| tasks.note_awaiter(child, address));
-        } else if awaited_by != 0 {
-            tasks.note_awaiter(address, if is_several { SEVERAL } else { awaited_by });
-        }
+        let labels = if stack.is_some() { self.labels(context) } else { PublishedLabels::None };
+        tasks.by_address.insert(address, Listed { task, stack, labels, awaiter });
         Some(())
-    }
-
-    /// From 3.14.
-    fn recorded_awaiter(&self, task: u64) -> Option<(u64, bool)> {
-        let (layout, memory) = (self.layout, self.memory);
-        (layout.minor_version >= 14 && layout.task_awaited_by != 0).then_some(())?;
-        let is_set = memory.get::<u8>(task, layout.task_awaited_by_is_set.into())? != 0;
-        Some((memory.pointer(task, layout.task_awaited_by.into())?, is_set))
-    }
-
-    /// The future itself, or those that it gathers.
-    fn awaited_tasks(&mut self, future: u64) -> Vec<u64> {
-        let gathered = |heap: &Self| {
-            let children = heap.objects.get(heap.objects.attributes(future)?, "_children", &mut 0)?;
-            let [len, items] = heap.memory.get::<[u64; 2]>(children, heap.offsets.head)?;
-            let items = heap.memory.bytes(items, len.checked_mul(8)?, 8 * MOST_TASKS as u64)?;
-            Some(bytemuck::pod_collect_to_vec(&items))
-        };
-        match Some(future).filter(|future| *future != 0).and_then(|future| self.class_of(future)) {
-            Some(Class::Task | Class::PythonTask) => vec![future],
-            Some(Class::Gathering) => gathered(self).unwrap_or_default(),
-            _ => Vec::new(),
-        }
     }
 }
 
 impl Tasks {
-    fn note_awaiter(&mut self, awaited: u64, awaiter: u64) {
-        let known = self.awaiters.entry(awaited).or_insert(awaiter);
-        if *known != awaiter {
-            *known = SEVERAL;
-        }
-    }
-
     /// The task, and each that awaits the last. Tasks that await each other in a circle are each listed once.
     fn chain(&self, first: u64) -> Vec<Task> {
         let mut addresses = vec![first];
-        while let Some(next) = addresses.last().and_then(|last| self.awaiters.get(last))
+        while let Some(next) = addresses.last().and_then(|last| self.by_address.get(last)?.awaiter)
             && addresses.len() < MAX_TASKS as usize
-            && !addresses.contains(next)
+            && !addresses.contains(&next)
         {
-            addresses.push(*next);
+            addresses.push(next);
         }
         let task = |address| match address {
             SEVERAL => Some(Task { name: "[several tasks]".into(), coroutine: String::new() }),

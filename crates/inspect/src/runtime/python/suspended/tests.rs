@@ -24,7 +24,7 @@ proptest! {
         let offsets = ObjectLayout::of(&layout, |_| None).unwrap();
         let interpreter = Interpreter { code_type: 8, ..Interpreter::default() };
         let mut heap = Heap::new(&interpreter, Objects { layout: &layout, offsets, memory: &memory, compared_keys: 0.into() }, 0, &[]);
-        let classes = [Class::Generator, Class::Wrapper(16), Class::Task, Class::PythonTask, Class::Gathering, Class::Frame];
+        let classes = [Class::Generator, Class::Wrapper(16), Class::Task, Class::PythonTask, Class::Frame];
         heap.classes.extend((0..48).map(|index| 8 * index).zip(classes.into_iter().cycle()));
         for address in (0..16).map(|index| 8 * index) {
             let found = heap.suspended_tasks(address, None).into_iter().flatten().chain(heap.suspended_greenlet(address));
