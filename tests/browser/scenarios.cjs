@@ -47,7 +47,10 @@ const row = (page, name) =>
 const scenarios = {
   async endpoints(page, address) {
     await open(page, address);
-    assert.match(await page.textContent("#summary"), /9\.60 s of wall time.*42\.00 s of suspended .* not shown/);
+    assert.match(
+      await page.textContent("#summary"),
+      /9\.60 s of wall time.*42\.00 s of suspended .* not shown/,
+    );
     await page.check("#tasks");
     await settled(page);
     await page.selectOption("#facets", "endpoint=cart");

@@ -144,8 +144,9 @@ fn check_chains(python: &Interpreter, event_loop: &str) {
     let chain =
         |stack: &[String]| Vec::from_iter(stack.iter().filter(|frame| frame.starts_with("[task ")).cloned());
     let chains = BTreeSet::from_iter(stacks.0.iter().map(|(stack, _)| chain(stack).join(";")));
+    let main = if event_loop == "uvloop" { "run.<locals>.wrapper" } else { "main" };
     let under_main = ["direct", "shielded", "waited", "watched"]
-        .map(|name| format!("[task Task-1] main;[task {name}] work"));
+        .map(|name| format!("[task Task-1] {main};[task {name}] work"));
     let mut expected = Vec::from(under_main);
     expected.extend(["[task [several tasks]];[task shared] work", "[task alone] work"].map(String::from));
     expected.extend((python.minor() >= 12).then(|| "[task eager] eager".into()));

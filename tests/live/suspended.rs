@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use profiler_tests::{
-    Daemon, Interpreter, Source, Talking, assert_in, in_pairs, profctl, record_prepared_with, stdout,
+    Daemon, Interpreter, Saved, Scratch, Source, Talking, assert_in, in_pairs, profctl, record_prepared_with,
+    stdout,
 };
 use serde_json::Value;
 use xtask::tools::python_packages;
@@ -81,9 +82,19 @@ fn dump_lists_every_greenlet_that_has_started() {
 #[test]
 fn a_suspended_greenlet_has_its_own_labels() {
     let target = waiting(&with_greenlet("3.13"), "greenlets", 3);
-    let mut record = profctl();
-    record.args(["record", "--mode=wall", "--async", "--duration=1", "--format=folded", "--label=tenant=b"]);
-    let stacks = stdout(record.args(["--pid", &target.pid()]));
+    let scratch = Scratch::default();
+    let saved = Saved(scratch.path("profile.pb.gz"));
+    stdout(profctl().args([
+        "record",
+        "--mode=wall",
+        "--async",
+        "-d1s",
+        "-o",
+        &saved.0,
+        "--pid",
+        &target.pid(),
+    ]));
+    let stacks = stdout(saved.query().args(["--async", "--format=folded", "--label=tenant=b"]));
     assert!(stacks.lines().count() == 1 && stacks.contains(";[awaiting];sorts;"), "{stacks}");
 }
 

@@ -36,12 +36,13 @@ const DDTRACE_WHEELS: [&str; 7] = [
     "typing-extensions==4.16.0",
     "wrapt==2.5.2",
 ];
-const SERVER_WHEELS: [&str; 7] = [
+const SERVER_WHEELS: [&str; 8] = [
     "anyio==4.17.0",
     "fastapi==0.170.9",
     "flask==3.1.3",
     "gevent==26.9.0",
     "gunicorn==27.0.1",
+    "packaging==26.4",
     "starlette==1.11.2",
     "uvicorn==0.58.0",
 ];

@@ -1,11 +1,12 @@
 //! What is asked of a worker, and what it answers. Each request comes with one open file, or none.
 
 use profiler_common::native::Row;
-use profiler_common::record::{CodePartHeader, PythonEntry};
+use profiler_common::record::PythonEntry;
 use profiler_common::runtime::python::Readers;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::{pod, pods};
+pub use crate::code_part::CodePartBytes;
 use crate::function::{Function, Kind, Stage};
 use crate::id::{BinaryId, CodeId, FileOffset, ProgramId, RuntimeId, Tid};
 use crate::record::RawSample;
@@ -246,15 +247,6 @@ pub struct Doubt {
     pub reason: String,
     /// It does not hold for a function that was seen to recur, which the compiler never inlines.
     pub unless_recursive: bool,
-}
-
-/// A code object's name, file or line table, as it lies in the process.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CodePartBytes {
-    #[serde(with = "pod")]
-    pub header: CodePartHeader,
-    #[serde(with = "serde_bytes")]
-    pub bytes: Vec<u8>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

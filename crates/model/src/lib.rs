@@ -4,6 +4,7 @@
 pub mod budget;
 pub mod bytes;
 mod caller;
+mod code_part;
 mod function;
 mod id;
 pub mod inspection;

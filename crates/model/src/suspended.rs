@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::code_part::CodePartBytes;
 use crate::id::CodeId;
-use crate::inspection::CodePartBytes;
 use crate::runtime::Instance;
 use crate::thread::Task;
 
