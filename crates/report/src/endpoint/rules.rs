@@ -127,7 +127,9 @@ impl Package {
 /// The error names the line.
 fn parse<Module>(text: &str, module: fn(&str) -> Module) -> Result<Vec<Rule<Module>>, String> {
     let mut rules = Vec::new();
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+    for (line, number) in
+        text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).zip(1..)
+    {
         let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let Some(role) = words.next() else { continue };
         let (_, role) = ROLES.iter().find(|(name, _)| *name == role).ok_or_else(|| {
