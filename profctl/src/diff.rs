@@ -152,6 +152,10 @@ pub(crate) async fn run(servers: Vec<Server>, arguments: Arguments) -> Result<Ex
         detail.labels.extend(shows_tasks.then(|| label::TASK_CHAIN.into()));
         let profile: Arc<Profile> = source.profile(span, first, detail).await?;
         drop(source);
+        ensure!(
+            !(awaiting && profile.coverage.awaiting_is_unsaved),
+            "a side was saved without its suspended tasks: record it with --async, or compare without"
+        );
         let mut profile = if has_second {
             let mode = if profile.coverage.measure == WALL { Mode::Wall.into() } else { second.mode };
             Selector::new(Filter { mode, awaiting, endpoint_rules: rules.text(), ..second.clone() })?

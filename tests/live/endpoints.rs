@@ -150,6 +150,9 @@ fn a_daemon_and_its_files_keep_suspended_tasks_apart_and_find_endpoints() {
         stdout(without.query().arg("--async")).contains("saved without 42.00 s of suspended tasks' time")
     );
 
+    let uneven = profctl().args(["diff", "--async", &without.0, &with.0]).output().unwrap();
+    assert!(String::from_utf8(uneven.stderr).unwrap().contains("saved without its suspended tasks"));
+
     let [early, late] = [(0, 10), (30, 40)]
         .map(|(from, to)| format!("{}..{}", date(shop.start_s + from), date(shop.start_s + to)));
     for (flags, expected_ms) in [("--mode=wall", 200), ("--mode=wall --async", 4200)] {

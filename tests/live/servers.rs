@@ -71,7 +71,9 @@ impl Server {
 }
 
 fn names(table: &Table) -> BTreeSet<&str> {
-    table.rows.iter().map(|row| &*row.name).filter(|name| !name.starts_with('[')).collect()
+    // FastAPI's dependency.
+    let rows = table.rows.iter().filter(|row| !(row.in_pool && row.name == "on_fastapi.user"));
+    rows.map(|row| &*row.name).filter(|name| !name.starts_with('[')).collect()
 }
 
 /// Gives the recording's endpoints without `--async`.

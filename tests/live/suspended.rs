@@ -136,3 +136,27 @@ fn tasks_and_greenlets_that_come_and_go_get_the_time_that_they_waited() {
         }
     });
 }
+
+#[test]
+fn only_the_tasks_of_running_loops_count_whoever_made_them() {
+    let others = ["3.12", "3.13", "3.14"].map(Interpreter::conda);
+    in_pairs([Interpreter::debian()].into_iter().chain(others), |python| {
+        let scratch = Scratch::default();
+        let saved = Saved(scratch.path("profile.pb.gz"));
+        let mut record = profctl();
+        stdout(
+            record
+                .args(["record", "--mode=wall", "--async", "-o", &saved.0, "--"])
+                .args(python.run("unwoken.py", &[])),
+        );
+        let table = saved.table(&["--state=awaiting"]);
+        let seconds =
+            |name| table.rows.iter().find(|row| row.name == name).map_or(0.0, |row| table.seconds(row.cumul));
+        // Each of the first two would have 2 s more.
+        for (name, expected) in
+            [("inherited", 0.0..1.0), ("left_over", 0.0..1.0), ("moved", 0.5..1.5), ("childs_own", 0.5..1.5)]
+        {
+            assert_in(name, seconds(name), expected);
+        }
+    });
+}

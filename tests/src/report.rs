@@ -53,6 +53,8 @@ pub struct Row {
     pub recursive: u64,
     pub frames: u64,
     pub max_depth: u32,
+    #[serde(default)]
+    pub in_pool: bool,
 }
 
 fn zero_if_null<'a, D: serde::Deserializer<'a>>(value: D) -> Result<u64, D::Error> {

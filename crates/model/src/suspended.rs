@@ -10,6 +10,8 @@ use crate::thread::Task;
 /// They are on no thread, so each kind is listed as a thread of this name, with the id 0.
 pub const TASKS: &str = "[tasks]";
 pub const GREENLETS: &str = "[greenlets]";
+/// The name of one task that stands for an unknown number.
+pub const UNREAD_TASKS: &str = "[more tasks, which could not be read]";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskQuery {
@@ -23,8 +25,9 @@ pub struct TaskQuery {
     pub known_code: Vec<CodeId>,
     /// Whether to look through the whole heap for greenlets, and not only through its newest objects.
     pub searches_heap: bool,
-    /// Otherwise tasks that are alike but for the numbers in their names are one group.
-    pub keeps_names: bool,
+    /// Otherwise tasks that are alike but for the numbers in their names are one group, and those of a loop that is not
+    /// running are left out.
+    pub is_listing: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -8,11 +8,13 @@ use profiler_common::maps::{ALWAYS_ON_SLOT, SessionKey};
 use profiler_common::record::mix;
 use profiler_common::walk::WalkEnd;
 use profiler_model::inspection::{Failure, Reply, Request};
-use profiler_model::suspended::{GREENLETS, SuspendedStack, TASKS, TaskGroup, TaskQuery, TaskReading};
+use profiler_model::suspended::{
+    GREENLETS, SuspendedStack, TASKS, TaskGroup, TaskQuery, TaskReading, UNREAD_TASKS,
+};
 use profiler_model::time::Moment;
-use profiler_model::{CodeId, Pid, ProgramId, State, ThreadLabel, Tid};
+use profiler_model::{CodeId, Pid, ProgramId, ProgramLabels, State, Task, ThreadLabel, Tid};
 
-use super::task_pace::{Audience, TaskPace};
+use super::task_pace::{Audience, Crowd, TaskPace};
 use super::threads::{Due, WallSession};
 use super::ticks::Stretch;
 use crate::code::CodeCatalog;
@@ -102,7 +104,8 @@ impl Suspended {
         round: &mut Round,
     ) {
         let now = round.now;
-        let crowd = self.by_process.values().filter(|watched| !watched.groups.is_empty()).count();
+        let with_tasks = self.by_process.values().filter(|watched| watched.pace.has_had_tasks()).count();
+        let crowd = Crowd { with_tasks, without_tasks: self.by_process.len() - with_tasks };
         self.by_process.retain(|pid, watched| {
             let process = processes
                 .get(*pid)
@@ -139,11 +142,14 @@ impl Suspended {
                 [only] if only.slot() == ALWAYS_ON_SLOT => Audience::History,
                 _ => Audience::Recording,
             };
-            if let Some(searches_heap) = watched.pace.begin(audience, crowd, round) {
-                let query = watched.query(&interpreter, searches_heap, codes, now.ns);
-                let (ticket, memory) =
-                    (Ticket::ReadTasks(*pid, program.id), program.memory(watched.thread.tid));
-                round.inspect(ticket, memory, Request::ReadTasks(query));
+            match watched.pace.begin(audience, crowd, now.ns) {
+                Ok(searches_heap) => {
+                    let query = watched.query(&interpreter, searches_heap, codes, now.ns);
+                    let (ticket, memory) =
+                        (Ticket::ReadTasks(*pid, program.id), program.memory(watched.thread.tid));
+                    round.inspect(ticket, memory, Request::ReadTasks(query));
+                }
+                Err(due_ns) => round.wake_at(due_ns),
             }
             true
         });
@@ -176,8 +182,16 @@ impl Suspended {
                 watched.take(reading, &interpreter, (sites, codes, &mut processes.label_parser), now.ns)
             }
             // It was torn, and the last one holds until the next.
-            (Ok(None), _) if listing.is_empty() || watched.pace.may_list_again() => return,
+            (Ok(None), _) if watched.pace.note_torn() => return,
             (Ok(Some(_)) | Err(Failure::Unavailable(_)), _) => Vec::new(),
+            _ if watched.groups.is_empty() && !listing.is_empty() => {
+                let tasks = vec![Task { name: UNREAD_TASKS.into(), coroutine: String::new() }];
+                vec![Group {
+                    thread: watched.pseudo_thread(TASKS, tasks, Default::default()),
+                    stack: None,
+                    count: 1,
+                }]
+            }
             // As many as there were, at places that are unknown.
             _ => watched
                 .groups
@@ -198,7 +212,7 @@ impl Suspended {
     }
 
     pub(super) fn count_all(&mut self, now: Moment, due: &mut Vec<Due>) {
-        // The first reading will stand for the time before it.
+        // The first reading will stand for half of the time before it.
         let read = self.by_process.values_mut().filter(|watched| watched.pace.has_read());
         read.for_each(|watched| watched.count_until(now.ns, now, due));
     }
@@ -241,7 +255,7 @@ impl Watched {
             hints: self.hints.clone(),
             known_code: self.code.clone(),
             searches_heap,
-            keeps_names: !self.listing.is_empty(),
+            is_listing: !self.listing.is_empty(),
         }
     }
 
@@ -268,19 +282,23 @@ impl Watched {
         let stacks: Vec<Option<Rc<WaitStack>>> = reading.stacks.iter().map(resolve).collect();
         let group = |TaskGroup { kind, count }: TaskGroup| {
             let name = if kind.is_greenlet { GREENLETS } else { TASKS };
-            let thread = ThreadLabel {
-                tid: Tid(0),
-                name: std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0)),
-                given_name: None,
-                state: State::Awaiting,
-                gil_waiters: None,
-                labels: label_parser.of_published(&kind.labels),
-                tasks: (!kind.tasks.is_empty()).then(|| kind.tasks.into()),
-                ..self.thread.clone()
-            };
+            let thread = self.pseudo_thread(name, kind.tasks, label_parser.of_published(&kind.labels));
             Group { thread, stack: stacks.get(kind.stack).cloned().flatten(), count: count.into() }
         };
         reading.groups.into_iter().map(group).collect()
+    }
+
+    fn pseudo_thread(&self, name: &str, tasks: Vec<Task>, labels: ProgramLabels) -> ThreadLabel {
+        ThreadLabel {
+            tid: Tid(0),
+            name: std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0)),
+            given_name: None,
+            state: State::Awaiting,
+            gil_waiters: None,
+            labels,
+            tasks: (!tasks.is_empty()).then(|| tasks.into()),
+            ..self.thread.clone()
+        }
     }
 
     fn count_until(&mut self, until_ns: u64, now: Moment, due: &mut Vec<Due>) {

@@ -10,7 +10,7 @@ use super::count::{Tally, count_frames, count_threads};
 use super::waits;
 use crate::awaiting::is_awaiting;
 use crate::dense::{Dense, DenseSet, INDEX_BYTES};
-use crate::endpoint::endpoint_of;
+use crate::endpoint::{endpoint_of, is_in_pool};
 use crate::label::{NODE, NONE, STATE};
 use crate::profile::{FrameId, Profile, Set};
 use crate::symbols::PackedFunction;
@@ -69,6 +69,7 @@ enum RowKey {
         name: TextId,
         file: TextId,
         line: u32,
+        is_in_pool: bool,
     },
     /// No frame of a profile, so its texts are the keys' own.
     Other {
@@ -100,6 +101,7 @@ pub(crate) struct Identity<'a> {
     tid: u32,
     kind: i32,
     node: &'a str,
+    is_in_pool: bool,
 }
 
 /// Profiles that share them must number their texts alike.
@@ -140,7 +142,12 @@ impl Keys {
             GroupBy::Endpoint => {
                 let (name, file, line) = endpoint_of(thread);
                 let [name, file] = [name, file].map(|text| self.own_texts.insert(text));
-                return self.keys.insert(RowKey::Endpoint { name, file, line });
+                return self.keys.insert(RowKey::Endpoint {
+                    name,
+                    file,
+                    line,
+                    is_in_pool: is_in_pool(thread),
+                });
             }
             GroupBy::Label => (thread.labels.get(&key.label).map_or(NONE, |value| value), 0, 0),
             GroupBy::Thread => (&*thread.name, thread.pid, thread.tid),
@@ -200,7 +207,9 @@ impl Keys {
             RowKey::Other { node, pid, tid, .. } => {
                 Identity { node: self.own_texts.get(node), pid, tid, ..named }
             }
-            RowKey::Endpoint { file, line, .. } => Identity { file: self.own_texts.get(file), line, ..named },
+            RowKey::Endpoint { file, line, is_in_pool, .. } => {
+                Identity { file: self.own_texts.get(file), line, is_in_pool, ..named }
+            }
             _ => named,
         }
     }
@@ -211,8 +220,8 @@ impl Keys {
 
     /// Without counts.
     pub(crate) fn row(&self, key: usize) -> Row {
-        let Identity { name, module, file, line, pid, tid, kind, node } = self.identity(key);
+        let Identity { name, module, file, line, pid, tid, kind, node, is_in_pool } = self.identity(key);
         let [module, file, node] = [module, file, node].map(String::from);
-        Row { name: name.into(), module, file, line, pid, tid, kind, node, ..Row::default() }
+        Row { name: name.into(), module, file, line, pid, tid, kind, node, is_in_pool, ..Row::default() }
     }
 }

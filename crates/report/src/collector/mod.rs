@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use profiler_common::walk::WalkEnd;
 use profiler_model::{DefinitionSink, Renumbering, Window};
-use profiler_proto::v1::{Coverage, Function, GroupBy, Kind, Thread};
+use profiler_proto::v1::{Coverage, Function, Kind, Thread};
 
 use self::catalog::Noted;
 pub use self::catalog::{Batch, Catalog, Undefined};
@@ -346,9 +346,6 @@ impl<'a> Collector<'a> {
             profile.coverage.missing.push(format!(
                 "the threads of {merged} samples, which were too many to tell apart: ask about less time or one process"
             ));
-        }
-        if self.shape.by() == Some(GroupBy::Endpoint) {
-            profile = profile.without_pools_other_work();
         }
         profile.note_undecided(self.undecided_ns);
         note_unknown_ancestry(&mut profile.coverage, self.unknown_ancestry_ns);

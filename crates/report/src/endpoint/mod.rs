@@ -19,16 +19,14 @@ use crate::texts::{TextId, Texts};
 const ENDPOINT_LABEL: &str = "[endpoint]";
 const FILE_LABEL: &str = "[endpoint file]";
 const LINE_LABEL: &str = "[endpoint line]";
-/// The folder of a [`Way`], until all samples are in.
-const POOL_LABEL: &str = "[endpoint pool]";
-const POOLED_LABEL: &str = "[endpoint pooled]";
+const POOL_LABEL: &str = "[endpoint in a pool]";
 const NO_ENDPOINT: &str = label::NONE;
 /// For a stack that has none, and has lost frames.
 const UNKNOWN_ENDPOINT: &str = "[unknown]";
 
 /// Whether [`Profile::with_endpoints`] gave it.
 pub fn is_endpoint_label(key: &str) -> bool {
-    [ENDPOINT_LABEL, FILE_LABEL, LINE_LABEL].contains(&key)
+    [ENDPOINT_LABEL, FILE_LABEL, LINE_LABEL, POOL_LABEL].contains(&key)
 }
 
 /// What a stack's frames say of its handler.
@@ -37,21 +35,14 @@ struct Search {
     found: Found,
     /// While the next plain function is a handler: the framework's folder.
     framework: Option<u16>,
+    is_pool: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Found {
     handler: Handler,
-    way: Way,
-}
-
-/// What called a handler, and in which folder of packages that lies.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-enum Way {
-    #[default]
-    Framework,
-    Pool(u16),
-    Pooled(u16),
+    /// Only a pool of threads has called it, so it may be any other work.
+    is_in_pool: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -74,21 +65,18 @@ impl Search {
     fn call(self, Candidate { role, home, handler }: Candidate) -> Self {
         let has_none = [Handler::NONE, Handler::UNKNOWN].contains(&self.found.handler);
         let is_namesake = home.may_be_namesake && Some(home.folder) != self.framework;
-        let searching = |way| Self { found: Found { way, ..self.found }, framework: Some(home.folder) };
-        let found = Found { handler, ..self.found };
+        let searching = |is_pool| Self { framework: Some(home.folder), is_pool, ..self };
+        let found = |is_in_pool| Found { handler, is_in_pool };
         match role {
-            _ if handler == Handler::UNKNOWN && has_none => Self { found, ..self },
-            Role::Calls => searching(Way::Framework),
-            Role::Pooled => searching(Way::Pooled(home.folder)),
-            Role::Pool if has_none => searching(Way::Pool(home.folder)),
-            Role::Handler if has_none => {
-                Self { found: Found { handler, way: Way::Framework }, framework: None }
-            }
+            _ if handler == Handler::UNKNOWN && has_none => Self { found: found(false), ..self },
+            Role::Calls => searching(false),
+            Role::Pool if has_none => searching(true),
+            Role::Handler if has_none => Self { found: found(false), ..Self::default() },
             _ if self.framework.is_none() => self,
             Role::Pool => Self { framework: None, ..self },
             Role::Skip if !is_namesake => self,
             Role::Ignore if !is_namesake => Self { framework: None, ..self },
-            _ => Self { found, framework: None },
+            _ => Self { found: found(self.is_pool), ..Self::default() },
         }
     }
 }
@@ -154,13 +142,8 @@ impl Finder {
         self.handlers[self.found(stack).handler.0 as usize].3
     }
 
-    /// [`Profile::without_pools_other_work`] must follow.
-    pub(crate) fn label(&self, mut thread: Thread, Found { handler, way }: Found) -> Thread {
-        match way {
-            Way::Framework => None,
-            Way::Pool(folder) => thread.labels.insert(POOL_LABEL.into(), folder.to_string()),
-            Way::Pooled(folder) => thread.labels.insert(POOLED_LABEL.into(), folder.to_string()),
-        };
+    pub(crate) fn label(&self, mut thread: Thread, Found { handler, is_in_pool }: Found) -> Thread {
+        thread.labels.extend(is_in_pool.then(|| (POOL_LABEL.into(), String::new())));
         let (name, file, line, _) = self.handlers[handler.0 as usize];
         let [name, file] = [name, file].map(|text| self.texts.get(text).to_owned());
         let labels = [(ENDPOINT_LABEL, name), (FILE_LABEL, file), (LINE_LABEL, line.to_string())];
@@ -194,6 +177,10 @@ pub(crate) fn endpoint_of(thread: &Thread) -> (&str, &str, u32) {
     let label = |key| thread.labels.get(key).map(String::as_str);
     let line = label(LINE_LABEL).and_then(|line| line.parse().ok());
     (label(ENDPOINT_LABEL).unwrap_or(NO_ENDPOINT), label(FILE_LABEL).unwrap_or_default(), line.unwrap_or(0))
+}
+
+pub(crate) fn is_in_pool(thread: &Thread) -> bool {
+    thread.labels.contains_key(POOL_LABEL)
 }
 
 /// For a comparison, in which a handler may have moved. Namesakes stay apart by their files, or else by their lines.
@@ -236,25 +223,7 @@ impl Profile {
             });
             self.add_samples(*copy, stack, weight);
         }
-        self.without_pools_other_work()
-    }
-
-    /// One stack cannot tell a dependency that a pool runs from a handler. But if other samples show that a framework of
-    /// the same installation calls its handlers there itself, it is none.
-    pub(crate) fn without_pools_other_work(self) -> Self {
-        let pooled: Set<String> =
-            self.threads().filter_map(|thread| thread.labels.get(POOLED_LABEL).cloned()).collect();
-        if pooled.is_empty() && self.threads().all(|thread| !thread.labels.contains_key(POOL_LABEL)) {
-            return self;
-        }
-        self.with_threads(|thread| {
-            let mut thread = thread.clone();
-            thread.labels.remove(POOLED_LABEL);
-            if thread.labels.remove(POOL_LABEL).is_some_and(|folder| pooled.contains(&folder)) {
-                thread.labels.retain(|key, _| !is_endpoint_label(key));
-            }
-            thread
-        })
+        self
     }
 
     /// Only the time of each endpoint, without stacks or threads.
@@ -268,7 +237,7 @@ impl Profile {
                 .or_insert_with(|| totals.add_thread(finder.label(Thread::default(), handler)));
             totals.add_samples(*thread, StackId::EMPTY, weight);
         }
-        totals.without_pools_other_work()
+        totals
     }
 
     /// After [`Self::with_endpoints`], with each sample's handler as its root, for a format that has only stacks.
@@ -283,7 +252,9 @@ impl Profile {
 
     /// After [`Self::with_endpoints`], the samples of one row of a table of endpoints.
     pub fn of_endpoint(&self, row: &Row) -> Self {
-        let is_chosen = |thread| endpoint_of(thread) == (&*row.name, &*row.file, row.line);
+        let is_chosen = |thread| {
+            endpoint_of(thread) == (&*row.name, &*row.file, row.line) && is_in_pool(thread) == row.is_in_pool
+        };
         let chosen: Vec<bool> = self.threads().map(is_chosen).collect();
         self.part(|thread, _| chosen[thread.0 as usize], |_| true)
     }

@@ -25,8 +25,6 @@ pub(super) enum Role {
     Calls,
     /// What it calls may be one, or any other work. Under a handler it is none.
     Pool,
-    /// It calls handlers in a pool, so what that pool calls without it is other work.
-    Pooled,
     /// It is one, whatever has called it.
     Handler,
     /// It is none, but what it calls may be.
@@ -37,10 +35,9 @@ pub(super) enum Role {
     Plain,
 }
 
-const ROLES: [(&str, Role); 6] = [
+const ROLES: [(&str, Role); 5] = [
     ("calls", Role::Calls),
     ("pool", Role::Pool),
-    ("pooled", Role::Pooled),
     ("handler", Role::Handler),
     ("skip", Role::Skip),
     ("ignore", Role::Ignore),
@@ -65,7 +62,7 @@ struct Rule<Module> {
 struct FunctionGlob {
     qualified: Option<WildMatch>,
     last: WildMatch,
-    /// Its last part alone would match anything.
+    /// Its last part alone would match anything, or it is meant only for methods and nested functions.
     needs_qualifier: bool,
 }
 
@@ -75,7 +72,7 @@ impl FunctionGlob {
         Self {
             qualified: last.map(|_| WildMatch::new(glob)),
             last: WildMatch::new(last.unwrap_or(glob)),
-            needs_qualifier: last == Some("*"),
+            needs_qualifier: last == Some("*") || glob.starts_with("*."),
         }
     }
 
@@ -133,7 +130,7 @@ fn parse<Module>(text: &str, module: fn(&str) -> Module) -> Result<Vec<Rule<Modu
         let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let Some(role) = words.next() else { continue };
         let (_, role) = ROLES.iter().find(|(name, _)| *name == role).ok_or_else(|| {
-            format!("line {number}: {role} is no role: write calls, pool, pooled, handler, skip or ignore")
+            format!("line {number}: {role} is no role: write calls, pool, handler, skip or ignore")
         })?;
         let modules = words.next().unwrap_or_default().split(',');
         let functions: Vec<_> = words.map(FunctionGlob::new).collect();

@@ -46,7 +46,12 @@ fn the_handler_is_found_wherever_the_framework_lies_and_without_qualified_names(
             "views.cart",
         ),
         (format!("{DJANGO} django/urls/resolvers:resolve /s/converters:to_python"), "[none]"),
-        (format!("{DJANGO} /s/hooks:Audit.process_view /s/db:load"), "[none]"),
+        (format!("{FLASK} /s/app:process_request"), "app.process_request"),
+        (format!("{FLASK} /s/app:inner_join /s/db:load"), "app.inner_join"),
+        (
+            format!("{DJANGO} ninja/operation:PathView._sync_view ninja/operation:Operation.run /s/api:cart"),
+            "api.cart",
+        ),
         (format!("{DJANGO} /usr/lib/python3.12/inspect:iscoroutinefunction"), "[none]"),
         (
             format!(
@@ -84,23 +89,30 @@ fn the_handler_is_found_wherever_the_framework_lies_and_without_qualified_names(
             assert_eq!(found("", sample), expected, "unqualified: {packages} {frames}");
         }
     }
+    assert_eq!(
+        found("", sample(INSTALLED, &format!("{DJANGO} /s/hooks:Audit.process_view /s/db:load"))),
+        "[none]"
+    );
 }
 
 #[test]
-fn a_dependency_in_a_pool_is_no_handler_where_the_framework_calls_its_own() {
+fn what_only_a_pool_has_called_is_marked() {
     let profile = build(&[
         sample(INSTALLED, &format!("{POOL} fastapi/telemetry/_api:_run_sync_endpoint /s/app:cart")),
         sample(INSTALLED, &format!("{POOL} /s/app:user")),
-        sample("/opt/libraries/", &format!("{POOL} /t/other:page")),
+        sample(INSTALLED, POOL),
     ]);
     let rows = table(&profile.with_endpoints(&Endpoints::default()), GroupBy::Endpoint, SortBy::Name).rows;
-    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row.name)), ["[none]", "app.cart", "other.page"]);
+    assert_eq!(
+        Vec::from_iter(rows.iter().map(|row| (&*row.name, row.is_in_pool))),
+        [("[none]", false), ("app.cart", false), ("app.user", true)]
+    );
 }
 
 #[test]
 fn a_users_rules_come_first() {
     let rules =
-        "\u{feff}# ours\r\n\r\ncalls shop.bus Bus.deliver # jobs\r\nignore\tapp get_*\r\nhandler cron *\r\n";
+        "\u{feff}# ours\r\n\r\ncalls shop.bus Bus.deliver # jobs\r\nignore\tapp get_*\rhandler cron *\r\n";
     for (frames, expected) in [
         ("/s/shop/bus:Bus.deliver /s/jobs:bill".into(), "jobs.bill"),
         (format!("{POOL} /s/app:get_user /s/db:load"), "[none]"),
@@ -133,7 +145,7 @@ proptest! {
 
     #[test]
     fn any_rules_are_refused_or_share_out_all_the_time(
-        rules in "((calls|pool|pooled|handler|skip|ignore|x|#)( [mnf*,.#é]{1,2}){0,3}\r?\n){0,4}",
+        rules in "((calls|pool|handler|skip|ignore|x|#)( [mnf*,.#é]{1,2}){0,3}\r?\n){0,4}",
         samples in any_samples(),
     ) {
         let Ok(endpoints) = Endpoints::new(&rules) else { return Ok(()) };

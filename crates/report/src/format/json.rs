@@ -97,6 +97,8 @@ struct JsonRow<'a> {
     recursive_ns: Option<u64>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     waits_ns: &'a BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    in_pool: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     level: Option<usize>,
 }
@@ -179,6 +181,7 @@ fn json_row(row: &Row, is_weighed: bool, level: Option<usize>) -> JsonRow<'_> {
         cumul_ns: is_weighed.then_some(row.cumul_ns),
         recursive_ns: is_weighed.then_some(row.recursive_ns),
         waits_ns: &row.waits_ns,
+        in_pool: row.is_in_pool,
         level,
     }
 }

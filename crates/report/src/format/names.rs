@@ -69,6 +69,7 @@ impl<'a> Names<'a> {
             _ => row.module.clone(),
         };
         let detail = if row.node.is_empty() { detail } else { format!("{detail} on {}", row.node) };
+        let detail = if row.is_in_pool { format!("{detail}, in a pool") } else { detail };
         // A function without a symbol is named for its module already.
         let detail = if row.name.starts_with(&format!("{detail}+0x")) { "" } else { &detail };
         let name = match self.by {

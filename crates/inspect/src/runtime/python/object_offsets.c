@@ -26,6 +26,9 @@ int main(void) {
 #else
     FIELD(interpreter_modules, PyInterpreterState, imports.modules);
 #endif
+#if MINOR == 13
+    FIELD(thread_running_loop, _PyThreadStateImpl, asyncio_running_loop);
+#endif
     FIELD(type_basic_size, PyTypeObject, tp_basicsize);
     FIELD(type_flags, PyTypeObject, tp_flags);
     FIELD(type_dict_offset, PyTypeObject, tp_dictoffset);

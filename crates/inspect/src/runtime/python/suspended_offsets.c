@@ -32,6 +32,12 @@ int main(void) {
     BEFORE_COLLECTING(lists_before_collecting, generations);
     BEFORE_COLLECTING(permanent_before_collecting, permanent_generation);
 #endif
+#if MINOR == 11 || MINOR == 12
+    FIELD(thread_dict, PyThreadState, dict);
+#endif
+#if MINOR == 11
+    FIELD(thread_native_id, PyThreadState, native_thread_id);
+#endif
 #if MINOR >= 11
     FIELD(generator_state, PyCoroObject, cr_frame_state);
     SHOW(state_created, FRAME_CREATED);

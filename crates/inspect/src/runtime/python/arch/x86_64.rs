@@ -273,19 +273,24 @@ fn published(words: &[u64], table: &Table) -> Option<Layout> {
 
 /// The offsets that `_asyncio` publishes from 3.14.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(in crate::runtime::python) struct Asyncio([u16; 8]);
+pub(in crate::runtime::python) struct Asyncio([u32; 10]);
 
 impl Asyncio {
     pub(in crate::runtime::python) fn of(section: &[u8]) -> Option<Self> {
         let words: Vec<u64> = bytemuck::pod_collect_to_vec(section.get(..13 * 8)?);
-        let offsets: Option<Vec<u16>> =
-            [1, 2, 3, 4, 5, 11, 6, 12].iter().map(|index| words[*index].try_into().ok()).collect();
+        let offsets: Option<Vec<u32>> =
+            [1, 2, 3, 4, 5, 11, 6, 12, 8, 10].iter().map(|index| words[*index].try_into().ok()).collect();
         Some(Self(offsets?.try_into().ok()?))
     }
 
-    /// Where a task has its node, and a thread's state the head of its list of them.
-    pub(in crate::runtime::python) fn list(self) -> [u64; 2] {
-        [self.0[6], self.0[7]].map(u64::from)
+    /// Where a task has its node, and a thread's state and an interpreter's the head of their list of them.
+    pub(in crate::runtime::python) fn lists(self) -> [u64; 3] {
+        [self.0[6], self.0[7], self.0[8]].map(u64::from)
+    }
+
+    /// In a thread's state.
+    pub(in crate::runtime::python) fn running_loop(self) -> u64 {
+        self.0[9].into()
     }
 
     pub(in crate::runtime::python) fn add_to(self, layout: Layout) -> Layout {
@@ -297,7 +302,7 @@ impl Asyncio {
             task_coroutine,
             thread_task,
             ..,
-        ] = self.0.map(u32::from);
+        ] = self.0;
         let thread_task = if layout.coroutine_name == 0 { 0 } else { thread_task };
         Layout {
             task_name,

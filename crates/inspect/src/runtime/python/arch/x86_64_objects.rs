@@ -6,6 +6,8 @@ use profiler_common::runtime::python::Layout;
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::runtime::python) struct ObjectLayout {
     pub interpreter_modules: u32,
+    /// In 3.13 it follows `PyThreadState`, whose size differs between releases.
+    pub thread_running_loop: u32,
     pub type_basic_size: u32,
     pub type_flags: u32,
     pub type_dict_offset: u32,
@@ -47,6 +49,7 @@ impl ObjectLayout {
         };
         let common = Self {
             interpreter_modules,
+            thread_running_loop: if layout.minor_version == 13 { at(19)? } else { 0 },
             type_basic_size: head + 16,
             type_flags: head + 152,
             type_dict_offset: head + 272,

@@ -17,6 +17,9 @@ pub(in crate::runtime::python) struct SuspendedLayout {
     /// `mask`, which `table` follows.
     pub set_mask: u64,
     pub type_members: u64,
+    /// `dict` in 3.11 and 3.12, and `native_thread_id` in 3.11.
+    pub thread_dict: u64,
+    pub thread_native_id: u64,
     /// How far before `collecting` the collector's first three lists begin, and its permanent one. Zero if it has no lists.
     pub lists_before_collecting: u64,
     pub permanent_before_collecting: u64,
@@ -49,6 +52,8 @@ impl SuspendedLayout {
             frame_object_frame: head + 8,
             set_mask: head + 16,
             type_members: u64::from(layout.type_methods()) + 8,
+            thread_dict: if minor == 11 { 128 } else { 112 },
+            thread_native_id: 160,
             lists_before_collecting,
             permanent_before_collecting,
             greenlet_state: head + 16,

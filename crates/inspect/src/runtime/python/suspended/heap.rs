@@ -77,7 +77,7 @@ impl<'a, M: Memory> Heap<'a, M> {
     /// two reads in a row agree, or if another has had it. `read` gives `None` for one that is torn.
     pub(super) fn settled_stack(&mut self, read: impl Fn(&mut Self) -> Option<Seen>) -> Option<usize> {
         let mut last = None;
-        for _ in 0..if self.frames_read < MOST_FRAMES_IN_ALL { MOST_READS } else { 0 } {
+        for _ in 0..if self.is_spent() { 1 } else { MOST_READS } {
             let stack = match read(self) {
                 Some(Seen::NotSuspended) => return None,
                 Some(Seen::Suspended(stack)) => Some(stack),
@@ -95,7 +95,16 @@ impl<'a, M: Memory> Heap<'a, M> {
             last = stack;
             self.memory.forget();
         }
-        Some(self.stacks.insert_full(SuspendedStack::default()).0)
+        Some(self.stack_not_taken())
+    }
+
+    pub(super) fn stack_not_taken(&mut self) -> usize {
+        self.stacks.insert_full(SuspendedStack::default()).0
+    }
+
+    /// Then it is only found out whether something is suspended.
+    fn is_spent(&self) -> bool {
+        self.frames_read >= MOST_FRAMES_IN_ALL
     }
 
     pub(super) fn labels(&mut self, context: u64) -> PublishedLabels {
@@ -107,6 +116,7 @@ impl<'a, M: Memory> Heap<'a, M> {
     /// An interpreter frame's code and instruction.
     pub(super) fn frame(&mut self, frame: u64) -> Option<(CodeId, i32)> {
         let (layout, memory) = (self.layout, self.memory);
+        (!self.is_spent()).then_some(())?;
         self.frames_read += 1;
         // From 3.14 the pointer's low bits are tags.
         let code = memory.pointer(frame, layout.frame_code.into())? & !7;

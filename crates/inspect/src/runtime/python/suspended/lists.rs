@@ -44,7 +44,7 @@ pub(super) fn visit_list(
     mut visit: impl FnMut(u64),
 ) -> Option<()> {
     let (mut path, mut seen, mut missteps) = (vec![head], HashSet::default(), 0);
-    while path.len() <= MOST_TASKS {
+    while path.len() <= MOST_TASKS + 1 {
         memory.forget();
         let from = *path.last()?;
         let node = memory.pointer(from, 8).unwrap_or(0);

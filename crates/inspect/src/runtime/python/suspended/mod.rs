@@ -7,6 +7,7 @@ mod greenlets;
 mod groups;
 mod heap;
 mod lists;
+mod loops;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -74,7 +75,7 @@ pub(super) fn read(
     let tasks = if hints.task_set == 0 {
         Vec::new()
     } else {
-        heap.suspended_tasks(hints.task_set, decode(&query.instance.details).flatten())?
+        heap.suspended_tasks(hints.task_set, decode(&query.instance.details).flatten(), query.is_listing)?
     };
     let (mut greenlets, mut search_ns) = (Vec::new(), None);
     if hints.greenlet_class != 0 && heap.offsets.lists_before_collecting != 0 {
@@ -104,7 +105,7 @@ pub(super) fn read(
         |is_greenlet| move |Found { stack, tasks, labels }| Waiter { is_greenlet, stack, tasks, labels };
     let waiters = tasks.into_iter().map(waiter(false)).chain(greenlets.into_iter().map(waiter(true)));
     Some(TaskReading {
-        groups: groups::of(waiters, query.keeps_names),
+        groups: groups::of(waiters, query.is_listing),
         stacks: heap.stacks.into_iter().collect(),
         parts: heap.parts.parts,
         hints: encode(&hints),

@@ -1,10 +1,10 @@
 //! asyncio's tasks: where each is suspended, and which awaits it.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use profiler_common::memory::Memory;
 use profiler_common::runtime::python::{MAX_TASKS, SEVERAL, awaiter_of};
 use profiler_model::Task;
-use profiler_model::suspended::PublishedLabels;
+use profiler_model::suspended::{PublishedLabels, UNREAD_TASKS};
 
 use super::super::arch::Asyncio;
 use super::Found;
@@ -14,11 +14,11 @@ use super::lists::{MOST_TASKS, visit_list, visit_set};
 use crate::memory::Peek;
 
 const LONGEST_NAME: u64 = 120;
-const MOST_THREADS: usize = 4096;
 const MOST_PASSES: usize = 4;
 
 /// A task's fields.
 struct Fields {
+    event_loop: u64,
     coroutine: u64,
     name: u64,
     context: u64,
@@ -37,22 +37,41 @@ struct Listed {
 #[derive(Default)]
 struct Tasks {
     by_address: HashMap<u64, Listed>,
+    /// Only their tasks are wanted, or else all are.
+    loops: Option<HashSet<u64>>,
     /// By the address of its `str`, which all the coroutines of one function share.
     coroutine_names: HashMap<u64, String>,
 }
 
 impl<M: Memory> Heap<'_, M> {
     /// `weak_set` holds all tasks up to 3.13, and after that those of other classes. `None` if no pass was whole.
-    pub(super) fn suspended_tasks(&mut self, weak_set: u64, asyncio: Option<Asyncio>) -> Option<Vec<Found>> {
+    pub(super) fn suspended_tasks(
+        &mut self,
+        weak_set: u64,
+        asyncio: Option<Asyncio>,
+        of_any_loop: bool,
+    ) -> Option<Vec<Found>> {
         let tasks = (0..MOST_PASSES).find_map(|_| {
-            let (mut tasks, memory) = (Tasks::default(), self.memory);
+            let (threads, memory) = (self.threads(), self.memory);
+            let loops = (!of_any_loop).then(|| self.running_loops(&threads, asyncio));
+            if loops.as_ref().is_some_and(|loops| loops.iter().all(|running| *running == 0)) {
+                return Some(Tasks::default());
+            }
+            let mut tasks = Tasks { loops, ..Tasks::default() };
             visit_set(memory, weak_set.wrapping_add(self.offsets.set_mask), |reference| {
                 _ = memory
                     .pointer(reference, self.layout.object_head().into())
                     .and_then(|task| self.take(task, &mut tasks));
             })?;
-            if let Some([node, list]) = asyncio.map(Asyncio::list) {
-                for head in self.lists_of_tasks(list) {
+            if let Some([node, of_thread, of_interpreter]) = asyncio.map(Asyncio::lists) {
+                // The interpreter takes over the tasks of a thread that ends.
+                let heads = threads.iter().map(|thread| thread.wrapping_add(of_thread));
+                let heads =
+                    heads.chain(self.main_interpreter().map(|main| main.wrapping_add(of_interpreter)));
+                // A thread that is being made or freed has no list.
+                for head in
+                    heads.filter(|head| memory.word(*head).is_some_and(|next| ![0, *head].contains(&next)))
+                {
                     visit_list(memory, head, |at| _ = self.take(at.wrapping_sub(node), &mut tasks))?;
                 }
             }
@@ -61,39 +80,35 @@ impl<M: Memory> Heap<'_, M> {
         let found = tasks.by_address.iter().filter_map(|(address, listed)| {
             Some(Found { stack: listed.stack?, tasks: tasks.chain(*address), labels: listed.labels.clone() })
         });
-        Some(found.collect())
-    }
-
-    /// From 3.14 each thread has one, at that offset in its state.
-    fn lists_of_tasks(&self, offset: u64) -> Vec<u64> {
-        let (layout, memory) = (self.layout, self.memory);
-        let main = memory.pointer(self.interpreter.runtime, u64::from(layout.runtime_interpreters) + 8);
-        let first = main.and_then(|main| memory.pointer(main, layout.interpreter_threads.into()));
-        let threads =
-            std::iter::successors(first, |thread| memory.pointer(*thread, layout.thread_next.into()));
-        let heads = threads.take_while(|thread| *thread != 0).take(MOST_THREADS);
-        let heads = heads.map(|thread| thread.wrapping_add(offset));
-        // A thread that is being made or freed has none.
-        heads.filter(|head| memory.word(*head).is_some_and(|next| ![0, *head].contains(&next))).collect()
+        let mut found = Vec::from_iter(found);
+        if tasks.by_address.len() >= MOST_TASKS {
+            let tasks = vec![Task { name: UNREAD_TASKS.into(), coroutine: String::new() }];
+            found.push(Found { stack: self.stack_not_taken(), tasks, labels: PublishedLabels::None });
+        }
+        Some(found)
     }
 
     fn fields(&mut self, task: u64) -> Option<Fields> {
-        let [awaited, coroutine, name, context] = match self.class_of(task)? {
-            // They follow each other.
-            Class::Task => self.memory.get(task, self.layout.task_awaited_future().into())?,
+        let (event_loop, [awaited, coroutine, name, context]) = match self.class_of(task)? {
+            Class::Task => (
+                self.memory.pointer(task, self.layout.object_head().into())?,
+                // They follow each other.
+                self.memory.get(task, self.layout.task_awaited_future().into())?,
+            ),
             Class::PythonTask => {
                 let attributes = self.objects.attributes(task)?;
-                ["_fut_waiter", "_coro", "_name", "_context"]
-                    .map(|name| self.objects.get(attributes, name, &mut 0).unwrap_or(0))
+                let get = |name| self.objects.get(attributes, name, &mut 0).unwrap_or(0);
+                (get("_loop"), ["_fut_waiter", "_coro", "_name", "_context"].map(get))
             }
             _ => return None,
         };
-        (coroutine != 0).then_some(Fields { coroutine, name, context, awaited })
+        (coroutine != 0).then_some(Fields { event_loop, coroutine, name, context, awaited })
     }
 
     fn take(&mut self, address: u64, tasks: &mut Tasks) -> Option<()> {
         (tasks.by_address.len() < MOST_TASKS).then_some(())?;
-        let Fields { coroutine, name, context, awaited } = self.fields(address)?;
+        let Fields { event_loop, coroutine, name, context, awaited } = self.fields(address)?;
+        tasks.loops.as_ref().is_none_or(|loops| loops.contains(&event_loop)).then_some(())?;
         let awaiter = (self.class_of(address) == Some(Class::Task))
             .then(|| awaiter_of(address, (self.layout, self.interpreter), self.memory))
             .flatten();

@@ -27,7 +27,7 @@ proptest! {
         let classes = [Class::Generator, Class::Wrapper(16), Class::Task, Class::PythonTask, Class::Frame];
         heap.classes.extend((0..48).map(|index| 8 * index).zip(classes.into_iter().cycle()));
         for address in (0..16).map(|index| 8 * index) {
-            let found = heap.suspended_tasks(address, None).into_iter().flatten().chain(heap.suspended_greenlet(address));
+            let found = heap.suspended_tasks(address, None, address % 16 == 0).into_iter().flatten().chain(heap.suspended_greenlet(address));
             prop_assert!(found.into_iter().all(|found| found.stack < heap.stacks.len()));
             visit_list(&memory, address, |_| {});
         }
