@@ -17,6 +17,8 @@ const NONE_TYPE: Prefix = Prefix::of(b"NoneType");
 
 /// An array node has so many children, and any other node no more keys and values.
 const NODE_WORDS: usize = 32;
+/// A bitmap node's size, its bitmap, and its first key and value.
+const FIRST_WORDS: usize = 4;
 /// A trie has eight levels.
 const PENDING_NODES: usize = 8 * NODE_WORDS;
 const HASH_BITS_A_LEVEL: u32 = 5;
@@ -133,14 +135,19 @@ impl ContextSearch {
         self.steps_left = self.steps_left.checked_sub(1)?;
         let (fields, index) = (at(self.node, layout.object_head()), self.hash_bits % NODE_WORDS as u64);
         self.hash_bits >>= HASH_BITS_A_LEVEL;
-        let [size, bitmap] = memory.pair(fields)?;
+        // Each read is dear in the kernel, and a small context has just this key and value.
+        memory.read(fields, bytemuck::must_cast_slice_mut(&mut self.entries[..FIRST_WORDS])).then_some(())?;
+        let [size, bitmap, ..] = self.entries;
         if is_array_node(size) {
             self.node = memory.word(fields.wrapping_add(8 * index)).filter(|child| *child != 0)?;
             return Some(DESCENDING);
         }
         let place = 2 * u64::from((bitmap as u32 & ((1 << index) - 1)).count_ones());
         (bitmap >> index & 1 != 0 && place < size).then_some(())?;
-        let [key, value] = memory.pair(fields.wrapping_add(16 + 8 * place))?;
+        let [key, value] = match place {
+            0 => [self.entries[2], self.entries[3]],
+            _ => memory.pair(fields.wrapping_add(16 + 8 * place))?,
+        };
         if key == 0 {
             self.node = value;
             return Some(DESCENDING);
@@ -227,12 +234,14 @@ impl ContextSearch {
     #[inline(always)]
     pub fn copy_value(&mut self, layout: &Layout, memory: &impl Memory, out: &mut LabelBytes) -> Option<()> {
         let value = Some(self.value).filter(|value| *value != 0)?;
-        let [class, length] = memory.pair(at(value, layout.object_type))?;
+        let mut fields = [0u64; 4];
+        memory.read(at(value, layout.object_type), bytemuck::bytes_of_mut(&mut fields)).then_some(())?;
+        let [class, length, _hash, state] = fields;
         out.header = LabelsHeader { source: LabelsHeader::CONTEXT_VARIABLE, ..Zeroable::zeroed() };
         if class != self.variable().str_type {
             return (!NONE_TYPE.begins(type_name(layout, memory, class)?)).then_some(());
         }
-        let text = str_contents(layout, value, length, memory.word(at(value, layout.str_state))?)?;
+        let text = str_contents(layout, value, length, state)?;
         out.header.char_width = text.char_width.into();
         out.copy(memory, text.address, text.bytes)
     }

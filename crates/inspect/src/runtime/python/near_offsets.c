@@ -24,6 +24,7 @@ FOLLOWS_HEAD(PyMethodObject, im_func, 0);
 FOLLOWS_HEAD(PyMethodObject, im_self, 1);
 FOLLOWS_HEAD(PyMethodDescrObject, d_common.d_type, 0);
 FOLLOWS_HEAD(PyMethodDescrObject, d_method, 3);
+FOLLOWS_HEAD(PyASCIIObject, state, 2);
 FOLLOWS_HEAD(PyContext, ctx_vars, 1);
 FOLLOWS_HEAD(PyContextVar, var_name, 0);
 FOLLOWS_HEAD(PyHamtObject, h_root, 0);
