@@ -1,11 +1,11 @@
-//! The oldest kernel that a current Debian runs.
+//! The kernels of Debian 12, which are older than this machine's.
 
+use profiler_tests::guest::Guest;
 use profiler_tests::{Counted, Folded, Scratch, Table, assert_in, guest, workload};
 
 use crate::native::depth;
 
-const SCRIPT: &str = "
-uname -r
+const STACKS: &str = "
 profilerd &
 until profctl status >/dev/null 2>&1; do kill -0 $! || exit; sleep 0.2; done
 deep 200 6
@@ -13,16 +13,11 @@ python3 deep.py 200 6
 echo ==; profctl query --format folded --comm deep
 echo ==; profctl query --format folded --ignore '^main$' --focus '^<module>$' --frames managed
 echo ==; profctl record -F 97 --format folded -- dd if=/dev/urandom of=/dev/null bs=1M count=100
+kill $!; wait
 ";
 
-#[test]
-fn profiles_on_kernel_6_1() {
-    let scratch = Scratch::default();
-    let printed = guest::run(2, SCRIPT, &[scratch.compile("deep.c", "deep", &[]), workload("deep.py")]);
-    let [release, c, python, kernel] = printed.split("==\n").collect::<Vec<_>>()[..] else {
-        panic!("{printed}")
-    };
-    assert!(release.starts_with("6.1."), "{release}");
+fn assert_stacks(printed: &str) {
+    let [_, c, python, kernel] = printed.split("==\n").collect::<Vec<_>>()[..] else { panic!("{printed}") };
     Folded::parse(c).assert_nearly_all("bottom", 200, |stack| stack[0] == "_start" && depth(stack) == 200);
     Folded::parse(python)
         .assert_nearly_all("bottom", 200, |stack| stack[0] == "<module>" && depth(stack) == 200);
@@ -30,7 +25,6 @@ fn profiles_on_kernel_6_1() {
 }
 
 const CALLS_AND_WAITS: &str = "
-uname -r
 echo ==; profctl calls -fjson --match recurse -- counted 6
 echo ==; profctl calls -fjson -- python3 -S crowd.py child
 echo ==; profctl calls -fjson --match called -- python3 -S crowd.py child
@@ -39,16 +33,10 @@ echo ==; profctl dump -fjson --pid $!
 echo ==; profctl record --mode wall -F 97 --format json --by state -- sleep 2
 ";
 
-#[test]
-fn calls_and_waits_are_measured_on_kernel_6_1_with_preemption() {
-    let scratch = Scratch::default();
-    let files =
-        [scratch.compile("counted.c", "counted", &["-g"]), workload("crowd.py"), workload("deadlock.py")];
-    let printed = guest::run(2, CALLS_AND_WAITS, &files);
-    let [release, c, python, watched, dump, states] = printed.split("==\n").collect::<Vec<_>>()[..] else {
+fn assert_calls_and_waits(printed: &str) {
+    let [_, c, python, watched, dump, states] = printed.split("==\n").collect::<Vec<_>>()[..] else {
         panic!("{printed}")
     };
-    assert!(release.starts_with("6.1."), "{release}");
     let [c, python, watched] =
         [c, python, watched].map(|json| serde_json::from_str::<Counted>(json).unwrap());
     c.assert_exactly("recurse", 6000, 1200);
@@ -62,6 +50,49 @@ fn calls_and_waits_are_measured_on_kernel_6_1_with_preemption() {
     );
     let states: Table = serde_json::from_str(states).unwrap();
     assert_in("the sleep", states.seconds(states.row("asleep").own), 1.9..2.2);
+}
+
+fn assert_works(guest: Guest, series: &str) {
+    let scratch = Scratch::default();
+    let programs = [scratch.compile("deep.c", "deep", &[]), scratch.compile("counted.c", "counted", &["-g"])];
+    let files = [&programs[..], &["deep.py", "crowd.py", "deadlock.py"].map(workload)].concat();
+    let printed =
+        guest::run(guest, 2, &["uname -r", STACKS, CALLS_AND_WAITS].join("\necho --next--\n"), &files);
+    let [release, stacks, calls_and_waits] = printed.split("--next--\n").collect::<Vec<_>>()[..] else {
+        panic!("{printed}")
+    };
+    assert!(release.starts_with(series), "{release}");
+    assert_stacks(stacks);
+    assert_calls_and_waits(calls_and_waits);
+}
+
+#[test]
+fn stacks_calls_and_waits_are_measured_on_kernel_6_1_with_preemption() {
+    assert_works(Guest::Linux6_1, "6.1.");
+}
+
+#[test]
+fn stacks_calls_and_waits_are_measured_on_kernel_6_12() {
+    assert_works(Guest::Linux6_12, "6.12.");
+}
+
+const RUNTIMES: &str = r#"
+profctl record -F 97 -o /tmp/guile --format folded -- guile-3.0 -c '(load-compiled "split.go")' >/dev/null
+profctl record -F 97 -o /tmp/java --format folded -- /usr/lib/jvm/java-17-openjdk-amd64/bin/java -cp . app.Split 6 >/dev/null
+cat /tmp/guile; echo ==; cat /tmp/java
+"#;
+
+#[test]
+fn guile_and_hotspot_are_walked_on_kernel_6_1() {
+    let scratch = Scratch::default();
+    crate::java::split(&scratch, "java", "-Xmixed", 0);
+    let files = [crate::guile::compile(crate::guile::DEBIAN, &scratch, "split"), scratch.path("app")];
+    let printed = guest::run(Guest::Runtimes, 2, RUNTIMES, &files);
+    let (guile, java) = printed.split_once("==\n").expect(&printed);
+    Folded::parse(guile).assert_nearly_all("seventy", 30, |stack| stack[1] == "__libc_start_main");
+    Folded::parse(java).assert_nearly_all("Split.sixty", 30, |stack| {
+        !stack[0].starts_with('[') && stack.contains(&"Split.main".into())
+    });
 }
 
 const CGROUPS: &str = r#"
@@ -89,7 +120,7 @@ show --by container --since 1h; profctl status --format json
 #[test]
 fn cgroups_of_both_versions_are_labels_and_cpus_may_come_and_go() {
     let scratch = Scratch::default();
-    let printed = guest::run(4, CGROUPS, &[scratch.compile("deep.c", "deep", &[])]);
+    let printed = guest::run(Guest::Linux6_1, 4, CGROUPS, &[scratch.compile("deep.c", "deep", &[])]);
     let [units, container, shop, v1, status] = printed.lines().collect::<Vec<_>>()[..] else {
         panic!("{printed}")
     };

@@ -426,7 +426,7 @@ profctl query --format json --since 2000-01-01 --until 2200-01-01 --comm deep
 #[test]
 fn a_jump_of_the_clock_loses_nothing() {
     let scratch = Scratch::default();
-    let printed = guest::run(2, JUMPS, &[scratch.compile("deep.c", "deep", &[])]);
+    let printed = guest::run(guest::Guest::Linux6_1, 2, JUMPS, &[scratch.compile("deep.c", "deep", &[])]);
     let (status, table) = printed.split_once('\n').unwrap_or_else(|| panic!("{printed}"));
     assert!(status.contains("s ahead") && status.contains("s back"), "{status}");
     let skipped: Vec<_> =

@@ -1,4 +1,4 @@
-//! Kernels with known faults. The running one is made to look like them, in a mount namespace of the test's own.
+//! Kernels with known faults, or with a misleading version. The running one is made to look like them, in a mount namespace of the test's own.
 
 use std::process::Command;
 
@@ -50,17 +50,24 @@ fn a_kernel_that_may_lock_up_needs_its_patch_or_the_operators_word() {
 }
 
 #[test]
-fn before_6_1_every_hash_map_is_preallocated() {
+fn a_kernel_that_calls_itself_5_14_is_judged_by_its_features() {
     const NO_PREALLOCATION: &str = "map_flags:\t0x1\n";
+    const BTF: &str = "/sys/kernel/btf/vmlinux";
     let scratch = Scratch::default();
-    for (release, expected) in [("5.18.19", false), ("6.1.36", true)] {
-        let daemon =
-            start(disguised(&scratch, &[("sys/kernel/osrelease", release)]), &["--off-cpu"]).unwrap();
+    let (mut types, without_allocator) = (std::fs::read(BTF).unwrap(), scratch.path("btf"));
+    let name = b"\0bpf_mem_alloc\0";
+    let place = types.windows(name.len()).position(|bytes| bytes == name).unwrap();
+    types[place + 1] = b'x';
+    std::fs::write(&without_allocator, types).unwrap();
+    for (btf, expected) in [(&*without_allocator, false), (BTF, true)] {
+        let mut command = disguised(&scratch, &[("sys/kernel/osrelease", "5.14.0-570.12.1.el9_6.x86_64")]);
+        command.args(["sh", "-c", &format!(r#"mount --bind {btf} {BTF} && exec "$@""#), "sh"]);
+        let daemon = start(command, &["--off-cpu"]).unwrap();
         let files = std::fs::read_dir(format!("/proc/{}/fdinfo", daemon.process.pid())).unwrap();
         let mut infos = files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok());
         let allocates =
             infos.any(|info| field(&info, "map_type:") == Some(1.0) && info.contains(NO_PREALLOCATION));
-        assert_eq!(allocates, expected, "{release}");
+        assert_eq!(allocates, expected, "{btf}");
         assert!(
             stdout(daemon.profctl().args(["dump", "--pid", &std::process::id().to_string()]))
                 .contains("Thread")

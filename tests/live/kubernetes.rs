@@ -8,7 +8,8 @@ use profiler_tests::{
     Background, Cluster, Daemon, Scratch, Source, Table, guest, program, stdout, wait_until, workload,
 };
 use serde_json::{Value, json};
-use xtask::tools::{guest_root, kubernetes};
+use xtask::guests::Guest;
+use xtask::tools::kubernetes;
 
 fn deployment(name: &str, node: &str, container: &Value) -> Value {
     json!({
@@ -172,7 +173,7 @@ fn the_daemonset_profiles_a_python_pod() {
     let dist = xtask::dist::build(scratch.path("dist").as_ref()).unwrap();
     let script = format!(
         "cp -a {} root; rm -r root/boot root/lib/modules; cp {} {} root; printf '#!/bin/busybox sh\\nexec /bin/busybox sleep 9999' >root/pause; chmod +x root/pause",
-        guest_root().display(),
+        Guest::Linux6_1.root().display(),
         workload("deep.py"),
         workload("burning.py")
     );

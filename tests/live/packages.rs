@@ -2,7 +2,10 @@
 
 use std::process::Command;
 
+use profiler_tests::guest::Guest;
 use profiler_tests::{Scratch, Table, guest, stdout, workload};
+use xtask::dist::OLDEST_GLIBC;
+use xtask::tools::python_home;
 
 const SYSTEMD: &str = r#"
 set -e
@@ -114,7 +117,7 @@ fn assert_profiles(profctl: &str, scratch: &Scratch) {
 }
 
 #[test]
-fn the_tarball_works_wherever_it_is_unpacked() {
+fn the_tarball_the_wheel_and_the_rpm_work_wherever_they_are_installed() {
     let scratch = Scratch::default();
     let dist = xtask::dist::build(scratch.path("dist").as_ref()).unwrap();
     stdout(Command::new("tar").arg("-xf").arg(dist.tarball).args([
@@ -123,6 +126,37 @@ fn the_tarball_works_wherever_it_is_unpacked() {
         &scratch.path(""),
     ]));
     assert_profiles(&scratch.path("usr/bin/profctl"), &scratch);
+
+    stdout(Command::new(python_home("3.13").join("bin/python")).args(["-m", "venv", &scratch.path("venv")]));
+    stdout(
+        Command::new(scratch.path("venv/bin/pip"))
+            .args(["install", "--no-index", "--disable-pip-version-check"])
+            .arg(dist.wheel),
+    );
+    assert_profiles(&scratch.path("venv/bin/profctl"), &scratch);
+
+    // The root has no glibc, and no shell for the scripts.
+    let root = format!("--root={}", scratch.path("rpm"));
+    stdout(Command::new("rpm").args([&root, "--install", "--nodeps", "--noscripts"]).arg(dist.rpm));
+    assert_profiles(&scratch.path("rpm/usr/bin/profctl"), &scratch);
+    let required = stdout(Command::new("rpm").args([&root, "--query", "--requires", "profilerd"]));
+    let minor = |version: &str| version.split(['.', ')']).nth(1).unwrap().parse::<u32>().unwrap();
+    let newest = required.split("GLIBC_").skip(1).map(minor).max();
+    assert!(newest.unwrap() <= minor(OLDEST_GLIBC), "{required}");
+}
+
+#[test]
+fn on_debian_11_the_programs_start_and_name_what_its_kernel_lacks() {
+    let programs = xtask::dist::compile().unwrap();
+    let files = ["profilerd", "profctl"].map(|name| programs.join(name).display().to_string());
+    let script =
+        "for command in profilerd 'profctl record true' 'profctl doctor'; do $command 2>&1; echo == $?; done";
+    let printed = guest::run_bare(Guest::Linux5_10, 1, script, &files);
+    let answers = Vec::from_iter(printed.split_terminator("== 1\n"));
+    let is_clear = |answer: &&str| {
+        answer.contains("kernel 5.10.") && answer.contains("lacks bpf_loop, bpf_task_pt_regs")
+    };
+    assert!(answers.len() == 3 && answers.iter().all(is_clear), "{printed}");
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
-use xtask::tools::{guest_root, node_root, qemu_root};
+pub use xtask::guests::Guest;
+use xtask::tools::{node_root, qemu_root};
 
 use crate::{Scratch, program, stdout};
 
@@ -11,11 +12,15 @@ use crate::{Scratch, program, stdout};
 pub const API_SERVER: &str = "10.0.2.100";
 
 /// Runs a shell script as root in `/work`, beside our programs and `files`. Returns what it printed.
-pub fn run(cpus: u32, script: &str, files: &[String]) -> String {
-    let ours = [program("profilerd"), program("profctl"), xtask::workspace().join("tests/guest/init")];
-    let files: Vec<String> =
-        ours.iter().map(|path| path.display().to_string()).chain(files.iter().cloned()).collect();
-    boot(&guest_root(), "init", script, &files, &["-smp", &cpus.to_string(), "-m", "1G"])
+pub fn run(guest: Guest, cpus: u32, script: &str, files: &[String]) -> String {
+    let ours = ["profilerd", "profctl"].map(|name| program(name).display().to_string());
+    run_bare(guest, cpus, script, &[&ours, files].concat())
+}
+
+/// The same without our programs.
+pub fn run_bare(guest: Guest, cpus: u32, script: &str, files: &[String]) -> String {
+    let init = xtask::workspace().join("tests/guest/init").display().to_string();
+    boot(&guest.root(), "init", script, &[files, &[init]].concat(), &["-smp", &cpus.to_string(), "-m", "1G"])
 }
 
 /// The same under systemd, with none of our programs. `api_port` is on our loopback.
@@ -44,7 +49,7 @@ fn boot(system: &Path, init: &str, script: &str, files: &[String], machine: &[&s
         std::fs::create_dir_all(format!("{root}/{folder}")).unwrap();
     }
     std::fs::write(format!("{root}/work/script"), script).unwrap();
-    stdout(Command::new("cp").args(files).arg(format!("{root}/work")));
+    stdout(Command::new("cp").arg("-r").args(files).arg(format!("{root}/work")));
     stdout(Command::new("mkfs.ext4").args(["-q", "-d", &root, &disk, "3G"]));
 
     let mut boot = std::fs::read_dir(system.join("boot")).unwrap().map(|entry| entry.unwrap().path());

@@ -1,19 +1,24 @@
-//! The Debian package, the tarball and the image, from the release binaries.
+//! The packages: for Debian, for RPM and for pip, a tarball, and an image.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{output, run};
-use crate::{image, target_dir, tools, workspace};
+use crate::shell::{cargo, output, prepend_path, run};
+use crate::{ebpf, image, target_dir, tools, workspace};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAMS: [&str; 2] = ["profilerd", "profctl"];
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+/// That of RHEL 8 and Debian 10.
+pub const OLDEST_GLIBC: &str = "2.28";
 const CERTIFICATES: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 pub struct Dist {
     pub deb: PathBuf,
+    pub rpm: PathBuf,
+    pub wheel: PathBuf,
     pub tarball: PathBuf,
     pub image: PathBuf,
 }
@@ -27,43 +32,97 @@ fn write(path: &Path, text: &str) -> Result<()> {
     Ok(std::fs::write(path, format!("{text}\n"))?)
 }
 
+/// Zig's linker has every old glibc's symbols. Gives the folder of the programs.
+pub fn compile() -> Result<PathBuf> {
+    ebpf::install()?;
+    let mut build = cargo();
+    prepend_path(&mut build, &tools::install_packagers()?)?;
+    build.args(["zigbuild", "--release", "--locked", "--package=profiler-daemon", "--package=profctl"]);
+    run(build.arg(format!("--target={TARGET}.{OLDEST_GLIBC}")))?;
+    Ok(target_dir().join(TARGET).join("release"))
+}
+
 pub fn build(folder: &Path) -> Result<Dist> {
+    let programs = compile()?;
     if folder.exists() {
         std::fs::remove_dir_all(folder)?;
     }
     let name = format!("profilerd-{VERSION}");
     let (tree, root) = (folder.join(&name), folder.join("image"));
-    let dist = Dist {
-        deb: folder.join(format!("profilerd_{VERSION}_amd64.deb")),
-        tarball: folder.join(format!("{name}-x86_64.tar.gz")),
-        image: folder.join(format!("{name}-image.tar")),
-    };
-    fill_tree(&tree)?;
+    let (tarball, image) =
+        (folder.join(format!("{name}-x86_64.tar.gz")), folder.join(format!("{name}-image.tar")));
+    fill_tree(&tree, &programs)?;
     fill_image(&root, &tree)?;
     run(Command::new("chmod").args(["-R", "go=rX"]).args([&tree, &root]))?;
-    image::tar(&dist.tarball, folder, &[&name])?;
-    image::write(&dist.image, &root, &format!("localhost/profilerd:{VERSION}"), "/usr/bin/profilerd")?;
+    image::tar(&tarball, folder, &[&name])?;
+    image::write(&image, &root, &format!("localhost/profilerd:{VERSION}"), "/usr/bin/profilerd")?;
+    let (rpm, wheel) = (rpm(&tree, folder)?, wheel(&tree, folder)?);
+    let deb = deb(&tree, folder)?;
+    [tree, root].iter().try_for_each(std::fs::remove_dir_all)?;
+    Ok(Dist { deb, rpm, wheel, tarball, image })
+}
 
+fn rpm(tree: &Path, folder: &Path) -> Result<PathBuf> {
+    let (work, mut rpmbuild) = (folder.join("rpmbuild"), Command::new("rpmbuild"));
+    rpmbuild.arg(format!("--define=version {VERSION}"));
+    for (name, path) in [("tree", tree), ("_topdir", &work), ("_dbpath", &work), ("_rpmdir", folder)] {
+        rpmbuild.arg(format!("--define={name} {}", path.display()));
+    }
+    output(rpmbuild.args(["--quiet", "-bb"]).arg(workspace().join("deploy/profilerd.spec")))?;
+    std::fs::remove_dir_all(work)?;
+    Ok(folder.join(format!("profilerd-{VERSION}-1.x86_64.rpm")))
+}
+
+/// Only the two programs, which pip puts beside its own.
+fn wheel(tree: &Path, folder: &Path) -> Result<PathBuf> {
+    let (work, name) = (folder.join("wheel"), format!("profilerd-{VERSION}"));
+    let tag = format!("py3-none-manylinux_{}_x86_64", OLDEST_GLIBC.replace('.', "_"));
+    for program in PROGRAMS {
+        install(
+            tree.join("usr/bin").join(program),
+            &work.join(format!("{name}.data/scripts/{program}")),
+            "755",
+        )?;
+    }
+    let info = work.join(format!("{name}.dist-info"));
+    let (license, readme) =
+        (env!("CARGO_PKG_LICENSE"), std::fs::read_to_string(workspace().join("README.md"))?);
+    let metadata = format!(
+        "Metadata-Version: 2.4\nName: profilerd\nVersion: {VERSION}\nSummary: An always-on, system-wide eBPF profiler\n\
+         License-Expression: {license}\nLicense-File: LICENSE-MIT\nDescription-Content-Type: text/markdown\n\n{readme}"
+    );
+    write(&info.join("METADATA"), &metadata)?;
+    write(
+        &info.join("WHEEL"),
+        &format!("Wheel-Version: 1.0\nGenerator: xtask\nRoot-Is-Purelib: false\nTag: {tag}"),
+    )?;
+    install("LICENSE-MIT", &info.join("licenses/LICENSE-MIT"), "644")?;
+    output(
+        Command::new(tools::install_packagers()?.join("wheel")).arg("pack").arg(&work).arg("-d").arg(folder),
+    )?;
+    std::fs::remove_dir_all(work)?;
+    Ok(folder.join(format!("{name}-{tag}.whl")))
+}
+
+/// It adds its own files to the tree.
+fn deb(tree: &Path, folder: &Path) -> Result<PathBuf> {
+    let deb = folder.join(format!("profilerd_{VERSION}_amd64.deb"));
     run(Command::new("cp").arg("-r").arg(workspace().join("deploy/debian")).arg(tree.join("DEBIAN")))?;
-    let glibc = output(Command::new("getconf").arg("GNU_LIBC_VERSION"))?.replace("glibc ", "");
     let control = std::fs::read_to_string(tree.join("DEBIAN/control"))?;
     write(
         &tree.join("DEBIAN/control"),
-        control.replace("@VERSION@", VERSION).replace("@GLIBC@", &glibc).trim_end(),
+        control.replace("@VERSION@", VERSION).replace("@GLIBC@", OLDEST_GLIBC).trim_end(),
     )?;
     run(Command::new("chmod").args(["-R", "go=rX"]).arg(tree.join("DEBIAN")))?;
-    output(
-        Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).args([&tree, &dist.deb]),
-    )?;
-    [tree, root].iter().try_for_each(std::fs::remove_dir_all)?;
-    Ok(dist)
+    output(Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).args([tree, &deb]))?;
+    Ok(deb)
 }
 
 /// The files as they lie on a host.
-fn fill_tree(tree: &Path) -> Result<()> {
+fn fill_tree(tree: &Path, programs: &Path) -> Result<()> {
     let (bin, share) = (tree.join("usr/bin"), tree.join("usr/share"));
     for program in PROGRAMS {
-        install(target_dir().join("release").join(program), &bin.join(program), "755")?;
+        install(programs.join(program), &bin.join(program), "755")?;
         run(Command::new("strip").arg(bin.join(program)))?;
         let option = if program == "profctl" { "completions" } else { "--completions" };
         for (shell, path) in [

@@ -1,7 +1,9 @@
 //! What the tasks share with the build script of the kernel programs and with the tests: the tools, and the packages.
 
+mod debs;
 pub mod dist;
 pub mod ebpf;
+pub mod guests;
 pub mod image;
 pub mod shell;
 pub mod tools;

@@ -16,7 +16,7 @@ usage: cargo xtask TASK
   setup          install the eBPF toolchain
   build          build profilerd and profctl in target/release
   demo           build, start the daemon, and profile a recursive Python program
-  dist           build a Debian package, a tarball and an OCI image in target/dist
+  dist           build a .deb, an .rpm, a wheel, a tarball and an OCI image in target/dist
   manifests      render deploy/kubernetes.yaml from the Helm chart
   bench [PART]   measure what profiling costs, beside other profilers
   bench history  measure the store and every command on a simulated busy host, or on `generated` code
@@ -32,8 +32,10 @@ fn main() -> ExitCode {
         ["setup"] => ebpf::install(),
         ["build"] => build(),
         ["demo"] => build().and_then(|()| demo::run()),
-        ["dist"] => build().and_then(|()| dist::build(&target_dir().join("dist"))).map(|dist| {
-            [dist.deb, dist.tarball, dist.image].iter().for_each(|path| println!("{}", path.display()));
+        ["dist"] => dist::build(&target_dir().join("dist")).map(|dist| {
+            [dist.deb, dist.rpm, dist.wheel, dist.tarball, dist.image]
+                .iter()
+                .for_each(|path| println!("{}", path.display()));
         }),
         ["manifests"] => tools::install().and_then(|()| {
             Ok(std::fs::write(workspace().join("deploy/kubernetes.yaml"), dist::manifests()?)?)
@@ -92,5 +94,9 @@ fn build() -> Result<()> {
 fn test(filters: &[&str]) -> Result<()> {
     test::unit(filters)?;
     build()?;
+    // The tests of packages would do that too, but as root.
+    if filters.is_empty() {
+        dist::compile()?;
+    }
     test::live(filters)
 }

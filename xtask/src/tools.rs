@@ -1,4 +1,4 @@
-//! The interpreters, peers, linters and guest that the tests use.
+//! The interpreters, peers and linters that the tests use, and the tools that build packages.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,7 +6,9 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::cache;
-use crate::shell::{apt_install, apt_update, conda_install, install_once, output, run};
+use crate::debs::{self, Base};
+use crate::guests::Guest;
+use crate::shell::{apt_install, conda_install, install_once, run};
 
 /// Versions of CPython from conda-forge. A `t` marks a free-threaded one.
 pub const PYTHONS: [&str; 10] =
@@ -88,8 +90,7 @@ const CONDA_TOOLS: [&str; 9] =
     ["austin=3", "go-nocgo", "grpcurl", "mypy", "nodejs", "py-spy", "redis-server", "ruff", "shellcheck"];
 /// That OpenJDK is one that is not supported.
 pub const RUNTIMES: [&str; 3] = ["guile=3.0.11", "graalpy=23.0.0", "openjdk=21"];
-const GUEST_PACKAGES: [&str; 4] =
-    ["busybox-static", "libgcc-s1", "linux-image-cloud-amd64", "python3-minimal"];
+const PACKAGERS: [&str; 3] = ["cargo-zigbuild==0.24.1", "wheel==0.48.0", "ziglang==0.16.0"];
 
 const NODE_PACKAGES: [&str; 20] = [
     "base-files",
@@ -160,11 +161,6 @@ pub fn qemu_root() -> PathBuf {
     cache().join("qemu")
 }
 
-/// A Debian file tree, with its kernel.
-pub fn guest_root() -> PathBuf {
-    cache().join("guest")
-}
-
 pub fn install() -> Result<()> {
     apt_install(&DEBIAN_PACKAGES)?;
     conda_install(&cache().join("tools"), &CONDA_TOOLS)?;
@@ -197,11 +193,22 @@ pub fn install() -> Result<()> {
     conda_install(&cache().join("kubernetes"), &KUBERNETES)?;
     pip_install("3.11", "fleet", &FLEET_WHEELS)?;
     // Installing it would start a server that listens on the usual ports.
-    unpack_debs(&clickhouse_root(), &["clickhouse-server"], Path::new("/var/lib/dpkg/status"))?;
+    debs::unpack(&clickhouse_root(), &["clickhouse-server"], Base::ThisMachine)?;
     // Installing QEMU could make apt remove a newer qemu-utils.
-    unpack_debs(&qemu_root(), &["qemu-system-x86"], Path::new("/var/lib/dpkg/status"))?;
-    unpack_debs(&node_root(), &NODE_PACKAGES, Path::new("/dev/null"))?;
-    unpack_debs(&guest_root(), &GUEST_PACKAGES, Path::new("/dev/null"))
+    debs::unpack(&qemu_root(), &["qemu-system-x86"], Base::ThisMachine)?;
+    debs::unpack(&node_root(), &NODE_PACKAGES, Base::Empty)?;
+    Guest::ALL.into_iter().try_for_each(Guest::install)
+}
+
+/// Gives the folder of the programs that build the packages.
+pub fn install_packagers() -> Result<PathBuf> {
+    apt_install(&["binutils", "rpm"])?;
+    let home = cache().join("packagers");
+    install_once(&home, &PACKAGERS.join(" "), || {
+        conda_install(&home, &["python=3.13", "pip"])?;
+        run(pip(&home).args(PACKAGERS))
+    })?;
+    Ok(home.join("bin"))
 }
 
 /// Only a slow test needs them, so it asks for them itself. Gives a folder for `PYTHONPATH`.
@@ -216,46 +223,15 @@ pub fn install_frameworks() -> Result<PathBuf> {
         .map(|()| python_packages(NAME))
 }
 
+fn pip(home: &Path) -> Command {
+    let mut pip = Command::new(home.join("bin/python"));
+    pip.args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore", "--only-binary=:all:"]);
+    pip
+}
+
 fn pip_install(version: &str, name: &str, packages: &[&str]) -> Result<()> {
     let folder = python_packages(name);
     install_once(&folder, &packages.join(" "), || {
-        let mut pip = Command::new(python_home(version).join("bin/python"));
-        pip.args([
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--root-user-action=ignore",
-            "--only-binary=:all:",
-            "--target",
-        ]);
-        run(pip.arg(&folder).args(packages))
-    })
-}
-
-/// Unpacks packages, and what they need beyond those that `installed` lists. No maintainer script runs.
-fn unpack_debs(root: &Path, packages: &[&str], installed: &Path) -> Result<()> {
-    install_once(root, &packages.join(" "), || {
-        apt_update()?;
-        let downloads = root.join("downloads");
-        std::fs::create_dir_all(downloads.join("partial"))?;
-        std::fs::write(downloads.join("status"), std::fs::read(installed)?)?;
-        let mut apt = Command::new("apt-get");
-        apt.args(["install", "-qqy", "--download-only", "--no-install-recommends"]);
-        apt.args(["-oDebug::NoLocking=1", "-oAPT::Sandbox::User=root", "-oDir::Cache::pkgcache="]);
-        apt.arg(format!("-oDir::State::status={}/status", downloads.display()));
-        run(apt.arg(format!("-oDir::Cache::archives={}", downloads.display())).args(packages))?;
-        let mut status = String::new();
-        for entry in std::fs::read_dir(&downloads)? {
-            let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == "deb") {
-                run(Command::new("dpkg-deb").arg("--extract").arg(&path).arg(root))?;
-                let fields = output(Command::new("dpkg-deb").arg("--field").arg(&path))?;
-                status += &format!("Status: install ok installed\n{fields}\n\n");
-            }
-        }
-        std::fs::create_dir_all(root.join("var/lib/dpkg"))?;
-        std::fs::write(root.join("var/lib/dpkg/status"), status)?;
-        Ok(std::fs::remove_dir_all(downloads)?)
+        run(pip(&python_home(version)).arg("--target").arg(&folder).args(packages))
     })
 }

@@ -15,9 +15,21 @@ const MEMBER_BYTES: usize = 12;
 /// How deeply anonymous members may nest.
 const MAX_NESTING: u32 = 8;
 
+pub(super) struct Facts {
+    pub(super) layout: KernelLayout,
+    /// Whether a tracepoint's program may use a hash map that is not preallocated. Without BPF's own allocator, which
+    /// came with 6.1, the kernel warns.
+    pub(super) allocates_in_tracepoints: bool,
+}
+
 /// `controller` is one that is mounted as cgroup v1.
-pub(super) fn kernel_layout(btf: &[u8], controller: Option<&str>) -> Result<KernelLayout> {
+pub(super) fn read(btf: &[u8], controller: Option<&str>) -> Result<Facts> {
     let types = Types::parse(btf).ok_or(Error::MalformedBtf)?;
+    let allocates_in_tracepoints = types.structure("bpf_mem_alloc").is_some();
+    Ok(Facts { layout: kernel_layout(&types, controller)?, allocates_in_tracepoints })
+}
+
+fn kernel_layout(types: &Types, controller: Option<&str>) -> Result<KernelLayout> {
     let offset = |structure: &str, member: &str| {
         let offset = types.structure(structure).and_then(|found| types.offset(found, member, MAX_NESTING));
         offset.ok_or_else(|| Error::NotInBtf(format!("{structure}.{member}")))
@@ -209,7 +221,7 @@ mod tests {
 
     #[test]
     fn reads_the_running_kernel() {
-        let layout = kernel_layout(&std::fs::read(crate::host::BTF_PATH).unwrap(), Some("pids")).unwrap();
+        let layout = read(&std::fs::read(crate::host::BTF_PATH).unwrap(), Some("pids")).unwrap().layout;
         assert_eq!((layout.upid_size, layout.upid_ns), (16, 8));
         assert!(layout.task_fsbase > layout.task_mm);
     }

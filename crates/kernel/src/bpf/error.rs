@@ -42,6 +42,10 @@ pub enum Error {
          or take the risk with {ALLOW_UNSAFE_KERNEL}=true"
     )]
     MayLockUp { kernel: String, finding: String },
+    #[error(
+        "kernel {kernel} lacks {missing}: install Linux 5.17 or later, or a kernel to which its vendor has added them"
+    )]
+    LacksHelpers { kernel: String, missing: String },
     #[error("it has no symbol {0}")]
     NoSymbol(&'static str),
     #[error("its addresses are hidden: see `profctl doctor`")]

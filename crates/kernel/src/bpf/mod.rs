@@ -5,6 +5,7 @@
 mod btf;
 mod chunks;
 mod error;
+mod features;
 mod hash_map;
 mod known;
 mod lease;
@@ -74,10 +75,14 @@ pub struct Loaded {
 }
 
 pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
+    try_load(unwind_rows, allows_unsafe_kernel).map_err(features::explain)
+}
+
+fn try_load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
     // aya reads the same large file meanwhile.
-    let layout = std::thread::spawn(|| {
+    let facts = std::thread::spawn(|| {
         let btf = std::fs::read(BTF_PATH).map_err(|error| Error::Unreadable(BTF_PATH, error))?;
-        btf::kernel_layout(&btf, crate::proc::v1_controller())
+        btf::read(&btf, crate::proc::v1_controller())
     });
     let namespace = std::fs::metadata(PID_NAMESPACE)
         .map_err(|error| Error::Unreadable(PID_NAMESPACE, error))?
@@ -89,11 +94,10 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
     let first_cpus = online_cpus.iter().max().map_or(1, |last| last + 1);
     let probes_at_once = (2 * online_cpus.len() as u32).clamp(*PROBES_AT_ONCE.start(), *PROBES_AT_ONCE.end());
 
-    let running = Kernel::running();
-    let preallocated =
-        (!running.version.allocates_in_tracepoints()).then(object::preallocating).transpose()?;
     let mut loader = EbpfLoader::new();
-    let layout = Plain(layout.join().expect("a panic ends the daemon")?);
+    let btf::Facts { layout, allocates_in_tracepoints } = facts.join().expect("a panic ends the daemon")?;
+    let (layout, preallocated) =
+        (Plain(layout), (!allocates_in_tracepoints).then(object::preallocating).transpose()?);
     let object = loader
         .override_global("KERNEL_LAYOUT", &layout, true)
         .override_global("PID_NAMESPACE", &namespace, true)
@@ -106,7 +110,7 @@ pub fn load(unwind_rows: u32, allows_unsafe_kernel: bool) -> Result<Loaded> {
         .map_err(|error| Error::MapsRefused(error.into()))?;
     let programs = Programs::new(object);
     if !allows_unsafe_kernel {
-        lock_up::refuse_if_unpatched(&running, &programs)?;
+        lock_up::refuse_if_unpatched(&Kernel::running(), &programs)?;
     }
 
     let links = [

@@ -20,11 +20,6 @@ impl Version {
     pub fn may_lock_up(self) -> bool {
         (Self(5, 19, 0)..Self(6, 1, 36)).contains(&self) || (Self(6, 2, 0)..Self(6, 3, 10)).contains(&self)
     }
-
-    /// Whether a tracepoint's program may use a hash map that is not preallocated. Before that the kernel warns.
-    pub fn allocates_in_tracepoints(self) -> bool {
-        self >= Self(6, 1, 0)
-    }
 }
 
 pub struct Kernel {

@@ -13,8 +13,6 @@ pub use self::kernel::{Kernel, Version};
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 /// The variable that lets the daemon start on a kernel that [may lock up](Version::may_lock_up).
 pub const ALLOW_UNSAFE_KERNEL: &str = "PROFILERD_ALLOW_UNSAFE_KERNEL";
-/// The first with `bpf_loop`.
-const OLDEST_KERNEL: Version = Version(5, 17, 0);
 const SUDO: &str = "run it with sudo";
 
 pub struct Check {
@@ -80,17 +78,11 @@ pub fn give_up_sys_admin_if_unneeded() -> std::io::Result<()> {
 }
 
 fn kernel_checks() -> [Check; 5] {
-    let kernel = Kernel::running();
     let proc_is_ours =
         std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     [
-        check(
-            "kernel",
-            kernel.version >= OLDEST_KERNEL,
-            &kernel.to_string(),
-            &format!("the kernel is {kernel}, older than 5.17"),
-            "install a newer one",
-        ),
+        // What its BPF lacks shows when the programs are loaded.
+        Check { name: "kernel", outcome: Ok(Kernel::running().to_string()) },
         check(
             "BTF",
             Path::new(BTF_PATH).exists(),
