@@ -53,14 +53,20 @@ pub(crate) fn exec_loop() {
         stdout(shell.args(["-c", &script])).lines().map(|line| line.parse::<f64>().unwrap()).sum::<f64>()
             / cpus() as f64
     };
+    // The daemon's run needs one, and it slows a fork.
+    let in_pid_namespace = |program| {
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--pid", "--fork", "--mount-proc", program]);
+        unshare
+    };
     let rounds = [(); ROUNDS].map(|()| {
-        let alone = time(&mut Command::new("sh"));
+        let alone = time(&mut in_pid_namespace("sh"));
         let daemon = Daemon::system_wide("exec \"$@\"", &[]);
         time(&mut daemon.inside("sh"));
         let ours = time(&mut daemon.inside("sh"));
         drop(daemon);
         let options = ["record", "-q", "-F97", "-ecpu-clock", "--call-graph=dwarf", "-N", "-o"];
-        let perf = time(Command::new("perf").args(options).args([&scratch.path("perf.data"), "sh"]));
+        let perf = time(in_pid_namespace("perf").args(options).args([&scratch.path("perf.data"), "sh"]));
         [alone, 100.0 * (ours / alone - 1.0), 100.0 * (perf / alone - 1.0)]
     });
     let [alone, ours, perf] = [0, 1, 2].map(|column| median(rounds.map(|round| round[column])));
