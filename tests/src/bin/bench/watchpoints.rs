@@ -23,7 +23,8 @@ pub(crate) fn one_function() {
             milliseconds(&String::from_utf8(output.stderr).unwrap())
         };
         let counted = |more: &[&str]| {
-            let counted = count_calls(&[&["--match=audit"], more].concat(), &words);
+            // Not `sys.audit` too.
+            let counted = count_calls(&[&["--match=endpoint.audit"], more].concat(), &words);
             counted.assert_exactly("audit", 10, 10);
             milliseconds(&counted.printed)
         };
