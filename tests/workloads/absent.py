@@ -3,6 +3,8 @@
 import ctypes
 import json
 import mmap
+import os
+import time
 
 from burning import burn
 
@@ -13,4 +15,7 @@ mprotect = ctypes.CDLL(None).mprotect
 assert mprotect(page, 4096, 0) == 0
 seconds = scope["absent"]()
 mprotect(page, 4096, mmap.PROT_READ | mmap.PROT_WRITE)
-print(json.dumps({"absent": seconds}))
+print(json.dumps({"absent": seconds}), flush=True)
+# The daemon can read a name only while the process lives, so no code may run just before it ends.
+time.sleep(0.2)
+os._exit(0)
