@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 
-use profiler_model::{
-    Frame, Interner, Pid, SampleType, SampleTypes, StackId, State, ThreadLabel, Tid, Window,
-};
+use profiler_model::{Frame, Interner, Pid, SampleType, SampleTypes, StackId, ThreadLabel, Window};
 use profiler_report::{FrameRef, Function, Profile, Thread, WALL};
 
 use crate::error::Result;
@@ -85,19 +83,5 @@ impl Importer {
 
 /// It only tells a thread from the others: a process's name is equal to no other.
 pub fn distinct_label() -> ThreadLabel {
-    ThreadLabel {
-        pid: Pid(0),
-        tid: Tid(0),
-        process_name: Default::default(),
-        ancestors: None,
-        name: [0; 16],
-        given_name: None,
-        cgroup: None,
-        access: Default::default(),
-        slice: 0..0,
-        state: State::Running,
-        gil_waiters: None,
-        tasks: None,
-        labels: Default::default(),
-    }
+    ThreadLabel::unnamed(Pid(0))
 }

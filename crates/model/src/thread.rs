@@ -35,6 +35,27 @@ pub struct ThreadLabel {
     pub labels: ProgramLabels,
 }
 
+impl ThreadLabel {
+    /// A process's first thread, running, of which nothing else is known.
+    pub fn unnamed(pid: Pid) -> Self {
+        Self {
+            pid,
+            tid: pid.leader(),
+            process_name: ProcessName::default(),
+            ancestors: None,
+            name: [0; 16],
+            given_name: None,
+            cgroup: None,
+            access: Access::default(),
+            slice: 0..0,
+            state: State::Running,
+            gil_waiters: None,
+            tasks: None,
+            labels: ProgramLabels::default(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum State {
     /// In user mode, with no GIL to have.

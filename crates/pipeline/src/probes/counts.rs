@@ -202,28 +202,14 @@ fn count(window: &mut Arc<Window>, lost: &mut u64, stack: Option<&(ThreadLabel, 
 
 #[cfg(test)]
 mod tests {
-    use profiler_model::{Function, Kind, Pid, ProcessName, State, Tid};
+    use profiler_model::{Function, Kind, Pid, ProcessName};
     use proptest::prelude::*;
 
     use super::*;
     use crate::sites::SiteFrame;
 
     fn thread() -> ThreadLabel {
-        ThreadLabel {
-            pid: Pid(1),
-            tid: Tid(1),
-            process_name: ProcessName::new(String::new()),
-            ancestors: None,
-            name: [0; 16],
-            given_name: None,
-            cgroup: None,
-            access: Default::default(),
-            slice: 0..0,
-            state: State::Running,
-            gil_waiters: None,
-            tasks: None,
-            labels: Default::default(),
-        }
+        ThreadLabel { process_name: ProcessName::new(String::new()), ..ThreadLabel::unnamed(Pid(1)) }
     }
 
     proptest! {

@@ -122,7 +122,10 @@ mod tests {
 
     use super::*;
     use crate::labels::LabelParser;
-    use crate::store::trace_limit::tests::thread;
+
+    fn thread(pid: u32) -> ThreadLabel {
+        ThreadLabel::unnamed(Pid(pid))
+    }
 
     fn limited(limits: &mut LabelLimits, thread: &ThreadLabel, text: &str) -> ProgramLabels {
         let mut thread = ThreadLabel { labels: LabelParser::new(Vec::new()).of_text(text), ..thread.clone() };

@@ -92,32 +92,15 @@ impl TraceLimit {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
-    use profiler_model::{ProcessName, SampleType, SampleTypes, StackId, State, Tid, Weight};
+mod tests {
+    use profiler_model::{SampleType, SampleTypes, StackId, Weight};
 
     use super::*;
 
-    pub(in crate::store) fn thread(pid: u32) -> ThreadLabel {
-        ThreadLabel {
-            pid: Pid(pid),
-            tid: Tid(pid),
-            process_name: ProcessName::default(),
-            ancestors: None,
-            name: [0; 16],
-            given_name: None,
-            cgroup: None,
-            access: Default::default(),
-            slice: 0..0,
-            state: State::Running,
-            gil_waiters: None,
-            tasks: None,
-            labels: Default::default(),
-        }
-    }
-
     #[test]
     fn a_busy_process_keeps_its_heaviest_traces_and_all_its_time() {
-        let (mut limit, busy, quiet) = (TraceLimit::default(), thread(1), thread(2));
+        let (mut limit, busy, quiet) =
+            (TraceLimit::default(), ThreadLabel::unnamed(Pid(1)), ThreadLabel::unnamed(Pid(2)));
         let mut close = |number: i64, traces: &[(&ThreadLabel, u128, u64)]| {
             let span = number * WINDOW_NS..(number + 1) * WINDOW_NS;
             let mut window = Window::new(span, 1, SampleTypes::CPU, Arc::default());

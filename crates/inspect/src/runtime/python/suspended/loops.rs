@@ -4,6 +4,7 @@ use std::cell::LazyCell;
 
 use foldhash::HashSet;
 use profiler_common::memory::Memory;
+use profiler_common::runtime::python::{Interpreter, Layout};
 
 use super::super::arch::Asyncio;
 use super::heap::Heap;
@@ -11,16 +12,20 @@ use crate::memory::Peek;
 
 const MOST_THREADS: usize = 4096;
 
-impl<M: Memory> Heap<'_, M> {
-    pub(super) fn main_interpreter(&self) -> Option<u64> {
-        self.memory.pointer(self.interpreter.runtime, u64::from(self.layout.runtime_interpreters) + 8)
-    }
+pub(super) fn main_interpreter(
+    interpreter: &Interpreter,
+    layout: &Layout,
+    memory: &impl Memory,
+) -> Option<u64> {
+    memory.pointer(interpreter.runtime, u64::from(layout.runtime_interpreters) + 8)
+}
 
+impl<M: Memory> Heap<'_, M> {
     /// The main interpreter's thread states.
     pub(super) fn threads(&self) -> Vec<u64> {
         let (layout, memory) = (self.layout, self.memory);
-        let first =
-            self.main_interpreter().and_then(|main| memory.pointer(main, layout.interpreter_threads.into()));
+        let first = main_interpreter(self.interpreter, layout, memory)
+            .and_then(|main| memory.pointer(main, layout.interpreter_threads.into()));
         let threads =
             std::iter::successors(first, |thread| memory.pointer(*thread, layout.thread_next.into()));
         threads.take_while(|thread| *thread != 0).take(MOST_THREADS).collect()

@@ -61,7 +61,7 @@ pub(super) fn read(
 ) -> Option<TaskReading> {
     let (start_ns, mut pages, fresh) = (cpu_ns(), PageCopies::default(), ReadAhead::new(Uncopied(file)));
     let mut hints: Hints = decode(&query.hints).unwrap_or_default();
-    let state = fresh.pointer(interpreter.runtime, u64::from(layout.runtime_interpreters) + 8).unwrap_or(0);
+    let state = loops::main_interpreter(interpreter, layout, &fresh).unwrap_or(0);
     let offsets = ObjectLayout::of(layout, |index| fresh.pointer(interpreter.runtime, 8 * index));
     let Some(offsets) = offsets.filter(|_| state != 0) else { return Some(TaskReading::default()) };
     let had_class = hints.greenlet_class != 0;

@@ -11,6 +11,7 @@ use super::Found;
 use super::classes::Class;
 use super::heap::{Heap, Seen};
 use super::lists::{MOST_TASKS, visit_list, visit_set};
+use super::loops::main_interpreter;
 use crate::memory::Peek;
 
 const LONGEST_NAME: u64 = 120;
@@ -66,8 +67,10 @@ impl<M: Memory> Heap<'_, M> {
             if let Some([node, of_thread, of_interpreter]) = asyncio.map(Asyncio::lists) {
                 // The interpreter takes over the tasks of a thread that ends.
                 let heads = threads.iter().map(|thread| thread.wrapping_add(of_thread));
-                let heads =
-                    heads.chain(self.main_interpreter().map(|main| main.wrapping_add(of_interpreter)));
+                let heads = heads.chain(
+                    main_interpreter(self.interpreter, self.layout, memory)
+                        .map(|main| main.wrapping_add(of_interpreter)),
+                );
                 // A thread that is being made or freed has no list.
                 for head in
                     heads.filter(|head| memory.word(*head).is_some_and(|next| ![0, *head].contains(&next)))
